@@ -1,0 +1,137 @@
+//! Errors and warnings that point into a file.
+
+use std::fmt;
+
+use serde::Serialize;
+use serde_saphyr::Location;
+
+/// A file's text, under the name that messages call it by.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub name: String,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Error,
+    Warning,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Diagnostic {
+    pub severity: Severity,
+    pub file: String,
+    pub line: u64,
+    pub column: u64,
+    pub message: String,
+}
+
+/// A position in a named file.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a> {
+    pub file: &'a str,
+    pub location: Location,
+}
+
+impl<'a> Place<'a> {
+    pub fn start_of(file: &'a str) -> Self {
+        Self { file, location: Location::UNKNOWN }
+    }
+
+    fn line_and_column(self) -> (u64, u64) {
+        (self.location.line().max(1), self.location.column().max(1))
+    }
+
+    pub fn error(self, message: impl Into<String>) -> Diagnostic {
+        let (line, column) = self.line_and_column();
+        Diagnostic {
+            severity: Severity::Error,
+            file: self.file.into(),
+            line,
+            column,
+            message: message.into(),
+        }
+    }
+
+    pub fn warning(self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic { severity: Severity::Warning, ..self.error(message) }
+    }
+}
+
+impl fmt::Display for Place<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (line, column) = self.line_and_column();
+        write!(f, "{}:{line}:{column}", self.file)
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { severity, file, line, column, message } = self;
+        let severity = match severity {
+            Severity::Error => "error",
+            Severity::Warning => "warning",
+        };
+        // File names and the YAML parser's messages can hold anything, and this goes to a terminal.
+        format!("{file}:{line}:{column}: {severity}: {message}").chars().try_for_each(|c| {
+            if c.is_control() { write!(f, "{}", c.escape_debug()) } else { write!(f, "{c}") }
+        })
+    }
+}
+
+/// Everything found in one reading of the input.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Diagnostics(Vec<Diagnostic>);
+
+impl Diagnostics {
+    /// More of a kind than this help nobody, and each suggestion costs a search of all names.
+    const MOST_OF_A_KIND: usize = 50;
+
+    pub fn of(&self, severity: Severity) -> impl Iterator<Item = &Diagnostic> {
+        self.0.iter().filter(move |found| found.severity == severity)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.0.iter()
+    }
+
+    pub(crate) fn has_errors(&self) -> bool {
+        self.of(Severity::Error).next().is_some()
+    }
+
+    pub(crate) fn is_full_of(&self, severity: Severity) -> bool {
+        self.of(severity).count() >= Self::MOST_OF_A_KIND
+    }
+
+    pub(crate) fn push(&mut self, found: Diagnostic) {
+        if !self.is_full_of(found.severity) {
+            self.0.push(found);
+        }
+    }
+}
+
+impl From<Diagnostic> for Diagnostics {
+    fn from(found: Diagnostic) -> Self {
+        Self(vec![found])
+    }
+}
+
+impl fmt::Display for Diagnostics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.iter().map(Diagnostic::to_string).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl std::error::Error for Diagnostics {}
+
+/// "did you mean …?", if one of `known` is near enough to `typed`.
+pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    let typed = typed.to_lowercase();
+    let furthest = (typed.len() / 3).max(1);
+    let similar = known.into_iter().filter(|name| name.len().abs_diff(typed.len()) <= furthest);
+    let distances = similar.map(|name| (strsim::osa_distance(&typed, &name.to_lowercase()), name));
+    let (distance, nearest) = distances.min()?;
+    (distance <= furthest).then(|| format!("did you mean {nearest:?}?"))
+}

@@ -1,0 +1,32 @@
+//! From what an operator wrote to what one node enforces, with no I/O.
+//!
+//! Text becomes a [`PolicySet`] and a list of [`Node`]s. With the node's [`Identity`] they compile
+//! to a [`Plan`], in which priorities, ties, membership and the charging of drops are settled.
+
+mod address;
+mod compile;
+mod diagnostic;
+mod document;
+mod limits;
+mod membership;
+mod names;
+mod nodes;
+mod partition;
+mod plan;
+mod policy_set;
+mod selector;
+mod service;
+mod span;
+mod yaml;
+
+pub use address::{ALL_IPV4, ALL_IPV6};
+pub use compile::{CompileError, compile};
+pub use diagnostic::{Diagnostic, Diagnostics, Severity, Source, suggestion};
+pub use limits::{MAX_NODE_LIST_BYTES, MAX_POLICY_BYTES, MAX_RULES_PER_NODE};
+pub use membership::Identity;
+pub use nodes::{Node, parse_nodes};
+pub use partition::Partition;
+pub use plan::{Addresses, Clause, ClauseSet, Direction, Plan, Reason, Role, Rules, Series, SeriesId};
+pub use policy_set::PolicySet;
+pub use service::{Service, protocol};
+pub use span::{Key, Span, Spans};

@@ -1,0 +1,9 @@
+//! The stated limits. Input past one is refused with a message that names it.
+
+pub const MAX_POLICY_BYTES: usize = 8 << 20;
+pub const MAX_RULES_PER_NODE: usize = 2048;
+pub const MAX_PREFIXES: usize = 200_000;
+pub const MAX_NODES: usize = 10_000;
+/// Room for the most Nodes as `kubectl` prints them, image lists included.
+pub const MAX_NODE_LIST_BYTES: usize = 512 << 20;
+pub const MAX_NAME_BYTES: usize = 253;

@@ -1,0 +1,114 @@
+//! Which roles a node has, and which addresses each peer stands for.
+
+use std::collections::{BTreeMap, HashSet};
+use std::net::IpAddr;
+
+use crate::address::{ALL_IPV4, ALL_IPV6};
+use crate::names::{Definitions, Peer, Role};
+use crate::nodes::Node;
+use crate::policy_set::PolicySet;
+use crate::span::{Span, Spans};
+
+/// The node that a plan is compiled for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Identity {
+    /// The labels of its Node, if it has one.
+    pub labels: Option<BTreeMap<String, String>>,
+    pub addresses: Vec<IpAddr>,
+    /// Roles that it is told it has, on top of those it qualifies for.
+    pub roles: Vec<String>,
+}
+
+impl From<&Node> for Identity {
+    fn from(node: &Node) -> Self {
+        Self { labels: Some(node.labels.clone()), addresses: node.addresses.clone(), roles: Vec::new() }
+    }
+}
+
+impl Role {
+    fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.selector.as_ref().is_some_and(|selector| selector.matches(labels))
+    }
+
+    fn covers(&self, addresses: &[IpAddr]) -> bool {
+        addresses.iter().any(|&address| self.cidrs.contains(address))
+    }
+
+    pub(crate) fn is_held_by(&self, node: &Identity) -> bool {
+        node.roles.contains(&self.name)
+            || node.labels.as_ref().is_some_and(|labels| self.selects(labels))
+            || self.covers(&node.addresses)
+    }
+
+    pub(crate) fn member_count(&self, nodes: &[Node]) -> usize {
+        nodes.iter().filter(|node| self.selects(&node.labels) || self.covers(&node.addresses)).count()
+    }
+
+    fn addresses(&self, nodes: &[Node], skipping: &HashSet<IpAddr>) -> Spans<IpAddr> {
+        let lent = nodes.iter().filter(|node| self.selects(&node.labels)).flat_map(|node| &node.addresses);
+        let lent = lent.filter(|address| !skipping.contains(address)).copied().map(Span::one);
+        self.cidrs.iter().chain(lent).collect()
+    }
+}
+
+impl PolicySet {
+    /// An address of each family that a node of `role` might have.
+    pub fn sample_addresses(&self, role: &str, nodes: &[Node]) -> Vec<IpAddr> {
+        let role = self.definitions.roles.iter().find(|known| known.name == role);
+        let addresses = role.map(|role| role.addresses(nodes, &HashSet::new())).unwrap_or_default();
+        [ALL_IPV4, ALL_IPV6]
+            .iter()
+            .filter_map(|&family| Some(addresses.within(family).next()?.first))
+            .collect()
+    }
+
+    /// Whether `address` lies in the `cidrs` of any role.
+    pub fn is_in_a_role(&self, address: IpAddr) -> bool {
+        self.definitions.roles.iter().any(|role| role.covers(&[address]))
+    }
+}
+
+/// A peer, with what else changes its addresses.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Group {
+    Peer(Peer),
+    /// A role as a deny rule names it. A kubelet can claim any address, and must not be able to
+    /// get another Node's address denied that way.
+    RoleWithoutContested(usize),
+    /// `pods` as a destination: the node's address on the pod network is still the node's.
+    PodsWithoutOwn,
+}
+
+pub(crate) struct Membership<'a> {
+    definitions: &'a Definitions,
+    nodes: &'a [Node],
+    own: Spans<IpAddr>,
+    contested: HashSet<IpAddr>,
+}
+
+impl<'a> Membership<'a> {
+    pub fn new(definitions: &'a Definitions, nodes: &'a [Node], own: &[IpAddr]) -> Self {
+        let mut claimed = HashSet::new();
+        let addresses = nodes.iter().flat_map(|node| node.addresses.iter().copied());
+        let contested = addresses.filter(|&address| !claimed.insert(address)).collect();
+        Self { definitions, nodes, own: own.iter().copied().map(Span::one).collect(), contested }
+    }
+
+    pub fn addresses(&self, group: Group) -> Spans<IpAddr> {
+        let Definitions { roles, networks, pods } = self.definitions;
+        match group {
+            Group::Peer(Peer::Any) => [Span::ALL].into_iter().collect(),
+            Group::Peer(Peer::Nodes) => {
+                let addresses = self.nodes.iter().flat_map(|node| &node.addresses).copied().map(Span::one);
+                roles.iter().flat_map(|role| role.cidrs.iter()).chain(addresses).collect()
+            }
+            Group::Peer(Peer::Pods) => pods.clone().unwrap_or_else(|| {
+                self.nodes.iter().flat_map(|node| &node.pod_cidrs).map(|&cidr| cidr.into()).collect()
+            }),
+            Group::Peer(Peer::Role(role)) => roles[role].addresses(self.nodes, &HashSet::new()),
+            Group::Peer(Peer::Network(network)) => networks[network].clone(),
+            Group::RoleWithoutContested(role) => roles[role].addresses(self.nodes, &self.contested),
+            Group::PodsWithoutOwn => self.addresses(Group::Peer(Peer::Pods)).without(&self.own),
+        }
+    }
+}

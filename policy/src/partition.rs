@@ -1,0 +1,100 @@
+//! Splitting a key space into classes of keys that every rule treats alike.
+
+use std::hash::Hash;
+
+use fixedbitset::FixedBitSet;
+use indexmap::IndexSet;
+
+use crate::span::{Key, Span, Spans};
+
+/// Gives every key a class. Classes are distinct, and neighbouring runs differ in class.
+#[derive(Debug)]
+pub struct Partition<K, C> {
+    /// Where each run starts, and its class. The first starts at `K::MIN`.
+    runs: Vec<(K, usize)>,
+    classes: IndexSet<C>,
+}
+
+impl<K: Key> Partition<K, FixedBitSet> {
+    /// A key's class is the set of `layers` that hold it, by position.
+    pub fn of_layers<'a>(layers: impl ExactSizeIterator<Item = &'a Spans<K>>) -> Self
+    where
+        K: 'a,
+    {
+        let mut inside = FixedBitSet::with_capacity(layers.len());
+        let mut edges = Vec::new();
+        for (layer, spans) in layers.enumerate() {
+            for span in spans.iter() {
+                edges.push((span.first, layer));
+                edges.extend(span.last.next().map(|after| (after, layer)));
+            }
+        }
+        edges.sort_by_key(|&(key, _)| key);
+
+        let mut partition = Self { runs: Vec::new(), classes: IndexSet::new() };
+        if edges.first().is_none_or(|&(key, _)| key != K::MIN) {
+            partition.start_run(K::MIN, &inside);
+        }
+        for edges in edges.chunk_by(|a, b| a.0 == b.0) {
+            edges.iter().for_each(|&(_, layer)| inside.toggle(layer));
+            partition.start_run(edges[0].0, &inside);
+        }
+        partition
+    }
+
+    fn start_run(&mut self, key: K, class: &FixedBitSet) {
+        let known = self.classes.get_index_of(class);
+        self.runs.push((key, known.unwrap_or_else(|| self.classes.insert_full(class.clone()).0)));
+    }
+}
+
+impl<K: Key, C: Hash + Eq> Partition<K, C> {
+    pub fn classes(&self) -> &IndexSet<C> {
+        &self.classes
+    }
+
+    /// The runs that lie in `window`, each with the index of its class.
+    pub fn within(&self, window: Span<K>) -> impl Iterator<Item = (Span<K>, usize)> {
+        let start = self.runs.partition_point(|&(first, _)| first <= window.first) - 1;
+        (start..self.runs.len()).map_while(move |index| {
+            let (first, class) = self.runs[index];
+            let last = self.runs.get(index + 1).and_then(|&(next, _)| next.previous()).unwrap_or(K::MAX);
+            (first <= window.last).then(|| (Span { first, last }.clipped(window), class))
+        })
+    }
+
+    /// Renames the classes, joining those that become equal.
+    pub fn map<D: Hash + Eq>(self, mut rename: impl FnMut(C) -> D) -> Partition<K, D> {
+        let mut classes = IndexSet::new();
+        let renamed: Vec<_> =
+            self.classes.into_iter().map(|old| classes.insert_full(rename(old)).0).collect();
+        let mut runs: Vec<_> = self.runs.into_iter().map(|(first, class)| (first, renamed[class])).collect();
+        runs.dedup_by_key(|&mut (_, class)| class);
+        Partition { runs, classes }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::span::tests::spans;
+
+    #[test]
+    fn each_key_is_classed_by_the_layers_that_hold_it() {
+        let layers = [spans(&[(0, 9), (200, 255)]), spans(&[(5, 20)]), spans(&[])];
+        let partition = Partition::of_layers(layers.iter());
+        for key in 0..=255 {
+            let (_, class) = partition.within(Span::one(key)).next().unwrap();
+            let expected: Vec<_> = (0..3).filter(|&layer| layers[layer].contains(key)).collect();
+            assert_eq!(partition.classes()[class].ones().collect::<Vec<_>>(), expected, "key {key}");
+        }
+    }
+
+    #[test]
+    fn renaming_joins_neighbours() {
+        let layers = [spans(&[(1, 9)]), spans(&[(5, 20)])];
+        let partition = Partition::of_layers(layers.iter()).map(|layers| layers.is_clear());
+        let runs: Vec<_> = partition.within(Span::ALL).map(|(span, _)| (span.first, span.last)).collect();
+        assert_eq!(runs, [(0, 0), (1, 20), (21, 255)]);
+    }
+}

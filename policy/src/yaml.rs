@@ -1,0 +1,96 @@
+//! Reading YAML or JSON documents, with errors in the author's terms.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::{DeserializeOwned, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_saphyr::{Error, Location, MessageFormatter, Spanned, UserMessageFormatter};
+
+use crate::diagnostic::{Diagnostic, Place, Source, suggestion};
+
+/// Every document of `source` that is not empty.
+pub(crate) fn documents<T: DeserializeOwned>(source: &Source) -> Result<Vec<Spanned<T>>, Diagnostic> {
+    // The file's size is limited already. These budgets only have to stop what aliases multiply.
+    let most = source.text.len() + 1_000_000;
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_events: most,
+            max_nodes: most,
+            max_documents: most,
+            max_total_scalar_bytes: most + (16 << 20),
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    serde_saphyr::from_multiple_with_options(&source.text, options).map_err(|error| {
+        let location = error.location().unwrap_or(Location::UNKNOWN);
+        Place { file: &source.name, location }.error(describe(&error))
+    })
+}
+
+fn describe(error: &Error) -> String {
+    let choose = |typed: &str, known: &[&str]| {
+        suggestion(typed, known.iter().copied()).unwrap_or_else(|| format!("use one of {}", known.join(", ")))
+    };
+    match error {
+        Error::SerdeUnknownField { field, expected, .. } => {
+            format!("unknown field {field:?}; {}", choose(field, expected))
+        }
+        Error::SerdeUnknownVariant { variant, expected, .. } => {
+            format!("unknown value {variant:?}; {}", choose(variant, expected))
+        }
+        Error::SerdeMissingField { field, .. } => format!("the field {field:?} is missing; add it"),
+        Error::Unexpected { expected: "sequence start", .. } => "expected a list, such as [a, b]".into(),
+        Error::Unexpected { expected: "mapping start", .. } => {
+            "expected fields, such as `name: value`".into()
+        }
+        Error::NullIntoString { .. } => "the value is missing; write one, or remove the entry".into(),
+        Error::InvalidScalar { ty: "i64", .. } => "expected a whole number".into(),
+        Error::AliasError { error, .. } => describe(error),
+        _ => UserMessageFormatter.format_message(error).into_owned(),
+    }
+}
+
+/// For a key whose empty value can only mean "none".
+pub(crate) fn empty_if_null<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+}
+
+/// For a key where being left out and being left empty could mean opposite things.
+pub(crate) fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
+}
+
+/// A mapping in the order written, whose keys keep their positions.
+pub(crate) struct Entries<V>(pub Vec<(Spanned<String>, V)>);
+
+impl<V> Default for Entries<V> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<'de, V: Deserialize<'de>> Deserialize<'de> for Entries<V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct EntriesVisitor<V>(PhantomData<V>);
+
+        impl<'de, V: Deserialize<'de>> Visitor<'de> for EntriesVisitor<V> {
+            type Value = Entries<V>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("names with their definitions")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+                std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Entries)
+            }
+        }
+
+        deserializer.deserialize_map(EntriesVisitor(PhantomData))
+    }
+}
