@@ -1,0 +1,237 @@
+//! Remembering who started each flow.
+
+use crate::layout::{Address, Flow, FlowKey, Lifetimes};
+use crate::packet::{Kind, Packet, SCTP, TCP, UDP};
+
+/// Three tables, so that a flood into one cannot push flows out of another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Table {
+    /// Flows that the node opened. The least recently used make room.
+    Opened,
+    /// The node's established TCP connections. Nothing is evicted; when it is full they stay in
+    /// `Opened`.
+    Settled,
+    /// Inbound flows other than TCP, so that the node's answer is not taken for a request.
+    Admitted,
+}
+
+pub trait State {
+    /// In [`crate::layout::ticks`].
+    fn now(&self) -> u32;
+    /// Runs `change` on the flow in place, if there is one.
+    fn with<R>(&self, table: Table, key: &FlowKey, change: impl FnOnce(&mut Flow) -> Option<R>) -> Option<R>;
+    fn insert(&self, table: Table, key: &FlowKey, flow: Flow) -> bool;
+    fn remove(&self, table: Table, key: &FlowKey);
+    /// A filter that spares packets to servers' ports and closed ports the hash tables.
+    fn is_marked(&self, port_mark: u32) -> bool;
+    fn mark(&self, port_mark: u32);
+}
+
+impl FlowKey {
+    /// The flow of a packet that the node sends.
+    #[inline(always)]
+    pub fn sending(packet: &Packet) -> Self {
+        Self {
+            local: packet.source,
+            remote: packet.destination,
+            local_port: packet.source_port,
+            remote_port: packet.destination_port,
+            protocol: packet.protocol.into(),
+            is_ipv6: packet.is_ipv6.into(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn receiving(packet: &Packet) -> Self {
+        Self::sending(&packet.reversed())
+    }
+
+    /// Stands for the flow whatever source NAT makes of it.
+    #[inline(always)]
+    fn remote_only(&self) -> Self {
+        Self { local: Address::default(), local_port: 0, ..*self }
+    }
+
+    /// Stands for the flow whatever destination NAT makes of it.
+    #[inline(always)]
+    fn local_only(&self) -> Self {
+        Self { remote: Address::default(), remote_port: 0, ..*self }
+    }
+
+    #[inline(always)]
+    pub fn port_mark(&self) -> u32 {
+        let group = match self.protocol as u8 {
+            TCP => 0,
+            UDP => 1,
+            _ => 2,
+        };
+        group << 16 | u32::from(self.local_port)
+    }
+}
+
+impl Lifetimes {
+    #[inline(always)]
+    pub fn of(&self, protocol: u8, phase: u32) -> u32 {
+        match protocol {
+            TCP if phase == Flow::OPEN => self.tcp,
+            TCP => self.tcp_transient,
+            UDP => self.udp,
+            SCTP => self.sctp,
+            crate::packet::ICMP | crate::packet::ICMPV6 => self.icmp,
+            _ => self.other,
+        }
+    }
+}
+
+struct Touched {
+    phase: u32,
+    was_renewed: bool,
+}
+
+pub struct Flows<'a, S> {
+    pub state: &'a S,
+    pub lifetimes: &'a Lifetimes,
+}
+
+impl<S: State> Flows<'_, S> {
+    /// Notes a packet that leaves. Returns whether it opened a flow, or renewed a flow of datagrams.
+    #[inline(always)]
+    pub fn note_sent(&self, packet: &Packet) -> bool {
+        let key = FlowKey::sending(packet);
+        match packet.kind {
+            Kind::Syn | Kind::Query => {}
+            Kind::Datagram => {
+                if let Some(touched) = self.touch(Table::Opened, &key) {
+                    return touched.was_renewed;
+                }
+                if self.touch(Table::Admitted, &key).is_some() {
+                    return false;
+                }
+            }
+            Kind::Segment | Kind::Fin | Kind::Reset => {
+                // Only the node's own FIN or reset is believed: we do not check sequence numbers.
+                if self.was_opened(&key) && packet.kind != Kind::Segment {
+                    self.unsettle(&key, Flow::CLOSING);
+                }
+                return false;
+            }
+            Kind::Answer | Kind::Error | Kind::Notice => return false,
+        }
+        self.open(&key);
+        true
+    }
+
+    /// Notes that a program after ours may replace the packet's source.
+    #[inline(always)]
+    pub fn note_remote_end(&self, packet: &Packet) {
+        self.open(&FlowKey::sending(packet).remote_only());
+    }
+
+    /// Notes that a program after ours may replace the packet's destination.
+    #[inline(always)]
+    pub fn note_local_end(&self, packet: &Packet) {
+        self.open(&FlowKey::sending(packet).local_only());
+    }
+
+    #[inline(always)]
+    pub fn knows_either_end(&self, packet: &Packet) -> bool {
+        let key = FlowKey::receiving(packet);
+        let knows =
+            |end: FlowKey| self.state.is_marked(end.port_mark()) && self.touch(Table::Opened, &end).is_some();
+        knows(key.remote_only()) || knows(key.local_only())
+    }
+
+    /// Notes a packet that a rule let in.
+    #[inline(always)]
+    pub fn note_admitted(&self, packet: &Packet) {
+        let key = FlowKey::receiving(packet);
+        if packet.kind == Kind::Datagram && self.touch(Table::Admitted, &key).is_none() {
+            self.insert(Table::Admitted, &key, Flow::OPEN);
+        } else if packet.kind == Kind::Syn && self.state.is_marked(key.port_mark()) {
+            // An earlier outbound connection on the same ports must not shelter this one.
+            self.state.remove(Table::Settled, &key);
+            self.state.remove(Table::Opened, &key);
+        }
+    }
+
+    /// Whether an arriving packet belongs to a flow that the node opened.
+    #[inline(always)]
+    pub fn note_reply(&self, packet: &Packet) -> bool {
+        if matches!(packet.kind, Kind::Syn | Kind::Query | Kind::Error | Kind::Notice) {
+            return false;
+        }
+        let key = FlowKey::receiving(packet);
+        if !self.state.is_marked(key.port_mark()) {
+            return false;
+        }
+        let Some((table, phase)) = self.find(&key) else { return false };
+        match (packet.kind, table) {
+            // The reset may be forged, so the flow keeps its lifetime and only becomes evictable.
+            (Kind::Reset, Table::Settled) => self.unsettle(&key, phase),
+            (Kind::Segment, Table::Opened) if phase != Flow::CLOSING => self.settle(&key),
+            _ => {}
+        }
+        true
+    }
+
+    #[inline(always)]
+    pub fn was_opened(&self, key: &FlowKey) -> bool {
+        self.state.is_marked(key.port_mark()) && self.find(key).is_some()
+    }
+
+    #[inline(always)]
+    fn open(&self, key: &FlowKey) {
+        self.state.mark(key.port_mark());
+        self.insert(Table::Opened, key, Flow::OPENING);
+    }
+
+    #[inline(always)]
+    fn settle(&self, key: &FlowKey) {
+        if self.insert(Table::Settled, key, Flow::OPEN) {
+            self.state.remove(Table::Opened, key);
+        } else {
+            self.insert(Table::Opened, key, Flow::OPEN);
+        }
+    }
+
+    #[inline(always)]
+    fn unsettle(&self, key: &FlowKey, phase: u32) {
+        self.insert(Table::Opened, key, phase);
+        self.state.remove(Table::Settled, key);
+    }
+
+    /// Where an outbound flow is, and its phase. A flow moves between the two tables by entering
+    /// one before it leaves the other, so looking in the first again cannot miss it.
+    #[inline(always)]
+    fn find(&self, key: &FlowKey) -> Option<(Table, u32)> {
+        let within = |table| Some((table, self.touch(table, key)?.phase));
+        if key.protocol != u16::from(TCP) {
+            return within(Table::Opened);
+        }
+        within(Table::Settled).or_else(|| within(Table::Opened)).or_else(|| within(Table::Settled))
+    }
+
+    /// Renews a flow that has not expired.
+    #[inline(always)]
+    fn touch(&self, table: Table, key: &FlowKey) -> Option<Touched> {
+        self.state.with(table, key, |flow| {
+            let now = self.state.now();
+            if flow.expires < now {
+                return None;
+            }
+            let expires = now + self.lifetimes.of(key.protocol as u8, flow.phase);
+            // Writing only once a tick keeps the line in every core's cache.
+            let was_renewed = flow.expires != expires;
+            if was_renewed {
+                flow.expires = expires;
+            }
+            Some(Touched { phase: flow.phase, was_renewed })
+        })
+    }
+
+    #[inline(always)]
+    fn insert(&self, table: Table, key: &FlowKey, phase: u32) -> bool {
+        let expires = self.state.now() + self.lifetimes.of(key.protocol as u8, phase);
+        self.state.insert(table, key, Flow { expires, phase })
+    }
+}

@@ -1,0 +1,80 @@
+//! The link layer: is it IP, and is it the node's?
+
+use bytemuck::Pod;
+
+use crate::layout::Link;
+
+pub const IPV4: u16 = 0x0800;
+pub const IPV6: u16 = 0x86dd;
+const VLAN: u16 = 0x8100;
+const SERVICE_VLAN: u16 = 0x88a8;
+/// The kernel strips any number of priority tags, so a longer stack cannot be passed unread.
+const MOST_TAGS: usize = 8;
+
+/// A frame's bytes. Reads past this offset fail, which is what lets the verifier accept the others.
+pub const LAST_OFFSET: u16 = 0x7fff;
+
+pub trait Frame {
+    fn read<T: Pod>(&self, offset: u16) -> Option<T>;
+
+    /// The ethertype, on a link that has no header to read it from.
+    fn bare_ethertype(&self) -> u16;
+
+    /// The frame's length if the kernel has coalesced it, when an IP length of 0 means "over 64 KiB".
+    fn coalesced_length(&self) -> Option<u32>;
+}
+
+impl Frame for [u8] {
+    fn read<T: Pod>(&self, offset: u16) -> Option<T> {
+        let bytes = self.get(usize::from(offset)..)?.get(..size_of::<T>())?;
+        (offset <= LAST_OFFSET).then(|| bytemuck::pod_read_unaligned(bytes))
+    }
+
+    fn bare_ethertype(&self) -> u16 {
+        if self.first().is_some_and(|byte| byte >> 4 == 6) { IPV6 } else { IPV4 }
+    }
+
+    fn coalesced_length(&self) -> Option<u32> {
+        None
+    }
+}
+
+/// Which of a frame's hardware addresses would be the node's.
+#[derive(Clone, Copy)]
+pub enum End {
+    Destination = 0,
+    Source = 3,
+}
+
+pub enum Payload {
+    Ip { offset: u16, is_ipv6: bool },
+    NotIp,
+    TooManyTags,
+}
+
+/// What the frame carries, and whether it bears the node's hardware address.
+#[inline(always)]
+pub fn open(frame: &(impl Frame + ?Sized), link: &Link, end: End) -> (Payload, bool) {
+    let mut offset = link.header_length;
+    let (mut ethertype, has_own_mac) = if offset == 0 {
+        (frame.bare_ethertype(), true)
+    } else {
+        let Some(header) = frame.read::<[u16; 7]>(0) else { return (Payload::NotIp, false) };
+        let differs = |word: usize| header[end as usize + word] ^ link.mac[word];
+        (
+            u16::from_be(header[6]),
+            differs(0) | differs(1) | differs(2) == 0 || link.flags & Link::HAS_MAC == 0,
+        )
+    };
+    for _ in 0..=MOST_TAGS {
+        match ethertype {
+            IPV4 | IPV6 => return (Payload::Ip { offset, is_ipv6: ethertype == IPV6 }, has_own_mac),
+            VLAN | SERVICE_VLAN => {}
+            _ => return (Payload::NotIp, has_own_mac),
+        }
+        let Some([_, inner]) = frame.read::<[u16; 2]>(offset) else { return (Payload::NotIp, has_own_mac) };
+        ethertype = u16::from_be(inner);
+        offset = offset.wrapping_add(4);
+    }
+    (Payload::TooManyTags, has_own_mac)
+}

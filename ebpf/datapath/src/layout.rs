@@ -1,0 +1,219 @@
+//! What the agent writes and the programs read.
+//!
+//! One generation of tables is one block of memory: a [`Header`], then records that refer to each
+//! other by byte offset.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Counters for two generations at the limit of rules, so that a new one never borrows a live one.
+pub const COUNTER_SLOTS: usize = 8200;
+/// The block is this much longer than its capacity, so that a record fits at any masked offset.
+pub const BLOCK_MARGIN: usize = 64;
+/// Where Cilium's range for source NAT starts. Lower ports are never replies to translated flows.
+pub const FIRST_TRANSLATED_PORT: u16 = 32768;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    /// By interface index, a [`Link`].
+    pub links: Entry,
+    /// Nonzero if another tool's program may rewrite packets after we have seen them leave.
+    pub beside_translator: u32,
+    /// By address, [`Entry::YES`] for the node's own.
+    pub own: AddressTrie,
+    pub lifetimes: Lifetimes,
+    /// eBPF has no instruction that finds a word's lowest set bit. See [`lowest_bit_hash`].
+    pub lowest_bit: [u8; 64],
+    pub ingress: Rules,
+}
+
+/// A distinct number below 64 for each position of the lowest set bit, by a de Bruijn sequence.
+pub const fn lowest_bit_hash(word: u64) -> usize {
+    ((word & word.wrapping_neg()).wrapping_mul(0x03f7_9d71_b4cb_0a89) >> 58) as usize
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Rules {
+    /// By address, a [`Class`].
+    pub sources: AddressTrie,
+    pub destinations: AddressTrie,
+    /// The offset of one [`Outcome`] for each clause.
+    pub outcomes: u32,
+    /// By protocol and then by port, a [`Class`].
+    pub services: [Entry; 256],
+}
+
+/// The clauses that hold an address or a service. A bit for each clause follows, in 64-bit words.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Class {
+    /// A bit for each word that is not zero.
+    pub summary: u64,
+    /// For a service, the outcome when no clause matches.
+    pub fallback: Outcome,
+    /// For a service, nonzero if any of its clauses looks at the destination.
+    pub needs_destination: u32,
+}
+
+/// A verdict and the slot of its counter. Zeroed memory reads as a drop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Outcome(u32);
+
+impl Outcome {
+    /// Slot 0 is reserved for it.
+    pub const MALFORMED: Self = Self::new(0, false);
+
+    pub const fn new(slot: u32, allows: bool) -> Self {
+        Self(slot << 1 | allows as u32)
+    }
+
+    pub const fn slot(self) -> u32 {
+        self.0 >> 1
+    }
+
+    pub const fn allows(self) -> bool {
+        self.0 & 1 != 0
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Link {
+    /// The hardware address that the node's frames carry.
+    pub mac: [u16; 3],
+    /// 14, or 0 on a link without an Ethernet header.
+    pub header_length: u16,
+    pub flags: u64,
+}
+
+impl Link {
+    /// Only frames with [`Link::mac`] are the node's; others may be a guest's.
+    pub const HAS_MAC: u64 = 1;
+    /// nftables judges this link's packets in full as well, and counts the allowed ones.
+    pub const DROPS_ONLY: u64 = 2;
+}
+
+/// A place in a trie: the offset of a record, or of a [`Node`] to search on in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Entry(pub u32);
+
+impl Entry {
+    /// Set on the offset of a node.
+    pub const NODE: u32 = 1;
+    /// Set in place of [`Entry::NODE`] where the search goes on with an IPv6 address's low half.
+    pub const LOW_HALF: u32 = 2;
+    /// The two results of a trie that is only a set.
+    pub const NO: Self = Self(0);
+    pub const YES: Self = Self(4);
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct AddressTrie {
+    pub ipv4: Entry,
+    pub ipv6: Entry,
+}
+
+/// Splits the keys from `first` to `first + span` into buckets of `1 << shift`. An [`Entry`] for each
+/// bucket follows. Skipping what lies outside keeps sparse and clustered keys equally shallow.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Node {
+    pub first: u64,
+    pub span: u64,
+    pub shift: u32,
+    pub outside: Entry,
+}
+
+impl Node {
+    /// The fewest bits of the key that a node at `depth` settles. It bounds the search.
+    pub const fn least_bits(depth: u32) -> u32 {
+        if depth < 3 { 4 } else { 8 }
+    }
+
+    pub const fn greatest_depth(key_bits: u32) -> u32 {
+        let (mut depth, mut settled) = (0, 0);
+        while settled < key_bits {
+            settled += Self::least_bits(depth);
+            depth += 1;
+        }
+        depth
+    }
+}
+
+/// How long an idle flow is remembered, in seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Lifetimes {
+    pub tcp: u32,
+    /// While a TCP connection opens or closes.
+    pub tcp_transient: u32,
+    pub udp: u32,
+    pub sctp: u32,
+    pub icmp: u32,
+    pub other: u32,
+}
+
+/// In host order. An IPv4 address is all in `low`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Address {
+    pub high: u64,
+    pub low: u64,
+}
+
+/// A flow as it is on the uplink. An ICMP query has its identifier and its request's type as ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct FlowKey {
+    pub local: Address,
+    pub remote: Address,
+    pub local_port: u16,
+    pub remote_port: u16,
+    pub protocol: u16,
+    pub is_ipv6: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Flow {
+    /// In [`ticks`].
+    pub expires: u32,
+    pub phase: u32,
+}
+
+impl Flow {
+    pub const OPENING: u32 = 0;
+    pub const OPEN: u32 = 1;
+    pub const CLOSING: u32 = 2;
+}
+
+/// A tick is a little over a second, so a lifetime counted in ticks is never too short.
+pub const fn ticks(monotonic_nanoseconds: u64) -> u32 {
+    (monotonic_nanoseconds >> 30) as u32
+}
+
+/// A mark for each of eight local ports: has the node ever opened a flow from it?
+pub type PortMarks = [u8; 8];
+pub const PORT_MARK_ENTRIES: usize = 3 * 65536 / size_of::<PortMarks>();
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Counter {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+#[cfg(feature = "user")]
+#[expect(unsafe_code, reason = "aya has its own marker trait for plain data")]
+mod user {
+    // SAFETY: bytemuck's derive has checked that it has no padding and no invalid values.
+    unsafe impl aya::Pod for super::FlowKey {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for super::Flow {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for super::Counter {}
+}

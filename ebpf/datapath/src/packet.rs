@@ -1,0 +1,307 @@
+//! Parsing the IP and transport headers.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::frame::Frame;
+use crate::layout::Address;
+
+pub const ICMP: u8 = 1;
+pub const IGMP: u8 = 2;
+pub const TCP: u8 = 6;
+pub const UDP: u8 = 17;
+pub const ICMPV6: u8 = 58;
+pub const SCTP: u8 = 132;
+
+const HOP_BY_HOP: u8 = 0;
+const ROUTING: u8 = 43;
+const FRAGMENT: u8 = 44;
+const DESTINATION_OPTIONS: u8 = 60;
+/// Twice as many as there can be if each appears as often as RFC 8200 recommends.
+const MOST_EXTENSION_HEADERS: usize = 10;
+
+pub const FIN: u8 = 0x01;
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
+pub const ACK: u8 = 0x10;
+
+/// ICMP and ICMPv6 types that ask a question, each with the type that answers it.
+pub const ICMP_QUERIES: [(u8, u8); 2] = [(8, 0), (13, 14)];
+pub const ICMPV6_QUERIES: [(u8, u8); 1] = [(128, 129)];
+/// The ICMP types that quote a packet. In ICMPv6, all below 128 do.
+pub const ICMP_ERRORS: [u8; 5] = [3, 4, 5, 11, 12];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packet {
+    pub source: Address,
+    pub destination: Address,
+    pub is_ipv6: bool,
+    pub protocol: u8,
+    pub hop_limit: u8,
+    pub kind: Kind,
+    /// For ICMP, the identifier.
+    pub source_port: u16,
+    /// For ICMP, the type.
+    pub destination_port: u16,
+    /// Where the transport header starts in the frame.
+    pub transport: u16,
+}
+
+/// The part that a packet can play in a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// UDP, SCTP, or a protocol without ports: it may be a request or a reply.
+    Datagram,
+    /// A TCP SYN without ACK.
+    Syn,
+    Segment,
+    Fin,
+    Reset,
+    Query,
+    Answer,
+    /// An ICMP error.
+    Error,
+    /// Any other ICMP message.
+    Notice,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parsed {
+    Packet(Packet),
+    /// It has no transport header. Without the first fragment, nothing comes of it.
+    LaterFragment,
+    Malformed,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Ipv4Header {
+    version_and_words: u8,
+    _service: u8,
+    length: u16,
+    _id: u16,
+    fragment: u16,
+    hop_limit: u8,
+    protocol: u8,
+    _checksum: u16,
+    source: u32,
+    destination: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Ipv6Header {
+    version: u8,
+    _flow: [u8; 3],
+    length: u16,
+    next: u8,
+    hop_limit: u8,
+    source: [u64; 2],
+    destination: [u64; 2],
+}
+
+/// The packet whose IP header is at `offset`, and its IP length.
+#[inline(always)]
+pub fn parse(frame: &(impl Frame + ?Sized), offset: u16, is_ipv6: bool) -> (Parsed, u32) {
+    let mut length = 0;
+    (parse_headers(frame, offset, is_ipv6, false, &mut length).unwrap_or(Parsed::Malformed), length)
+}
+
+/// Whom the packet is for, however malformed the rest of it is.
+#[inline(always)]
+pub fn destination(frame: &(impl Frame + ?Sized), offset: u16, is_ipv6: bool) -> Option<Address> {
+    Some(match is_ipv6 {
+        true => ipv6_address(frame.read::<Ipv6Header>(offset)?.destination),
+        false => ipv4_address(frame.read::<Ipv4Header>(offset)?.destination),
+    })
+}
+
+/// The packet that an ICMP error quotes.
+#[inline(always)]
+pub fn parse_quoted(frame: &(impl Frame + ?Sized), error: &Packet) -> Option<Packet> {
+    match parse_headers(frame, error.transport.wrapping_add(8), error.is_ipv6, true, &mut 0)? {
+        Parsed::Packet(quoted) => Some(quoted),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn parse_headers(
+    frame: &(impl Frame + ?Sized),
+    offset: u16,
+    is_ipv6: bool,
+    is_quoted: bool,
+    length: &mut u32,
+) -> Option<Parsed> {
+    let stated_or_coalesced = |stated: u16, header: u32| match stated {
+        0 => frame.coalesced_length().map_or(header, |whole| whole.wrapping_sub(offset.into())),
+        _ => u32::from(u16::from_be(stated)) + header,
+    };
+    let (mut packet, fragment) = if is_ipv6 {
+        let header: Ipv6Header = frame.read(offset)?;
+        *length = stated_or_coalesced(header.length, size_of::<Ipv6Header>() as u32);
+        ipv6(frame, offset, &header)?
+    } else {
+        let header: Ipv4Header = frame.read(offset)?;
+        *length = stated_or_coalesced(header.length, 0);
+        ipv4(offset, &header)?
+    };
+    if fragment.is_later {
+        return Some(Parsed::LaterFragment);
+    }
+    // What lies past the IP length is padding, which the kernel cuts off.
+    let room = length.checked_sub(packet.transport.wrapping_sub(offset).into())?;
+    transport(frame, &mut packet, room, is_quoted || fragment.has_more)?;
+    Some(Parsed::Packet(packet))
+}
+
+#[inline(always)]
+fn ipv4_address(bits: u32) -> Address {
+    Address { high: 0, low: u32::from_be(bits).into() }
+}
+
+#[inline(always)]
+fn ipv6_address([high, low]: [u64; 2]) -> Address {
+    Address { high: u64::from_be(high), low: u64::from_be(low) }
+}
+
+#[derive(Default)]
+struct Fragment {
+    is_later: bool,
+    has_more: bool,
+}
+
+#[inline(always)]
+fn ipv4(offset: u16, header: &Ipv4Header) -> Option<(Packet, Fragment)> {
+    if !(0x45..=0x4f).contains(&header.version_and_words) {
+        return None;
+    }
+    let packet = Packet {
+        source: ipv4_address(header.source),
+        destination: ipv4_address(header.destination),
+        is_ipv6: false,
+        protocol: header.protocol,
+        hop_limit: header.hop_limit,
+        kind: Kind::Datagram,
+        source_port: 0,
+        destination_port: 0,
+        transport: offset.wrapping_add(u16::from(header.version_and_words & 0x0f) * 4),
+    };
+    let fragment = u16::from_be(header.fragment);
+    Some((packet, Fragment { is_later: fragment & 0x1fff != 0, has_more: fragment & 0x2000 != 0 }))
+}
+
+#[inline(always)]
+fn ipv6(frame: &(impl Frame + ?Sized), offset: u16, header: &Ipv6Header) -> Option<(Packet, Fragment)> {
+    if header.version >> 4 != 6 {
+        return None;
+    }
+    let mut packet = Packet {
+        source: ipv6_address(header.source),
+        destination: ipv6_address(header.destination),
+        is_ipv6: true,
+        protocol: header.next,
+        hop_limit: header.hop_limit,
+        kind: Kind::Datagram,
+        source_port: 0,
+        destination_port: 0,
+        transport: offset.wrapping_add(size_of::<Ipv6Header>() as u16),
+    };
+    let mut fragment = Fragment::default();
+    for _ in 0..=MOST_EXTENSION_HEADERS {
+        if !matches!(packet.protocol, HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS) {
+            return Some((packet, fragment));
+        }
+        let [start, position]: [u16; 2] = frame.read(packet.transport)?;
+        let [next, mut extra_octets] = start.to_ne_bytes();
+        if packet.protocol == FRAGMENT {
+            let position = u16::from_be(position);
+            fragment = Fragment { is_later: position >> 3 != 0, has_more: position & 1 != 0 };
+            if fragment.is_later {
+                return Some((packet, fragment));
+            }
+            extra_octets = 0;
+        }
+        packet.protocol = next;
+        packet.transport = packet.transport.wrapping_add((u16::from(extra_octets) + 1) * 8);
+    }
+    None
+}
+
+/// `may_be_cut`: a first fragment or a quotation need only hold eight bytes of the header.
+#[inline(always)]
+fn transport(frame: &(impl Frame + ?Sized), packet: &mut Packet, room: u32, may_be_cut: bool) -> Option<()> {
+    let shortest = match packet.protocol {
+        TCP => 20,
+        UDP | ICMP | ICMPV6 => 8,
+        SCTP => 12,
+        _ => return Some(()),
+    };
+    if room < shortest && !(may_be_cut && room >= 8) {
+        return None;
+    }
+    let [first, second, third, _]: [u16; 4] = frame.read(packet.transport)?;
+    (packet.source_port, packet.destination_port) = (u16::from_be(first), u16::from_be(second));
+    if packet.protocol == TCP {
+        let rest =
+            if room >= shortest { frame.read::<[u8; 2]>(packet.transport.wrapping_add(12)) } else { None };
+        packet.kind = match rest {
+            Some([words, _]) if words >> 4 < 5 => return None,
+            Some([_, flags]) => tcp_kind(flags),
+            None if may_be_cut => Kind::Segment,
+            None => return None,
+        };
+    } else if matches!(packet.protocol, ICMP | ICMPV6) {
+        let [message_type, _code] = first.to_ne_bytes();
+        (packet.source_port, packet.destination_port) = (u16::from_be(third), message_type.into());
+        packet.kind = icmp_kind(packet, message_type);
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn tcp_kind(flags: u8) -> Kind {
+    match flags {
+        _ if flags & (SYN | ACK) == SYN => Kind::Syn,
+        _ if flags & RST != 0 => Kind::Reset,
+        _ if flags & FIN != 0 => Kind::Fin,
+        _ => Kind::Segment,
+    }
+}
+
+#[inline(always)]
+fn icmp_kind(packet: &Packet, message_type: u8) -> Kind {
+    let among = |queries: &[(u8, u8)], is_error| match message_type {
+        _ if queries.iter().any(|&(query, _)| query == message_type) => Kind::Query,
+        _ if queries.iter().any(|&(_, answer)| answer == message_type) => Kind::Answer,
+        _ if is_error => Kind::Error,
+        _ => Kind::Notice,
+    };
+    match (packet.protocol, packet.is_ipv6) {
+        (ICMP, false) => among(&ICMP_QUERIES, ICMP_ERRORS.iter().any(|&error| error == message_type)),
+        (ICMPV6, true) => among(&ICMPV6_QUERIES, message_type < 128),
+        _ => Kind::Notice,
+    }
+}
+
+impl Packet {
+    /// For an ICMP query or its answer, the query's type.
+    #[inline(always)]
+    pub fn query_type(&self) -> u16 {
+        // Each answer's type follows its query's, but for the IPv4 echo.
+        match (self.kind, self.destination_port) {
+            (Kind::Answer, 0) => 8,
+            (Kind::Answer, answer) => answer - 1,
+            (_, query) => query,
+        }
+    }
+
+    /// The packet that this one would be an answer to.
+    #[inline(always)]
+    pub fn reversed(&self) -> Self {
+        let (source_port, destination_port) = match self.kind {
+            Kind::Answer => (self.source_port, self.query_type()),
+            _ => (self.destination_port, self.source_port),
+        };
+        Self { source: self.destination, destination: self.source, source_port, destination_port, ..*self }
+    }
+}

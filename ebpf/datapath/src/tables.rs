@@ -1,0 +1,109 @@
+//! Looking a packet up in one generation of tables.
+
+use bytemuck::Pod;
+
+use crate::layout::{
+    Address, AddressTrie, Class, Entry, Header, Link, Node, Outcome, Rules, lowest_bit_hash,
+};
+use crate::packet::Packet;
+
+pub trait Tables {
+    fn header(&self) -> &Header;
+
+    /// The record at a byte offset, which the agent has aligned for it.
+    fn at<T: Pod>(&self, offset: u32) -> &T;
+
+    #[inline(always)]
+    fn link(&self, index: u32) -> &Link {
+        self.at(search::<32>(self, self.header().links, index.into()).0)
+    }
+
+    #[inline(always)]
+    fn is_own(&self, address: Address, is_ipv6: bool) -> bool {
+        search_address(self, &self.header().own, address, is_ipv6) == Entry::YES
+    }
+
+    /// The outcome of the first clause that holds the packet's service, source and destination.
+    #[inline(always)]
+    fn outcome(&self, rules: &Rules, packet: &Packet) -> Outcome {
+        let ports = rules.services[usize::from(packet.protocol)];
+        let service = search::<16>(self, ports, packet.destination_port.into()).0;
+        let class: &Class = self.at(service);
+        if class.summary == 0 {
+            return class.fallback;
+        }
+        let source = search_address(self, &rules.sources, packet.source, packet.is_ipv6).0;
+        let destination = match class.needs_destination {
+            0 => service,
+            _ => search_address(self, &rules.destinations, packet.destination, packet.is_ipv6).0,
+        };
+
+        let lowest_bit = |word| u32::from(self.header().lowest_bit[lowest_bit_hash(word)]);
+        let common = |at| {
+            self.at::<u64>(service + at) & self.at::<u64>(source + at) & self.at::<u64>(destination + at)
+        };
+        // Only words in which all three have a clause are read, and the first is nearly always a hit.
+        let mut words = common(0);
+        for _ in 0..u64::BITS {
+            if words == 0 {
+                break;
+            }
+            let word = lowest_bit(words);
+            let clauses = common(size_of::<Class>() as u32 + word * 8);
+            if clauses != 0 {
+                let clause = word * u64::BITS + lowest_bit(clauses);
+                return *self.at(rules.outcomes + clause * size_of::<Outcome>() as u32);
+            }
+            words &= words - 1;
+        }
+        class.fallback
+    }
+}
+
+#[inline(always)]
+fn search_address(
+    tables: &(impl Tables + ?Sized),
+    trie: &AddressTrie,
+    address: Address,
+    is_ipv6: bool,
+) -> Entry {
+    let mut entry = trie.ipv4;
+    if is_ipv6 {
+        entry = search::<64>(tables, trie.ipv6, address.high);
+        if entry.0 & Entry::LOW_HALF == 0 {
+            return entry;
+        }
+        entry.0 ^= Entry::LOW_HALF | Entry::NODE;
+    }
+    search::<64>(tables, entry, address.low)
+}
+
+#[inline(always)]
+fn search<const KEY_BITS: u32>(tables: &(impl Tables + ?Sized), mut entry: Entry, key: u64) -> Entry {
+    for _ in 0..const { Node::greatest_depth(KEY_BITS) } {
+        if entry.0 & Entry::NODE == 0 {
+            break;
+        }
+        let offset = entry.0 - Entry::NODE;
+        let node: &Node = tables.at(offset);
+        let distance = key.wrapping_sub(node.first);
+        entry = if distance > node.span {
+            node.outside
+        } else {
+            let bucket = distance.wrapping_shr(node.shift) as u32;
+            *tables.at(offset + size_of::<Node>() as u32 + bucket * size_of::<Entry>() as u32)
+        };
+    }
+    entry
+}
+
+/// A block in ordinary memory, for running the packet path on the host.
+impl Tables for [u64] {
+    fn header(&self) -> &Header {
+        self.at(0)
+    }
+
+    fn at<T: Pod>(&self, offset: u32) -> &T {
+        bytemuck::from_bytes(&bytemuck::cast_slice(self)[offset as usize..][..size_of::<T>()])
+    }
+}

@@ -1,0 +1,119 @@
+//! Reading a frame's bytes at each hook.
+
+#![expect(unsafe_code, reason = "packet memory and helpers are reached through raw pointers")]
+
+use aya_ebpf::bindings::{__sk_buff, bpf_xfrm_state};
+use aya_ebpf::helpers::generated::{bpf_skb_get_xfrm_state, bpf_skb_load_bytes, bpf_xdp_load_bytes};
+use aya_ebpf::programs::{TcContext, XdpContext};
+use bytemuck::Pod;
+use core::ffi::{c_long, c_void};
+use core::hint::black_box;
+use core::mem::MaybeUninit;
+use rolewall_datapath::frame::{Frame, LAST_OFFSET};
+
+pub struct XdpFrame<'a, const MULTI_BUFFER: bool>(&'a XdpContext, FirstBuffer);
+
+impl<'a, const MULTI_BUFFER: bool> XdpFrame<'a, MULTI_BUFFER> {
+    #[inline(always)]
+    pub fn new(context: &'a XdpContext) -> Self {
+        Self(context, FirstBuffer::new(context.data(), context.data_end()))
+    }
+}
+
+impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u16) -> Option<T> {
+        self.1.read(offset, |to, length| match MULTI_BUFFER {
+            // SAFETY: `to` has room for `length` bytes.
+            true => unsafe { bpf_xdp_load_bytes(self.0.ctx, offset.into(), to, length) },
+            false => -1,
+        })
+    }
+
+    /// XDP is only attached to Ethernet links.
+    fn bare_ethertype(&self) -> u16 {
+        0
+    }
+
+    fn coalesced_length(&self) -> Option<u32> {
+        None
+    }
+}
+
+pub struct TcFrame<'a>(&'a TcContext, FirstBuffer);
+
+impl<'a> TcFrame<'a> {
+    #[inline(always)]
+    pub fn new(context: &'a TcContext) -> Self {
+        Self(context, FirstBuffer::new(context.data(), context.data_end()))
+    }
+
+    #[inline(always)]
+    fn fields(&self) -> &__sk_buff {
+        // SAFETY: the kernel's context is valid for as long as the program runs.
+        unsafe { &*self.0.skb.skb }
+    }
+
+    #[inline(always)]
+    pub fn link_index(&self) -> u32 {
+        self.fields().ifindex
+    }
+
+    #[inline(always)]
+    pub fn was_decrypted(&self) -> bool {
+        let mut state = MaybeUninit::<bpf_xfrm_state>::uninit();
+        let size = size_of::<bpf_xfrm_state>() as u32;
+        // SAFETY: the helper only writes `state`, which is of the size given.
+        unsafe { bpf_skb_get_xfrm_state(self.0.skb.skb, 0, state.as_mut_ptr(), size, 0) == 0 }
+    }
+}
+
+impl Frame for TcFrame<'_> {
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u16) -> Option<T> {
+        // SAFETY: `to` has room for `length` bytes.
+        let copy =
+            |to, length| unsafe { bpf_skb_load_bytes(self.0.skb.skb.cast(), offset.into(), to, length) };
+        self.1.read(offset, copy)
+    }
+
+    #[inline(always)]
+    fn bare_ethertype(&self) -> u16 {
+        u16::from_be(self.fields().protocol as u16)
+    }
+
+    #[inline(always)]
+    fn coalesced_length(&self) -> Option<u32> {
+        (self.fields().gso_size != 0).then_some(self.fields().len)
+    }
+}
+
+/// The part of a frame that can be read in place.
+struct FirstBuffer {
+    start: *const u8,
+    end: *const u8,
+}
+
+impl FirstBuffer {
+    /// The context declares both as 32 bits, and the kernel widens them. The compiler must not know.
+    #[inline(always)]
+    fn new(start: usize, end: usize) -> Self {
+        Self { start: black_box(start as *const u8), end: black_box(end as *const u8) }
+    }
+
+    /// Has the kernel `copy` what lies beyond this buffer.
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u16, copy: impl FnOnce(*mut c_void, u32) -> c_long) -> Option<T> {
+        if offset > LAST_OFFSET {
+            return None;
+        }
+        let place = self.start.wrapping_add(offset.into());
+        if place.wrapping_add(size_of::<T>()) <= self.end {
+            // SAFETY: it lies within the packet. An unaligned read would compile to a load for each
+            // byte; the verifier refuses these loads on a machine that cannot do them misaligned.
+            return Some(unsafe { place.cast::<T>().read() });
+        }
+        let mut value = T::zeroed();
+        (copy((&raw mut value).cast(), size_of::<T>() as u32) == 0).then_some(value)
+    }
+}

@@ -1,0 +1,126 @@
+//! The kernel's maps, behind the datapath's traits.
+
+#![expect(unsafe_code, reason = "map values are reached through raw pointers")]
+
+use aya_ebpf::Global;
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray};
+use aya_ebpf::helpers::generated::bpf_ktime_get_coarse_ns;
+use aya_ebpf::macros::btf_map;
+use bytemuck::Pod;
+use rolewall_datapath::flow::{State, Table};
+use rolewall_datapath::layout::{
+    BLOCK_MARGIN, COUNTER_SLOTS, Counter, Flow, FlowKey, Header, PORT_MARK_ENTRIES, PortMarks, ticks,
+};
+use rolewall_datapath::tables::Tables;
+
+/// Holds the current block. The agent makes this map itself, with the block's true size.
+#[btf_map]
+static TABLES: ArrayOfMaps<Array<u64, 1>, 1> = ArrayOfMaps::new();
+
+/// Keeps an offset within the block's capacity, which is a power of two.
+#[unsafe(no_mangle)]
+static OFFSET_MASK: Global<u32> = Global::new(0);
+
+#[btf_map]
+static COUNTERS: PerCpuArray<Counter, COUNTER_SLOTS> = PerCpuArray::new();
+#[btf_map]
+static OPENED: LruHashMap<FlowKey, Flow, 131_072> = LruHashMap::new();
+#[btf_map]
+static SETTLED: HashMap<FlowKey, Flow, 262_144, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+#[btf_map]
+static ADMITTED: LruHashMap<FlowKey, Flow, 65_536> = LruHashMap::new();
+#[btf_map]
+static PORT_MARKS: Array<PortMarks, PORT_MARK_ENTRIES> = Array::new();
+
+/// One generation of tables. A packet keeps the one that it started with.
+pub struct Block {
+    start: *const u8,
+    mask: u32,
+}
+
+impl Block {
+    #[inline(always)]
+    pub fn current() -> Option<Self> {
+        // A constant `&0` would be merged with the mask, which is 0 until the agent sets it.
+        let first = 0;
+        Some(Self { start: TABLES.get_value_ptr_mut(0, &first)?.cast(), mask: OFFSET_MASK.load() })
+    }
+}
+
+impl Tables for Block {
+    #[inline(always)]
+    fn header(&self) -> &Header {
+        // SAFETY: every block starts with one, and nothing writes to an installed block.
+        unsafe { &*self.start.cast() }
+    }
+
+    #[inline(always)]
+    fn at<T: Pod>(&self, offset: u32) -> &T {
+        const { assert!(size_of::<T>() <= BLOCK_MARGIN) };
+        // SAFETY: the mask and the margin keep it inside the block, and any bytes are a valid `T`.
+        unsafe { &*self.start.add((offset & self.mask) as usize).cast() }
+    }
+}
+
+#[inline(always)]
+pub fn count(slot: u32, length: u32) {
+    if let Some(counter) = COUNTERS.get_ptr_mut(slot) {
+        // SAFETY: the value is this core's, and the hooks run with soft interrupts off.
+        let counter = unsafe { &mut *counter };
+        counter.packets += 1;
+        counter.bytes += u64::from(length);
+    }
+}
+
+pub struct Maps;
+
+/// The maps differ in type, and the verifier wants each call to name one of them.
+macro_rules! on_table {
+    ($table:expr, $method:ident($($argument:expr),*)) => {
+        match $table {
+            Table::Opened => OPENED.$method($($argument),*),
+            Table::Settled => SETTLED.$method($($argument),*),
+            Table::Admitted => ADMITTED.$method($($argument),*),
+        }
+    };
+}
+
+impl State for Maps {
+    #[inline(always)]
+    fn now(&self) -> u32 {
+        // SAFETY: the helper takes no arguments.
+        ticks(unsafe { bpf_ktime_get_coarse_ns() })
+    }
+
+    #[inline(always)]
+    fn with<R>(&self, table: Table, key: &FlowKey, change: impl FnOnce(&mut Flow) -> Option<R>) -> Option<R> {
+        let flow = on_table!(table, get_ptr_mut(key))?;
+        // SAFETY: it stays mapped while the program runs. Cores that race store the same expiry.
+        change(unsafe { &mut *flow })
+    }
+
+    #[inline(always)]
+    fn insert(&self, table: Table, key: &FlowKey, flow: Flow) -> bool {
+        on_table!(table, insert(key, flow, BPF_ANY.into())).is_ok()
+    }
+
+    #[inline(always)]
+    fn remove(&self, table: Table, key: &FlowKey) {
+        // It can only fail because the flow is not there.
+        let _ = on_table!(table, remove(key));
+    }
+
+    #[inline(always)]
+    fn is_marked(&self, port_mark: u32) -> bool {
+        PORT_MARKS.get(port_mark / 8).is_some_and(|marks| marks[port_mark as usize % 8] != 0)
+    }
+
+    #[inline(always)]
+    fn mark(&self, port_mark: u32) {
+        if let Some(marks) = PORT_MARKS.get_ptr_mut(port_mark / 8) {
+            // SAFETY: the index is in bounds, and a mark is only ever set.
+            unsafe { (*marks)[port_mark as usize % 8] = 1 };
+        }
+    }
+}
