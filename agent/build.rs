@@ -1,0 +1,72 @@
+//! Builds the eBPF programs, which the binary embeds.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+fn main() -> ExitCode {
+    match check_prerequisites().and_then(|()| build_programs()) {
+        Ok(programs) => println!("cargo::rustc-env=ROLEWALL_PROGRAMS={}", programs.display()),
+        Err(message) => {
+            message.lines().for_each(|line| println!("cargo::error={line}"));
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+fn variable(name: &str) -> Result<String, String> {
+    env::var(name).map_err(|error| format!("{name}: {error}"))
+}
+
+fn output(program: &str, arguments: &[&str]) -> Option<String> {
+    let output =
+        Command::new(program).args(arguments).output().ok().filter(|output| output.status.success())?;
+    String::from_utf8(output.stdout).ok()
+}
+
+fn check_prerequisites() -> Result<(), String> {
+    let sysroot = output(&variable("RUSTC")?, &["--print", "sysroot"]).ok_or("rustc does not run")?;
+    let prerequisites = [
+        (
+            Path::new(sysroot.trim()).join("lib/rustlib/src/rust/library").exists(),
+            "Rust's library source is missing. Run: rustup component add rust-src",
+        ),
+        (
+            output("bpf-linker", &["--version"]).is_some(),
+            "bpf-linker is missing. Run: cargo install bpf-linker --version 0.10.3 --locked",
+        ),
+        (
+            output("pkg-config", &["--atleast-version=1.2.4", "libnftnl"]).is_some(),
+            "libnftnl 1.2.4 or later is missing. Run: sudo apt-get install pkg-config libnftnl-dev libmnl-dev",
+        ),
+    ];
+    let missing: Vec<_> = prerequisites.iter().filter(|(found, _)| !found).map(|&(_, fix)| fix).collect();
+    if missing.is_empty() { Ok(()) } else { Err(missing.join("\n")) }
+}
+
+fn build_programs() -> Result<PathBuf, String> {
+    for input in ["../ebpf", "../Cargo.toml", "../Cargo.lock"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    let target = if variable("CARGO_CFG_TARGET_ENDIAN")? == "big" { "bpfeb" } else { "bpfel" };
+    let target = format!("{target}-unknown-none");
+    // Its own target folder, because the outer cargo holds the lock on the usual one.
+    let folder = PathBuf::from(variable("OUT_DIR")?).join("programs");
+    let architecture = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?);
+
+    let status = Command::new(variable("CARGO")?)
+        .args(["build", "--package=rolewall-programs", "--features=kernel", "--profile=ebpf"])
+        .args(["-Zbuild-std=core", "--target", &target, "--target-dir"])
+        .arg(&folder)
+        // The target has no prebuilt `core`, and building one is not stable yet.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", [&architecture, "-Ctarget-cpu=v3", "-Clink-arg=--btf"].join("\x1f"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .map_err(|error| format!("cannot run cargo: {error}"))?;
+    if !status.success() {
+        return Err("the eBPF programs did not build; the compiler's messages follow".into());
+    }
+    Ok(folder.join(target).join("ebpf/rolewall-programs"))
+}

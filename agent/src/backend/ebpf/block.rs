@@ -1,0 +1,110 @@
+//! Lowering the desired state to one generation of tables.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use bytemuck::Zeroable;
+use rolewall_datapath::layout::{self, AddressTrie, Class, Entry, Header, Outcome, lowest_bit_hash};
+use rolewall_policy::{Addresses, Clause, ClauseSet, Partition, Rules, Service, Span, Spans};
+
+use super::trie::Writer;
+use crate::backend::Desired;
+use crate::uplinks::Entrance;
+
+const ETHERNET_HEADER_LENGTH: u16 = 14;
+
+/// `slots` holds the counter of each of the plan's series.
+pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool) -> Vec<u64> {
+    let series = desired.plan.series.iter().zip(slots);
+    let outcomes: Vec<_> = series.map(|(series, &slot)| Outcome::new(slot, series.allows())).collect();
+    let mut lowest_bit = [0; 64];
+    (0..64).for_each(|bit| lowest_bit[lowest_bit_hash(1 << bit)] = bit);
+
+    let mut writer = Writer::default();
+    writer.push(&[Header::zeroed()]);
+    let header = Header {
+        links: links(&mut writer, &desired.uplinks.entrances),
+        beside_translator: beside_translator.into(),
+        own: address_set(&mut writer, &desired.own_addresses),
+        lifetimes: desired.lifetimes,
+        lowest_bit,
+        ingress: rules(&mut writer, &desired.plan.ingress, &outcomes),
+    };
+    bytemuck::cast_slice_mut(&mut writer.0)[..size_of::<Header>()]
+        .copy_from_slice(bytemuck::bytes_of(&header));
+    writer.0
+}
+
+fn links(writer: &mut Writer, entrances: &[Entrance]) -> Entry {
+    // A bond's new member, say. All its frames are judged.
+    let unknown = layout::Link { header_length: ETHERNET_HEADER_LENGTH, ..Zeroable::zeroed() };
+    let unknown = writer.push(&[unknown]);
+    let mut records = BTreeMap::new();
+    for entrance in entrances {
+        let mut link = layout::Link::zeroed();
+        if let Some(mac) = entrance.mac {
+            (link.mac, link.header_length) = (bytemuck::cast(mac), ETHERNET_HEADER_LENGTH);
+            link.flags |= layout::Link::HAS_MAC;
+        }
+        if entrance.is_shared {
+            link.flags |= layout::Link::DROPS_ONLY;
+        }
+        let record = writer.push(&[link]);
+        // XDP on a bond runs on its members.
+        records.extend(
+            entrance.members.iter().chain([&entrance.link.index]).map(|&index| (index.into(), record)),
+        );
+    }
+    let runs =
+        records.into_iter().flat_map(|(index, record): (u64, _)| [(index, record), (index + 1, unknown)]);
+    writer.trie([(0, unknown)].into_iter().chain(runs), u32::MAX.into())
+}
+
+fn address_set(writer: &mut Writer, addresses: &[IpAddr]) -> AddressTrie {
+    let set: Spans<_> = addresses.iter().copied().map(Span::one).collect();
+    let set = &Partition::of_layers([&set].into_iter());
+    let entry = |class: usize| if set.classes()[class].is_clear() { Entry::NO } else { Entry::YES };
+    writer.address_trie(|family| set.within(family).map(move |(span, class)| (span.first, entry(class))))
+}
+
+fn rules(writer: &mut Writer, rules: &Rules, outcomes: &[Outcome]) -> layout::Rules {
+    let partition = rules.classify_services();
+    let record = |(clauses, fallback): &(ClauseSet, usize)| {
+        let needs_destination =
+            clauses.ones().any(|clause| rules.clauses[clause].to != Addresses::Any).into();
+        class(writer, clauses, Class { summary: 0, fallback: outcomes[*fallback], needs_destination })
+    };
+    let records: Vec<_> = partition.classes().iter().map(record).collect();
+    let services = std::array::from_fn(|protocol| {
+        let runs = partition.within(Service::all_of(protocol as u8));
+        writer.trie(runs.map(|(span, class)| (span.first.port.into(), records[class])), u16::MAX.into())
+    });
+    let by_clause: Vec<_> = rules.clauses.iter().map(|clause| outcomes[clause.series]).collect();
+    layout::Rules {
+        sources: addresses(writer, rules, |clause| &clause.from),
+        destinations: addresses(writer, rules, |clause| &clause.to),
+        outcomes: writer.push(&by_clause).0,
+        services,
+    }
+}
+
+fn addresses(writer: &mut Writer, rules: &Rules, side: fn(&Clause) -> &Addresses) -> AddressTrie {
+    let partition = &rules.classify_addresses(0..rules.clauses.len(), side);
+    let records = partition.classes().iter().map(|clauses| class(writer, clauses, Class::zeroed()));
+    let records = &records.collect::<Vec<_>>();
+    writer.address_trie(|family| {
+        partition.within(family).map(move |(span, class)| (span.first, records[class]))
+    })
+}
+
+fn class(writer: &mut Writer, clauses: &ClauseSet, mut class: Class) -> Entry {
+    // Words past the last clause are never read.
+    let mut words = vec![0_u64; clauses.maximum().map_or(0, |last| last / 64 + 1)];
+    for clause in clauses.ones() {
+        words[clause / 64] |= 1 << (clause % 64);
+        class.summary |= 1 << (clause / 64);
+    }
+    let record = writer.push(&[class]);
+    writer.push(&words);
+    record
+}

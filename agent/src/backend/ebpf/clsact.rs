@@ -1,0 +1,175 @@
+//! tc filters: how we attach before Linux 6.6, and how many other tools do on any kernel.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail};
+use aya::programs::SchedClassifier;
+use aya::programs::tc::{NlOptions, SchedClassifierLink, TcAttachOptions, qdisc_add_clsact};
+use rtnetlink::packet_route::RouteNetlinkMessage as Message;
+use rtnetlink::packet_route::tc::{TcAttribute, TcFilterBpfOption, TcHandle, TcMessage, TcOption};
+
+use super::hooks::{Hook, Occupancy, Side};
+use super::pins::Pins;
+use crate::netlink::Netlink;
+use crate::sources::links::{self, Link};
+
+/// Within a priority, the newest BPF filter runs first.
+const PRIORITY: u16 = 1;
+/// Two, so that a filter can be added ahead of another tool's before the old one goes.
+const HANDLES: [u32; 2] = [0x7277, 0x7278];
+
+struct Filter {
+    /// It is ours if it has one.
+    our_program: Option<u32>,
+    message: TcMessage,
+}
+
+pub struct Clsact {
+    pins: Pins,
+    netlink: Netlink,
+}
+
+impl Clsact {
+    pub fn open(pins: &Pins) -> Result<Self> {
+        Ok(Self { pins: pins.clone(), netlink: Netlink::open(libc::NETLINK_ROUTE)? })
+    }
+
+    pub fn occupancy(&self, index: u32, side: Side) -> Result<Occupancy> {
+        let filters = self.filters(index, side)?;
+        let ours: Vec<_> = filters.iter().filter_map(|filter| filter.our_program).collect();
+        Ok(Occupancy {
+            ours: ours.first().copied(),
+            is_first: ours.len() == 1 && filters[0].our_program.is_some(),
+            has_others: ours.len() < filters.len(),
+        })
+    }
+
+    pub fn attach(&self, link: &Link, side: Side, program: &mut SchedClassifier) -> Result<()> {
+        self.add_qdisc(link)?;
+        let filters = self.filters(link.index, side)?;
+        let mut ours = filters.iter().filter(|filter| filter.our_program.is_some());
+        let present = ours.next();
+        ours.try_for_each(|leftover| self.delete(leftover))?;
+
+        let handle = present.map(|filter| u32::from(filter.message.header.handle));
+        let (attached, superseded) = match handle {
+            Some(handle) if filters[0].our_program.is_some() => {
+                let filter = SchedClassifierLink::attached(
+                    &link.name,
+                    side.attach_type(),
+                    PRIORITY,
+                    handle.into(),
+                    None,
+                )?;
+                (program.attach_to_link(filter), None)
+            }
+            _ => {
+                let handle = HANDLES[usize::from(handle == Some(HANDLES[0]))].into();
+                let options =
+                    TcAttachOptions::Netlink(NlOptions { priority: PRIORITY, handle, classid: None });
+                (program.attach_with_options(&link.name, side.attach_type(), options), present)
+            }
+        };
+        let attached =
+            attached.context("cannot add a tc filter; another kind of filter may hold priority 1")?;
+        // Dropping it would delete the filter.
+        std::mem::forget(program.take_link(attached)?);
+        superseded.map_or(Ok(()), |filter| self.delete(filter))
+    }
+
+    pub fn detach_all_but(&self, kept: &BTreeSet<(u32, Hook)>) -> Result<()> {
+        for index in links::links()?.into_keys() {
+            let mut is_empty = true;
+            for side in [Side::Ingress, Side::Egress] {
+                for filter in self.filters(index, side)? {
+                    match filter.our_program.is_some() && !kept.contains(&(index, Hook::Tc(side))) {
+                        true => self.delete(&filter)?,
+                        false => is_empty = false,
+                    }
+                }
+            }
+            if is_empty && self.pins.path(&qdisc_marker(index)).exists() {
+                if self.qdisc(index)?.as_deref() == Some("clsact") {
+                    let request = Message::DelQueueDiscipline(request(index, TcHandle::CLSACT));
+                    self.netlink.change(&request).context("cannot delete our clsact qdisc")?;
+                }
+                self.pins.remove(&qdisc_marker(index))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_qdisc(&self, link: &Link) -> Result<()> {
+        match self.qdisc(link.index)?.as_deref() {
+            Some("clsact") => Ok(()),
+            // It would take our egress filter too, and run it on what arrives.
+            Some(_) => bail!("another tool's ingress qdisc stands where clsact must"),
+            None => {
+                std::fs::create_dir_all(self.pins.path(&qdisc_marker(link.index)))?;
+                qdisc_add_clsact(&link.name)
+                    .context("cannot add a clsact qdisc; load sch_ingress and cls_bpf")
+            }
+        }
+    }
+
+    /// The kind of the qdisc that holds the link's ingress filters.
+    fn qdisc(&self, index: u32) -> Result<Option<String>> {
+        let found =
+            self.netlink.dump_messages(&Message::GetQueueDiscipline(TcMessage::default()), |answer| {
+                let Some(Message::NewQueueDiscipline(qdisc)) = answer else { return None };
+                let is_wanted = qdisc.header.index == index as i32 && qdisc.header.parent == TcHandle::CLSACT;
+                qdisc.attributes.into_iter().find_map(|attribute| match attribute {
+                    TcAttribute::Kind(kind) if is_wanted => Some(kind),
+                    _ => None,
+                })
+            });
+        Ok(found.context("cannot list the qdiscs")?.pop())
+    }
+
+    /// In the order that they run.
+    fn filters(&self, index: u32, side: Side) -> Result<Vec<Filter>> {
+        let minor = if side == Side::Ingress { TcHandle::MIN_INGRESS } else { TcHandle::MIN_EGRESS };
+        let request = Message::GetTrafficFilter(request(index, TcHandle { minor, ..TcHandle::CLSACT }));
+        let found = self.netlink.dump_messages(&request, |answer| match answer {
+            // Each priority starts with an entry for itself.
+            Some(Message::NewTrafficFilter(message)) if message.header.handle == TcHandle::UNSPEC => None,
+            Some(Message::NewTrafficFilter(message)) => {
+                Some(Filter { our_program: our_program(&message, side), message })
+            }
+            _ => Some(Filter { our_program: None, message: TcMessage::default() }),
+        });
+        found.context("cannot list the tc filters")
+    }
+
+    fn delete(&self, filter: &Filter) -> Result<()> {
+        let mut request = TcMessage::default();
+        request.header = filter.message.header.clone();
+        self.netlink.change(&Message::DelTrafficFilter(request)).context("cannot delete our tc filter")
+    }
+}
+
+fn our_program(filter: &TcMessage, side: Side) -> Option<u32> {
+    let (mut id, mut is_ours) = (None, false);
+    for attribute in &filter.attributes {
+        let TcAttribute::Options(options) = attribute else { continue };
+        for option in options {
+            match option {
+                TcOption::Bpf(TcFilterBpfOption::ProgId(found)) => id = Some(*found),
+                TcOption::Bpf(TcFilterBpfOption::ProgName(name)) => is_ours = name == side.program(),
+                _ => {}
+            }
+        }
+    }
+    id.filter(|_| is_ours)
+}
+
+fn request(index: u32, parent: TcHandle) -> TcMessage {
+    let mut request = TcMessage::with_index(index as i32);
+    request.header.parent = parent;
+    request
+}
+
+/// An empty folder that says that we added the link's qdisc, and so may delete it.
+fn qdisc_marker(index: u32) -> String {
+    format!("qdisc_{index}")
+}

@@ -1,0 +1,81 @@
+//! The counters, and which slot of them each series has. Both outlive programs and agents.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result};
+use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, PerCpuValues};
+use rolewall_datapath::layout::{COUNTER_SLOTS, Counter, Outcome};
+use rolewall_policy::{Reason, Series};
+
+use super::pins::Pins;
+use crate::backend::series_key;
+
+pub const MAP: (&str, &str) = ("COUNTERS", "counters_v1");
+const SLOTS_PIN: &str = "slots_v1";
+
+pub struct Counters {
+    /// By [`series_key`].
+    slots: HashMap<MapData, u64, u32>,
+    values: PerCpuArray<MapData, Counter>,
+}
+
+impl Counters {
+    pub fn create(pins: &Pins) -> Result<Self> {
+        if let Some(counters) = Self::open(pins)? {
+            return Ok(counters);
+        }
+        [SLOTS_PIN, MAP.1].iter().try_for_each(|pin| pins.remove(pin))?;
+        let needs = "cannot create the counters; eBPF needs CAP_BPF";
+        HashMap::<_, u64, u32>::create(COUNTER_SLOTS as u32, 0).context(needs)?.pin(pins.path(SLOTS_PIN))?;
+        PerCpuArray::<_, Counter>::create(COUNTER_SLOTS as u32, 0).context(needs)?.pin(pins.path(MAP.1))?;
+        Self::open(pins)?.context("the counters' pins were removed")
+    }
+
+    /// `None` if eBPF has never been in use.
+    pub fn open(pins: &Pins) -> Result<Option<Self>> {
+        let (slots, values) = (pins.path(SLOTS_PIN), pins.path(MAP.1));
+        if !slots.exists() || !values.exists() {
+            return Ok(None);
+        }
+        let open =
+            |path| MapData::from_pin(path).and_then(Map::from_map_data).context("cannot open the counters");
+        Ok(Some(Self { slots: open(slots)?.try_into()?, values: open(values)?.try_into()? }))
+    }
+
+    /// The slot of each of `series`. A new one starts at zero.
+    pub fn assign(&mut self, series: &[Series]) -> Result<Vec<u32>> {
+        let known = self.slots.iter().collect::<Result<std::collections::HashMap<_, _>, _>>()?;
+        let taken: HashSet<_> = known.values().copied().chain([Outcome::MALFORMED.slot()]).collect();
+        let mut free = (0..COUNTER_SLOTS as u32).filter(|slot| !taken.contains(slot));
+        let cores = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        let assign = |series: &Series| {
+            let key = series_key(series);
+            if let Some(&slot) = known.get(&key) {
+                return Ok(slot);
+            }
+            let slot = match series.reason {
+                Some(Reason::Malformed) => Outcome::MALFORMED.slot(),
+                _ => free.next().context("there is no free counter")?,
+            };
+            self.values.set(slot, PerCpuValues::try_from(vec![Counter::default(); cores])?, 0)?;
+            self.slots.insert(key, slot, 0)?;
+            Ok(slot)
+        };
+        series.iter().map(assign).collect()
+    }
+
+    /// Frees the other slots, which no table may refer to any more.
+    pub fn retain(&mut self, series: &[Series]) -> Result<()> {
+        let kept: HashSet<_> = series.iter().map(series_key).collect();
+        let keys = self.slots.keys().collect::<Result<Vec<_>, _>>()?;
+        Ok(keys.iter().filter(|key| !kept.contains(key)).try_for_each(|key| self.slots.remove(key))?)
+    }
+
+    /// One count for each core.
+    pub fn read(&self, series: &Series) -> Result<Vec<Counter>> {
+        match self.slots.get(&series_key(series), 0) {
+            Err(MapError::KeyNotFound) => Ok(Vec::new()),
+            slot => Ok(self.values.get(&slot?, 0)?.to_vec()),
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The agent's part in the flow tables: adopting older flows, and clearing out dead ones.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use aya::maps::{Array, HashMap, Map, MapData};
+use nix::time::{ClockId, clock_gettime};
+use rolewall_datapath::layout::{Address, Flow, FlowKey, Lifetimes, PortMarks, ticks};
+use rolewall_datapath::packet::{ICMP, ICMPV6, TCP};
+
+use super::pins::Pins;
+use crate::backend::existing::{ExistingFlow, Origin};
+
+/// Each map's name in the programs, and its pin.
+pub const MAPS: [(&str, &str); 4] = [
+    ("OPENED", "opened_v1"),
+    ("SETTLED", "settled_v1"),
+    ("ADMITTED", "admitted_v1"),
+    ("PORT_MARKS", "port_marks_v1"),
+];
+
+type Table = HashMap<MapData, FlowKey, Flow>;
+
+pub struct Flows {
+    opened: Table,
+    settled: Table,
+    admitted: Table,
+    port_marks: Array<MapData, PortMarks>,
+}
+
+impl Flows {
+    pub fn open(pins: &Pins) -> Result<Self> {
+        let open = |(_, pin)| MapData::from_pin(pins.path(pin)).and_then(Map::from_map_data);
+        let [opened, settled, admitted, port_marks] =
+            MAPS.map(|map| open(map).context("cannot open a flow table"));
+        Ok(Self {
+            opened: opened?.try_into()?,
+            settled: settled?.try_into()?,
+            admitted: admitted?.try_into()?,
+            port_marks: port_marks?.try_into()?,
+        })
+    }
+
+    pub fn adopt(&mut self, flows: &[ExistingFlow], lifetimes: &Lifetimes) -> Result<()> {
+        let now = now()?;
+        for existing in flows {
+            let key = key(existing);
+            let flow = Flow {
+                expires: now + lifetimes.of(existing.protocol, existing.phase),
+                phase: existing.phase,
+            };
+            match (existing.origin, existing.protocol) {
+                (Origin::Peer, TCP | ICMP | ICMPV6) => {}
+                (Origin::Peer, _) => {
+                    self.admitted.insert(key, flow, 0)?;
+                    // Our egress program may have taken the node's answer for a request.
+                    let _ = self.opened.remove(&key);
+                }
+                (Origin::Node, protocol) => {
+                    self.mark(key.port_mark())?;
+                    let is_established = protocol == TCP && flow.phase == Flow::OPEN;
+                    if !is_established || self.settled.insert(key, flow, 0).is_err() {
+                        self.opened.insert(key, flow, 0)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The other tables make room by themselves.
+    pub fn forget_expired(&mut self) -> Result<()> {
+        let now = now()?;
+        // A walk starts over when its last key has just been deleted, so it needs a bound.
+        let entries = self.settled.iter().take(1 << 20).flatten();
+        let expired: Vec<_> = entries.filter(|(_, flow)| flow.expires < now).collect();
+        for (key, flow) in expired {
+            if self.settled.get(&key, 0).is_ok_and(|current| current == flow) {
+                let _ = self.settled.remove(&key);
+            }
+        }
+        Ok(())
+    }
+
+    /// Marks its seven neighbours too: writing back what we read could undo a program's mark.
+    fn mark(&mut self, port_mark: u32) -> Result<()> {
+        Ok(self.port_marks.set(port_mark / size_of::<PortMarks>() as u32, [1; size_of::<PortMarks>()], 0)?)
+    }
+}
+
+fn now() -> Result<u32> {
+    Ok(ticks(Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64))
+}
+
+fn key(flow: &ExistingFlow) -> FlowKey {
+    let address = |address| match address {
+        IpAddr::V4(address) => Address { high: 0, low: address.to_bits().into() },
+        IpAddr::V6(address) => {
+            Address { high: (address.to_bits() >> 64) as u64, low: address.to_bits() as u64 }
+        }
+    };
+    FlowKey {
+        local: address(flow.local.ip()),
+        remote: address(flow.remote.ip()),
+        local_port: flow.local.port(),
+        remote_port: flow.remote.port(),
+        protocol: flow.protocol.into(),
+        is_ipv6: flow.local.is_ipv6().into(),
+    }
+}

@@ -1,0 +1,142 @@
+//! The XDP and tc backends. They share everything but the ingress hook.
+
+mod block;
+mod clsact;
+mod counters;
+mod flows;
+mod hooks;
+mod pins;
+mod programs;
+mod sys;
+mod trie;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use rolewall_policy::Series;
+
+pub use self::counters::Counters;
+use self::flows::Flows;
+pub use self::hooks::{Hook, Side};
+use self::hooks::{Hooks, Occupancy};
+pub use self::pins::Pins;
+use self::programs::Programs;
+use super::{Desired, Health, existing};
+use crate::sources::links::{Framing, Link};
+
+/// Other tools' tc programs on the uplinks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Neighbours {
+    pub on_ingress: bool,
+    pub on_egress: bool,
+}
+
+pub struct Ebpf {
+    pins: Pins,
+    hooks: Hooks,
+    programs: Option<Programs>,
+    /// The hooks that the desired state needs.
+    attached: BTreeSet<(u32, Hook)>,
+    pub neighbours: Neighbours,
+}
+
+impl Ebpf {
+    pub fn open(pins: Pins) -> Result<Self> {
+        let (attached, neighbours) = Default::default();
+        Ok(Self { hooks: Hooks::open(&pins)?, pins, programs: None, attached, neighbours })
+    }
+
+    /// Puts the tables in force, and tracks what leaves by any uplink: a reply may return by another.
+    pub fn prepare(&mut self, desired: &Desired) -> Result<()> {
+        self.attached.clear();
+        self.pins.create()?;
+        let links = desired.uplinks.entrances.iter().map(|entrance| &entrance.link);
+        let links: Vec<_> = links.filter(|link| link.framing != Framing::Other).collect();
+        let (ingress, egress) = self.survey(links.iter().map(|link| link.index))?;
+        self.neighbours = neighbours(&ingress, &egress);
+
+        let slots = Counters::create(&self.pins)?.assign(&desired.plan.series)?;
+        let block = block::lower(desired, &slots, self.neighbours.on_egress);
+        let is_overtaken = ingress.iter().chain(&egress).any(|hook| hook.ours.is_some() && !hook.is_first);
+        let had_flows = self.has_flow_tables();
+        match &self.programs {
+            Some(programs) if programs.has_room_for(&block) && had_flows && !is_overtaken => {
+                programs.switch(block)?
+            }
+            _ => self.programs = Some(Programs::load(&self.pins, block)?),
+        }
+
+        for link in links {
+            let attached = self.attach(link, Hook::Tc(Side::Egress));
+            attached.with_context(|| format!("cannot track what leaves by {}", link.name.escape_debug()))?;
+        }
+        if !had_flows || egress.iter().any(|hook| !hook.is_first) {
+            Flows::open(&self.pins)?.adopt(&existing::find(&desired.own_addresses)?, &desired.lifetimes)?;
+        }
+        Ok(())
+    }
+
+    pub fn attach(&mut self, link: &Link, hook: Hook) -> Result<()> {
+        self.hooks.attach(link, hook, self.programs.as_mut().context("the programs are not loaded")?)?;
+        self.attached.insert((link.index, hook));
+        Ok(())
+    }
+
+    pub fn is_attached(&self, link: &Link, hook: Hook) -> bool {
+        self.hooks.occupancy(link.index, hook).is_ok_and(|occupancy| occupancy.ours.is_some())
+    }
+
+    /// Marks every hook as no longer needed.
+    pub fn stand_down(&mut self) {
+        self.attached.clear();
+        self.neighbours = Neighbours::default();
+    }
+
+    /// Removes what earlier states needed. Counts stay, whichever backend is in use.
+    pub fn tidy(&mut self, series: &[Series]) -> Result<()> {
+        self.hooks.detach_all_but(&self.attached)?;
+        if self.attached.is_empty() {
+            self.programs = None;
+            flows::MAPS.iter().try_for_each(|(_, pin)| self.pins.remove(pin))?;
+        }
+        Counters::open(&self.pins)?.map_or(Ok(()), |mut counters| counters.retain(series))
+    }
+
+    pub fn health(&self) -> Result<Health> {
+        for &(index, hook) in &self.attached {
+            if !self.hooks.occupancy(index, hook)?.is_first {
+                return Ok(Health::Damaged("one of our programs was removed or overtaken"));
+            }
+        }
+        let tracked = self.attached.iter().filter(|(_, hook)| *hook == Hook::Tc(Side::Egress));
+        let (ingress, egress) = self.survey(tracked.map(|&(index, _)| index))?;
+        Ok(if neighbours(&ingress, &egress) == self.neighbours { Health::Whole } else { Health::Outdated })
+    }
+
+    pub fn forget_expired_flows(&self) -> Result<()> {
+        if self.has_flow_tables() { Flows::open(&self.pins)?.forget_expired() } else { Ok(()) }
+    }
+
+    pub fn remove(&mut self) -> Result<()> {
+        self.stand_down();
+        self.programs = None;
+        self.hooks.detach_all_but(&self.attached)?;
+        self.pins.remove_all()
+    }
+
+    fn has_flow_tables(&self) -> bool {
+        flows::MAPS.iter().all(|(_, pin)| self.pins.path(pin).exists())
+    }
+
+    /// Who is on the tc ingress and egress hooks of each link.
+    fn survey(&self, links: impl Iterator<Item = u32>) -> Result<(Vec<Occupancy>, Vec<Occupancy>)> {
+        let on =
+            |index, side| self.hooks.occupancy(index, Hook::Tc(side)).context("cannot inspect a tc hook");
+        links.map(|index| Ok((on(index, Side::Ingress)?, on(index, Side::Egress)?))).collect()
+    }
+}
+
+fn neighbours(ingress: &[Occupancy], egress: &[Occupancy]) -> Neighbours {
+    let any = |hooks: &[Occupancy]| hooks.iter().any(|hook| hook.has_others);
+    Neighbours { on_ingress: any(ingress), on_egress: any(egress) }
+}

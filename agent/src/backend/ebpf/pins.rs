@@ -1,0 +1,66 @@
+//! Our folder in bpffs, which keeps hooks and maps alive while no agent runs.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+
+/// Starts every name that we pin, since the folder may be shared.
+const PREFIX: &str = "rolewall_";
+
+#[derive(Clone)]
+pub struct Pins(pub PathBuf);
+
+impl Pins {
+    pub fn create(&self) -> Result<()> {
+        let folder = &self.0;
+        let mount = std::path::absolute(folder)?.ancestors().find_map(|ancestor| statfs(ancestor).ok());
+        ensure!(
+            mount.is_some_and(|mount| mount.filesystem_type() == BPF_FS_MAGIC),
+            "{folder:?} is not on a bpffs; run `mount -t bpf bpf /sys/fs/bpf`, or set --pin-dir"
+        );
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+        created.with_context(|| {
+            format!("cannot create {folder:?}; it takes root, and bpffs allows no dots in names")
+        })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(format!("{PREFIX}{name}"))
+    }
+
+    pub fn names(&self) -> Result<Vec<String>> {
+        if !self.0.is_dir() {
+            return Ok(Vec::new());
+        }
+        let entries = fs::read_dir(&self.0).with_context(|| format!("cannot read {:?}", self.0))?;
+        let ours = |entry: fs::DirEntry| Some(entry.file_name().to_str()?.strip_prefix(PREFIX)?.into());
+        Ok(entries.flatten().filter_map(ours).collect())
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        remove(&self.path(name))
+    }
+
+    /// Leaves the folder if it is a mount point or holds anything else.
+    pub fn remove_all(&self) -> Result<()> {
+        self.names()?.iter().try_for_each(|name| self.remove(name))?;
+        let _ = fs::remove_dir(&self.0);
+        Ok(())
+    }
+}
+
+fn remove(path: &Path) -> Result<()> {
+    let removed = if path.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) };
+    unless_missing(removed).map(drop).with_context(|| format!("cannot remove {path:?}"))
+}
+
+pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,102 @@
+//! Loading the programs, and giving them their tables.
+
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result, anyhow};
+use aya::maps::MapData;
+use aya::programs::{Program, ProgramError, SchedClassifier, Xdp};
+use aya::{Ebpf, EbpfLoader};
+use rolewall_datapath::layout::BLOCK_MARGIN;
+
+use super::pins::Pins;
+use super::sys::Cell;
+use super::{counters, flows};
+
+const NEEDS: &str = "eBPF needs Linux 5.15, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
+const TABLES_PIN: &str = "tables";
+/// Growing past a capacity means loading the programs again, so it starts with room to spare.
+const LEAST_CAPACITY: usize = 256 << 10;
+
+pub struct Programs {
+    object: Ebpf,
+    /// Holds the block in force.
+    tables: Cell,
+    capacity: usize,
+}
+
+impl Programs {
+    /// The verifier sees each program when it is first asked for.
+    pub fn load(pins: &Pins, block: Vec<u64>) -> Result<Self> {
+        let capacity = size_of_val(&block[..]).next_power_of_two().max(LEAST_CAPACITY);
+        let block = upload(block, capacity)?;
+        let tables = Cell::of_cell(&block).context("cannot create the map of tables")?;
+        point(&tables, &block)?;
+        // A pin is the only way to hand aya a map. Earlier programs keep theirs without one.
+        pins.remove(TABLES_PIN)?;
+        MapData::from_fd(tables.fd.try_clone()?)?.pin(pins.path(TABLES_PIN))?;
+
+        let mask = (capacity - 1) as u32;
+        let mut loader = EbpfLoader::new();
+        loader.btf(None).override_global("OFFSET_MASK", &mask, true);
+        for (map, pin) in [("TABLES", TABLES_PIN), counters::MAP].into_iter().chain(flows::MAPS) {
+            loader.map_pin_path(map, pins.path(pin));
+        }
+        let object = loader.load(aya::include_bytes_aligned!(env!("ROLEWALL_PROGRAMS")));
+        Ok(Self {
+            object: object.with_context(|| format!("cannot create the maps; {NEEDS}"))?,
+            tables,
+            capacity,
+        })
+    }
+
+    pub fn has_room_for(&self, block: &[u64]) -> bool {
+        size_of_val(block) <= self.capacity
+    }
+
+    /// When it returns, no packet is using the block before.
+    pub fn switch(&self, block: Vec<u64>) -> Result<()> {
+        point(&self.tables, &upload(block, self.capacity)?)
+    }
+
+    pub fn xdp(&mut self, name: &str) -> Result<&mut Xdp> {
+        let program: &mut Xdp = self.program(name)?.try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(refusal)?;
+        }
+        Ok(program)
+    }
+
+    pub fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
+        let program: &mut SchedClassifier = self.program(name)?.try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(refusal)?;
+        }
+        Ok(program)
+    }
+
+    fn program(&mut self, name: &str) -> Result<&mut Program> {
+        self.object.program_mut(name).with_context(|| format!("this build has no program {name}"))
+    }
+}
+
+fn upload(mut block: Vec<u64>, capacity: usize) -> Result<Cell> {
+    let size = capacity + BLOCK_MARGIN;
+    block.resize(size / size_of::<u64>(), 0);
+    let cell = Cell::of_bytes(size).and_then(|cell| cell.store(bytemuck::cast_slice(&block)).map(|()| cell));
+    cell.with_context(|| format!("cannot create a table of {} KiB; {NEEDS}", size >> 10))
+}
+
+fn point(tables: &Cell, at: &Cell) -> Result<()> {
+    tables.store(&at.fd.as_raw_fd().to_ne_bytes()).context("cannot switch to the new tables")
+}
+
+/// The verifier's log is long, and only its end says what was wrong.
+fn refusal(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
+    let log = verifier_log.to_string();
+    tracing::debug!("the verifier's log:\n{log}");
+    let cause = log.lines().rfind(|line| {
+        !["processed", "verification", "stack depth", "subprog"].iter().any(|s| line.starts_with(s))
+    });
+    anyhow!("the kernel refused the program ({}); {NEEDS}", cause.map_or(io_error.to_string(), String::from))
+}

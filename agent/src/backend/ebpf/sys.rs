@@ -1,0 +1,112 @@
+//! The few `bpf(2)` commands that aya lacks, or only offers with CAP_SYS_ADMIN.
+
+#![expect(unsafe_code, reason = "a system call that takes pointers")]
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+const MAP_CREATE: i32 = 0;
+const MAP_UPDATE_ELEM: i32 = 2;
+const OBJ_GET: i32 = 7;
+const OBJ_GET_INFO_BY_FD: i32 = 15;
+const PROG_QUERY: i32 = 16;
+const LINK_DETACH: i32 = 34;
+const MAP_TYPE_ARRAY: u32 = 2;
+const MAP_TYPE_ARRAY_OF_MAPS: u32 = 12;
+pub const TCX_INGRESS: u32 = 46;
+pub const TCX_EGRESS: u32 = 47;
+const MOST_TCX_PROGRAMS: usize = 64;
+
+/// `union bpf_attr`, as 64-bit words. The kernel writes results past the fields that it reads.
+type Attributes = [u64; 12];
+
+fn attributes(words: &[u64]) -> Attributes {
+    std::array::from_fn(|index| words.get(index).copied().unwrap_or(0))
+}
+
+/// Two 32-bit fields that share a word.
+fn pair(first: u32, second: u32) -> u64 {
+    bytemuck::cast([first, second])
+}
+
+fn number(fd: BorrowedFd<'_>) -> u32 {
+    fd.as_raw_fd() as u32
+}
+
+/// # Safety
+/// Each address in `attributes` must lead to as much memory as `command` will use.
+unsafe fn bpf(command: i32, attributes: &mut Attributes) -> io::Result<i32> {
+    // SAFETY: the size is that of `attributes`, and the caller vouches for the rest.
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_mut_ptr(), size_of::<Attributes>()) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+}
+
+/// A map with one entry, whose size is only known at run time.
+pub struct Cell {
+    pub fd: OwnedFd,
+    size: usize,
+}
+
+impl Cell {
+    pub fn of_bytes(size: usize) -> io::Result<Self> {
+        Self::create(MAP_TYPE_ARRAY, size, 0)
+    }
+
+    /// It can hold any cell of the same size as `like`.
+    pub fn of_cell(like: &Self) -> io::Result<Self> {
+        Self::create(MAP_TYPE_ARRAY_OF_MAPS, size_of::<u32>(), like.fd.as_raw_fd() as u32)
+    }
+
+    fn create(kind: u32, size: usize, inner: u32) -> io::Result<Self> {
+        let value_size = u32::try_from(size).map_err(io::Error::other)?;
+        let mut attributes = attributes(&[pair(kind, 4), pair(value_size, 1), pair(0, inner)]);
+        // SAFETY: there are no addresses, and the result is a descriptor that nothing else owns.
+        Ok(Self { fd: unsafe { OwnedFd::from_raw_fd(bpf(MAP_CREATE, &mut attributes)?) }, size })
+    }
+
+    pub fn store(&self, value: &[u8]) -> io::Result<()> {
+        assert_eq!(value.len(), self.size);
+        let key = 0_u32;
+        let words = [pair(self.fd.as_raw_fd() as u32, 0), &raw const key as u64, value.as_ptr() as u64];
+        // SAFETY: the key and the value are of the sizes that the map was made with.
+        unsafe { bpf(MAP_UPDATE_ELEM, &mut attributes(&words)) }.map(drop)
+    }
+}
+
+pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the path ends in a zero, and the result is a descriptor that nothing else owns.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(OBJ_GET, &mut attributes(&[path.as_ptr() as u64]))?)) }
+}
+
+/// The program of an XDP or tcx link, and the index of its interface, which is 0 once it is detached.
+pub fn link_ends(link: BorrowedFd<'_>) -> io::Result<(u32, u32)> {
+    let mut info = [0_u32; 6];
+    let words = [pair(number(link), size_of_val(&info) as u32), info.as_mut_ptr() as u64];
+    // SAFETY: `info` is of the size given.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attributes(&words)) }?;
+    let [_kind, _id, program, _padding, interface, _] = info;
+    Ok((program, interface))
+}
+
+/// Removing a link's pin detaches it too, but only some time later.
+pub fn detach(link: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: there are no addresses.
+    unsafe { bpf(LINK_DETACH, &mut attributes(&[pair(number(link), 0)])) }.map(drop)
+}
+
+/// The ids of the programs on a tcx hook, in the order that they run.
+pub fn tcx_programs(interface: u32, hook: u32) -> io::Result<Vec<u32>> {
+    let mut ids = vec![0_u32; MOST_TCX_PROGRAMS];
+    let mut attributes =
+        attributes(&[pair(interface, hook), 0, ids.as_mut_ptr() as u64, pair(ids.len() as u32, 0)]);
+    // SAFETY: `ids` has room for as many as we say.
+    unsafe { bpf(PROG_QUERY, &mut attributes) }?;
+    let [count, _]: [u32; 2] = bytemuck::cast(attributes[3]);
+    ids.truncate(count as usize);
+    Ok(ids)
+}

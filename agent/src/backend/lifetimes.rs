@@ -1,0 +1,31 @@
+//! How long we remember an idle flow: never less than conntrack does.
+
+use rolewall_datapath::layout::Lifetimes;
+
+/// Keeps the sum with the clock within 32 bits. It is over 30 years.
+const LONGEST: u32 = 1 << 30;
+
+pub fn lifetimes() -> Lifetimes {
+    Lifetimes {
+        tcp: longest(432_000, &["tcp_timeout_established"]),
+        tcp_transient: longest(
+            120,
+            &[
+                "tcp_timeout_syn_sent",
+                "tcp_timeout_fin_wait",
+                "tcp_timeout_close_wait",
+                "tcp_timeout_time_wait",
+            ],
+        ),
+        udp: longest(120, &["udp_timeout", "udp_timeout_stream"]),
+        sctp: longest(210, &["sctp_timeout_established"]),
+        icmp: longest(30, &["icmp_timeout", "icmpv6_timeout"]),
+        other: longest(600, &["generic_timeout", "gre_timeout_stream"]),
+    }
+}
+
+/// A setting is missing until conntrack's module is loaded, and then it has the kernel's default.
+fn longest(default: u32, settings: &[&str]) -> u32 {
+    let read = |name| std::fs::read_to_string(format!("/proc/sys/net/netfilter/nf_conntrack_{name}")).ok();
+    settings.iter().filter_map(|name| read(name)?.trim().parse().ok()).fold(default, u32::max).min(LONGEST)
+}

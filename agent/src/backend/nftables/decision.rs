@@ -1,0 +1,215 @@
+//! A plan's rules as maps: by source, then by service, then, where it matters, by destination.
+//!
+//! The last step counts through a map of counters and not through a chain for each rule. Before
+//! Linux 6.19 the kernel validates every path through verdict maps on each commit, and addresses
+//! times ports would take it minutes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+
+use rolewall_policy::protocol::{WITH_PORTS, WITH_TYPES};
+use rolewall_policy::{
+    ALL_IPV4, ALL_IPV6, Addresses, ClauseSet, Partition, Plan, Rules, Series, SeriesId, Service, Span,
+};
+
+use super::section::{Range, Section};
+use super::syntax::{
+    DESTINATION_PORT, Family, Field, IPV4, IPV6, Name, PROTOCOL, Rule, Value, Verdict, rule,
+};
+
+/// Clauses are split into tiers, tried in turn, once their maps would hold more elements than this.
+const MOST_ELEMENTS_IN_A_TIER: usize = 50_000;
+/// Up to this many outcomes get a rule each, whose sets other chains can share.
+const MOST_SEPARATE_RULES: usize = 2;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Target {
+    Outcome(SeriesId),
+    Chain(Name),
+}
+
+/// Returns the chain that accepts or drops every packet. Allowed packets jump to `admit` before
+/// they are counted.
+pub fn lower(section: &mut Section, plan: &Plan, counters: &[Name], admit: &Name) -> Name {
+    let rules = &plan.ingress;
+    let mut lowering = Lowering {
+        section,
+        rules,
+        series: &plan.series,
+        counters,
+        admit,
+        destination_chains: HashMap::new(),
+    };
+    let mut chain = lowering.tier(0..rules.clauses.len());
+
+    let fallbacks =
+        Partition::of_layers(rules.fallbacks.iter().map(|(services, _)| services)).map(|layers| {
+            let series = rules.fallbacks[layers.minimum()?].1;
+            (series != Series::NO_RULE).then_some(Target::Outcome(series))
+        });
+    chain.extend(lowering.by_service(&fallbacks));
+    chain.push(rule().count(&counters[Series::NO_RULE]).then(Verdict::Drop));
+    section.new_chain("ingress", chain)
+}
+
+struct Lowering<'a> {
+    section: &'a mut Section,
+    rules: &'a Rules,
+    series: &'a [Series],
+    counters: &'a [Name],
+    admit: &'a Name,
+    destination_chains: HashMap<Vec<usize>, Name>,
+}
+
+impl Lowering<'_> {
+    fn tier(&mut self, clauses: std::ops::Range<usize>) -> Vec<Rule> {
+        let sources = self.rules.classify_addresses(clauses.clone(), |clause| &clause.from);
+        let services_of = |clause: usize| self.rules.clauses[clause].services.len();
+        let elements: usize = sources.classes().iter().flat_map(ClauseSet::ones).map(services_of).sum();
+        // Another tier repeats the addresses, so it must save more than they cost.
+        if clauses.len() > 1 && elements > MOST_ELEMENTS_IN_A_TIER.max(2 * sources.within(Span::ALL).count())
+        {
+            let middle = clauses.start.midpoint(clauses.end);
+            return [self.tier(clauses.start..middle), self.tier(middle..clauses.end)].concat();
+        }
+        let sources = sources.map(|clauses| self.source_chain(&clauses));
+        self.by_address(&sources, |family| family.source)
+    }
+
+    fn source_chain(&mut self, clauses: &ClauseSet) -> Option<Target> {
+        let clauses: Vec<_> = clauses.ones().collect();
+        if clauses.is_empty() {
+            return None;
+        }
+        let rules = self.rules;
+        let services = Partition::of_layers(clauses.iter().map(|&clause| &rules.clauses[clause].services));
+        let services = services.map(|layers| self.first_match(layers.ones().map(|layer| clauses[layer])));
+        let chain = self.by_service(&services);
+        Some(Target::Chain(self.section.new_chain("from", chain)))
+    }
+
+    /// Decides between clauses that all hold the source and the service.
+    fn first_match(&mut self, clauses: impl Iterator<Item = usize>) -> Option<Target> {
+        let rules = self.rules;
+        let mut candidates = Vec::new();
+        for clause in clauses {
+            let takes_all = rules.clauses[clause].to == Addresses::Any;
+            if takes_all && candidates.is_empty() {
+                return Some(Target::Outcome(rules.clauses[clause].series));
+            }
+            candidates.push(clause);
+            if takes_all {
+                break;
+            }
+        }
+        if candidates.is_empty() {
+            return None;
+        }
+        if let Some(chain) = self.destination_chains.get(&candidates) {
+            return Some(Target::Chain(chain.clone()));
+        }
+        let destinations = rules
+            .classify_addresses(candidates.iter().copied(), |clause| &clause.to)
+            .map(|clauses| Some(Target::Outcome(rules.clauses[clauses.minimum()?].series)));
+        let chain = self.by_address(&destinations, |family| family.destination);
+        let chain = self.section.new_chain("to", chain);
+        self.destination_chains.insert(candidates, chain.clone());
+        Some(Target::Chain(chain))
+    }
+
+    fn by_address(
+        &mut self,
+        targets: &Partition<IpAddr, Option<Target>>,
+        side: fn(&Family) -> Field,
+    ) -> Vec<Rule> {
+        let bits = |address| match address {
+            IpAddr::V4(address) => address.to_bits().into(),
+            IpAddr::V6(address) => address.to_bits(),
+        };
+        let mut chain = Vec::new();
+        for (family, window) in [(&IPV4, ALL_IPV4), (&IPV6, ALL_IPV6)] {
+            chain.extend(self.dispatch(&rule().family(family), side(family), runs(targets, window, bits)));
+        }
+        chain
+    }
+
+    fn by_service(&mut self, targets: &Partition<Service, Option<Target>>) -> Vec<Rule> {
+        let mut chain = Vec::new();
+        let mut split = Vec::new();
+        let ports = WITH_PORTS.map(|protocol| (protocol, DESTINATION_PORT, u16::MAX));
+        let types =
+            WITH_TYPES.map(|p| (p, if p == IPV4.icmp { IPV4.icmp_type } else { IPV6.icmp_type }, 255));
+        for (protocol, field, last) in ports.into_iter().chain(types) {
+            let window = Span { last: Service { protocol, port: last }, ..Service::all_of(protocol) };
+            if targets.within(window).nth(1).is_some() {
+                split.push(protocol);
+                let runs = runs(targets, window, |service| service.port.into());
+                chain.extend(self.dispatch(&rule().protocol(protocol), field, runs));
+            }
+        }
+        let whole = (0..=u8::MAX).filter(|protocol| !split.contains(protocol)).flat_map(|protocol| {
+            runs(targets, Span::one(Service { protocol, port: 0 }), |service| service.protocol.into())
+        });
+        chain.extend(self.dispatch(&rule(), PROTOCOL, whole.collect()));
+        chain
+    }
+
+    /// Rules that send a packet which passes `guard` to the target for its value of `field`.
+    fn dispatch(&mut self, guard: &Rule, field: Field, runs: Vec<(Range, Target)>) -> Vec<Rule> {
+        let (mut allowed, mut dropped, mut passed_on) = (Vec::new(), Vec::new(), Vec::new());
+        for (range, target) in runs {
+            match target {
+                Target::Outcome(id) if self.series[id].allows() => {
+                    allowed.push((range, self.counters[id].clone()))
+                }
+                Target::Outcome(id) => dropped.push((range, self.counters[id].clone())),
+                Target::Chain(chain) => passed_on.push((range, chain)),
+            }
+        }
+        let mut chain = Vec::new();
+        if !allowed.is_empty() {
+            let ranges: Vec<_> = allowed.iter().map(|&(range, _)| range).collect();
+            chain.push(self.section.within(field, &ranges).jump(self.admit));
+        }
+        for (counters, verdict) in [(allowed, Verdict::Accept), (dropped, Verdict::Drop)] {
+            let counting = self.select(field, counters, Rule::count, Value::Counter, Rule::count_by);
+            chain.extend(counting.into_iter().map(|rule| rule.then(verdict.clone())));
+        }
+        chain.extend(self.select(field, passed_on, Rule::jump, Value::Jump, Rule::verdict_by));
+        chain.iter().map(|rule| guard.clone().and(rule)).collect()
+    }
+
+    /// Applies each range's named counter or chain: by a rule for each name if they are few, or
+    /// else by one map.
+    fn select(
+        &mut self,
+        field: Field,
+        entries: Vec<(Range, Name)>,
+        directly: fn(Rule, &Name) -> Rule,
+        value: fn(Name) -> Value,
+        by_map: fn(Rule, Field, &Name) -> Rule,
+    ) -> Vec<Rule> {
+        let mut by_name = BTreeMap::<_, Vec<_>>::new();
+        entries.iter().for_each(|(range, name)| by_name.entry(name).or_default().push(*range));
+        if by_name.len() <= MOST_SEPARATE_RULES {
+            return by_name
+                .iter()
+                .map(|(name, ranges)| directly(self.section.within(field, ranges), name))
+                .collect();
+        }
+        let map =
+            self.section.ranges("map", field, entries.into_iter().map(|(range, name)| (range, value(name))));
+        vec![by_map(rule(), field, &map)]
+    }
+}
+
+fn runs<K: rolewall_policy::Key>(
+    targets: &Partition<K, Option<Target>>,
+    window: Span<K>,
+    bits: impl Fn(K) -> u128,
+) -> Vec<(Range, Target)> {
+    let run = |(span, class): (Span<K>, usize)| {
+        Some(((bits(span.first), bits(span.last)), targets.classes()[class].clone()?))
+    };
+    targets.within(window).filter_map(run).collect()
+}

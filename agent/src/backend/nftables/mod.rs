@@ -1,0 +1,182 @@
+//! The nftables backend. It is the whole firewall where eBPF cannot be, and beside eBPF it guards
+//! every link that eBPF does not cover.
+
+mod decision;
+mod doors;
+mod ffi;
+mod judge;
+mod section;
+mod syntax;
+mod table;
+mod tracking;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rolewall_datapath::layout::Counter;
+use rolewall_policy::{Plan, Series};
+
+use self::doors::{ADMIT, Doors, PREROUTING};
+use self::section::Section;
+use self::syntax::Name;
+use self::table::{Contents, Table};
+use self::tracking::Tracking;
+use super::existing::ExistingFlow;
+use super::{Coverage, Desired, series_key};
+
+const TABLE: &str = "rolewall";
+const NEEDS: &str = "the agent needs CAP_NET_ADMIN and a kernel with nf_tables, nft_ct and nft_fib_inet";
+/// Far longer than a packet stays in the rules.
+const GRACE: Duration = Duration::from_millis(100);
+/// Under a stream of changes, we stop and wait for a sweep after this many.
+const MOST_UNSWEPT: usize = 8;
+
+pub struct Nftables {
+    table: Table,
+    /// The decision in force, which a change of links alone can keep.
+    decision: Option<Decision>,
+    /// The chains, sets and counters in force, while there may be others to sweep away.
+    keep: Option<HashSet<Name>>,
+    /// When each switch since the last sweep was made.
+    switches: Vec<Instant>,
+}
+
+#[derive(Clone)]
+struct Decision {
+    plan: Arc<Plan>,
+    chain: Name,
+    names: Vec<Name>,
+}
+
+/// A generation that is in the kernel but that no packet reaches yet.
+pub struct Prepared {
+    generation: u64,
+    decision: Decision,
+    tracking_names: Vec<Name>,
+}
+
+impl Nftables {
+    pub fn open() -> Result<Self> {
+        let table = Table::open().with_context(|| format!("cannot reach nftables; {NEEDS}"))?;
+        Ok(Self { table, decision: None, keep: None, switches: Vec::new() })
+    }
+
+    pub fn is_enforcing(&self) -> Result<bool> {
+        self.table
+            .has_rules_in(PREROUTING)
+            .with_context(|| format!("cannot read our nftables table; {NEEDS}"))
+    }
+
+    /// Starts tracking flows, and builds the plan's chains and maps beside those in force.
+    pub fn prepare(&mut self, desired: &Desired) -> Result<Prepared> {
+        self.keep = None;
+        if !self.is_enforcing()? {
+            self.decision = None;
+        }
+        let present = self.contents()?;
+        let generations =
+            present.chains.iter().chain(&present.sets).filter_map(|name| Section::generation_of(name));
+        let generation = generations.max().unwrap_or(0) + 1;
+
+        let tracking = Tracking(&desired.lifetimes).section(generation);
+        self.install(&tracking, &present, &Contents::default())?;
+        let decision = match self.decision.clone().filter(|decision| decision.plan == desired.plan) {
+            Some(decision) => decision,
+            None => self.build_decision(&desired.plan, generation, &present)?,
+        };
+        Ok(Prepared { generation: generation + 1, decision, tracking_names: tracking.names().collect() })
+    }
+
+    fn build_decision(&self, plan: &Arc<Plan>, generation: u64, present: &Contents) -> Result<Decision> {
+        let counters: Vec<_> = plan.series.iter().map(counter_name).collect();
+        let mut section = Section::new(generation);
+        let chain = decision::lower(&mut section, plan, &counters, &ADMIT.into());
+        let also = Contents {
+            chains: [ADMIT.into()].into(),
+            counters: counters.iter().cloned().collect(),
+            ..Contents::default()
+        };
+        self.install(&section, present, &also)?;
+        Ok(Decision { plan: plan.clone(), chain, names: section.names().chain(counters).collect() })
+    }
+
+    pub fn adopt(&self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
+        let mut by_set = HashMap::<_, HashSet<_>>::new();
+        for (set, element) in Tracking(&desired.lifetimes).adopt(flows) {
+            by_set.entry(set).or_default().insert(element);
+        }
+        by_set.into_iter().try_for_each(|(set, elements)| {
+            let added = self.table.add_elements(&set, &Vec::from_iter(elements));
+            added.with_context(|| format!("cannot add the open connections to the nftables set {set}"))
+        })
+    }
+
+    /// Puts a prepared generation in force, in one transaction.
+    pub fn switch(&mut self, prepared: Prepared, desired: &Desired, coverage: &Coverage) -> Result<()> {
+        let Prepared { generation, decision, tracking_names } = prepared;
+        let doors = Doors {
+            uplinks: &desired.uplinks,
+            coverage,
+            tracking: &Tracking(&desired.lifetimes),
+            decision: &decision.chain,
+            malformed: &counter_name(&desired.plan.series[Series::MALFORMED]),
+        };
+        let doors = doors.section(generation);
+        self.install(&doors, &self.contents()?, &Contents::default())?;
+        self.keep = Some(doors.names().chain(tracking_names).chain(decision.names.iter().cloned()).collect());
+        self.decision = Some(decision);
+        self.switches.push(Instant::now());
+        Ok(())
+    }
+
+    /// Deletes earlier generations. It comes a while after the switch, because the kernel empties a
+    /// deleted map at once, under any packet that is still in the old rules.
+    pub fn sweep(&mut self) -> Result<()> {
+        let wait = self.switches.last().map_or(Duration::ZERO, |last| GRACE.saturating_sub(last.elapsed()));
+        if !wait.is_zero() && self.switches.len() < MOST_UNSWEPT {
+            return Ok(());
+        }
+        let Some(keep) = self.keep.take() else { return Ok(()) };
+        std::thread::sleep(wait);
+        self.switches.clear();
+        let mut unused = self.contents()?;
+        for names in [&mut unused.chains, &mut unused.sets, &mut unused.counters] {
+            names.retain(|name| !keep.contains(name));
+        }
+        self.table.delete(&unused).context("cannot delete an earlier generation of nftables rules")
+    }
+
+    pub fn remove(&mut self) -> Result<()> {
+        self.keep = None;
+        self.table.remove().with_context(|| format!("cannot delete our nftables table; {NEEDS}"))
+    }
+
+    /// One counter for each of `series`.
+    pub fn counters(&self, series: &[Series]) -> Result<Vec<Counter>> {
+        let found = self.table.counters().context("cannot read the nftables counters")?;
+        Ok(series
+            .iter()
+            .map(|series| found.get(&counter_name(series)).copied().unwrap_or_default())
+            .collect())
+    }
+
+    fn contents(&self) -> Result<Contents> {
+        self.table.contents().context("cannot read our nftables table")
+    }
+
+    fn install(&self, section: &Section, present: &Contents, also: &Contents) -> Result<()> {
+        self.table
+            .install(section, present, also)
+            .with_context(|| format!("nftables refused our rules; {NEEDS}"))
+    }
+}
+
+/// Readable in `nft list`, and the same for a series in every generation, so that it keeps its count.
+fn counter_name(series: &Series) -> Name {
+    let outcome = series.reason.map_or("allowed", |reason| reason.name());
+    let words = outcome.chars().chain(['_']).chain(series.rule.chars().take(32));
+    let words: String = words.map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
+    format!("{words}_{:016x}", series_key(series)).into()
+}

@@ -1,0 +1,174 @@
+//! Reading and changing our table in the kernel.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+
+use netlink_packet_core::{DefaultNla, Emitable, NlasIterator};
+use nftnl::{Batch, MsgType, ProtoFamily};
+use rolewall_datapath::layout::Counter;
+
+use super::TABLE;
+use super::ffi::{self, Declaration, Elements, c_string};
+use super::section::Section;
+use super::syntax::{Element, Name};
+use crate::netlink::Netlink;
+
+/// Attribute numbers from `linux/netfilter/nf_tables.h`. The table is attribute 1 in every message.
+const TABLE_ATTRIBUTE: u16 = 1;
+const NFTA_RULE_CHAIN: u16 = 2;
+const NFTA_CHAIN_NAME: u16 = 3;
+const NFTA_SET_NAME: u16 = 2;
+const NFTA_OBJ_NAME: u16 = 2;
+const NFTA_OBJ_DATA: u16 = 4;
+const NFTA_COUNTER_BYTES: u16 = 1;
+const NFTA_COUNTER_PACKETS: u16 = 2;
+/// Family, version and resource id.
+const GENERIC_HEADER: [u8; 4] = [libc::NFPROTO_INET as u8, 0, 0, 0];
+
+/// The names of what the table holds.
+#[derive(Default)]
+pub struct Contents {
+    pub chains: HashSet<Name>,
+    pub sets: HashSet<Name>,
+    pub counters: HashSet<Name>,
+}
+
+pub struct Table {
+    netlink: Netlink,
+    table: nftnl::Table,
+}
+
+impl Table {
+    pub fn open() -> io::Result<Self> {
+        let table = nftnl::Table::new(c_string(TABLE), ProtoFamily::Inet);
+        Ok(Self { netlink: Netlink::open(libc::NETLINK_NETFILTER)?, table })
+    }
+
+    pub fn contents(&self) -> io::Result<Contents> {
+        let names = |message, attribute| {
+            let found = self.dump(message, &[])?;
+            io::Result::Ok(found.iter().filter_map(|object| name(object, attribute)).collect())
+        };
+        Ok(Contents {
+            chains: names(libc::NFT_MSG_GETCHAIN, NFTA_CHAIN_NAME)?,
+            sets: names(libc::NFT_MSG_GETSET, NFTA_SET_NAME)?,
+            counters: self.counters()?.into_keys().collect(),
+        })
+    }
+
+    pub fn counters(&self) -> io::Result<HashMap<Name, Counter>> {
+        let counter = |object: &Vec<u8>| {
+            let data = attribute(object, NFTA_OBJ_DATA)?;
+            let number = |kind| Some(u64::from_be_bytes(attribute(data, kind)?.try_into().ok()?));
+            let counter =
+                Counter { packets: number(NFTA_COUNTER_PACKETS)?, bytes: number(NFTA_COUNTER_BYTES)? };
+            Some((name(object, NFTA_OBJ_NAME)?, counter))
+        };
+        Ok(self.dump(libc::NFT_MSG_GETOBJ, &[])?.iter().filter_map(counter).collect())
+    }
+
+    pub fn has_rules_in(&self, chain: &str) -> io::Result<bool> {
+        Ok(!self.dump(libc::NFT_MSG_GETRULE, &[(NFTA_RULE_CHAIN, chain)])?.is_empty())
+    }
+
+    /// Adds what is missing of `section`, and replaces the rules of its chains, in one transaction.
+    /// `also` names chains and counters that its rules refer to.
+    pub fn install(&self, section: &Section, present: &Contents, also: &Contents) -> io::Result<()> {
+        let mut batch = Batch::new();
+        batch.add(&self.table, MsgType::Add);
+        for counter in also.counters.difference(&present.counters) {
+            batch.add(&ffi::Counter(counter), MsgType::Add);
+        }
+        for chain in also.chains.difference(&present.chains) {
+            batch.add(&self.chain(chain), MsgType::Add);
+        }
+        for definition in &section.chains {
+            let mut chain = self.chain(&definition.name);
+            if present.chains.contains(&definition.name) {
+                batch.add(&nftnl::Rule::new(&chain), MsgType::Del);
+                continue;
+            }
+            if let Some((hook, priority)) = definition.hook {
+                chain.set_hook(hook, priority);
+                chain.set_type(nftnl::ChainType::Filter);
+            }
+            batch.add(&chain, MsgType::Add);
+        }
+        for (name, set) in section.all_sets().filter(|(name, _)| !present.sets.contains(*name)) {
+            batch.add(&Declaration(name, Some(set)), MsgType::Add);
+            batch.add_iter(Elements::messages(name, &set.elements), MsgType::Add);
+        }
+        for definition in &section.chains {
+            let chain = self.chain(&definition.name);
+            for expressions in &definition.rules {
+                let mut rule = nftnl::Rule::new(&chain);
+                expressions.0.iter().for_each(|expression| rule.add_expr(expression));
+                batch.add(&rule, MsgType::Add);
+            }
+        }
+        self.commit(batch)
+    }
+
+    pub fn add_elements(&self, set: &str, elements: &[Element]) -> io::Result<()> {
+        let mut batch = Batch::new();
+        batch.add_iter(Elements::messages(set, elements), MsgType::Add);
+        self.commit(batch)
+    }
+
+    /// In three transactions, because older kernels only let go of what a rule or a map refers to
+    /// once its own deletion is committed.
+    pub fn delete(&self, unused: &Contents) -> io::Result<()> {
+        let chains: Vec<_> = unused.chains.iter().map(|name| self.chain(name)).collect();
+        let [mut rules, mut sets, mut rest] = [Batch::new(), Batch::new(), Batch::new()];
+        rules.add_iter(chains.iter().map(nftnl::Rule::new), MsgType::Del);
+        sets.add_iter(unused.sets.iter().map(|name| Declaration(name, None)), MsgType::Del);
+        chains.iter().for_each(|chain| rest.add(chain, MsgType::Del));
+        rest.add_iter(unused.counters.iter().map(|name| ffi::Counter(name)), MsgType::Del);
+        [rules, sets, rest].into_iter().try_for_each(|batch| self.commit(batch))
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        let mut batch = Batch::new();
+        // Adding it first makes it no error that there was none.
+        batch.add(&self.table, MsgType::Add);
+        batch.add(&self.table, MsgType::Del);
+        self.commit(batch)
+    }
+
+    fn chain(&self, name: &str) -> nftnl::Chain<'_> {
+        nftnl::Chain::new(c_string(name), &self.table)
+    }
+
+    fn commit(&self, batch: Batch) -> io::Result<()> {
+        self.netlink.transact(batch.finalize().iter().collect::<Vec<_>>().concat())
+    }
+
+    /// The attributes of each object of one kind in our table.
+    fn dump(&self, message: i32, filters: &[(u16, &str)]) -> io::Result<Vec<Vec<u8>>> {
+        let filter =
+            |&(kind, name): &(u16, &str)| DefaultNla::new(kind, c_string(name).into_bytes_with_nul());
+        let filters: Vec<_> = [(TABLE_ATTRIBUTE, TABLE)].iter().chain(filters).map(filter).collect();
+        let mut request = GENERIC_HEADER.to_vec();
+        request.resize(request.len() + filters.as_slice().buffer_len(), 0);
+        filters.as_slice().emit(&mut request[GENERIC_HEADER.len()..]);
+
+        let ours = |_: u16, payload: &[u8]| {
+            let attributes = payload.get(GENERIC_HEADER.len()..)?;
+            (*name(attributes, TABLE_ATTRIBUTE)? == *TABLE).then(|| attributes.to_vec())
+        };
+        match self.netlink.dump((libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16, &request, ours) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            found => found,
+        }
+    }
+}
+
+fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    let found = NlasIterator::new(attributes).map_while(Result::ok).find(|found| found.kind() == kind)?;
+    let length = usize::from(found.length());
+    found.into_inner().get(netlink_packet_core::NLA_HEADER_SIZE..length)
+}
+
+fn name(attributes: &[u8], kind: u16) -> Option<Name> {
+    netlink_packet_core::parse_string(attribute(attributes, kind)?).ok().map(Name::from)
+}

@@ -1,0 +1,311 @@
+//! Telling replies from requests.
+//!
+//! Conntrack does most of it. Our own sets cover its two blind spots: flows that another tool has
+//! marked NOTRACK, and TCP connections that it picked up midway and so may have backwards.
+
+use rolewall_datapath::layout::Lifetimes;
+use rolewall_datapath::packet::{
+    ACK, FIN, ICMP_ERRORS, ICMP_QUERIES, ICMPV6_QUERIES, RST, SCTP, SYN, TCP, UDP,
+};
+
+use super::section::Section;
+use super::syntax::{
+    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_PORT, Element, FAMILIES, Family, Field, LOOPBACK, Name,
+    OUT_LINK, PROTOCOL, REPLY, Rule, SOURCE_PORT, STATE_RELATED, STATE_UNTRACKED, STATUS_CONFIRMED,
+    STATUS_SNAT, Set, SetKind, TCP_FLAGS, Value, Verdict, key, octets, rule, transport,
+};
+use crate::backend::existing::{ExistingFlow, Origin};
+
+/// After source NAT, so that a flow is recorded as its replies will arrive.
+const POSTROUTING_PRIORITY: i32 = 300;
+
+/// One of our sets, in both families.
+#[derive(Clone, Copy)]
+struct Table {
+    name: &'static str,
+    shape: Shape,
+    capacity: u32,
+}
+
+#[derive(Clone, Copy)]
+enum Shape {
+    /// Local and remote address, protocol, local and remote port.
+    Ports,
+    /// Local and remote address, protocol.
+    Peers,
+    /// Local address and port.
+    Listener,
+}
+
+/// As in the eBPF flow tables: opened by the node, established TCP, and let in by a rule.
+const OPENED: Table = Table { name: "opened", shape: Shape::Ports, capacity: 262_144 };
+const SETTLED: Table = Table { name: "settled", ..OPENED };
+const ADMITTED: Table = Table { name: "admitted", shape: Shape::Ports, capacity: 65_536 };
+const OPENED_PEERS: Table = Table { name: "opened_peers", shape: Shape::Peers, capacity: 65_536 };
+const ADMITTED_PEERS: Table = Table { name: "admitted_peers", ..OPENED_PEERS };
+/// Where the node has accepted TCP connections. What arrives there is no reply, whatever conntrack says.
+const SERVED: Table = Table { name: "served", shape: Shape::Listener, capacity: 65_536 };
+
+/// Where to find a flow's ends in a packet.
+#[derive(Clone, Copy)]
+struct View {
+    version: u8,
+    local: Field,
+    remote: Field,
+    protocol: Field,
+    local_port: Field,
+    remote_port: Field,
+}
+
+impl View {
+    fn sending(family: &Family) -> Self {
+        let Family { version, source: local, destination: remote, .. } = *family;
+        Self {
+            version,
+            local,
+            remote,
+            protocol: PROTOCOL,
+            local_port: SOURCE_PORT,
+            remote_port: DESTINATION_PORT,
+        }
+    }
+
+    fn receiving(family: &Family) -> Self {
+        let Self { local, remote, local_port, remote_port, .. } = Self::sending(family);
+        Self {
+            local: remote,
+            remote: local,
+            local_port: remote_port,
+            remote_port: local_port,
+            ..Self::sending(family)
+        }
+    }
+
+    /// The packet that an ICMP error quotes, if it has no options or extension headers.
+    fn quoted(family: &Family) -> Self {
+        let (local, protocol, ports) = if family.version == 4 { (12, 9, 20) } else { (8, 6, 40) };
+        let (quoted, size) = (|offset, length| transport(8 + offset, length), family.source.length);
+        Self {
+            version: family.version,
+            local: quoted(local, size),
+            remote: quoted(local + size, size),
+            protocol: quoted(protocol, 1),
+            local_port: quoted(ports, 2),
+            remote_port: quoted(ports + 2, 2),
+        }
+    }
+
+    fn key(self, table: Table) -> Vec<Field> {
+        match table.shape {
+            Shape::Ports => vec![self.local, self.remote, self.protocol, self.local_port, self.remote_port],
+            Shape::Peers => vec![self.local, self.remote, self.protocol],
+            Shape::Listener => vec![self.local, self.local_port],
+        }
+    }
+
+    fn set(self, table: Table) -> Name {
+        format!("{}{}", table.name, self.version).into()
+    }
+
+    fn is_in(self, table: Table) -> Rule {
+        rule().is_in(&self.key(table), &self.set(table))
+    }
+
+    fn is_not_in(self, table: Table) -> Rule {
+        rule().is_not_in(&self.key(table), &self.set(table))
+    }
+
+    fn add(self, table: Table, seconds: u32) -> Rule {
+        rule().update(&self.key(table), &self.set(table), seconds)
+    }
+
+    fn renew(self, table: Table, seconds: u32) -> Rule {
+        self.is_in(table).and(&self.add(table, seconds))
+    }
+
+    fn shift(self, from: Table, to: Table, seconds: u32) -> Rule {
+        self.is_in(from).and(&self.add(to, seconds)).delete(&self.key(from), &self.set(from))
+    }
+}
+
+/// Each of `rules`, once for each family.
+fn per_family<const N: usize>(view: fn(&Family) -> View, rules: impl Fn(View) -> [Rule; N]) -> Vec<Rule> {
+    let guarded = |family: &Family| rules(view(family)).map(|body| rule().family(family).and(&body));
+    FAMILIES.into_iter().flat_map(guarded).collect()
+}
+
+fn tcp_flags(mask: u8, value: u8) -> Rule {
+    rule().protocol(TCP).masked(TCP_FLAGS, [mask], [value])
+}
+
+fn queries(family: &Family) -> &'static [(u8, u8)] {
+    if family.version == 4 { &ICMP_QUERIES } else { &ICMPV6_QUERIES }
+}
+
+fn icmp(family: &Family) -> Rule {
+    rule().family(family).protocol(family.icmp)
+}
+
+pub struct Tracking<'a>(pub &'a Lifetimes);
+
+impl Tracking<'_> {
+    /// Our sets, and the chains that watch what leaves. Installing it also turns conntrack on.
+    pub fn section(&self, generation: u64) -> Section {
+        let lifetimes = self.0;
+        let mut section = Section::new(generation);
+        for table in [OPENED, SETTLED, ADMITTED, OPENED_PEERS, ADMITTED_PEERS, SERVED] {
+            for view in FAMILIES.map(View::sending) {
+                let kind = SetKind::Dynamic { capacity: table.capacity };
+                section
+                    .lasting_sets
+                    .push((view.set(table), Set { key: view.key(table), kind, elements: vec![] }));
+            }
+        }
+
+        let handshake = per_family(View::sending, |flow| {
+            [
+                tcp_flags(ACK, ACK).and(&flow.add(SERVED, lifetimes.tcp)),
+                tcp_flags(ACK, 0).and(&flow.is_in(SERVED)).and(&flow.add(OPENED, lifetimes.tcp_transient)),
+            ]
+        });
+        let handshake = section.chain("sent_syn", handshake);
+        let untracked = self.sent_untracked(&mut section);
+        let rules = vec![
+            tcp_flags(SYN, SYN).is_not(OUT_LINK, LOOPBACK.to_ne_bytes()).jump(&handshake),
+            rule().has(CT_STATE, STATE_UNTRACKED).is_not(OUT_LINK, LOOPBACK.to_ne_bytes()).goto(&untracked),
+        ];
+        section.base_chain("postrouting", nftnl::Hook::PostRouting, POSTROUTING_PRIORITY, rules);
+        section
+    }
+
+    fn sent_untracked(&self, section: &mut Section) -> Name {
+        let lifetimes = self.0;
+        let mut chain = per_family(View::sending, |flow| {
+            let closes = rule().protocol(TCP).has(TCP_FLAGS, [FIN | RST]);
+            [
+                tcp_flags(SYN | ACK, SYN).and(&flow.add(OPENED, lifetimes.tcp_transient)),
+                closes.and(&flow.shift(SETTLED, OPENED, lifetimes.tcp_transient)),
+            ]
+        });
+        chain.push(rule().protocol(TCP).accept());
+        let request_unless_answer = |guard: Rule, admitted, opened, seconds| {
+            let mut rules = per_family(View::sending, |flow| {
+                [flow.renew(admitted, seconds).accept(), flow.add(opened, seconds)]
+            });
+            rules.push(rule().accept());
+            rules.into_iter().map(move |rule| guard.clone().and(&rule))
+        };
+        for (protocol, seconds) in [(UDP, lifetimes.udp), (SCTP, lifetimes.sctp)] {
+            chain.extend(request_unless_answer(rule().protocol(protocol), ADMITTED, OPENED, seconds));
+        }
+        for family in FAMILIES {
+            let opens = View::sending(family).add(OPENED_PEERS, lifetimes.icmp);
+            chain.extend(
+                queries(family)
+                    .iter()
+                    .map(|&(query, _)| icmp(family).is(family.icmp_type, [query]).and(&opens)),
+            );
+            chain.push(icmp(family).accept());
+        }
+        chain.extend(request_unless_answer(rule(), ADMITTED_PEERS, OPENED_PEERS, lifetimes.other));
+        section.chain("sent_untracked", chain)
+    }
+
+    /// For TCP: accepts a reply, and returns from the chain on a bare SYN, which is never one.
+    pub fn tcp_replies(&self) -> Vec<Rule> {
+        let Lifetimes { tcp, tcp_transient, .. } = *self.0;
+        let reply = || rule().is(CT_DIRECTION, REPLY);
+        let mut chain = vec![tcp_flags(SYN | ACK, SYN).then(Verdict::Return)];
+        chain.extend(per_family(View::receiving, |flow| [reply().and(&flow.is_not_in(SERVED)).accept()]));
+        chain.push(reply().has(CT_STATUS, STATUS_SNAT).accept());
+        chain.extend(per_family(View::receiving, |flow| {
+            [
+                tcp_flags(RST, RST).and(&flow.shift(SETTLED, OPENED, tcp_transient)),
+                tcp_flags(SYN, SYN).and(&flow.shift(OPENED, SETTLED, tcp)),
+                flow.renew(SETTLED, tcp).accept(),
+                flow.renew(OPENED, tcp_transient).accept(),
+                reply().and(&flow.add(SERVED, tcp)),
+            ]
+        }));
+        chain
+    }
+
+    /// For UDP or SCTP.
+    pub fn datagram_replies(&self, protocol: u8) -> Vec<Rule> {
+        self.replies(OPENED, self.0.of(protocol, 0))
+    }
+
+    pub fn portless_replies(&self) -> Vec<Rule> {
+        self.replies(OPENED_PEERS, self.0.other)
+    }
+
+    fn replies(&self, opened: Table, seconds: u32) -> Vec<Rule> {
+        let mut chain = vec![rule().is(CT_DIRECTION, REPLY).accept()];
+        chain.extend(per_family(View::receiving, |flow| [flow.renew(opened, seconds).accept()]));
+        chain
+    }
+
+    /// For the family's own ICMP: answers, and errors about known flows.
+    pub fn icmp_replies(&self, section: &mut Section, family: &Family) -> Vec<Rule> {
+        let quoted = View::quoted(family);
+        let mut errors = vec![rule().has(CT_STATE, STATE_RELATED).accept()];
+        errors.extend(
+            [OPENED, SETTLED, ADMITTED, OPENED_PEERS, ADMITTED_PEERS].map(|t| quoted.is_in(t).accept()),
+        );
+        errors.push(
+            rule()
+                .has(CT_STATE, STATE_UNTRACKED)
+                .is(quoted.protocol, [TCP])
+                .and(&quoted.is_in(SERVED))
+                .accept(),
+        );
+        let errors = section.chain(&format!("icmp{}_error", family.version), errors);
+
+        let of_type = |message_type| icmp(family).is(family.icmp_type, [message_type]);
+        let mut chain = match family.version {
+            4 => ICMP_ERRORS.map(|error| of_type(error).goto(&errors)).into(),
+            _ => vec![icmp(family).below(family.icmp_type, [128]).goto(&errors)],
+        };
+        for &(_, answer) in queries(family) {
+            chain.push(of_type(answer).is(CT_DIRECTION, REPLY).accept());
+            chain.push(of_type(answer).and(&View::receiving(family).is_in(OPENED_PEERS)).accept());
+        }
+        chain
+    }
+
+    /// For a packet that a rule lets in: the node's answer must not pass for a request, even if
+    /// only the answer is untracked.
+    pub fn note_admitted(&self) -> Vec<Rule> {
+        let done = |rule: Rule| rule.then(Verdict::Return);
+        let mut chain = vec![done(rule().has(CT_STATUS, STATUS_CONFIRMED)), done(rule().protocol(TCP))];
+        chain.extend(FAMILIES.map(|family| done(icmp(family))));
+        for protocol in [UDP, SCTP] {
+            let add =
+                |flow: View| [rule().protocol(protocol).and(&flow.add(ADMITTED, self.0.of(protocol, 0)))];
+            chain.extend(per_family(View::receiving, add));
+            chain.push(done(rule().protocol(protocol)));
+        }
+        chain.extend(per_family(View::receiving, |flow| [flow.add(ADMITTED_PEERS, self.0.other)]));
+        chain
+    }
+
+    /// What our sets need to hold so that connections older than the table are judged rightly.
+    pub fn adopt(&self, flows: &[ExistingFlow]) -> Vec<(Name, Element)> {
+        let element = |flow: &ExistingFlow| {
+            let (local, remote) = (octets(flow.local.ip()), octets(flow.remote.ip()));
+            let (local_port, remote_port) =
+                (flow.local.port().to_be_bytes(), flow.remote.port().to_be_bytes());
+            let ports = || key(&[&local, &remote, &[flow.protocol], &local_port, &remote_port]);
+            let (table, key, seconds) = match (flow.origin, flow.protocol) {
+                _ if flow.is_in_conntrack => return None,
+                (Origin::Peer, TCP) => (SERVED, key(&[&local, &local_port]), self.0.tcp),
+                (Origin::Peer, _) => (ADMITTED, ports(), self.0.udp),
+                (Origin::Node, TCP) => (SETTLED, ports(), self.0.tcp),
+                (Origin::Node, _) => (OPENED, ports(), self.0.udp),
+            };
+            let view = View::sending(FAMILIES[usize::from(flow.local.is_ipv6())]);
+            Some((view.set(table), Element { key, value: Value::Seconds(seconds) }))
+        };
+        flows.iter().filter_map(element).collect()
+    }
+}

@@ -1,0 +1,58 @@
+//! A module for each command, and the options that several share.
+
+pub mod agent;
+pub mod check;
+pub mod explain;
+pub mod status;
+pub mod uninstall;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+#[derive(Clone, Debug, clap::Args)]
+struct StateDir {
+    /// Where the agent keeps its control socket
+    #[arg(long, value_name = "DIR", env = "ROLEWALL_STATE_DIR", default_value = "/var/lib/rolewall")]
+    state_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+struct PinDir {
+    /// The folder in bpffs that keeps eBPF programs and maps alive
+    #[arg(long, value_name = "DIR", env = "ROLEWALL_PIN_DIR", default_value = "/sys/fs/bpf/rolewall")]
+    pin_dir: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+struct Output {
+    /// How to print the result
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+}
+
+impl Output {
+    fn print<T: Serialize>(&self, value: &T, as_text: impl FnOnce(&T) -> String) -> Result<()> {
+        let text = match self.output {
+            Format::Text => as_text(value),
+            Format::Json => serde_json::to_string_pretty(value)?,
+        };
+        print(&text)
+    }
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+fn print(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}

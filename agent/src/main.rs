@@ -1,0 +1,56 @@
+//! Data flows one way: [`sources`], [`reconcile`], [`backend`]. Counters flow back out by [`serve`].
+
+mod backend;
+mod commands;
+mod identity;
+mod netlink;
+mod reconcile;
+mod report;
+mod serve;
+mod sources;
+mod uplinks;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use rolewall_policy::Diagnostics;
+
+use crate::commands::{agent, check, explain, status, uninstall};
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Enforce a policy on this node, and follow changes to it
+    Agent(agent::Arguments),
+    /// Find errors in policies
+    Check(check::Arguments),
+    /// Say what becomes of one packet, and why
+    Explain(explain::Arguments),
+    /// Show the local agent's state and counters
+    Status(status::Arguments),
+    /// Stop enforcing, remove every trace, and pause a running agent
+    Uninstall(uninstall::Arguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Agent(arguments) => agent::run(arguments),
+        Command::Check(arguments) => check::run(arguments),
+        Command::Explain(arguments) => explain::run(arguments),
+        Command::Status(arguments) => status::run(arguments),
+        Command::Uninstall(arguments) => uninstall::run(arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        let prefix = if error.is::<Diagnostics>() { "" } else { "error: " };
+        // With standard error closed, the status is all that we can give.
+        let _ = writeln!(io::stderr(), "{prefix}{error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,141 @@
+//! Blocking netlink requests, for the protocols that have no client library.
+
+use std::io;
+
+use netlink_packet_core::{
+    ErrorBuffer, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
+    NetlinkBuffer, NetlinkDeserializable, NetlinkHeader, NetlinkSerializable,
+};
+use nix::sys::socket::{setsockopt, sockopt};
+use rtnetlink::sys::Socket;
+
+const HEADER_LENGTH: usize = size_of::<libc::nlmsghdr>();
+/// The kernel fills a dump's datagrams up to 32 KiB.
+const DATAGRAM_LENGTH: usize = 64 << 10;
+const MOST_DUMP_ATTEMPTS: usize = 10;
+
+pub struct Netlink(Socket);
+
+impl Netlink {
+    pub fn open(protocol: i32) -> io::Result<Self> {
+        let socket = Socket::new(protocol as isize)?;
+        // An error need not quote the whole request.
+        socket.set_cap_ack(true)?;
+        Ok(Self(socket))
+    }
+
+    /// What `parse` makes of each answer's type and payload.
+    pub fn dump<T>(
+        &self,
+        kind: u16,
+        payload: &[u8],
+        parse: impl Fn(u16, &[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        for _ in 0..MOST_DUMP_ATTEMPTS {
+            self.0.send(&message(kind, NLM_F_DUMP, payload), 0)?;
+            if let Some(found) = self.read_dump(&parse)? {
+                return Ok(found);
+            }
+        }
+        Err(io::Error::other("the kernel's state kept changing while we read it"))
+    }
+
+    /// The same with a library's message type. An answer that it cannot decode is `None`.
+    pub fn dump_messages<M, T>(
+        &self,
+        request: &M,
+        parse: impl Fn(Option<M>) -> Option<T>,
+    ) -> io::Result<Vec<T>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
+        self.dump(request.message_type(), &serialize(request), |kind, payload| {
+            let mut header = NetlinkHeader::default();
+            header.message_type = kind;
+            parse(M::deserialize(&header, payload).ok())
+        })
+    }
+
+    pub fn change(&self, request: &impl NetlinkSerializable) -> io::Result<()> {
+        self.transact(message(request.message_type(), 0, &serialize(request)))
+    }
+
+    /// Sends `messages` in one datagram, which is what makes an nftables batch one transaction. The
+    /// kernel handles it before `send` returns, so with acknowledgements off, silence is success.
+    pub fn transact(&self, mut messages: Vec<u8>) -> io::Result<()> {
+        let mut rest = &mut messages[..];
+        while let Ok(mut message) = NetlinkBuffer::new_checked(&mut *rest) {
+            message.set_flags(message.flags() & !NLM_F_ACK);
+            let length = (message.length() as usize).next_multiple_of(4).min(rest.len());
+            rest = &mut rest[length..];
+        }
+        setsockopt(&self.0, sockopt::SndBufForce, &(messages.len() + DATAGRAM_LENGTH))?;
+        self.0.send(&messages, 0)?;
+
+        let mut outcome = Ok(());
+        loop {
+            match self.receive(libc::MSG_DONTWAIT) {
+                Ok(datagram) => {
+                    outcome = outcome.and(split(&datagram).try_for_each(|answer| failure(&answer)))
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return outcome,
+                // More errors than fit. The first of them is still to be read.
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// `None` if a change made the dump inconsistent.
+    fn read_dump<T>(&self, parse: &impl Fn(u16, &[u8]) -> Option<T>) -> io::Result<Option<Vec<T>>> {
+        let (mut found, mut is_whole) = (Vec::new(), true);
+        loop {
+            for answer in split(&self.receive(0)?) {
+                failure(&answer)?;
+                is_whole &= answer.flags() & NLM_F_DUMP_INTR == 0;
+                if answer.message_type() == NLMSG_DONE {
+                    return Ok(is_whole.then_some(found));
+                }
+                found.extend(parse(answer.message_type(), answer.payload()));
+            }
+        }
+    }
+
+    fn receive(&self, flags: i32) -> io::Result<Vec<u8>> {
+        let mut datagram = Vec::with_capacity(DATAGRAM_LENGTH);
+        self.0.recv(&mut datagram, flags)?;
+        Ok(datagram)
+    }
+}
+
+fn serialize(request: &impl NetlinkSerializable) -> Vec<u8> {
+    let mut payload = vec![0; request.buffer_len()];
+    request.serialize(&mut payload);
+    payload
+}
+
+fn message(kind: u16, flags: u16, payload: &[u8]) -> Vec<u8> {
+    let mut message = NetlinkBuffer::new([&[0; HEADER_LENGTH], payload].concat());
+    message.set_length((HEADER_LENGTH + payload.len()) as u32);
+    message.set_message_type(kind);
+    message.set_flags(NLM_F_REQUEST | flags);
+    message.into_inner()
+}
+
+fn split(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
+    std::iter::from_fn(move || {
+        let message = NetlinkBuffer::new_checked(datagram).ok()?;
+        datagram = datagram.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        Some(message)
+    })
+}
+
+/// Both an error and the end of a dump start with an error number, which may be 0.
+fn failure(answer: &NetlinkBuffer<&[u8]>) -> io::Result<()> {
+    let has_code = matches!(answer.message_type(), NLMSG_ERROR | NLMSG_DONE);
+    match ErrorBuffer::new_checked(answer.payload()).ok().filter(|_| has_code).and_then(|error| error.code())
+    {
+        Some(code) => Err(io::Error::from_raw_os_error(-code.get())),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,249 @@
+//! The one loop that changes the kernel.
+
+mod inputs;
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use rolewall_policy::Diagnostics;
+use tracing::{error, info, warn};
+
+pub use self::inputs::Inputs;
+use crate::backend::{Desired, Enforcer, Health, Placement};
+use crate::report::{Board, Culprit, Report};
+use crate::sources::follow::Update;
+use crate::sources::links::Change;
+
+/// How often we check that the kernel still holds what we put there. tcx hooks send no events.
+const INSPECTION: Duration = Duration::from_millis(100);
+const RETRY: Duration = Duration::from_secs(3);
+/// How often we read conntrack's timeouts again, and clear out dead flows.
+const HOUSEKEEPING: Duration = Duration::from_secs(60);
+
+pub enum Event {
+    Files(Update),
+    Links(Change),
+    /// Removes enforcement until the agent is restarted, and answers when it has.
+    Pause(Sender<Result<()>>),
+}
+
+pub struct Reconciler {
+    inputs: Inputs,
+    enforcer: Enforcer,
+    board: Board,
+    report: Report,
+    applied: Option<Desired>,
+    /// Why the policy files are refused. They are not compiled while there is a reason.
+    has_unreadable_policy: bool,
+    /// When to apply again though nothing has changed.
+    retry: Option<Instant>,
+    next_inspection: Instant,
+    next_housekeeping: Instant,
+}
+
+impl Reconciler {
+    /// Applies the first state. If it fails on a node that had none, it leaves none.
+    pub fn start(inputs: Inputs, enforcer: Enforcer, board: Board) -> Result<Self> {
+        let was_installed = enforcer.is_installed()?;
+        let mut reconciler = Self {
+            inputs,
+            enforcer,
+            board,
+            report: Report {
+                rejections: Culprit::ALL.map(|culprit| (culprit, 0)).into(),
+                ..Report::default()
+            },
+            applied: None,
+            has_unreadable_policy: false,
+            retry: None,
+            next_inspection: Instant::now(),
+            next_housekeeping: Instant::now() + HOUSEKEEPING,
+        };
+        let desired = reconciler.inputs.desired();
+        if let Err(error) =
+            reconciler.apply(desired).and_then(|()| named_backend_runs(&reconciler.report.interfaces))
+        {
+            if !was_installed && let Err(error) = reconciler.enforcer.remove() {
+                warn!("{error:#}");
+            }
+            return Err(error);
+        }
+        reconciler.describe_inputs();
+        reconciler.post();
+        Ok(reconciler)
+    }
+
+    pub fn run(mut self, events: &Receiver<Event>) {
+        loop {
+            let first =
+                match events.recv_timeout(self.next_inspection.saturating_duration_since(Instant::now())) {
+                    Err(RecvTimeoutError::Disconnected) => return,
+                    received => received.ok(),
+                };
+            let (mut has_news, mut has_new_routes) = (false, false);
+            for event in first.into_iter().chain(events.try_iter()) {
+                has_news = true;
+                match event {
+                    Event::Files(update) => self.take(update),
+                    Event::Links(change) => has_new_routes |= change == Change::DefaultRoutes,
+                    Event::Pause(answer) => drop(answer.send(self.pause())),
+                }
+            }
+            let is_due = self.keep_time();
+            if !self.report.paused && (has_news || is_due) {
+                self.reconcile(has_new_routes || self.retry.is_some());
+                self.post();
+            }
+        }
+    }
+
+    fn take(&mut self, update: Update) {
+        if let Some(policies) = update.policies {
+            let policies = self.accept(Culprit::Policy, policies);
+            policies.iter().for_each(|policies| log_warnings(&policies.warnings));
+            self.has_unreadable_policy = policies.is_none();
+            self.inputs.offer_policies(policies);
+        }
+        if let Some(nodes) = update.nodes.and_then(|nodes| self.accept(Culprit::Nodes, nodes)) {
+            log_warnings(&nodes.warnings);
+            self.inputs.set_nodes(nodes.list);
+        }
+    }
+
+    /// Does what is done by the clock. Returns whether it is time to reconcile.
+    fn keep_time(&mut self) -> bool {
+        let now = Instant::now();
+        if now < self.next_inspection {
+            return false;
+        }
+        self.next_inspection = now + INSPECTION;
+        if self.report.paused {
+            return false;
+        }
+        self.enforcer.sweep().unwrap_or_else(|error| warn!("{error:#}"));
+        if self.retry.is_none() {
+            self.inspect();
+        }
+        let is_housekeeping = now >= self.next_housekeeping;
+        if is_housekeeping {
+            self.next_housekeeping = now + HOUSEKEEPING;
+            self.enforcer.forget_expired_flows().unwrap_or_else(|error| warn!("{error:#}"));
+        }
+        is_housekeeping || self.retry.is_some_and(|retry| retry <= Instant::now())
+    }
+
+    fn inspect(&mut self) {
+        match self.enforcer.health() {
+            Ok(Health::Whole) => return,
+            Ok(Health::Damaged(what)) if self.links_are_as_applied() => {
+                warn!("repairing: {what}");
+                self.report.repairs += 1;
+                self.report.enforcing = false;
+                self.post();
+            }
+            // An uplink that has gone is no damage, and its hooks cannot be inspected.
+            Ok(_) | Err(_) => {}
+        }
+        self.retry = Some(Instant::now());
+    }
+
+    fn links_are_as_applied(&mut self) -> bool {
+        self.inputs.read_links(false).is_ok()
+            && self.applied.as_ref().is_some_and(|applied| applied.uplinks == self.inputs.desired().uplinks)
+    }
+
+    fn reconcile(&mut self, with_routes: bool) {
+        let links = self.inputs.read_links(with_routes);
+        if let Some(compiled) = self.inputs.compile().filter(|_| !self.has_unreadable_policy) {
+            self.accept(Culprit::Policy, compiled);
+        }
+        let desired = self.inputs.desired();
+        let mut outcome = Ok(());
+        if self.retry.take().is_some() || self.applied.as_ref() != Some(&desired) {
+            outcome = self.apply(desired.clone());
+        }
+        match (&outcome, self.applied.clone()) {
+            (Err(_), Some(last_good)) => {
+                let undone = self.apply(Desired { plan: last_good.plan, ..desired });
+                undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
+            }
+            _ => self.describe_inputs(),
+        }
+        let outcome = outcome.and(links).and_then(|()| named_backend_runs(&self.report.interfaces));
+        if self.accept(Culprit::Kernel, outcome).is_none() {
+            self.retry = Some(Instant::now() + RETRY);
+        }
+    }
+
+    fn apply(&mut self, desired: Desired) -> Result<()> {
+        let started = Instant::now();
+        self.report.enforcing = false;
+        let placements = self.enforcer.apply(&desired)?;
+        for Placement { name, backend, reason, .. } in
+            placements.iter().filter(|new| !self.report.interfaces.contains(new))
+        {
+            info!(interface = name, backend = backend.name(), reason, "uplink");
+        }
+        if placements.is_empty() && (self.applied.is_none() || !self.report.interfaces.is_empty()) {
+            warn!("no uplink was found, so only what is addressed to the node is judged; see --interface");
+        }
+        self.report.enforcing = named_backend_runs(&placements).is_ok();
+        self.report.interfaces = placements;
+        self.report.applies += 1;
+        self.report.last_apply_seconds = started.elapsed().as_secs_f64();
+        let held = desired.plan.roles.iter().filter(|role| role.held).map(|role| role.name.as_str());
+        let roles = held.collect::<Vec<_>>().join(",");
+        info!(roles, milliseconds = started.elapsed().as_millis() as u64, "applied");
+        self.applied = Some(desired);
+        Ok(())
+    }
+
+    fn describe_inputs(&mut self) {
+        let policies = &self.inputs.policies;
+        self.report.node = self.inputs.node().map(|node| node.name.clone());
+        if self.report.revision != policies.revision {
+            info!(revision = policies.revision, node = self.report.node, "enforcing");
+        }
+        self.report.revision.clone_from(&policies.revision);
+        self.report.policies = policies.set.policy_names().into();
+    }
+
+    fn accept<T>(&mut self, culprit: Culprit, outcome: Result<T>) -> Option<T> {
+        match &outcome {
+            Ok(_) => drop(self.report.rejected.remove(&culprit)),
+            Err(error) => {
+                let message = format!("{error:#}");
+                for line in message.lines() {
+                    error!(source = culprit.name(), "keeping the last good state: {line}");
+                }
+                *self.report.rejections.entry(culprit).or_default() += 1;
+                self.report.rejected.insert(culprit, message);
+            }
+        }
+        outcome.ok()
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        warn!("paused by `rolewall uninstall`: nothing is enforced until the agent is restarted");
+        (self.report.paused, self.report.enforcing, self.applied) = (true, false, None);
+        self.report.interfaces.clear();
+        self.post();
+        self.enforcer.remove()
+    }
+
+    fn post(&self) {
+        self.board.post(self.report.clone(), self.applied.as_ref().map(|applied| applied.plan.clone()));
+    }
+}
+
+fn named_backend_runs(placements: &[Placement]) -> Result<()> {
+    let Some(Placement { name, reason, .. }) = placements.iter().find(|placement| placement.failed) else {
+        return Ok(());
+    };
+    Err(anyhow!("the backend cannot run on {name:?} ({reason}); use --backend auto"))
+}
+
+pub fn log_warnings(warnings: &Diagnostics) {
+    warnings.iter().for_each(|warning| warn!("{warning}"));
+}

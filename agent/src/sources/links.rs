@@ -1,0 +1,192 @@
+//! The node's links, addresses and default routes, by rtnetlink.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use futures_util::StreamExt;
+use rtnetlink::MulticastGroup;
+use rtnetlink::packet_core::NetlinkPayload;
+use rtnetlink::packet_route::RouteNetlinkMessage as Message;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
+use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
+
+use crate::netlink::Netlink;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    /// As in `ip link add type KIND`. A physical link has none.
+    pub kind: Option<String>,
+    pub framing: Framing,
+    pub is_up: bool,
+    /// The bond or bridge that it is a port of.
+    pub master: Option<u32>,
+    /// The link that it is stacked on, if that is in our namespace.
+    pub lower: Option<u32>,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Framing {
+    Ethernet([u8; 6]),
+    /// A frame starts with its IP header.
+    Bare,
+    Loopback,
+    #[default]
+    Other,
+}
+
+impl Link {
+    pub fn is(&self, kind: &str) -> bool {
+        self.kind.as_deref() == Some(kind)
+    }
+
+    pub fn is_physical(&self) -> bool {
+        self.kind.is_none() && self.framing != Framing::Loopback
+    }
+
+    pub fn is_bond(&self) -> bool {
+        self.is("bond") || self.is("team")
+    }
+
+    pub fn mac(&self) -> Option<[u8; 6]> {
+        match self.framing {
+            Framing::Ethernet(mac) => Some(mac),
+            _ => None,
+        }
+    }
+
+    /// Its addresses that mean something beyond one link.
+    pub fn routable_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.addresses.iter().copied().filter(|address| match address {
+            IpAddr::V4(address) => !address.is_loopback() && !address.is_link_local(),
+            IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
+        })
+    }
+}
+
+/// By index.
+pub type Links = BTreeMap<u32, Link>;
+
+pub fn links() -> Result<Links> {
+    let netlink = Netlink::open(libc::NETLINK_ROUTE)?;
+    let found = netlink.dump_messages(&Message::GetLink(LinkMessage::default()), |answer| match answer {
+        Some(Message::NewLink(message)) => Some(link(message)),
+        _ => {
+            tracing::warn!("the kernel describes a link in a way that we cannot read; nftables guards it");
+            None
+        }
+    });
+    let mut links: Links =
+        found.context("cannot list the links")?.into_iter().map(|l| (l.index, l)).collect();
+
+    let found =
+        netlink.dump_messages(&Message::GetAddress(AddressMessage::default()), |answer| match answer? {
+            Message::NewAddress(message) => Some((message.header.index, local_address(&message)?)),
+            _ => None,
+        });
+    for (index, address) in found.context("cannot list the addresses")? {
+        links.entry(index).and_modify(|link| link.addresses.push(address));
+    }
+    Ok(links)
+}
+
+/// The links that a default route of the main table leaves by.
+pub fn default_route_links() -> Result<BTreeSet<u32>> {
+    let request = Message::GetRoute(RouteMessage::default());
+    let found = Netlink::open(libc::NETLINK_ROUTE)?.dump_messages(&request, |answer| match answer? {
+        Message::NewRoute(route) if is_default(&route) => Some(route.attributes),
+        _ => None,
+    });
+    let exits = |attribute| match attribute {
+        RouteAttribute::Oif(index) => vec![index],
+        RouteAttribute::MultiPath(hops) => hops.iter().map(|hop| hop.interface_index).collect(),
+        _ => Vec::new(),
+    };
+    Ok(found.context("cannot list the routes")?.into_iter().flatten().flat_map(exits).collect())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Links,
+    /// Listing routes is slow on a node that holds a full table, so it is only done on this.
+    DefaultRoutes,
+}
+
+/// Subscribes at once. The future then reports each change for as long as it is polled.
+pub fn follow(report: impl Fn(Change)) -> Result<impl Future<Output = ()>> {
+    use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route};
+    let groups = [MulticastGroup::Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route];
+    let (connection, handle, mut messages) =
+        rtnetlink::new_multicast_connection(&groups).context("cannot subscribe to changes of links")?;
+    tokio::spawn(connection);
+    Ok(async move {
+        let _keeps_the_connection_open = handle;
+        while let Some((message, _)) = messages.next().await {
+            match message.payload {
+                NetlinkPayload::InnerMessage(Message::NewRoute(route) | Message::DelRoute(route)) => {
+                    if is_default(&route) {
+                        report(Change::DefaultRoutes);
+                    }
+                }
+                NetlinkPayload::InnerMessage(_) => report(Change::Links),
+                // An overrun: we may have missed anything.
+                _ => report(Change::DefaultRoutes),
+            }
+        }
+    })
+}
+
+fn is_default(route: &RouteMessage) -> bool {
+    let RouteHeader { destination_prefix_length, table, kind, .. } = route.header;
+    (destination_prefix_length, table, kind) == (0, RouteHeader::RT_TABLE_MAIN, RouteType::Unicast)
+}
+
+fn link(message: LinkMessage) -> Link {
+    let header = message.header;
+    let mut link =
+        Link { index: header.index, is_up: header.flags.contains(LinkFlags::Up), ..Link::default() };
+    let (mut mac, mut lower_is_elsewhere) = (None, false);
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::Address(address) => mac = address.try_into().ok(),
+            LinkAttribute::Controller(index) => link.master = Some(index),
+            LinkAttribute::Link(index) => link.lower = Some(index),
+            LinkAttribute::LinkNetNsId(_) => lower_is_elsewhere = true,
+            LinkAttribute::LinkInfo(infos) => {
+                link.kind = infos.iter().find_map(|info| match info {
+                    LinkInfo::Kind(kind) => Some(kind.to_string()),
+                    _ => None,
+                });
+            }
+            _ => {}
+        }
+    }
+    // For a veth or a tunnel, the same attribute names its peer or its underlay.
+    let is_stacked = ["vlan", "macvlan", "macvtap", "ipvlan", "macsec"].iter().any(|kind| link.is(kind));
+    link.lower = link.lower.filter(|_| is_stacked && !lower_is_elsewhere);
+    link.framing = match (header.link_layer_type, mac) {
+        (LinkLayerType::Ether, Some(mac)) => Framing::Ethernet(mac),
+        (LinkLayerType::None, _) => Framing::Bare,
+        (LinkLayerType::Loopback, _) => Framing::Loopback,
+        _ => Framing::Other,
+    };
+    link
+}
+
+/// On a point-to-point link, `Address` is the far end's.
+fn local_address(message: &AddressMessage) -> Option<IpAddr> {
+    let (mut local, mut either) = (None, None);
+    for attribute in &message.attributes {
+        match *attribute {
+            AddressAttribute::Local(address) => local = Some(address),
+            AddressAttribute::Address(address) => either = Some(address),
+            _ => {}
+        }
+    }
+    local.or(either)
+}

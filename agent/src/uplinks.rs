@@ -1,0 +1,195 @@
+//! Which links face the network.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use glob::Pattern;
+
+use crate::sources::links::{Framing, Link, Links};
+
+/// Beside physical links, the kinds that are taken for uplinks until the agent has seen them.
+pub const UPLINK_KINDS: [&str; 3] = ["bond", "team", "vlan"];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Uplinks {
+    /// The lowest links of each stack, where a program sees its frames first.
+    pub entrances: Vec<Entrance>,
+    /// The entrances, and all that is stacked on them.
+    pub judged: Vec<Link>,
+    /// Whether physical links and [`UPLINK_KINDS`] are uplinks.
+    pub by_default: bool,
+    /// A link that appears under one of these names, or with one of these prefixes, is an uplink.
+    pub names: BTreeSet<String>,
+    pub name_prefixes: Vec<String>,
+    /// Links that the three fields above would take for uplinks, and that are not.
+    pub lookalikes: Vec<u32>,
+    /// The node's own hardware addresses on the bridges among them.
+    pub bridge_macs: Vec<[u8; 6]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entrance {
+    pub link: Link,
+    /// The hardware address that the node's frames carry here.
+    pub mac: Option<[u8; 6]>,
+    /// If it is a bond, its members.
+    pub members: Vec<u32>,
+    /// The VLANs on it that share its hardware address.
+    pub vlans: Vec<u32>,
+    /// Whether a frame with that address may reach the IP stack on some other link than these.
+    pub is_shared: bool,
+}
+
+/// What tells an uplink from another virtual link.
+pub struct Clues<'a> {
+    pub default_routes: &'a BTreeSet<u32>,
+    pub is_node_address: &'a dyn Fn(IpAddr) -> bool,
+    /// Only asked if nothing else finds an uplink.
+    pub is_in_a_role: &'a dyn Fn(IpAddr) -> bool,
+}
+
+pub struct Chooser {
+    globs: Vec<Pattern>,
+    /// Whether a bridge must have an entrance even if none of its ports is physical.
+    needs_entrances: bool,
+    /// A link stays an uplink when it loses the route or the address that made it one.
+    remembered_names: BTreeSet<String>,
+    remembered_indices: BTreeSet<u32>,
+}
+
+impl Chooser {
+    pub fn new(globs: Vec<Pattern>, needs_entrances: bool) -> Self {
+        Self {
+            globs,
+            needs_entrances,
+            remembered_names: BTreeSet::new(),
+            remembered_indices: BTreeSet::new(),
+        }
+    }
+
+    pub fn choose(&mut self, links: &Links, clues: &Clues<'_>) -> Uplinks {
+        let by_default = self.globs.is_empty();
+        let chosen = self.chosen(links, clues);
+        let lowest = self.lowest(links, chosen);
+        let judged = with_all_above(links, &lowest);
+        let is_entrance =
+            |link: &&Link| !link.is("bridge") && link.lower.is_none_or(|lower| !judged.contains(&lower));
+        let entrances = lowest.iter().map(|index| &links[index]).filter(is_entrance);
+
+        let literal_start =
+            |glob: &Pattern| glob.as_str().split(['*', '?', '[']).next().unwrap_or_default().into();
+        let name_prefixes: Vec<String> = self.globs.iter().map(literal_start).collect();
+        let looks_like_uplink = |link: &&Link| {
+            name_prefixes.iter().any(|prefix| link.name.starts_with(prefix))
+                || by_default && UPLINK_KINDS.iter().any(|kind| link.is(kind))
+        };
+        let others = links.values().filter(|link| !judged.contains(&link.index));
+        let bridges: Vec<_> = judged.iter().copied().filter(|index| links[index].is("bridge")).collect();
+        let is_on_bridge = |link: &&Link| {
+            bridges.contains(&link.index)
+                || judged.contains(&link.index) && link.master.is_some_and(|m| bridges.contains(&m))
+        };
+        Uplinks {
+            entrances: entrances.map(|link| entrance(links, link)).collect(),
+            judged: judged.iter().map(|index| links[index].clone()).collect(),
+            by_default,
+            names: self.remembered_names.clone(),
+            lookalikes: others.filter(looks_like_uplink).map(|link| link.index).collect(),
+            name_prefixes,
+            bridge_macs: links.values().filter(is_on_bridge).filter_map(Link::mac).collect(),
+        }
+    }
+
+    fn chosen<'a>(&mut self, links: &'a Links, clues: &Clues<'_>) -> Vec<&'a Link> {
+        self.remembered_indices.retain(|index| links.contains_key(index));
+        let candidates =
+            || links.values().filter(|link| link.framing != Framing::Loopback && !link.is("dummy"));
+        let is_remembered = |link: &Link| {
+            self.remembered_indices.contains(&link.index) || self.remembered_names.contains(&link.name)
+        };
+        let is_chosen = |link: &&Link| match &self.globs[..] {
+            [] => {
+                link.is_physical()
+                    || link.is_bond()
+                    || clues.default_routes.contains(&link.index)
+                    || link.routable_addresses().any(clues.is_node_address)
+            }
+            globs => globs.iter().any(|glob| glob.matches(&link.name)),
+        };
+        let mut chosen: Vec<_> = candidates().filter(|link| is_chosen(link) || is_remembered(link)).collect();
+        if self.globs.is_empty() {
+            if chosen.is_empty() {
+                chosen =
+                    candidates().filter(|link| link.routable_addresses().any(clues.is_in_a_role)).collect();
+            }
+            self.remembered_names.extend(chosen.iter().map(|link| link.name.clone()));
+        }
+        self.remembered_indices.extend(chosen.iter().map(|link| link.index));
+        chosen
+    }
+
+    /// Goes from a member to its bond, from a VLAN to its trunk, and from a bridge to its way out.
+    fn lowest<'a>(&self, links: &'a Links, mut pending: Vec<&'a Link>) -> BTreeSet<u32> {
+        let (mut lowest, mut visited) = (BTreeSet::new(), BTreeSet::new());
+        while let Some(link) = pending.pop() {
+            if !visited.insert(link.index) {
+                continue;
+            }
+            let trunk = link.lower.filter(|_| link.is("vlan") && self.globs.is_empty());
+            if let Some(next) =
+                master(links, link).filter(|master| master.is_bond()).or_else(|| links.get(&trunk?))
+            {
+                pending.push(next);
+                continue;
+            }
+            lowest.insert(link.index);
+            if link.is("bridge") {
+                let is_way_out = |port: &&Link| port.is_physical() || port.is_bond() || port.is("vlan");
+                let takes_any = self.needs_entrances && !ports(links, link).any(|port| is_way_out(&port));
+                pending.extend(ports(links, link).filter(|port| takes_any || is_way_out(port)));
+            }
+        }
+        lowest
+    }
+}
+
+fn master<'a>(links: &'a Links, link: &Link) -> Option<&'a Link> {
+    links.get(&link.master?)
+}
+
+fn ports<'a>(links: &'a Links, master: &Link) -> impl Iterator<Item = &'a Link> {
+    links.values().filter(|link| link.master == Some(master.index))
+}
+
+/// `lowest`, and each link on which their frames can reach the IP stack.
+fn with_all_above(links: &Links, lowest: &BTreeSet<u32>) -> BTreeSet<u32> {
+    let mut found = BTreeSet::new();
+    let mut pending: Vec<_> = lowest.iter().map(|index| &links[index]).collect();
+    while let Some(link) = pending.pop() {
+        if found.insert(link.index) {
+            pending.extend(links.values().filter(|upper| upper.lower == Some(link.index)));
+            pending.extend(master(links, link).filter(|master| master.is("bridge") || master.is_bond()));
+            // A member is an uplink of its own from the moment that it leaves.
+            pending.extend(ports(links, link).filter(|_| link.is_bond()));
+        }
+    }
+    found
+}
+
+fn entrance(links: &Links, link: &Link) -> Entrance {
+    let members: Vec<_> = ports(links, link).filter(|_| link.is_bond()).map(|member| member.index).collect();
+    let stack = with_all_above(links, &[link.index].into());
+    let stack = || stack.iter().filter(|index| !members.contains(index)).map(|index| &links[index]);
+    let is_plain_vlan =
+        |upper: &Link| upper.is("vlan") && upper.index != link.index && upper.mac() == link.mac();
+    let is_shared = |upper: &Link| {
+        upper.master.is_some() || upper.index != link.index && upper.mac() == link.mac() && !upper.is("vlan")
+    };
+    Entrance {
+        link: link.clone(),
+        mac: master(links, link).filter(|master| master.is("bridge")).unwrap_or(link).mac(),
+        vlans: stack().filter(|upper| is_plain_vlan(upper)).map(|vlan| vlan.index).collect(),
+        is_shared: stack().any(is_shared),
+        members,
+    }
+}
