@@ -1,0 +1,238 @@
+//! Running the built binary on a host.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use aya::programs::links::{FdLink, LinkInfo, PinnedLink};
+use nix::sys::signal::Signal;
+
+use crate::host::{Host, Process};
+use crate::metrics::{Counts, Metrics};
+use crate::traffic::ARRIVAL;
+use crate::{EXAMPLE_NODES, EXAMPLE_POLICY, binary, wait_until, write};
+
+const PORT: u16 = 9790;
+/// All that the agent is promised, and so all that it ever gets here.
+const CAPABILITIES: [&str; 2] = ["--bounding-set=-all,+net_admin,+bpf,+perfmon", "--inh-caps=-all"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Auto,
+    Xdp,
+    Tc,
+    Nftables,
+}
+
+impl Backend {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Xdp => "xdp",
+            Self::Tc => "tc",
+            Self::Nftables => "nftables",
+        }
+    }
+}
+
+/// The example policy with more rules, each written as `name: x, from: [y], ports: [z]`.
+pub fn policy(rules: &[&str]) -> String {
+    rules.iter().fold(EXAMPLE_POLICY.into(), |policy, rule| format!("{policy}    - {{{rule}}}\n"))
+}
+
+/// How to start an agent.
+#[derive(Clone)]
+pub struct Launch {
+    pub host: Host,
+    pub backend: Backend,
+    pub binary: PathBuf,
+    pub policy: PathBuf,
+    pub nodes: PathBuf,
+    pub pin_dir: PathBuf,
+    pub arguments: Vec<String>,
+}
+
+impl Host {
+    /// With the example's files.
+    pub fn agent(&self, backend: Backend) -> Launch {
+        let launch = Launch {
+            host: self.clone(),
+            backend,
+            binary: binary(),
+            policy: self.folder.join("policy.yaml"),
+            nodes: self.folder.join("nodes.yaml"),
+            pin_dir: PathBuf::from("/run/bpf").join(self.folder.file_name().unwrap()),
+            arguments: Vec::new(),
+        };
+        launch.with_policy(EXAMPLE_POLICY).with_nodes(EXAMPLE_NODES)
+    }
+}
+
+impl Launch {
+    pub fn with_policy(self, text: &str) -> Self {
+        write(&self.policy, text);
+        self
+    }
+
+    pub fn with_rules(self, rules: &[&str]) -> Self {
+        self.with_policy(&policy(rules))
+    }
+
+    pub fn with_nodes(self, text: &str) -> Self {
+        write(&self.nodes, text);
+        self
+    }
+
+    pub fn with_arguments(mut self, arguments: &[&str]) -> Self {
+        self.arguments.extend(arguments.iter().map(|&argument| argument.into()));
+        self
+    }
+
+    pub fn spawn(&self) -> Process {
+        let paths = [("policy", &self.policy), ("nodes", &self.nodes), ("pin-dir", &self.pin_dir)];
+        let mut arguments = vec![format!("--backend={}", self.backend.name())];
+        arguments.extend(paths.map(|(flag, path)| format!("--{flag}={}", path.display())));
+        arguments.extend_from_slice(&self.arguments);
+        self.command("agent", &arguments)
+    }
+
+    /// Returns once it is ready.
+    #[track_caller]
+    pub fn start(&self) -> Agent {
+        let mut agent = Agent { process: self.spawn(), launch: self.clone() };
+        wait_until("the agent is ready", || agent.process.has_ended() || agent.is_ready());
+        assert!(!agent.process.has_ended(), "the agent did not start");
+        agent
+    }
+
+    pub fn command(&self, command: &str, arguments: &[String]) -> Process {
+        let binary = self.binary.to_str().unwrap();
+        let fixed = CAPABILITIES.into_iter().chain([binary, command, "--state-dir=state"]);
+        self.host.spawn(fixed.chain(arguments.iter().map(String::as_str)))
+    }
+
+    /// Returns what it printed.
+    #[track_caller]
+    pub fn run(&self, command: &str, arguments: &[String]) -> String {
+        let mut process = self.command(command, arguments);
+        assert!(process.wait().success(), "{command} failed");
+        process.log()
+    }
+
+    #[track_caller]
+    pub fn uninstall(&self) {
+        self.run("uninstall", &[format!("--pin-dir={}", self.pin_dir.display())]);
+    }
+}
+
+pub struct Agent {
+    pub launch: Launch,
+    pub process: Process,
+}
+
+impl Agent {
+    pub fn get(&self, path: &str) -> Option<(u16, String)> {
+        self.launch.host.http_get(PORT, path)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.get("/readyz").is_some_and(|(status, _)| status == 200)
+    }
+
+    #[track_caller]
+    pub fn metrics(&self) -> Metrics {
+        let (status, body) = self.get("/metrics").expect("the agent serves metrics");
+        assert_eq!(status, 200, "{body}");
+        Metrics::parse(&body)
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.metrics().counts()
+    }
+
+    /// The last packet may still be on its way.
+    #[track_caller]
+    pub fn assert_counts(&self, expected: &Counts, context: &str) {
+        let started = Instant::now();
+        while self.counts() != *expected && started.elapsed() < ARRIVAL {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        assert_eq!(self.counts(), *expected, "{context}");
+    }
+
+    #[track_caller]
+    pub fn assert_drops(&self, expected: &[(&str, u64)]) {
+        assert_eq!(self.counts().drops(), expected);
+    }
+
+    pub fn status(&self) -> serde_json::Value {
+        serde_json::from_str(&self.launch.run("status", &["--output=json".into()])).unwrap()
+    }
+
+    /// The link that it has pinned to `hook` of an interface: `xdp`, `in` or `out`.
+    pub fn pinned_link(&self, interface: &str, hook: &str) -> Option<LinkInfo> {
+        let name = format!("rolewall_link_{}_{hook}", self.launch.host.index(interface));
+        FdLink::from(PinnedLink::from_pin(self.launch.pin_dir.join(name)).ok()?).info().ok()
+    }
+
+    /// The id of its tc ingress program, under tcx or clsact.
+    pub fn tc_program(&self, interface: &str) -> u32 {
+        self.pinned_link(interface, "in").map(|link| link.program_id()).unwrap_or_else(|| {
+            let filters = self.launch.host.sh(&format!("tc filter show dev {interface} ingress"));
+            filters
+                .split(" id ")
+                .nth(1)
+                .and_then(|rest| rest.split(' ').next()?.parse().ok())
+                .expect(&filters)
+        })
+    }
+
+    /// The backend on `link`, and the reason for it.
+    pub fn placement(&self, link: &str) -> Option<(String, String)> {
+        let status = self.status();
+        let found = status["interfaces"].as_array()?.iter().find(|interface| interface["name"] == link)?;
+        Some((found["backend"].as_str()?.into(), found["reason"].as_str()?.into()))
+    }
+
+    #[track_caller]
+    pub fn wait_for_backend(&self, link: &str, backend: Backend) {
+        let series =
+            format!("rolewall_interface_info{{interface=\"{link}\",backend=\"{}\"}}", backend.name());
+        wait_until(&series, || self.metrics().0.contains_key(&series));
+    }
+
+    /// Makes a change, and returns once the agent has applied what came of it.
+    #[track_caller]
+    pub fn after<T>(&self, change: impl FnOnce() -> T) -> T {
+        let applies = || self.metrics().get("rolewall_applies_total");
+        let before = applies();
+        let result = change();
+        wait_until("the agent applies a change", || applies() > before && self.is_ready());
+        result
+    }
+
+    /// Returns once a change to the policy's files is in force.
+    #[track_caller]
+    pub fn after_revising(&self, change: impl FnOnce()) {
+        let revision =
+            || self.metrics().0.into_keys().find(|series| series.starts_with("rolewall_revision_info"));
+        let before = revision();
+        change();
+        wait_until("the new policy is in force", || revision() != before);
+    }
+
+    #[track_caller]
+    pub fn set_policy(&self, text: &str) {
+        self.after_revising(|| write(&self.launch.policy, text));
+    }
+
+    pub fn stop(mut self, signal: Signal) -> Launch {
+        self.process.signal(signal);
+        let status = self.process.wait();
+        assert!(signal == Signal::SIGKILL || status.success(), "{signal} gave {status}");
+        self.launch
+    }
+
+    pub fn kill(self) -> Launch {
+        self.stop(Signal::SIGKILL)
+    }
+}

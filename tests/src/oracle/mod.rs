@@ -1,0 +1,290 @@
+//! A second, naive reading of the policy reference, which shares no code with the product.
+
+mod random;
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde_json::{Value, json};
+
+use crate::packets::{ICMP, ICMPV6, SCTP, TCP, UDP};
+
+/// Policies and Nodes. The first Node is the one that judges.
+#[derive(Debug, Default)]
+pub struct World {
+    pub nodes: Vec<Node>,
+    pub roles: Vec<Role>,
+    pub networks: Vec<(String, Vec<IpNet>)>,
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Debug)]
+pub struct Node {
+    pub pool: Option<u8>,
+    pub addresses: Vec<IpAddr>,
+    pub pod_cidrs: Vec<IpNet>,
+}
+
+#[derive(Debug)]
+pub struct Role {
+    pub name: String,
+    pub selector: Option<Selector>,
+    pub cidrs: Vec<IpNet>,
+}
+
+/// On the label `pool`.
+#[derive(Clone, Copy, Debug)]
+pub enum Selector {
+    Everything,
+    Is(u8),
+    In(u8, u8),
+    NotIn(u8),
+    Exists,
+    DoesNotExist,
+}
+
+#[derive(Debug)]
+pub struct Rule {
+    pub policy: &'static str,
+    pub name: String,
+    pub roles: Option<Vec<String>>,
+    pub from: Vec<String>,
+    pub to: Option<Vec<String>>,
+    pub ports: Vec<Ports>,
+    pub denies: bool,
+    pub priority: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ports {
+    Range(u8, u16, u16),
+    Protocol(u8),
+    Icmp,
+    Ping,
+    Any,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    pub from: IpAddr,
+    pub to: IpAddr,
+    pub protocol: u8,
+    /// The destination port, or the ICMP type.
+    pub port: u16,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub policy: String,
+    pub rule: String,
+    /// Why it is dropped.
+    pub reason: Option<String>,
+}
+
+impl Verdict {
+    /// Its key in [`crate::Counts`].
+    pub fn series(&self) -> String {
+        self.reason.as_ref().map_or(self.rule.clone(), |reason| format!("{}/{reason}", self.rule))
+    }
+}
+
+impl World {
+    pub fn judge(&self, probe: &Probe) -> Verdict {
+        let verdict = |policy: &str, rule: &str, reason: Option<&str>| Verdict {
+            policy: policy.into(),
+            rule: rule.into(),
+            reason: reason.map(Into::into),
+        };
+        let mut rules: Vec<_> = self.rules.iter().filter(|rule| self.enforces(rule)).collect();
+        rules.sort_by_key(|rule| (rule.priority.unwrap_or(1000), !rule.denies, rule.policy));
+        rules.retain(|rule| {
+            let is_to = |peer: &String| {
+                self.holds(peer, probe.to, rule) && !(peer == "pods" && self.is_own(probe.to))
+            };
+            rule.ports.iter().any(|ports| ports.hold(probe.protocol, probe.port))
+                && rule.to.as_ref().is_none_or(|peers| peers.iter().any(is_to))
+        });
+        if let Some(rule) =
+            rules.iter().find(|rule| rule.from.iter().any(|peer| self.holds(peer, probe.from, rule)))
+        {
+            return verdict(rule.policy, &rule.name, rule.denies.then_some("denied"));
+        }
+        let is_sweeping =
+            |rule: &Rule| [TCP, UDP].iter().any(|&p| (1..=u16::MAX).all(|port| rule.opens(p, port)));
+        rules.retain(|rule| !rule.denies && !is_sweeping(rule));
+        match rules.iter().min_by_key(|rule| rule.width()) {
+            Some(rule) => verdict(rule.policy, &rule.name, Some("source-not-allowed")),
+            None => verdict("", "default", Some("no-rule")),
+        }
+    }
+
+    fn is_own(&self, address: IpAddr) -> bool {
+        self.nodes[0].addresses.contains(&address)
+    }
+
+    fn enforces(&self, rule: &Rule) -> bool {
+        let is_held = |role: &Role| {
+            role.selects(&self.nodes[0])
+                || self.nodes[0].addresses.iter().any(|&own| within(&role.cidrs, own))
+        };
+        rule.roles
+            .as_ref()
+            .is_none_or(|names| self.roles.iter().any(|role| names.contains(&role.name) && is_held(role)))
+    }
+
+    fn holds(&self, peer: &str, address: IpAddr, rule: &Rule) -> bool {
+        let claimants = || self.nodes.iter().filter(|node| node.addresses.contains(&address));
+        if let Some((_, cidrs)) = self.networks.iter().find(|(name, _)| name == peer) {
+            return within(cidrs, address);
+        }
+        if let Some(role) = self.roles.iter().find(|role| role.name == peer) {
+            let is_skipped = rule.denies && claimants().count() > 1;
+            return within(&role.cidrs, address) || !is_skipped && claimants().any(|node| role.selects(node));
+        }
+        match peer {
+            "any" => true,
+            "nodes" => claimants().count() > 0 || self.roles.iter().any(|role| within(&role.cidrs, address)),
+            "pods" => self.nodes.iter().any(|node| within(&node.pod_cidrs, address)),
+            cidr => cidr.parse::<IpNet>().unwrap().contains(&address),
+        }
+    }
+
+    /// Roles are defined in one policy and networks in the other.
+    pub fn policy_text(&self) -> String {
+        let roles = self.roles.iter().map(|role| {
+            let mut definition = json!({"cidrs": strings(&role.cidrs)});
+            role.selector.into_iter().for_each(|selector| definition["nodeSelector"] = selector.to_json());
+            (role.name.clone(), definition)
+        });
+        let networks = self.networks.iter().map(|(name, cidrs)| (name.clone(), json!(strings(cidrs))));
+        let document = |name: &str, key: &str, definitions: Value| {
+            let rules: Vec<_> =
+                self.rules.iter().filter(|rule| rule.policy == name).map(Rule::to_json).collect();
+            let spec = json!({key: definitions, "ingress": rules});
+            json!({"apiVersion": "rolewall.dev/v1alpha1", "kind": "RolePolicy", "metadata": {"name": name}, "spec": spec})
+        };
+        format!(
+            "{}\n---\n{}\n",
+            document("b", "roles", roles.collect()),
+            document("a", "networks", networks.collect())
+        )
+    }
+
+    pub fn nodes_text(&self) -> String {
+        let node = |(number, node): (usize, &Node)| {
+            let addresses: Vec<_> =
+                node.addresses.iter().map(|a| json!({"type": "InternalIP", "address": a})).collect();
+            let labels: Value = node.pool.iter().map(|pool| ("pool", pool.to_string())).collect();
+            json!({
+                "metadata": {"name": format!("node-{number}"), "labels": labels},
+                "spec": {"podCIDRs": strings(&node.pod_cidrs)},
+                "status": {"addresses": addresses},
+            })
+        };
+        json!({"kind": "List", "items": self.nodes.iter().enumerate().map(node).collect::<Vec<_>>()})
+            .to_string()
+    }
+}
+
+fn within(cidrs: &[IpNet], address: IpAddr) -> bool {
+    cidrs.iter().any(|cidr| cidr.contains(&address))
+}
+
+fn strings(values: &[impl ToString]) -> Vec<String> {
+    values.iter().map(ToString::to_string).collect()
+}
+
+impl Role {
+    fn selects(&self, node: &Node) -> bool {
+        self.selector.is_some_and(|selector| match selector {
+            Selector::Everything => true,
+            Selector::Is(pool) => node.pool == Some(pool),
+            Selector::In(one, other) => node.pool == Some(one) || node.pool == Some(other),
+            Selector::NotIn(pool) => node.pool != Some(pool),
+            Selector::Exists => node.pool.is_some(),
+            Selector::DoesNotExist => node.pool.is_none(),
+        })
+    }
+}
+
+impl Selector {
+    fn to_json(self) -> Value {
+        let expression = |operator, values: &[u8]| json!({"matchExpressions": [{"key": "pool", "operator": operator, "values": strings(values)}]});
+        match self {
+            Self::Everything => json!({}),
+            Self::Is(pool) => json!({"matchLabels": {"pool": pool.to_string()}}),
+            Self::In(one, other) => expression("In", &[one, other]),
+            Self::NotIn(pool) => expression("NotIn", &[pool]),
+            Self::Exists => expression("Exists", &[]),
+            Self::DoesNotExist => expression("DoesNotExist", &[]),
+        }
+    }
+}
+
+impl Rule {
+    fn opens(&self, protocol: u8, port: u16) -> bool {
+        self.ports.iter().any(|ports| ports.hold(protocol, port))
+    }
+
+    /// A port, an ICMP type and a protocol without either count as one each. So does `ping`.
+    fn width(&self) -> usize {
+        let of = |protocol| match protocol {
+            TCP | UDP | SCTP => (0..=u16::MAX).filter(|&port| self.opens(protocol, port)).count(),
+            ICMPV6 if !self.opens(protocol, 0) => 0,
+            ICMP | ICMPV6 => (0..256).filter(|&kind| self.opens(protocol, kind)).count(),
+            _ => self.opens(protocol, 0).into(),
+        };
+        (0..=u8::MAX).map(of).sum()
+    }
+
+    fn to_json(&self) -> Value {
+        let action = if self.denies { "deny" } else { "allow" };
+        let mut rule = json!({
+            "name": self.name, "roles": self.roles, "from": self.from, "to": self.to,
+            "ports": strings(&self.ports), "action": action, "priority": self.priority,
+        });
+        rule.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        rule
+    }
+}
+
+impl Ports {
+    fn hold(self, protocol: u8, port: u16) -> bool {
+        match self {
+            Self::Range(only, first, last) => protocol == only && (first..=last).contains(&port),
+            Self::Protocol(only) => protocol == only,
+            Self::Icmp => matches!(protocol, ICMP | ICMPV6),
+            Self::Ping => matches!((protocol, port), (ICMP, 8) | (ICMPV6, 128)),
+            Self::Any => true,
+        }
+    }
+}
+
+impl std::fmt::Display for Ports {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let names = [
+            (TCP, "tcp"),
+            (UDP, "UDP"),
+            (SCTP, "sctp"),
+            (4, "ipip"),
+            (47, "gre"),
+            (50, "esp"),
+            (51, "ah"),
+            (112, "vrrp"),
+        ];
+        let name = |number| {
+            names
+                .iter()
+                .find(|known| known.0 == number)
+                .map_or(format!("ip/{number}"), |known| known.1.into())
+        };
+        match *self {
+            Self::Range(protocol, first, last) if first == last => write!(f, "{first}/{}", name(protocol)),
+            Self::Range(protocol, first, last) => write!(f, "{first}-{last}/{}", name(protocol)),
+            Self::Protocol(protocol) => f.write_str(&name(protocol)),
+            Self::Icmp => f.write_str("icmp"),
+            Self::Ping => f.write_str("ping"),
+            Self::Any => f.write_str("any"),
+        }
+    }
+}

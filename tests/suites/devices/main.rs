@@ -1,0 +1,5 @@
+//! Kinds of device and protocol that not every build machine's kernel has.
+
+mod bonds;
+mod tunnels;
+mod vlans;

@@ -1,0 +1,125 @@
+//! Pods, NodePorts and overlays: both doors of the node.
+
+use rolewall_lab::packets::{TCP, UDP};
+use rolewall_lab::traffic::at;
+use rolewall_lab::*;
+
+on_each_backend!(
+    a_masqueraded_pod_gets_its_replies,
+    node_ports_are_judged_before_translation,
+    neither_a_pod_nor_the_overlay_is_a_way_around,
+    a_pod_is_judged_on_the_port_after_translation,
+);
+
+fn a_masqueraded_pod_gets_its_replies(backend: Backend) {
+    let scene = Scene::new();
+    let pod = scene.masqueraded_pod();
+    // Ports below the ephemeral range too, which netfilter is free to choose.
+    scene.node.nft(
+        "insert rule inet cni postrouting meta l4proto { tcp, udp } th sport 5000 masquerade to :2000-3000",
+    );
+    let agent = scene.node.agent(backend).start();
+    for (inside, outside) in POD.into_iter().zip(OUTSIDER) {
+        for port in [0, 5000] {
+            let dial = pod.dial(&scene.stranger, outside, 443).from(inside, port);
+            let connection = dial.open();
+            connection.assert_alive();
+            assert_ne!(connection.server.peer_addr().unwrap(), at(inside, port));
+            dial.over(UDP).assert_open();
+        }
+        assert!(pod.pings(outside, true));
+    }
+    assert_eq!(agent.counts(), Counts::default());
+}
+
+fn node_ports_are_judged_before_translation(backend: Backend) {
+    let scene = Scene::new();
+    let Scene { lab, node, stranger, .. } = &scene;
+    let (local, remote, office) =
+        (lab.pod(node, POD, POD_GATEWAY), lab.machine("remote", WORKER), lab.machine("office", OFFICE));
+    node.nft(
+        "table inet proxy {
+            chain prerouting {
+                type nat hook prerouting priority dstnat
+                meta l4proto { tcp, udp } th dport 30080 dnat ip to 10.244.0.2:6443
+                meta l4proto { tcp, udp } th dport 30080 dnat ip6 to [fd44::2]:6443
+                meta l4proto { tcp, udp } th dport 30081 dnat ip to 10.20.1.1:6443
+                meta l4proto { tcp, udp } th dport 30081 dnat ip6 to [fd20::1:1]:6443
+            }
+            chain postrouting { type nat hook postrouting priority srcnat; oifname eth0 ct status dnat masquerade; }
+        }",
+    );
+    // The port behind them, 6443, is open to all.
+    let agent = node
+        .agent(backend)
+        .with_rules(&["name: shop, from: [office], ports: [30080-30081/tcp, 30080-30081/udp]"])
+        .start();
+    for own in CONTROLLER {
+        for (backend, port, protocol) in
+            [(&local, 30080, TCP), (&local, 30080, UDP), (&remote, 30081, TCP), (&remote, 30081, UDP)]
+        {
+            office.dial(backend, own, port).translated_to(6443).over(protocol).assert_open();
+            stranger.dial(backend, own, port).translated_to(6443).over(protocol).assert_closed();
+        }
+    }
+    // Nor does the node route to its pods for just anyone.
+    stranger.sh(&format!("ip route add {} via {}", POD[0], CONTROLLER[0]));
+    stranger.dial(&local, POD[0], 8080).assert_closed();
+    agent.assert_drops(&[("default/no-rule", 1), ("shop/source-not-allowed", 8)]);
+}
+
+fn neither_a_pod_nor_the_overlay_is_a_way_around(backend: Backend) {
+    const TUNNEL: Addresses = ["10.243.0.1", "fd43::1"];
+    let Scene { lab, node, .. } = &Scene::new();
+    let worker = lab.machine("worker", WORKER);
+    let local = lab.pod(node, POD, POD_GATEWAY);
+    let remote = lab.pod(&worker, ["10.244.1.2", "fd44:0:0:1::2"], ["10.244.1.1", "fd44:0:0:1::1"]);
+    for (host, peer, end, other) in [(node, WORKER[0], 1, 2), (&worker, CONTROLLER[0], 2, 1)] {
+        host.sh(&format!("ip link add overlay up type vxlan id 1 remote {peer} dstport 8472 dev eth0"));
+        host.address("overlay", &[&format!("10.243.0.{end}/24"), &format!("fd43::{end}/64")]);
+        host.sh(&format!(
+            "ip route add 10.244.0.0/16 via 10.243.0.{other}; ip route add fd44::/16 via fd43::{other}"
+        ));
+    }
+    worker.sh(&format!(
+        "ip route add default via {} table 7; ip route add default via {} table 7
+         ip rule add iif pod0 table 7; ip -6 rule add iif pod0 table 7",
+        TUNNEL[0], TUNNEL[1]
+    ));
+
+    let agent = node.agent(backend).start();
+    let addresses = [CONTROLLER, POD_GATEWAY, TUNNEL].concat();
+    for (pod, address) in
+        [&local, &remote].into_iter().flat_map(|pod| addresses.iter().map(move |address| (pod, address)))
+    {
+        pod.dial(node, address, 2379).assert_closed();
+        pod.dial(node, address, 10250).open();
+    }
+    wait_until("three packets of each connection are counted", || {
+        agent.counts().packets("kubelet") == 3 * 12
+    });
+    // What the node only routes between pods is not its business.
+    for address in POD {
+        remote.dial(&local, address, 2379).assert_open();
+        node.dial(&local, address, 8080).assert_open();
+    }
+    agent.assert_drops(&[("etcd/source-not-allowed", 12)]);
+}
+
+fn a_pod_is_judged_on_the_port_after_translation(backend: Backend) {
+    let Scene { lab, node, .. } = &Scene::new();
+    let pod = lab.pod(node, POD, POD_GATEWAY);
+    node.nft(
+        "table ip proxy {
+            chain prerouting {
+                type nat hook prerouting priority dstnat
+                ip daddr 10.96.0.1 tcp dport 443 dnat to 10.20.0.1:6443
+                ip daddr 10.96.0.1 tcp dport 6443 dnat to 10.20.0.1:2379
+            }
+        }",
+    );
+    let agent = node.agent(backend).start();
+    pod.dial(node, "10.96.0.1", 443).translated_to(6443).assert_open();
+    pod.dial(node, "10.96.0.1", 6443).translated_to(2379).assert_closed();
+    agent.assert_drops(&[("etcd/source-not-allowed", 1)]);
+}

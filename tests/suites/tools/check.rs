@@ -1,0 +1,137 @@
+use rolewall_lab::EXAMPLE_POLICY;
+use serde_json::json;
+
+use crate::Desk;
+
+#[test]
+fn the_example_is_valid() {
+    let outcome = Desk::new().run("check policy.yaml --nodes nodes.yaml");
+    assert_eq!((outcome.status, &*outcome.out), (0, "ok: 1 policy, 9 rules\n"));
+}
+
+#[test]
+fn each_error_gives_its_place_and_the_fix() {
+    // What to replace, with what, where in that the error points, and what it says.
+    let edits = [
+        ("from: [office]", "form: [office]", "form", "did you mean \"from\"?"),
+        ("from: [office]", "from: [ofice]", "ofice", "did you mean \"office\"?"),
+        ("roles: [worker]", "roles: [wroker]", "wroker", "did you mean \"worker\"?"),
+        ("roles: [worker]", "roles: [office]", "office", "is not a role"),
+        ("[22/tcp]", "[22]", "22", "write 22/tcp"),
+        ("[22/tcp]", "[tcp/22]", "tcp", "write 22/tcp"),
+        ("[22/tcp]", "[22/tpc]", "22", "did you mean \"tcp\"?"),
+        ("[22/tcp]", "[70000/tcp]", "70000", "from 1 to 65535"),
+        ("2379-2380/tcp", "2380-2379/tcp", "2380", "write 2379-2380/tcp"),
+        ("10.20.8.0/24", "10.20.8.0/33", "10.20", "not an address or a CIDR"),
+        ("10.20.8.0/24", "010.20.8.0/24", "010", "not an address or a CIDR"),
+        ("priority: 0", "priority: 65536", "65536", "from 0 to 65535"),
+        ("action: deny", "action: denied", "denied", "deny"),
+        ("name: web", "name: ssh", "ssh", "policy.yaml:22:"),
+        ("    office:", "    worker:", "worker", "already defined"),
+        ("    office:", "    any:", "any", "built in"),
+        ("operator: Exists", "operator: Exist", "Exist", "did you mean \"Exists\"?"),
+        ("kind: RolePolicy", "kind: NetworkPolicy", "Network", "write RolePolicy"),
+        ("spec:\n", "spec:\n  mode: Audit\n", "Audit", "not supported"),
+        ("priority: 0", "expires: 2030-01-01T00:00:00Z", "2030", "not supported"),
+        (
+            "  ingress:",
+            "  egress: [{name: out, to: [any], ports: [any]}]\n  ingress:",
+            "out",
+            "not supported",
+        ),
+    ];
+    let desk = Desk::new();
+    for (old, new, culprit, message) in edits {
+        let text = EXAMPLE_POLICY.replacen(old, new, 1);
+        desk.write("policy.yaml", &text);
+        let before = &text[..EXAMPLE_POLICY.find(old).expect(old) + new.find(culprit).unwrap()];
+        let place = format!(
+            "policy.yaml:{}:{}: error: ",
+            before.lines().count(),
+            before.lines().last().unwrap().len() + 1
+        );
+        let outcome = desk.run("check policy.yaml");
+        assert_eq!(outcome.status, 1, "{new}");
+        assert!(
+            outcome.out.lines().any(|line| line.starts_with(&place) && line.contains(message)),
+            "{place}\n{}",
+            outcome.out
+        );
+    }
+}
+
+#[test]
+fn json_lists_errors_and_warnings() {
+    let desk = Desk::new();
+    desk.write(
+        "policy.yaml",
+        EXAMPLE_POLICY.replace("10.20.8.0/24", "10.20.8.1/24").replace("[22/tcp]", "[22]"),
+    );
+    let findings = desk.json("check policy.yaml");
+    assert_eq!(
+        (&findings["valid"], &findings["errors"][0]["line"], &findings["warnings"][0]["line"]),
+        (&json!(false), &json!(22), &json!(20))
+    );
+}
+
+#[test]
+fn files_as_people_save_them_mean_the_same() {
+    let desk = Desk::new();
+    let listed =
+        format!("apiVersion: v1\nkind: List\nitems:\n  - {}", EXAMPLE_POLICY.replace('\n', "\n    "));
+    let variants = [
+        format!("\u{feff}{EXAMPLE_POLICY}").into_bytes(),
+        EXAMPLE_POLICY.replace('\n', "\r\n").into(),
+        format!("\u{feff}{EXAMPLE_POLICY}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        format!("---\n---\n{EXAMPLE_POLICY}  egress:\n---\n").into(),
+        EXAMPLE_POLICY.replace("/tcp", "/TCP").replace("  name: cluster", "  name: cluster\n  uid: 7").into(),
+        listed.into(),
+    ];
+    for variant in variants {
+        desk.write("policy.yaml", &variant);
+        let answer =
+            desk.json("explain --policy policy.yaml --role controller --from 10.20.0.2 --port 2379/tcp");
+        assert_eq!(answer["verdict"], "allow", "{}", String::from_utf8_lossy(&variant));
+    }
+}
+
+#[test]
+fn text_from_a_file_cannot_steer_the_terminal() {
+    let desk = Desk::new();
+    desk.write("policy.yaml", EXAMPLE_POLICY.replace("from: [office]", "from: [\"\\e[2J\"], \"\\e[2J\": 1"));
+    let outcome = desk.run("check policy.yaml");
+    assert!(outcome.out.contains("[2J") && !outcome.out.contains('\x1b'), "{:?}", outcome.out);
+}
+
+#[test]
+fn input_past_a_limit_is_refused_by_name() {
+    let desk = Desk::new();
+    let rules: String =
+        (0..2049).map(|n| format!("    - {{name: r{n}, from: [any], ports: [1/tcp]}}\n")).collect();
+    let prefixes = vec!["10.0.0.1"; 200_001].join(", ");
+    let nodes = vec!["{metadata: {name: nX}}"; 10_001]
+        .iter()
+        .zip(0..)
+        .map(|(node, n)| node.replace('X', &format!("{n}")))
+        .collect::<Vec<_>>();
+    for (file, text, limit) in [
+        ("policy.yaml", format!("{EXAMPLE_POLICY}{rules}"), "2048 rules"),
+        ("policy.yaml", EXAMPLE_POLICY.replace("10.20.8.0/24", &prefixes), "200000 prefixes"),
+        ("policy.yaml", "#".repeat((8 << 20) + 1), "8 MiB"),
+        ("nodes.yaml", format!("{{kind: List, items: [{}]}}", nodes.join(",")), "10000 Nodes"),
+    ] {
+        desk.write("policy.yaml", EXAMPLE_POLICY);
+        desk.write(file, text);
+        let outcome = desk.run("check policy.yaml --nodes nodes.yaml");
+        assert!(outcome.status == 1 && (outcome.out + &outcome.err).contains(limit), "{limit}");
+    }
+}
+
+#[test]
+fn wrong_usage_and_missing_files_have_their_own_status() {
+    let desk = Desk::new();
+    assert_eq!(
+        ["check", "check --frob", "check absent.yaml"].map(|arguments| desk.run(arguments).status),
+        [2, 2, 1]
+    );
+}

@@ -1,0 +1,47 @@
+//! The commands that need no kernel, and rolewall among other programs.
+
+mod check;
+mod explain;
+mod install;
+mod prometheus;
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use rolewall_lab::{EXAMPLE_NODES, EXAMPLE_POLICY, Lab, binary, write};
+
+/// A folder with the example's files, in which commands run with no capabilities.
+struct Desk(PathBuf);
+
+struct Outcome {
+    status: i32,
+    out: String,
+    err: String,
+}
+
+impl Desk {
+    fn new() -> Self {
+        let desk = Self(Lab::new().switch.folder);
+        desk.write("policy.yaml", EXAMPLE_POLICY);
+        desk.write("nodes.yaml", EXAMPLE_NODES);
+        desk
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        write(&self.0.join(name), bytes);
+    }
+
+    fn run(&self, arguments: &str) -> Outcome {
+        let mut command = Command::new("setpriv");
+        command.args(["--bounding-set=-all", "--inh-caps=-all"]).arg(binary()).args(arguments.split(' '));
+        let output = command.current_dir(&self.0).output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Outcome { status: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
+    }
+
+    #[track_caller]
+    fn json(&self, arguments: &str) -> serde_json::Value {
+        let Outcome { out, err, .. } = self.run(&format!("{arguments} --output json"));
+        serde_json::from_str(&out).expect(&err)
+    }
+}

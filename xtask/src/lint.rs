@@ -1,0 +1,26 @@
+//! `cargo xtask lint`.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::artifacts::for_ebpf;
+use crate::setup;
+
+pub fn run(sh: &Shell) -> Result<()> {
+    setup::for_building(sh)?;
+    setup::packages(sh, &["shellcheck"])?;
+    if !setup::succeeds(cmd!(sh, "cargo clippy --version"))
+        || !setup::succeeds(cmd!(sh, "cargo fmt --version"))
+    {
+        cmd!(sh, "rustup component add clippy rustfmt").run()?;
+    }
+    let strictly = ["--", "--deny=warnings"];
+    cmd!(sh, "shellcheck .ci/run tests/vm-init").run()?;
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    // The release profile shares its build scripts and macros with the tests.
+    cmd!(sh, "cargo clippy --release --locked --workspace --all-targets {strictly...}").run()?;
+    for_ebpf(cmd!(sh, "cargo clippy --package rolewall-programs --package rolewall-lab-programs"))
+        .args(strictly)
+        .run()?;
+    Ok(())
+}

@@ -1,0 +1,66 @@
+//! `cargo xtask`: each command installs what it needs, builds, and runs in namespaces of its own.
+
+mod artifacts;
+mod bench;
+
+mod demo;
+mod lint;
+mod setup;
+mod test;
+mod vm;
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use xshell::Shell;
+
+use crate::artifacts::Artifacts;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+struct Arguments {
+    #[command(subcommand)]
+    task: Task,
+    /// Set on the copy of this program that runs as root, once all is built
+    #[arg(long, hide = true)]
+    in_lab: bool,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// Install what `cargo build` needs
+    Setup,
+    /// Protect a small cluster in network namespaces, and show who reaches what
+    Demo,
+    /// Run the tests, on this kernel and in virtual machines
+    Test(test::Arguments),
+    /// Run rustfmt, clippy and shellcheck
+    Lint,
+    /// Time each backend beside other firewalls
+    Bench,
+}
+
+fn main() -> Result<()> {
+    let Arguments { task, in_lab } = Arguments::parse();
+    let sh = Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap_or(Path::new(".")));
+    let again_in_lab = |task: &str, artifacts: Artifacts| {
+        Ok(artifacts.as_root(&sh, &std::env::current_exe()?).args(["--in-lab", task]).run()?)
+    };
+    match task {
+        Task::Setup => setup::for_building(&sh),
+        Task::Demo if in_lab => demo::run(),
+        Task::Demo => {
+            setup::for_lab(&sh, &[])?;
+            again_in_lab("demo", Artifacts::binary(&sh)?)
+        }
+        Task::Test(arguments) => test::run(&sh, &arguments),
+        Task::Lint => lint::run(&sh),
+        Task::Bench if in_lab => bench::run(),
+        Task::Bench => {
+            setup::for_lab(&sh, &["nftables", "xdp-tools"])?;
+            again_in_lab("bench", Artifacts::binary(&sh)?.with_programs(&sh)?)
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Installing tools. Servers and kernels are only unpacked under `target`, so that none is started.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::{Cmd, Shell, cmd};
+
+/// Later versions need a system LLVM; this one uses rustc's.
+const BPF_LINKER: &str = "0.10.3";
+const DEBIAN_SOURCES: &str = "\
+deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian bookworm main
+deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian-security bookworm-security main
+";
+
+pub fn for_building(sh: &Shell) -> Result<()> {
+    packages(sh, &["pkg-config", "libnftnl-dev", "libmnl-dev"])?;
+    let sysroot = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?);
+    if !sysroot.join("lib/rustlib/src/rust/library").exists() {
+        cmd!(sh, "rustup component add rust-src").run()?;
+    }
+    if !succeeds(cmd!(sh, "bpf-linker --version")) {
+        cmd!(sh, "cargo install bpf-linker --version {BPF_LINKER} --locked").run()?;
+    }
+    Ok(())
+}
+
+pub fn for_lab(sh: &Shell, more: &[&str]) -> Result<()> {
+    packages(sh, &[&["iproute2", "util-linux"], more].concat())?;
+    for_building(sh)
+}
+
+pub fn packages(sh: &Shell, names: &[&str]) -> Result<()> {
+    if !succeeds(cmd!(sh, "apt-get --version")) {
+        eprintln!("This is not Debian or Ubuntu. Make sure that you have the likes of: {}", names.join(" "));
+        return Ok(());
+    }
+    let is_installed = |name: &&str| {
+        let status = sh.cmd("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", name]);
+        status.ignore_stderr().read().is_ok_and(|status| status.starts_with("installed"))
+    };
+    let missing: Vec<_> = names.iter().copied().filter(|name| !is_installed(name)).collect();
+    if !missing.is_empty() {
+        let apt = || as_root(sh, &[("DEBIAN_FRONTEND", "noninteractive")], Path::new("apt-get"));
+        // One broken source of the machine's need not stop us. If ours is the one, the next step says so.
+        apt().args(["update", "-qq"]).ignore_status().run()?;
+        apt().args(["install", "-qq", "--no-install-recommends"]).args(missing).ignore_stdout().run()?;
+    }
+    Ok(())
+}
+
+pub fn as_root<'a>(sh: &'a Shell, variables: &[(&str, impl AsRef<OsStr>)], program: &Path) -> Cmd<'a> {
+    let command = if nix::unistd::geteuid().is_root() { sh.cmd("env") } else { sh.cmd("sudo").arg("env") };
+    let assignments = variables.iter().map(|(name, value)| format!("{name}={}", value.as_ref().display()));
+    command.args(assignments).arg(program).quiet()
+}
+
+/// Unpacks a package of Debian 12, whatever this machine runs, and returns its folder. For a
+/// kernel's metapackage, it is the kernel.
+pub fn unpack(sh: &Shell, package: &str) -> Result<PathBuf> {
+    let home = sh.current_dir().join("target/debian");
+    let folder = home.join(package);
+    if folder.exists() {
+        return Ok(folder);
+    }
+    let sources = home.join("sources.list");
+    let settings = [
+        ("Dir::Etc::SourceList", sources.clone()),
+        ("Dir::Etc::SourceParts", sh.create_dir(home.join("no-sources"))?),
+        ("Dir::State::Lists", sh.create_dir(home.join("lists"))?),
+        ("Dir::State::Status", "/dev/null".into()),
+        ("Dir::Cache", sh.create_dir(home.join("cache"))?),
+        ("APT::Sandbox::User", "root".into()),
+    ];
+    let settings: &Vec<_> =
+        &settings.iter().map(|(name, value)| format!("-o{name}={}", value.display())).collect();
+    packages(sh, &["debian-archive-keyring"])?;
+    sh.write_file(&sources, DEBIAN_SOURCES)?;
+    let updated = cmd!(sh, "apt-get {settings...} -qq update").quiet().run();
+    updated.with_context(|| {
+        format!("cannot list Debian's packages; put the files of {package} in {folder:?}")
+    })?;
+
+    let dependencies = cmd!(sh, "apt-cache {settings...} depends {package}").read()?;
+    let kernel = dependencies
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("Depends: "))
+        .find(|name| name.starts_with("linux-image-"));
+    let package = kernel.unwrap_or(package);
+    eprintln!("Unpacking {package}");
+    let download = home.join("download");
+    sh.remove_path(&download)?;
+    let _inside = sh.push_dir(sh.create_dir(&download)?);
+    cmd!(sh, "apt-get {settings...} -qq download {package}").quiet().run()?;
+    let archives = sh.read_dir(".")?;
+    cmd!(sh, "dpkg-deb --extract {archives...} files").quiet().run()?;
+    std::fs::rename(download.join("files"), &folder)?;
+    Ok(folder)
+}
+
+pub fn succeeds(command: Cmd<'_>) -> bool {
+    command.quiet().ignore_stdout().ignore_stderr().run().is_ok()
+}
