@@ -27,6 +27,10 @@ fn output(program: &str, arguments: &[&str]) -> Option<String> {
 
 fn check_prerequisites() -> Result<(), String> {
     let sysroot = output(&variable("RUSTC")?, &["--print", "sysroot"]).ok_or("rustc does not run")?;
+    let libraries = output("pkg-config", &["--libs-only-L", "libnftnl >= 1.2.4", "libmnl"]);
+    for folder in libraries.iter().flat_map(|flags| flags.split_whitespace()) {
+        println!("cargo::rustc-link-search=native={}", folder.trim_start_matches("-L"));
+    }
     let prerequisites = [
         (
             Path::new(sysroot.trim()).join("lib/rustlib/src/rust/library").exists(),
@@ -37,7 +41,7 @@ fn check_prerequisites() -> Result<(), String> {
             "bpf-linker is missing. Run: cargo install bpf-linker --version 0.10.3 --locked",
         ),
         (
-            output("pkg-config", &["--atleast-version=1.2.4", "libnftnl"]).is_some(),
+            libraries.is_some(),
             "libnftnl 1.2.4 or later is missing. Run: sudo apt-get install pkg-config libnftnl-dev libmnl-dev",
         ),
     ];
@@ -46,14 +50,15 @@ fn check_prerequisites() -> Result<(), String> {
 }
 
 fn build_programs() -> Result<PathBuf, String> {
-    for input in ["../ebpf", "../Cargo.toml", "../Cargo.lock"] {
+    for input in ["../.cargo", "../ebpf", "../Cargo.toml", "../Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }
     let target = if variable("CARGO_CFG_TARGET_ENDIAN")? == "big" { "bpfeb" } else { "bpfel" };
     let target = format!("{target}-unknown-none");
-    // Its own target folder, because the outer cargo holds the lock on the usual one.
-    let folder = PathBuf::from(variable("OUT_DIR")?).join("programs");
-    let architecture = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?);
+    // Its own target folder, because the outer cargo holds the lock on the usual one. All profiles
+    // share it, so that `core` is built once.
+    let out_dir = PathBuf::from(variable("OUT_DIR")?);
+    let folder = out_dir.ancestors().nth(4).unwrap_or(&out_dir).join("programs");
 
     let status = Command::new(variable("CARGO")?)
         .args(["build", "--package=rolewall-programs", "--features=kernel", "--profile=ebpf"])
@@ -61,12 +66,17 @@ fn build_programs() -> Result<PathBuf, String> {
         .arg(&folder)
         // The target has no prebuilt `core`, and building one is not stable yet.
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", [&architecture, "-Ctarget-cpu=v3", "-Clink-arg=--btf"].join("\x1f"))
+        // These are for the host. The programs' flags are in .cargo/config.toml.
+        .env_remove("CARGO_ENCODED_RUSTFLAGS")
+        .env_remove("RUSTFLAGS")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .map_err(|error| format!("cannot run cargo: {error}"))?;
     if !status.success() {
         return Err("the eBPF programs did not build; the compiler's messages follow".into());
     }
-    Ok(folder.join(target).join("ebpf/rolewall-programs"))
+    let programs = out_dir.join("programs");
+    std::fs::copy(folder.join(target).join("ebpf/rolewall-programs"), &programs)
+        .map_err(|error| error.to_string())?;
+    Ok(programs)
 }

@@ -40,7 +40,6 @@ impl Artifacts {
     }
 }
 
-/// The same settings as in the agent's build script.
 pub fn for_ebpf(cargo: Cmd<'_>) -> Cmd<'_> {
     cargo
         .args([
@@ -49,9 +48,10 @@ pub fn for_ebpf(cargo: Cmd<'_>) -> Cmd<'_> {
             "--profile=ebpf",
             "-Zbuild-std=core",
             "--target=bpfel-unknown-none",
+            "--target-dir=target/programs",
         ])
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("RUSTFLAGS", "-Ctarget-cpu=v3 -Clink-arg=--btf")
+        .env_remove("RUSTFLAGS")
 }
 
 /// Runs cargo, and returns the executables that it made, by their targets' names.

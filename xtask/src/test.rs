@@ -33,13 +33,17 @@ enum Tier {
 pub fn run(sh: &Shell, Arguments { tiers, filters }: &Arguments) -> Result<()> {
     setup::for_lab(sh, &["conntrack", "ethtool", "git", "nftables", "socat"])?;
     let mut path = String::from(SYSTEM_PATH);
-    for package in ["busybox-static", "isc-dhcp-client", "isc-dhcp-server", "prometheus", "wireguard-tools"] {
+    for package in
+        ["busybox-static", "ipvsadm", "isc-dhcp-client", "isc-dhcp-server", "prometheus", "wireguard-tools"]
+    {
         let folder = setup::unpack(sh, package)?;
         let folders = ["bin", "sbin", "usr/bin", "usr/sbin"].map(|bin| folder.join(bin));
         folders.iter().filter(|bin| bin.exists()).for_each(|bin| path = format!("{}:{path}", bin.display()));
     }
     let installed = tiers.contains(&Tier::Tools).then(|| install_from_git(sh)).transpose()?;
-    let mut suites = executables(cmd!(sh, "cargo test --release --locked --workspace --no-run"))?;
+    // Each choice of packages has the features of a build already made, and so shares its dependencies.
+    let build = || cmd!(sh, "cargo test --release --locked --no-run");
+    let mut suites = executables(build().args(["-p", "xtask", "-p", "rolewall-lab", "--test", "*"]))?;
     let mut suite = |name| suites.remove(name).with_context(|| format!("cargo built no suite {name}"));
     let (kernel, devices, tools) = (suite("kernel")?, suite("devices")?, suite("tools")?);
     let artifacts = Artifacts::binary(sh)?.with_programs(sh)?.with("PATH", &path);
@@ -52,6 +56,8 @@ pub fn run(sh: &Shell, Arguments { tiers, filters }: &Arguments) -> Result<()> {
     let in_lab =
         |artifacts: &Artifacts, suite| Ok(artifacts.as_root(sh, suite).arg(&threads).args(filters).run()?);
     if tiers.contains(&Tier::Unit) {
+        let suites =
+            executables(build().args(["-p", "rolewall", "-p", "rolewall-policy", "--lib", "--bins"]))?;
         note("unit", suites.values().try_for_each(|suite| Ok(sh.cmd(suite).args(filters).run()?)));
     }
     if tiers.contains(&Tier::Kernel) {

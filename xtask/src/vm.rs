@@ -13,7 +13,7 @@ use crate::setup;
 
 const KERNELS: [(&str, &str); 2] =
     [("6.1", "linux-image-cloud-amd64"), ("6.12", "linux-image-6.12-cloud-amd64")];
-const PROGRAMS: [&str; 13] = [
+const PROGRAMS: [&str; 14] = [
     "busybox",
     "conntrack",
     "dash",
@@ -21,6 +21,7 @@ const PROGRAMS: [&str; 13] = [
     "dhcpd",
     "ethtool",
     "ip",
+    "ipvsadm",
     "kmod",
     "nft",
     "setpriv",
@@ -38,7 +39,7 @@ pub fn run(sh: &Shell, artifacts: &Artifacts, suites: &[PathBuf], filters: &[Str
         cfg!(target_arch = "x86_64"),
         "the VMs are x86-64, so this machine must be; choose other tiers with --tier"
     );
-    setup::packages(sh, &["cpio", "kmod", "qemu-system-x86"])?;
+    setup::packages(sh, &["cpio", "kmod", "libnl-genl-3-200", "libpopt0", "qemu-system-x86"])?;
     let userland = userland(sh, artifacts, suites, filters)?;
     let mut machines = Vec::new();
     for (version, package) in KERNELS {
@@ -111,7 +112,9 @@ fn machine(sh: &Shell, package: &Path, userland: &[u8]) -> Result<Command> {
     sh.write_file(&initramfs, [userland, &archive(sh, &root)?].concat())?;
 
     let kernel = package.join(format!("boot/vmlinuz-{release}"));
-    let options = "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 nokaslr cryptomgr.notests";
+    // At fixed addresses, QEMU need not translate a program again each time that it runs.
+    let options =
+        "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 nokaslr norandmaps cryptomgr.notests";
     let qemu = cmd!(
         sh,
         "timeout --foreground {TIME_LIMIT} qemu-system-x86_64 -accel tcg -m 2G -nic none -no-reboot"

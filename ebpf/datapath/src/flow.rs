@@ -117,20 +117,20 @@ impl<S: State> Flows<'_, S> {
             }
             Kind::Answer | Kind::Error | Kind::Notice => return false,
         }
-        self.open(&key);
+        self.open(&key, Flow::OPENING);
         true
     }
 
     /// Notes that a program after ours may replace the packet's source.
     #[inline(always)]
     pub fn note_remote_end(&self, packet: &Packet) {
-        self.open(&FlowKey::sending(packet).remote_only());
+        self.open(&FlowKey::sending(packet).remote_only(), Flow::OPEN);
     }
 
     /// Notes that a program after ours may replace the packet's destination.
     #[inline(always)]
     pub fn note_local_end(&self, packet: &Packet) {
-        self.open(&FlowKey::sending(packet).local_only());
+        self.open(&FlowKey::sending(packet).local_only(), Flow::OPEN);
     }
 
     #[inline(always)]
@@ -180,9 +180,9 @@ impl<S: State> Flows<'_, S> {
     }
 
     #[inline(always)]
-    fn open(&self, key: &FlowKey) {
+    fn open(&self, key: &FlowKey, phase: u32) {
         self.state.mark(key.port_mark());
-        self.insert(Table::Opened, key, Flow::OPENING);
+        self.insert(Table::Opened, key, phase);
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 use bytemuck::Pod;
 
 use crate::layout::Link;
+use crate::packet::{self, Packet, Parsed};
 
 pub const IPV4: u16 = 0x0800;
 pub const IPV6: u16 = 0x86dd;
@@ -11,23 +12,25 @@ const SERVICE_VLAN: u16 = 0x88a8;
 /// The kernel strips any number of priority tags, so a longer stack cannot be passed unread.
 const MOST_TAGS: usize = 8;
 
-/// A frame's bytes. Reads past this offset fail, which is what lets the verifier accept the others.
-pub const LAST_OFFSET: u16 = 0x7fff;
-
 pub trait Frame {
-    fn read<T: Pod>(&self, offset: u16) -> Option<T>;
+    fn read<T: Pod>(&self, offset: u32) -> Option<T>;
 
     /// The ethertype, on a link that has no header to read it from.
     fn bare_ethertype(&self) -> u16;
 
     /// The frame's length if the kernel has coalesced it, when an IP length of 0 means "over 64 KiB".
     fn coalesced_length(&self) -> Option<u32>;
+
+    /// The programs make this a function of its own, which the verifier then follows only once.
+    fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
+        packet::parse(self, offset, is_ipv6, is_quoted, packet)
+    }
 }
 
 impl Frame for [u8] {
-    fn read<T: Pod>(&self, offset: u16) -> Option<T> {
-        let bytes = self.get(usize::from(offset)..)?.get(..size_of::<T>())?;
-        (offset <= LAST_OFFSET).then(|| bytemuck::pod_read_unaligned(bytes))
+    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
+        let bytes = self.get(offset as usize..)?.get(..size_of::<T>())?;
+        Some(bytemuck::pod_read_unaligned(bytes))
     }
 
     fn bare_ethertype(&self) -> u16 {
@@ -47,7 +50,7 @@ pub enum End {
 }
 
 pub enum Payload {
-    Ip { offset: u16, is_ipv6: bool },
+    Ip { offset: u32, is_ipv6: bool },
     NotIp,
     TooManyTags,
 }
@@ -56,7 +59,7 @@ pub enum Payload {
 #[inline(always)]
 pub fn open(frame: &(impl Frame + ?Sized), link: &Link, end: End) -> (Payload, bool) {
     let mut offset = link.header_length;
-    let (mut ethertype, has_own_mac) = if offset == 0 {
+    let (mut ethertype, has_own_mac) = if link.flags & Link::IS_BARE != 0 {
         (frame.bare_ethertype(), true)
     } else {
         let Some(header) = frame.read::<[u16; 7]>(0) else { return (Payload::NotIp, false) };

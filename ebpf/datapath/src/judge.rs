@@ -2,7 +2,7 @@
 
 use crate::flow::{Flows, State};
 use crate::frame::{self, End, Frame, Payload};
-use crate::layout::{FIRST_TRANSLATED_PORT, FlowKey, Link, Outcome};
+use crate::layout::{COLLISION_PORTS, FIRST_TRANSLATED_PORT, FlowKey, Link, Outcome};
 use crate::packet::{self, Kind, Packet, Parsed};
 use crate::tables::Tables;
 use crate::upkeep::is_upkeep;
@@ -35,11 +35,12 @@ where
     {
         return Verdict::Pass;
     }
-    let (packet, length) = match packet::parse(frame, offset, is_ipv6) {
-        (Parsed::Packet(packet), length) => (packet, length),
-        (Parsed::Malformed, length) => return Verdict::Count(Outcome::MALFORMED, length),
-        (Parsed::LaterFragment, _) => return Verdict::Pass,
-    };
+    let mut packet = Packet::default();
+    match frame.parse(offset, is_ipv6, false, &mut packet) {
+        Parsed::Whole => {}
+        Parsed::LaterFragment => return Verdict::Pass,
+        Parsed::Malformed => return Verdict::Count(Outcome::MALFORMED, packet.length),
+    }
 
     let flows = Flows { state, lifetimes: &tables.header().lifetimes };
     if is_upkeep(&packet)
@@ -58,7 +59,7 @@ where
     } else if may_be_translated_reply(&packet, tables, &flows) {
         return Verdict::Pass;
     }
-    Verdict::Count(outcome, length)
+    Verdict::Count(outcome, packet.length)
 }
 
 /// Records the flows that the node opens.
@@ -73,7 +74,10 @@ where
     else {
         return;
     };
-    let (Parsed::Packet(packet), _) = packet::parse(frame, offset, is_ipv6) else { return };
+    let mut packet = Packet::default();
+    if frame.parse(offset, is_ipv6, false, &mut packet) != Parsed::Whole {
+        return;
+    }
     let flows = Flows { state, lifetimes: &tables.header().lifetimes };
     let is_own = || tables.is_own(packet.source, is_ipv6);
     if !(has_own_mac || is_own()) || !flows.note_sent(&packet) {
@@ -99,7 +103,10 @@ where
     if packet.kind != Kind::Error {
         return false;
     }
-    let Some(sent) = packet::parse_quoted(frame, packet) else { return false };
+    let mut sent = Packet::default();
+    if frame.parse(packet.transport.wrapping_add(8), packet.is_ipv6, true, &mut sent) != Parsed::Whole {
+        return false;
+    }
     let may_be_answer = !matches!(sent.kind, Kind::Syn | Kind::Query | Kind::Error | Kind::Notice);
     sent.source.high == packet.destination.high
         && sent.source.low == packet.destination.low
@@ -114,13 +121,19 @@ fn may_be_translated_reply<T>(packet: &Packet, tables: &T, flows: &Flows<'_, imp
 where
     T: Tables + ?Sized,
 {
-    let fits = match packet.kind {
-        Kind::Syn | Kind::Query | Kind::Notice => false,
-        Kind::Answer | Kind::Error => true,
-        _ => packet.destination_port >= FIRST_TRANSLATED_PORT,
+    let beside_translator = tables.header().beside_translator != 0;
+    let is_high = packet.destination_port >= FIRST_TRANSLATED_PORT;
+    // Only a datagram could also open a flow, to a high hostPort, so it always needs a witness.
+    let needs_witness = match packet.kind {
+        Kind::Answer | Kind::Error => !beside_translator,
+        Kind::Segment | Kind::Fin | Kind::Reset if is_high => !beside_translator,
+        Kind::Segment | Kind::Fin | Kind::Reset
+            if beside_translator && COLLISION_PORTS.contains(&packet.destination_port) =>
+        {
+            true
+        }
+        Kind::Datagram if is_high => true,
+        _ => return false,
     };
-    // A datagram needs more than to fit, since it could also open a flow to a high hostPort.
-    let is_harmless = tables.header().beside_translator != 0 && packet.kind != Kind::Datagram;
-    fits && (is_harmless || flows.knows_either_end(packet))
-        && tables.is_own(packet.destination, packet.is_ipv6)
+    (!needs_witness || flows.knows_either_end(packet)) && tables.is_own(packet.destination, packet.is_ipv6)
 }

@@ -3,14 +3,18 @@
 //! One generation of tables is one block of memory: a [`Header`], then records that refer to each
 //! other by byte offset.
 
+use core::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 /// Counters for two generations at the limit of rules, so that a new one never borrows a live one.
 pub const COUNTER_SLOTS: usize = 8200;
 /// The block is this much longer than its capacity, so that a record fits at any masked offset.
 pub const BLOCK_MARGIN: usize = 64;
-/// Where Cilium's range for source NAT starts. Lower ports are never replies to translated flows.
+/// Where Cilium's range for source NAT starts: just past the NodePorts.
 pub const FIRST_TRANSLATED_PORT: u16 = 32768;
+/// Where Calico moves a connection of the node's whose ports collide with one to a Service.
+pub const COLLISION_PORTS: Range<u16> = 20000..30000;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -83,16 +87,18 @@ impl Outcome {
 pub struct Link {
     /// The hardware address that the node's frames carry.
     pub mac: [u16; 3],
-    /// 14, or 0 on a link without an Ethernet header.
-    pub header_length: u16,
-    pub flags: u64,
+    pub flags: u16,
+    /// 14, or 0 on a bare link. As the verifier cannot know it, all offsets look alike to it.
+    pub header_length: u32,
 }
 
 impl Link {
     /// Only frames with [`Link::mac`] are the node's; others may be a guest's.
-    pub const HAS_MAC: u64 = 1;
+    pub const HAS_MAC: u16 = 1;
     /// nftables judges this link's packets in full as well, and counts the allowed ones.
-    pub const DROPS_ONLY: u64 = 2;
+    pub const DROPS_ONLY: u16 = 2;
+    /// Its frames have no Ethernet header.
+    pub const IS_BARE: u16 = 4;
 }
 
 /// A place in a trie: the offset of a record, or of a [`Node`] to search on in.

@@ -30,7 +30,7 @@ pub const ICMPV6_QUERIES: [(u8, u8); 1] = [(128, 129)];
 /// The ICMP types that quote a packet. In ICMPv6, all below 128 do.
 pub const ICMP_ERRORS: [u8; 5] = [3, 4, 5, 11, 12];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Packet {
     pub source: Address,
     pub destination: Address,
@@ -43,13 +43,16 @@ pub struct Packet {
     /// For ICMP, the type.
     pub destination_port: u16,
     /// Where the transport header starts in the frame.
-    pub transport: u16,
+    pub transport: u32,
+    /// The IP length.
+    pub length: u32,
 }
 
 /// The part that a packet can play in a flow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
     /// UDP, SCTP, or a protocol without ports: it may be a request or a reply.
+    #[default]
     Datagram,
     /// A TCP SYN without ACK.
     Syn,
@@ -65,8 +68,9 @@ pub enum Kind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Parsed {
-    Packet(Packet),
+    Whole,
     /// It has no transport header. Without the first fragment, nothing comes of it.
     LaterFragment,
     Malformed,
@@ -99,59 +103,44 @@ struct Ipv6Header {
     destination: [u64; 2],
 }
 
-/// The packet whose IP header is at `offset`, and its IP length.
+/// Fills in `packet`, which must be blank, from the IP header at `offset`. Call it by [`Frame::parse`].
 #[inline(always)]
-pub fn parse(frame: &(impl Frame + ?Sized), offset: u16, is_ipv6: bool) -> (Parsed, u32) {
-    let mut length = 0;
-    (parse_headers(frame, offset, is_ipv6, false, &mut length).unwrap_or(Parsed::Malformed), length)
+pub fn parse(
+    frame: &(impl Frame + ?Sized),
+    offset: u32,
+    is_ipv6: bool,
+    is_quoted: bool,
+    packet: &mut Packet,
+) -> Parsed {
+    let fragment = if is_ipv6 { ipv6(frame, offset, packet) } else { ipv4(frame, offset, packet) };
+    let Some(fragment) = fragment else { return Parsed::Malformed };
+    if fragment.is_later {
+        return Parsed::LaterFragment;
+    }
+    // What lies past the IP length is padding, which the kernel cuts off.
+    let room = packet.length.checked_sub(packet.transport.wrapping_sub(offset));
+    match room.and_then(|room| transport(frame, packet, room, is_quoted | fragment.has_more)) {
+        Some(()) => Parsed::Whole,
+        None => Parsed::Malformed,
+    }
 }
 
 /// Whom the packet is for, however malformed the rest of it is.
 #[inline(always)]
-pub fn destination(frame: &(impl Frame + ?Sized), offset: u16, is_ipv6: bool) -> Option<Address> {
+pub fn destination(frame: &(impl Frame + ?Sized), offset: u32, is_ipv6: bool) -> Option<Address> {
     Some(match is_ipv6 {
         true => ipv6_address(frame.read::<Ipv6Header>(offset)?.destination),
         false => ipv4_address(frame.read::<Ipv4Header>(offset)?.destination),
     })
 }
 
-/// The packet that an ICMP error quotes.
+/// `header` is how much of the packet the stated length leaves out.
 #[inline(always)]
-pub fn parse_quoted(frame: &(impl Frame + ?Sized), error: &Packet) -> Option<Packet> {
-    match parse_headers(frame, error.transport.wrapping_add(8), error.is_ipv6, true, &mut 0)? {
-        Parsed::Packet(quoted) => Some(quoted),
-        _ => None,
-    }
-}
-
-#[inline(always)]
-fn parse_headers(
-    frame: &(impl Frame + ?Sized),
-    offset: u16,
-    is_ipv6: bool,
-    is_quoted: bool,
-    length: &mut u32,
-) -> Option<Parsed> {
-    let stated_or_coalesced = |stated: u16, header: u32| match stated {
-        0 => frame.coalesced_length().map_or(header, |whole| whole.wrapping_sub(offset.into())),
+fn ip_length(frame: &(impl Frame + ?Sized), offset: u32, stated: u16, header: u32) -> u32 {
+    match stated {
+        0 => frame.coalesced_length().map_or(header, |whole| whole.wrapping_sub(offset)),
         _ => u32::from(u16::from_be(stated)) + header,
-    };
-    let (mut packet, fragment) = if is_ipv6 {
-        let header: Ipv6Header = frame.read(offset)?;
-        *length = stated_or_coalesced(header.length, size_of::<Ipv6Header>() as u32);
-        ipv6(frame, offset, &header)?
-    } else {
-        let header: Ipv4Header = frame.read(offset)?;
-        *length = stated_or_coalesced(header.length, 0);
-        ipv4(offset, &header)?
-    };
-    if fragment.is_later {
-        return Some(Parsed::LaterFragment);
     }
-    // What lies past the IP length is padding, which the kernel cuts off.
-    let room = length.checked_sub(packet.transport.wrapping_sub(offset).into())?;
-    transport(frame, &mut packet, room, is_quoted || fragment.has_more)?;
-    Some(Parsed::Packet(packet))
 }
 
 #[inline(always)]
@@ -171,45 +160,34 @@ struct Fragment {
 }
 
 #[inline(always)]
-fn ipv4(offset: u16, header: &Ipv4Header) -> Option<(Packet, Fragment)> {
+fn ipv4(frame: &(impl Frame + ?Sized), offset: u32, packet: &mut Packet) -> Option<Fragment> {
+    let header: Ipv4Header = frame.read(offset)?;
+    packet.length = ip_length(frame, offset, header.length, 0);
     if !(0x45..=0x4f).contains(&header.version_and_words) {
         return None;
     }
-    let packet = Packet {
-        source: ipv4_address(header.source),
-        destination: ipv4_address(header.destination),
-        is_ipv6: false,
-        protocol: header.protocol,
-        hop_limit: header.hop_limit,
-        kind: Kind::Datagram,
-        source_port: 0,
-        destination_port: 0,
-        transport: offset.wrapping_add(u16::from(header.version_and_words & 0x0f) * 4),
-    };
+    (packet.source, packet.destination) = (ipv4_address(header.source), ipv4_address(header.destination));
+    (packet.protocol, packet.hop_limit) = (header.protocol, header.hop_limit);
+    packet.transport = offset.wrapping_add(u32::from(header.version_and_words & 0x0f) * 4);
     let fragment = u16::from_be(header.fragment);
-    Some((packet, Fragment { is_later: fragment & 0x1fff != 0, has_more: fragment & 0x2000 != 0 }))
+    Some(Fragment { is_later: fragment & 0x1fff != 0, has_more: fragment & 0x2000 != 0 })
 }
 
 #[inline(always)]
-fn ipv6(frame: &(impl Frame + ?Sized), offset: u16, header: &Ipv6Header) -> Option<(Packet, Fragment)> {
+fn ipv6(frame: &(impl Frame + ?Sized), offset: u32, packet: &mut Packet) -> Option<Fragment> {
+    let header: Ipv6Header = frame.read(offset)?;
+    packet.length = ip_length(frame, offset, header.length, size_of::<Ipv6Header>() as u32);
     if header.version >> 4 != 6 {
         return None;
     }
-    let mut packet = Packet {
-        source: ipv6_address(header.source),
-        destination: ipv6_address(header.destination),
-        is_ipv6: true,
-        protocol: header.next,
-        hop_limit: header.hop_limit,
-        kind: Kind::Datagram,
-        source_port: 0,
-        destination_port: 0,
-        transport: offset.wrapping_add(size_of::<Ipv6Header>() as u16),
-    };
+    (packet.source, packet.destination) = (ipv6_address(header.source), ipv6_address(header.destination));
+    (packet.is_ipv6, packet.protocol, packet.hop_limit) = (true, header.next, header.hop_limit);
+    packet.transport = offset.wrapping_add(size_of::<Ipv6Header>() as u32);
+
     let mut fragment = Fragment::default();
     for _ in 0..=MOST_EXTENSION_HEADERS {
         if !matches!(packet.protocol, HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS) {
-            return Some((packet, fragment));
+            return Some(fragment);
         }
         let [start, position]: [u16; 2] = frame.read(packet.transport)?;
         let [next, mut extra_octets] = start.to_ne_bytes();
@@ -217,12 +195,12 @@ fn ipv6(frame: &(impl Frame + ?Sized), offset: u16, header: &Ipv6Header) -> Opti
             let position = u16::from_be(position);
             fragment = Fragment { is_later: position >> 3 != 0, has_more: position & 1 != 0 };
             if fragment.is_later {
-                return Some((packet, fragment));
+                return Some(fragment);
             }
             extra_octets = 0;
         }
         packet.protocol = next;
-        packet.transport = packet.transport.wrapping_add((u16::from(extra_octets) + 1) * 8);
+        packet.transport = packet.transport.wrapping_add((u32::from(extra_octets) + 1) * 8);
     }
     None
 }
@@ -268,6 +246,7 @@ fn tcp_kind(flags: u8) -> Kind {
     }
 }
 
+#[expect(clippy::manual_contains, reason = "on bytes, `contains` calls memchr")]
 #[inline(always)]
 fn icmp_kind(packet: &Packet, message_type: u8) -> Kind {
     let among = |queries: &[(u8, u8)], is_error| match message_type {

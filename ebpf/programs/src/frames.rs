@@ -2,14 +2,19 @@
 
 #![expect(unsafe_code, reason = "packet memory and helpers are reached through raw pointers")]
 
-use aya_ebpf::bindings::{__sk_buff, bpf_xfrm_state};
+use aya_ebpf::bindings::{__sk_buff, bpf_xfrm_state, xdp_md};
 use aya_ebpf::helpers::generated::{bpf_skb_get_xfrm_state, bpf_skb_load_bytes, bpf_xdp_load_bytes};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use bytemuck::Pod;
 use core::ffi::{c_long, c_void};
 use core::hint::black_box;
 use core::mem::MaybeUninit;
-use rolewall_datapath::frame::{Frame, LAST_OFFSET};
+use rolewall_datapath::frame::Frame;
+use rolewall_datapath::packet::{self, Packet, Parsed};
+
+/// The verifier needs a bound on each offset. Only an ICMP error of over 32 KiB could quote headers
+/// that lie past this one. A comparison would give each path a range of its own to be verified with.
+const OFFSET_MASK: u32 = 0x7fff;
 
 pub struct XdpFrame<'a, const MULTI_BUFFER: bool>(&'a XdpContext, FirstBuffer);
 
@@ -22,10 +27,17 @@ impl<'a, const MULTI_BUFFER: bool> XdpFrame<'a, MULTI_BUFFER> {
 
 impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
     #[inline(always)]
-    fn read<T: Pod>(&self, offset: u16) -> Option<T> {
+    fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
+        let parse = if MULTI_BUFFER { parse_xdp_mb } else { parse_xdp };
+        // SAFETY: the context is the running program's.
+        unsafe { parse(self.0.ctx, offset, is_ipv6, is_quoted, packet) }
+    }
+
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
         self.1.read(offset, |to, length| match MULTI_BUFFER {
             // SAFETY: `to` has room for `length` bytes.
-            true => unsafe { bpf_xdp_load_bytes(self.0.ctx, offset.into(), to, length) },
+            true => unsafe { bpf_xdp_load_bytes(self.0.ctx, offset, to, length) },
             false => -1,
         })
     }
@@ -70,10 +82,15 @@ impl<'a> TcFrame<'a> {
 
 impl Frame for TcFrame<'_> {
     #[inline(always)]
-    fn read<T: Pod>(&self, offset: u16) -> Option<T> {
+    fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
+        // SAFETY: the context is the running program's.
+        unsafe { parse_tc(self.0.skb.skb, offset, is_ipv6, is_quoted, packet) }
+    }
+
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
         // SAFETY: `to` has room for `length` bytes.
-        let copy =
-            |to, length| unsafe { bpf_skb_load_bytes(self.0.skb.skb.cast(), offset.into(), to, length) };
+        let copy = |to, length| unsafe { bpf_skb_load_bytes(self.0.skb.skb.cast(), offset, to, length) };
         self.1.read(offset, copy)
     }
 
@@ -87,6 +104,32 @@ impl Frame for TcFrame<'_> {
         (self.fields().gso_size != 0).then_some(self.fields().len)
     }
 }
+
+/// Makes the parser a global function. The verifier checks one by itself, and not again for each
+/// path that leads to it or from it, which keeps older kernels well within their limit of steps.
+macro_rules! parser {
+    ($name:ident, $raw:ty, $context:ty, $frame:ty) => {
+        /// # Safety
+        /// `context` must be the running program's, and `packet` valid or null.
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        pub unsafe extern "C" fn $name(
+            context: *mut $raw,
+            offset: u32,
+            is_ipv6: bool,
+            is_quoted: bool,
+            packet: *mut Packet,
+        ) -> Parsed {
+            // SAFETY: the caller vouches for it.
+            let Some(packet) = (unsafe { packet.as_mut() }) else { return Parsed::Malformed };
+            packet::parse(&<$frame>::new(&<$context>::new(context)), offset, is_ipv6, is_quoted, packet)
+        }
+    };
+}
+
+parser!(parse_xdp, xdp_md, XdpContext, XdpFrame<'_, false>);
+parser!(parse_xdp_mb, xdp_md, XdpContext, XdpFrame<'_, true>);
+parser!(parse_tc, __sk_buff, TcContext, TcFrame<'_>);
 
 /// The part of a frame that can be read in place.
 struct FirstBuffer {
@@ -103,11 +146,8 @@ impl FirstBuffer {
 
     /// Has the kernel `copy` what lies beyond this buffer.
     #[inline(always)]
-    fn read<T: Pod>(&self, offset: u16, copy: impl FnOnce(*mut c_void, u32) -> c_long) -> Option<T> {
-        if offset > LAST_OFFSET {
-            return None;
-        }
-        let place = self.start.wrapping_add(offset.into());
+    fn read<T: Pod>(&self, offset: u32, copy: impl FnOnce(*mut c_void, u32) -> c_long) -> Option<T> {
+        let place = self.start.wrapping_add((offset & OFFSET_MASK) as usize);
         if place.wrapping_add(size_of::<T>()) <= self.end {
             // SAFETY: it lies within the packet. An unaligned read would compile to a load for each
             // byte; the verifier refuses these loads on a machine that cannot do them misaligned.

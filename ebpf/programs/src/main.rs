@@ -18,6 +18,7 @@ use crate::maps::{Block, Maps};
 
 /// For kernels before 5.18, which have no multi-buffer XDP.
 #[xdp]
+#[inline(always)]
 pub fn rolewall_xdp(context: XdpContext) -> u32 {
     if passes(&XdpFrame::<false>::new(&context), context.ingress_ifindex() as u32) {
         XDP_PASS
@@ -27,6 +28,7 @@ pub fn rolewall_xdp(context: XdpContext) -> u32 {
 }
 
 #[xdp(frags)]
+#[inline(always)]
 pub fn rolewall_xdp_mb(context: XdpContext) -> u32 {
     if passes(&XdpFrame::<true>::new(&context), context.ingress_ifindex() as u32) {
         XDP_PASS
@@ -38,6 +40,7 @@ pub fn rolewall_xdp_mb(context: XdpContext) -> u32 {
 /// The tcx return codes are also clsact's "unspecified" and "shot": what we pass goes on to the
 /// next program under either.
 #[classifier]
+#[inline(always)]
 pub fn rolewall_in(context: TcContext) -> i32 {
     let frame = TcFrame::new(&context);
     // Our flows only ever saw the ciphertext, so what IPsec has decrypted is left to nftables.
@@ -45,6 +48,7 @@ pub fn rolewall_in(context: TcContext) -> i32 {
 }
 
 #[classifier]
+#[inline(always)]
 pub fn rolewall_out(context: TcContext) -> i32 {
     let frame = TcFrame::new(&context);
     if let Some(tables) = Block::current() {

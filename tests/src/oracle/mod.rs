@@ -2,6 +2,7 @@
 
 mod random;
 
+use std::cell::OnceCell;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -43,7 +44,7 @@ pub enum Selector {
     DoesNotExist,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Rule {
     pub policy: &'static str,
     pub name: String,
@@ -53,6 +54,8 @@ pub struct Rule {
     pub ports: Vec<Ports>,
     pub denies: bool,
     pub priority: Option<u16>,
+    /// Counting ports one by one is slow, so it is done once.
+    pub known_width: OnceCell<Option<usize>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,10 +112,11 @@ impl World {
         {
             return verdict(rule.policy, &rule.name, rule.denies.then_some("denied"));
         }
-        let is_sweeping =
-            |rule: &Rule| [TCP, UDP].iter().any(|&p| (1..=u16::MAX).all(|port| rule.opens(p, port)));
-        rules.retain(|rule| !rule.denies && !is_sweeping(rule));
-        match rules.iter().min_by_key(|rule| rule.width()) {
+        match rules
+            .iter()
+            .filter(|rule| rule.chargeable_width().is_some())
+            .min_by_key(|rule| rule.chargeable_width())
+        {
             Some(rule) => verdict(rule.policy, &rule.name, Some("source-not-allowed")),
             None => verdict("", "default", Some("no-rule")),
         }
@@ -224,6 +228,12 @@ impl Selector {
 impl Rule {
     fn opens(&self, protocol: u8, port: u16) -> bool {
         self.ports.iter().any(|ports| ports.hold(protocol, port))
+    }
+
+    /// `None` if drops are never charged to it.
+    fn chargeable_width(&self) -> Option<usize> {
+        let is_sweeping = || [TCP, UDP].iter().any(|&p| (1..=u16::MAX).all(|port| self.opens(p, port)));
+        *self.known_width.get_or_init(|| (!self.denies && !is_sweeping()).then(|| self.width()))
     }
 
     /// A port, an ICMP type and a protocol without either count as one each. So does `ping`.

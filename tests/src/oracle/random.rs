@@ -62,8 +62,8 @@ fn ports(rng: &mut Rng) -> Ports {
 }
 
 impl World {
-    /// `own` are the addresses of the Node that judges.
-    pub fn random(rng: &mut Rng, own: &[IpAddr]) -> Self {
+    /// `own` are the addresses of the Node that judges. It has from half of `most` rules to `most`.
+    pub fn random(rng: &mut Rng, own: &[IpAddr], most: usize) -> Self {
         let mut world = Self::default();
         let node = |rng: &mut Rng| Node {
             pool: rng.bool().then(|| rng.u8(..3)),
@@ -87,9 +87,8 @@ impl World {
         for name in &["lan", "partners", "pods"][..rng.usize(..=3)] {
             world.networks.push(((*name).into(), several(rng, 0..12, cidr)));
         }
-        // Some have more rules than fit one word of a bit set.
-        let most = pick(rng, &[3, 10, 30, 200]);
-        world.rules = (0..rng.usize(..most)).map(|number| world.random_rule(rng, number, most)).collect();
+        world.rules =
+            (0..rng.usize(most / 2..=most)).map(|number| world.random_rule(rng, number, most)).collect();
         world
     }
 
@@ -113,6 +112,7 @@ impl World {
             ports: several(rng, 0..4, ports),
             denies: rng.u8(..3) == 0,
             priority: rng.bool().then(|| pick(rng, &[0, 999, 1000, 1001, 65535])),
+            ..Rule::default()
         }
     }
 

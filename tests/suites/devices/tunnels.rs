@@ -1,6 +1,6 @@
 //! WireGuard, IPIP and IPsec, and SCTP.
 
-use rolewall_lab::packets::{SCTP, UDP};
+use rolewall_lab::packets::{SCTP, TCP, UDP};
 use rolewall_lab::*;
 
 on_backends!(wireguard_as_the_uplink: auto = Auto, tc = Tc, nftables = Nftables);
@@ -94,7 +94,7 @@ fn ipsec_is_no_way_around(backend: Backend) {
                 let association = format!("src {} dst {} proto esp", outer[from], outer[1 - from]);
                 let (key, direction) = ("5a".repeat(20), if from == end { "out" } else { "in" });
                 host.sh(&format!("ip xfrm state add {association} spi 100{from} mode {mode} aead 'rfc4106(gcm(aes))' 0x{key} 128"));
-                for protocol in ["tcp", "udp"] {
+                for protocol in [TCP, UDP] {
                     let selector = format!("src {} dst {} proto {protocol}", inner[from], inner[1 - from]);
                     host.sh(&format!(
                         "ip xfrm policy add {selector} dir {direction} tmpl {association} mode {mode}"

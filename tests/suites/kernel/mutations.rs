@@ -32,16 +32,13 @@ fn world() -> World {
     let rule = Rule {
         policy: "a",
         name: "open".into(),
-        roles: None,
         from: JOINER.iter().zip([32, 128]).map(|(address, length)| format!("{address}/{length}")).collect(),
-        to: None,
         ports: [TCP, UDP, SCTP]
             .map(|protocol| Ports::Range(protocol, OPEN, OPEN))
             .into_iter()
             .chain([Ports::Ping])
             .collect(),
-        denies: false,
-        priority: None,
+        ..Rule::default()
     };
     let node = Node { pool: None, addresses: CONTROLLER.map(ip).into(), pod_cidrs: vec![] };
     World { nodes: vec![node], rules: vec![rule], ..World::default() }

@@ -9,6 +9,7 @@ on_each_backend!(
     node_ports_are_judged_before_translation,
     neither_a_pod_nor_the_overlay_is_a_way_around,
     a_pod_is_judged_on_the_port_after_translation,
+    a_transparent_proxy_gets_what_is_not_for_the_node,
 );
 
 fn a_masqueraded_pod_gets_its_replies(backend: Backend) {
@@ -122,4 +123,29 @@ fn a_pod_is_judged_on_the_port_after_translation(backend: Backend) {
     pod.dial(node, "10.96.0.1", 443).translated_to(6443).assert_open();
     pod.dial(node, "10.96.0.1", 6443).translated_to(2379).assert_closed();
     agent.assert_drops(&[("etcd/source-not-allowed", 1)]);
+}
+
+/// As Cilium steers pods' DNS queries to its proxy.
+fn a_transparent_proxy_gets_what_is_not_for_the_node(backend: Backend) {
+    let Scene { lab, node, .. } = &Scene::new();
+    let pod = lab.pod(node, POD, POD_GATEWAY);
+    node.nft(
+        "table inet proxy {
+            chain prerouting {
+                type filter hook prerouting priority mangle
+                iifname pod0 meta mark set 0x200
+                iifname pod0 udp dport 53 tproxy to :5353
+            }
+        }",
+    );
+    node.sh("for v in -4 -6; do ip $v rule add fwmark 0x200 table 7; ip $v route add local default dev lo table 7; done");
+    let agent = node.agent(backend).start();
+    for (family, anywhere) in ["0.0.0.0", "::"].into_iter().enumerate() {
+        let proxy = node.udp(anywhere, 5353);
+        socket2::SockRef::from(&proxy.0).set_ip_transparent_v4(true).unwrap();
+        pod.udp(anywhere, 0).assert_reaches(&proxy, at(OUTSIDER[family], 53));
+        pod.dial(node, CONTROLLER[family], 2379).assert_closed();
+        pod.dial(node, POD_GATEWAY[family], 2379).assert_closed();
+    }
+    agent.assert_drops(&[("etcd/source-not-allowed", 4)]);
 }

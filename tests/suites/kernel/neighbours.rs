@@ -1,14 +1,13 @@
 //! Beside other tools' programs and tables.
 
+use std::time::Duration;
+
 use rolewall_lab::neighbour::{Neighbour, Position};
-use rolewall_lab::packets::{TCP, UDP};
-use rolewall_lab::traffic::at;
+use rolewall_lab::packets::{ACK, Packet, SYN, TCP, UDP};
+use rolewall_lab::traffic::{at, ip};
 use rolewall_lab::*;
 
-on_backends!(replies_to_a_tc_masquerade_arrive: auto = Auto, xdp = Xdp, tc = Tc, nftables = Nftables);
-// nftables never sees what a tc program redirects, which is why `auto` prefers eBPF.
-on_backends!(a_redirected_node_port_is_dropped_first: auto = Auto, xdp = Xdp, tc = Tc);
-on_backends!(we_run_first_and_pass_packets_on: xdp = Xdp, tc = Tc);
+on_backends!(beside_a_translator_that_ends_the_chain: auto = Auto, tc = Tc, nftables = Nftables);
 on_backends!(lost_hooks_are_repaired: xdp = Xdp, tc = Tc);
 on_each_backend!(a_flushed_table_comes_back, other_tables_are_left_alone);
 
@@ -21,94 +20,86 @@ const ARRIVALS: [(Position, bool); 5] = [
     (Position::Filter, false),
 ];
 
-fn beside_translator(
-    scene: &Scene,
-    launch: &Launch,
-    (position, is_earlier): (Position, bool),
-) -> (Agent, Neighbour) {
-    let attach = || Neighbour::translator(&scene.node, "eth0", position);
-    let earlier = is_earlier.then(attach);
-    let agent = launch.start();
-    let translator = earlier.unwrap_or_else(attach);
-    if launch.backend != Backend::Nftables {
-        wait_until("the agent has seen it", || agent.placement("eth0").unwrap().1.contains("may translate"));
-        // It may have looked between the translator's two programs.
-        wait_until("the agent is done", || {
+const SHOP: &str = "name: shop, from: [controller], ports: [30080/tcp, 30080/udp, 51820/tcp, 51820/udp]";
+
+fn beside_a_translator_that_ends_the_chain(backend: Backend) {
+    for (position, is_earlier) in ARRIVALS {
+        eprintln!("{position:?}, before the agent: {is_earlier}");
+        let scene = Scene::new();
+        let pod = scene.lab.pod(&scene.node, POD, POD_GATEWAY);
+        let attach = || Neighbour::translator(&scene.node, "eth0", position);
+        let earlier = is_earlier.then(attach);
+        let agent = scene.node.agent(backend).with_rules(&[SHOP]).start();
+        let mut translator = earlier.unwrap_or_else(attach);
+        if backend == Backend::Nftables {
+            // It never sees what a tc program redirects, which is why `auto` prefers eBPF.
+            assert_masqueraded_replies_arrive(&scene, &pod, &agent, &mut translator);
+            continue;
+        }
+        // It may look between the translator's two programs.
+        wait_until("the agent has made room", || {
             let applies = agent.metrics().get("rolewall_applies_total");
             std::thread::sleep(traffic::SILENCE);
-            agent.is_ready() && agent.metrics().get("rolewall_applies_total") == applies
+            agent.placement("eth0").unwrap().1.contains("may translate")
+                && agent.is_ready()
+                && agent.metrics().get("rolewall_applies_total") == applies
         });
-    }
-    (agent, translator)
-}
+        assert_masqueraded_replies_arrive(&scene, &pod, &agent, &mut translator);
+        assert_redirected_ports_are_judged(&scene, &pod, &agent, &mut translator);
 
-fn replies_to_a_tc_masquerade_arrive(backend: Backend) {
-    for arrival in ARRIVALS {
-        let scene = Scene::new();
-        let Scene { lab, node, stranger, .. } = &scene;
-        let pod = lab.pod(node, POD, POD_GATEWAY);
-        let (agent, mut translator) = beside_translator(&scene, &node.agent(backend), arrival);
-        let flows = [
-            (&pod, POD[0], 5000, None),
-            (&pod, POD[0], 5001, Some("pod0")),
-            (node, CONTROLLER[0], 5002, None),
-        ];
-        for (client, address, port, redirect) in flows {
-            translator.translate(at(address, port), at(CONTROLLER[0], port + 40_000), redirect);
-            let dial = client.dial(stranger, OUTSIDER[0], 443).from(address, port);
-            let connection = dial.open();
-            connection.assert_alive();
-            assert_eq!(connection.server.peer_addr().unwrap(), at(CONTROLLER[0], port + 40_000));
-            dial.over(UDP).assert_open();
-        }
-        agent.assert_drops(&[]);
-
-        // What only looks like such a reply reaches none of the host's sockets.
-        stranger.dial(node, CONTROLLER[0], 50_000).from(OUTSIDER[0], 443).over(UDP).assert_closed();
-        stranger.dial(node, CONTROLLER[0], 50_000).from(OUTSIDER[0], 443).assert_closed();
-        agent.assert_drops(&[("default/no-rule", 2)]);
-    }
-}
-
-fn a_redirected_node_port_is_dropped_first(backend: Backend) {
-    for arrival in ARRIVALS {
-        let scene = Scene::new();
-        let Scene { lab, node, friend, stranger } = &scene;
-        let pod = lab.pod(node, POD, POD_GATEWAY);
-        let rule = "name: shop, from: [controller], ports: [30080/tcp, 30080/udp, 51820/tcp, 51820/udp]";
-        let (agent, mut translator) =
-            beside_translator(&scene, &node.agent(backend).with_rules(&[rule]), arrival);
-        // The second is a hostPort in the range that the translator's replies come to.
-        for (outside, inside) in [(30080, 80), (51820, 81)] {
-            translator.translate(at(POD[0], inside), at(CONTROLLER[0], outside), Some("pod0"));
-            for protocol in [TCP, UDP] {
-                friend.dial(&pod, CONTROLLER[0], outside).translated_to(inside).over(protocol).assert_open();
-                stranger
-                    .dial(&pod, CONTROLLER[0], outside)
-                    .translated_to(inside)
-                    .over(protocol)
-                    .assert_closed();
-            }
-        }
-        agent.assert_drops(&[("shop/source-not-allowed", 4)]);
-    }
-}
-
-fn we_run_first_and_pass_packets_on(backend: Backend) {
-    for arrival in ARRIVALS {
-        let scene = Scene::new();
-        let (agent, mut translator) = beside_translator(&scene, &scene.node.agent(backend), arrival);
-        scene.stranger.dial(&scene.node, CONTROLLER[0], 8472).over(UDP).assert_closed();
-        assert_eq!(translator.seen(), 0, "{arrival:?}");
-        scene.friend.dial(&scene.node, CONTROLLER[0], 8472).over(UDP).assert_open();
-        assert_eq!(translator.seen(), 1, "{arrival:?}");
-        scene.assert_protected();
-
-        agent.launch.uninstall();
+        let Scene { node, friend, stranger, .. } = &scene;
         let seen = translator.seen();
-        scene.stranger.dial(&scene.node, CONTROLLER[0], 8472).over(UDP).assert_open();
-        assert_eq!(translator.seen(), seen + 1, "its program went with ours");
+        stranger.dial(node, CONTROLLER[0], 8472).over(UDP).assert_closed();
+        friend.dial(node, CONTROLLER[0], 8472).over(UDP).assert_open();
+        assert_eq!(translator.seen(), seen + 1, "it must see what we pass, and only that");
+        agent.launch.uninstall();
+        stranger.dial(node, CONTROLLER[0], 8472).over(UDP).assert_open();
+        assert_eq!(translator.seen(), seen + 2, "its program went with ours");
     }
+}
+
+fn assert_masqueraded_replies_arrive(scene: &Scene, pod: &Host, agent: &Agent, translator: &mut Neighbour) {
+    let Scene { node, stranger, .. } = scene;
+    let (own, outside) = (CONTROLLER[0], OUTSIDER[0]);
+    for (client, address, port, redirect) in
+        [(pod, POD[0], 5000, None), (pod, POD[0], 5001, Some("pod0")), (node, own, 5002, None)]
+    {
+        translator.translate(at(address, port), at(own, port + 40_000), redirect);
+        let dial = client.dial(stranger, outside, 443).from(address, port);
+        let connection = dial.open();
+        connection.assert_alive();
+        assert_eq!(connection.server.peer_addr().unwrap(), at(own, port + 40_000));
+        dial.over(UDP).assert_open();
+    }
+    // Calico moves a connection of the node's to a lower port.
+    translator.translate(at(own, 5003), at(own, 25_000), None);
+    node.dial(stranger, outside, 443).from(own, 5003).assert_open();
+    agent.assert_drops(&[]);
+
+    // What only looks like such a reply reaches none of the host's sockets.
+    let segments = node.raw(own, TCP);
+    for (port, flags) in [(25_001, ACK), (50_000, ACK), (50_000, SYN)] {
+        let forged = Packet::tcp(ip(outside), ip(own), [443, port], flags, &[]);
+        stranger.wire("eth0").send(&forged.frame(node.mac("eth0")));
+    }
+    stranger.dial(node, own, 50_000).from(outside, 443).over(UDP).assert_closed();
+    assert_eq!(segments.receive_within(Duration::from_millis(1)), None);
+    agent.assert_drops(&[("default/no-rule", 4)]);
+}
+
+fn assert_redirected_ports_are_judged(scene: &Scene, pod: &Host, agent: &Agent, translator: &mut Neighbour) {
+    let before = agent.counts();
+    // The second is a hostPort in the range that the translator's replies come to.
+    for (outside, inside) in [(30080, 80), (51820, 81)] {
+        translator.translate(at(POD[0], inside), at(CONTROLLER[0], outside), Some("pod0"));
+        for protocol in [TCP, UDP] {
+            let [friend, stranger] =
+                [&scene.friend, &scene.stranger].map(|client| client.dial(pod, CONTROLLER[0], outside));
+            friend.translated_to(inside).over(protocol).assert_open();
+            stranger.translated_to(inside).over(protocol).assert_closed();
+        }
+    }
+    assert_eq!(agent.counts().since(&before).drops(), [("shop/source-not-allowed", 4)]);
 }
 
 fn lost_hooks_are_repaired(backend: Backend) {

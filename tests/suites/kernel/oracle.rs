@@ -29,7 +29,9 @@ fn cases() -> impl Iterator<Item = (u64, World, Vec<Probe>)> {
     (0..rounds(40) as u64).map(|round| {
         let seed = seed() << 32 | round;
         let mut rng = Rng::with_seed(seed);
-        let world = World::random(&mut rng, &OWN.map(ip));
+        // The largest fill many words of a bit set, and several tiers of nftables maps.
+        let most_rules = if round % 20 == 19 { 2048 } else { [200, 30, 10, 1][round as usize % 4] };
+        let world = World::random(&mut rng, &OWN.map(ip), most_rules);
         let probes = (0..PROBES).map(|_| world.random_probe(&mut rng)).collect();
         (seed, world, probes)
     })

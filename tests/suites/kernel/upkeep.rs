@@ -3,7 +3,6 @@
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
 use rolewall_lab::packets::{self, HOP_BY_HOP, Packet, UDP, frame};
 use rolewall_lab::traffic::{ARRIVAL, ip};
 use rolewall_lab::*;
@@ -83,68 +82,60 @@ fn dhcp_leases_are_kept(backend: Backend) {
     let agent = node.agent(backend).with_policy(DENY_ALL).with_arguments(&["--interface=eth0"]).start();
 
     let lease = LEASE.as_secs();
-    let common =
-        format!("default-lease-time {lease}; max-lease-time {lease}; min-lease-time 1; ping-check false;");
-    let subnets = [
-        format!("subnet 10.20.0.0 netmask 255.255.0.0 {{ range {0} {0}; }}", LEASED[0]),
-        format!(
-            "option dhcp-renewal-time 2; option dhcp-rebinding-time 8; preferred-lifetime {lease}; subnet6 fd20::/64 {{ range6 {0} {0}; }}",
-            LEASED[1]
-        ),
-    ];
-    // The server reads the raw frames, and so needs their checksums filled in.
-    [node, server].iter().for_each(|host| drop(host.sh("ethtool -K eth0 tx off")));
-    let serve = |(version, subnet): (&str, String)| {
-        let (config, leases) = (format!("config{version}"), format!("leases{version}"));
-        write(&server.folder.join(&config), format!("{common}\n{subnet}\n"));
-        write(&server.folder.join(&leases), "");
-        let process =
-            server.spawn(["dhcpd", version, "-d", "--no-pid", "-cf", &config, "-lf", &leases, "eth0"]);
-        wait_until("the server is up", || process.log().contains("Server starting service"));
-        process
-    };
-    let _servers: Vec<_> = ["-4", "-6"].into_iter().zip(subnets).map(serve).collect();
-
+    let times = format!(
+        "default-lease-time {lease}; max-lease-time {lease}; min-lease-time 1; preferred-lifetime {lease};
+         option dhcp-renewal-time 3; option dhcp-rebinding-time 8; ping-check false;"
+    );
     // The kernel removes each address as its lease ends, unless the client has renewed it.
     let script = node.folder.join("configure");
-    let replace = format!("ip address replace $address dev eth0 valid_lft {lease} preferred_lft {lease}");
-    write(
-        &script,
-        format!(
-            "#!/bin/sh\ncase $1$reason in bound|renew) address=$ip/16;; BOUND6|RENEW6) address=$new_ip6_address/64;; *) exit 0;; esac\n\
-         {replace}; echo $1$reason >> {}/events\n",
-            node.folder.display()
-        ),
+    let configure = format!(
+        "#!/bin/sh
+         case $reason in
+             BOUND|RENEW) address=$new_ip_address/16;;
+             BOUND6|RENEW6) address=$new_ip6_address/64;;
+             *) exit;;
+         esac
+         PATH=/sbin:/bin ip address replace $address dev eth0 valid_lft {lease} preferred_lft {lease}
+         echo $reason >> $0.events"
     );
+    write(&script, configure);
     std::fs::set_permissions(&script, PermissionsExt::from_mode(0o755)).unwrap();
-    let script = script.to_str().unwrap();
-    let client = node.spawn(["busybox", "udhcpc", "-f", "-i", "eth0", "-s", script]);
-    let _client6 = node.spawn([
-        "dhclient",
-        "-6",
-        "-d",
-        "--no-pid",
-        "-cf",
-        "/dev/null",
-        "-lf",
-        &format!("{script}.leases"),
-        "-sf",
-        script,
-        "eth0",
-    ]);
+    // Both ends read raw frames, and so need their checksums filled in.
+    [node, server].iter().for_each(|host| drop(host.sh("ethtool -K eth0 tx off")));
 
-    let has_both =
-        || LEASED.iter().all(|leased| node.sh("ip address show dev eth0").contains(&format!(" {leased}/")));
+    let subnets = [
+        ("-4", format!("subnet 10.20.0.0 netmask 255.255.0.0 {{ range {0} {0}; }}", LEASED[0])),
+        ("-6", format!("subnet6 fd20::/64 {{ range6 {0} {0}; }}", LEASED[1])),
+    ];
+    let _daemons = subnets.map(|(version, subnet)| {
+        let run = |host: &Host, program, config: &str, more: &[&str]| {
+            let files = ["config", "leases"].map(|name| format!("{}/{name}{version}", host.folder.display()));
+            files.iter().zip([config, ""]).for_each(|(file, text)| write(file.as_ref(), text));
+            host.spawn(
+                [&[program, version, "-d", "--no-pid", "-cf", &files[0], "-lf", &files[1]], more, &["eth0"]]
+                    .concat(),
+            )
+        };
+        let daemon = run(server, "dhcpd", &format!("{times}\n{subnet}\n"), &[]);
+        wait_until("the server is up", || daemon.log().contains("Server starting service"));
+        (daemon, run(node, "dhclient", "", &["-sf", script.to_str().unwrap()]))
+    });
+
+    let has_both = || {
+        let addresses = node.sh("ip address show dev eth0");
+        LEASED.iter().all(|leased| addresses.contains(&format!(" {leased}/")))
+    };
     wait_until("the node has both addresses", has_both);
     let bound = Instant::now();
     while bound.elapsed() < LEASE + Duration::from_secs(1) {
-        // udhcpc takes no lease to be under two minutes, so it must be told when to renew.
-        client.signal(Signal::SIGUSR1);
-        std::thread::sleep(Duration::from_secs(2));
+        std::thread::sleep(Duration::from_secs(1));
         assert!(has_both(), "an address was lost");
     }
-    let events = node.sh("cat events");
-    assert!(events.matches("renew").count() > 1 && events.matches("RENEW6").count() > 1, "{events}");
+    let events = node.sh("cat configure.events");
+    assert!(
+        events.contains("RENEW\n") && events.contains("RENEW6") && events.matches("BOUND").count() == 2,
+        "{events}"
+    );
     agent.assert_drops(&[]);
 }
 

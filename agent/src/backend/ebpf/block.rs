@@ -11,7 +11,7 @@ use super::trie::Writer;
 use crate::backend::Desired;
 use crate::uplinks::Entrance;
 
-const ETHERNET_HEADER_LENGTH: u16 = 14;
+const ETHERNET_HEADER_LENGTH: u32 = 14;
 
 /// `slots` holds the counter of each of the plan's series.
 pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool) -> Vec<u64> {
@@ -30,8 +30,7 @@ pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool) -> Vec<u
         lowest_bit,
         ingress: rules(&mut writer, &desired.plan.ingress, &outcomes),
     };
-    bytemuck::cast_slice_mut(&mut writer.0)[..size_of::<Header>()]
-        .copy_from_slice(bytemuck::bytes_of(&header));
+    writer.overwrite_start(&header);
     writer.0
 }
 
@@ -44,8 +43,8 @@ fn links(writer: &mut Writer, entrances: &[Entrance]) -> Entry {
         let mut link = layout::Link::zeroed();
         if let Some(mac) = entrance.mac {
             (link.mac, link.header_length) = (bytemuck::cast(mac), ETHERNET_HEADER_LENGTH);
-            link.flags |= layout::Link::HAS_MAC;
         }
+        link.flags = if entrance.mac.is_some() { layout::Link::HAS_MAC } else { layout::Link::IS_BARE };
         if entrance.is_shared {
             link.flags |= layout::Link::DROPS_ONLY;
         }

@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::MapData;
-use aya::programs::{Program, ProgramError, SchedClassifier, Xdp};
+use aya::programs::{Program, ProgramError, ProgramInfo, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use rolewall_datapath::layout::BLOCK_MARGIN;
 
@@ -62,6 +62,7 @@ impl Programs {
         let program: &mut Xdp = self.program(name)?.try_into()?;
         if program.fd().is_err() {
             program.load().map_err(refusal)?;
+            log_effort(&program.info()?);
         }
         Ok(program)
     }
@@ -70,6 +71,7 @@ impl Programs {
         let program: &mut SchedClassifier = self.program(name)?.try_into()?;
         if program.fd().is_err() {
             program.load().map_err(refusal)?;
+            log_effort(&program.info()?);
         }
         Ok(program)
     }
@@ -77,6 +79,14 @@ impl Programs {
     fn program(&mut self, name: &str) -> Result<&mut Program> {
         self.object.program_mut(name).with_context(|| format!("this build has no program {name}"))
     }
+}
+
+fn log_effort(program: &ProgramInfo) {
+    tracing::debug!(
+        program = program.name_as_str(),
+        steps = program.verified_instruction_count(),
+        "verified"
+    );
 }
 
 fn upload(mut block: Vec<u64>, capacity: usize) -> Result<Cell> {

@@ -26,6 +26,10 @@ impl Writer {
         Entry((start * 8) as u32)
     }
 
+    pub fn overwrite_start<T: Pod>(&mut self, value: &T) {
+        bytemuck::cast_slice_mut(&mut self.0)[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(value));
+    }
+
     /// A trie of the keys up to `last`. The first run starts at 0.
     pub fn trie(&mut self, runs: impl IntoIterator<Item = Run>, last: u64) -> Entry {
         let mut tidy: Vec<Run> = Vec::new();
@@ -94,5 +98,56 @@ impl Writer {
         let node = self.push(&[Node { first, span: last - first, shift, outside }]);
         self.push(&children);
         Entry(node.0 | Entry::NODE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+    use std::net::Ipv6Addr;
+
+    use bytemuck::Zeroable;
+    use rolewall_datapath::layout::{Address, Header};
+    use rolewall_datapath::tables::Tables;
+
+    use super::*;
+
+    /// Builds the IPv6 set that changes at each of `edges`, and searches on both sides of each.
+    fn assert_is_found(edges: impl Iterator<Item = u128>) {
+        let edges: BTreeSet<_> = edges.chain([0]).collect();
+        let runs: Vec<_> = edges.into_iter().zip([Entry::NO, Entry::YES].into_iter().cycle()).collect();
+        let mut writer = Writer::default();
+        writer.push(&[Header::zeroed()]);
+        let own = writer.address_trie(|family| match family.first {
+            IpAddr::V4(_) => vec![(family.first, Entry::NO)].into_iter(),
+            IpAddr::V6(_) => {
+                Vec::from_iter(runs.iter().map(|&(first, entry)| (Ipv6Addr::from(first).into(), entry)))
+                    .into_iter()
+            }
+        });
+        writer.overwrite_start(&Header { own, ..Zeroable::zeroed() });
+
+        for key in runs.iter().flat_map(|&(edge, _)| [edge.wrapping_sub(1), edge, edge.wrapping_add(1)]) {
+            let expected = runs[runs.partition_point(|run| run.0 <= key) - 1].1 == Entry::YES;
+            let address = Address { high: (key >> 64) as u64, low: key as u64 };
+            assert_eq!(writer.0.is_own(address, true), expected, "{key:#x}");
+        }
+        assert!(size_of_val(&writer.0[..]) < (64 << 10) + 512 * runs.len(), "the block grows too fast");
+    }
+
+    #[test]
+    fn keys_that_nest_at_every_bit_stay_within_the_search() {
+        for centre in [0, u128::MAX, u128::MAX / 3, 1 << 64] {
+            assert_is_found((0..128).flat_map(|bit| {
+                [centre ^ 1 << bit, centre.wrapping_add(1 << bit), centre.wrapping_sub(1 << bit)]
+            }));
+        }
+    }
+
+    #[test]
+    fn many_scattered_keys_are_found() {
+        let scatter = |number: u128| number.wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
+        assert_is_found((0..100_000).flat_map(|number| [scatter(number), scatter(number).wrapping_add(1)]));
+        assert_is_found((0..100_000).map(|number| scatter(number) >> (number % 128)));
     }
 }

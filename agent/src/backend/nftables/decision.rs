@@ -1,8 +1,8 @@
 //! A plan's rules as maps: by source, then by service, then, where it matters, by destination.
 //!
-//! The last step counts through a map of counters and not through a chain for each rule. Before
-//! Linux 6.19 the kernel validates every path through verdict maps on each commit, and addresses
-//! times ports would take it minutes.
+//! The last step counts through a map of counters and not through a chain for each rule. Older
+//! kernels validate every path through verdict maps on each commit, and there would be one for each
+//! address times each port.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;

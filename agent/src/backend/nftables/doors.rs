@@ -1,14 +1,14 @@
 //! Where packets are judged: an uplink's before NAT, and any other link's on delivery to the node.
 
-use rolewall_datapath::layout::FIRST_TRANSLATED_PORT;
+use rolewall_datapath::layout::{COLLISION_PORTS, FIRST_TRANSLATED_PORT};
 use rolewall_datapath::packet::{ACK, SCTP, SYN, TCP, UDP};
 
 use super::judge::{preliminaries, to_dhcp_client, to_dhcpv6_client};
 use super::section::Section;
 use super::syntax::{
     CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES,
-    IN_LINK, IN_LINK_KIND, IN_LINK_NAME, LOCAL, LOOPBACK, Name, ORIGINAL, PROTOCOL, Rule, STATE_NEW,
-    STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, TCP_FLAGS, Verdict, WAS_DECRYPTED, padded, rule,
+    IN_LINK, IN_LINK_KIND, IN_LINK_NAME, LOCAL, LOOPBACK, MARK, Name, ORIGINAL, PROTOCOL, Rule, STATE_NEW,
+    STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, TCP_FLAGS, UNICAST, Verdict, WAS_DECRYPTED, padded, rule,
 };
 use super::tracking::Tracking;
 use crate::backend::Coverage;
@@ -20,6 +20,8 @@ pub const ADMIT: &str = "admit";
 /// After conntrack (-200), and before mangling (-150) and destination NAT (-100).
 const BEFORE_NAT: i32 = -175;
 const AFTER_NAT: i32 = -95;
+/// IPVS translates on the way in to the node, at 99, and takes away what is for a Service's pods.
+const AFTER_IPVS: i32 = 105;
 
 pub struct Doors<'a> {
     pub uplinks: &'a Uplinks,
@@ -51,8 +53,9 @@ impl Doors<'_> {
         section.base_chain(PREROUTING, nftnl::Hook::PreRouting, BEFORE_NAT, prerouting);
 
         let mut input = vec![not_loopback, rule().jump(&self.sort(&mut section, Door::Input))];
+        input.push(for_transparent_proxy().accept());
         input.extend(judge.clone());
-        section.base_chain("input", nftnl::Hook::In, BEFORE_NAT, input);
+        section.base_chain("input", nftnl::Hook::In, AFTER_IPVS, input);
 
         // With br_netfilter, a frame for a guest becomes the node's if one of its NAT rules takes it.
         if let Some(foreign) = self.foreign_bridged_frame(&mut section) {
@@ -165,6 +168,16 @@ impl Doors<'_> {
             back(to_dhcp_client()),
             back(to_dhcpv6_client()),
         ];
+        if self.coverage.beside_ingress_program {
+            let (first, last) =
+                (COLLISION_PORTS.start.to_be_bytes(), (COLLISION_PORTS.end - 1).to_be_bytes());
+            let may_be_reply = rule().protocol(TCP).between(DESTINATION_PORT, first, last).masked_not(
+                TCP_FLAGS,
+                [SYN | ACK],
+                [SYN],
+            );
+            chain.push(back(may_be_reply.is(DESTINATION_TYPE, LOCAL)));
+        }
         for protocol in [TCP, UDP, SCTP] {
             // A program after ours may have turned an allowed port into one that no rule names.
             let settled = if self.coverage.beside_ingress_program {
@@ -185,4 +198,10 @@ impl Doors<'_> {
         chain.push(rule().is_not(DESTINATION_TYPE, LOCAL).accept());
         section.chain("second_look", chain)
     }
+}
+
+/// What a CNI has marked and steered to its proxy is delivered here, but is not addressed to the node.
+fn for_transparent_proxy() -> Rule {
+    // A VRF's addresses are in a table of their own, where the last test does not look.
+    rule().is_not(MARK, [0; 4]).is_not(IN_LINK_KIND, padded("vrf")).is(DESTINATION_TYPE, UNICAST)
 }

@@ -261,7 +261,7 @@ fn definition(set: &Set) -> Vec<Attribute> {
     match set.elements.first().map(|element| &element.value) {
         Some(Value::Jump(_)) => {
             flags |= libc::NFT_SET_MAP;
-            attributes.push(number(sys::NFTNL_SET_DATA_TYPE, libc::NFT_DATA_VERDICT as u32));
+            attributes.push(number(sys::NFTNL_SET_DATA_TYPE, libc::NFT_DATA_VERDICT));
         }
         Some(Value::Counter(_)) => {
             flags |= NFT_SET_OBJECT;

@@ -67,6 +67,7 @@ pub const IN_LINK_TYPE: Field = meta(libc::NFT_META_IIFTYPE, 2, data_type::INTEG
 /// A rule that loads it fails on a link that has no kind, which is a physical one.
 pub const IN_LINK_KIND: Field = meta(NFT_META_IIFKIND, 16, data_type::LINK_NAME);
 pub const OUT_LINK: Field = meta(libc::NFT_META_OIF, 4, data_type::LINK_INDEX);
+pub const MARK: Field = meta(libc::NFT_META_MARK, 4, data_type::INTEGER);
 pub const WAS_DECRYPTED: Field = meta(NFT_META_SECPATH, 1, data_type::INTEGER);
 pub const FAMILY: Field = meta(libc::NFT_META_NFPROTO, 1, data_type::INTEGER);
 pub const PROTOCOL: Field = meta(libc::NFT_META_L4PROTO, 1, data_type::PROTOCOL);
@@ -82,6 +83,7 @@ pub const CT_DIRECTION: Field = conntrack(libc::NFT_CT_DIRECTION, 1);
 
 pub const LOOPBACK: u32 = 1;
 pub const LOCAL: [u8; 4] = (libc::RTN_LOCAL as u32).to_ne_bytes();
+pub const UNICAST: [u8; 4] = (libc::RTN_UNICAST as u32).to_ne_bytes();
 pub const BROADCAST: [u8; 4] = (libc::RTN_BROADCAST as u32).to_ne_bytes();
 pub const ORIGINAL: [u8; 1] = [0];
 pub const REPLY: [u8; 1] = [1];
@@ -181,6 +183,7 @@ pub fn rule() -> Rule {
     Rule::default()
 }
 
+#[expect(clippy::wrong_self_convention, reason = "each `is_` adds a test, and reads as one")]
 impl Rule {
     fn with(mut self, expr: Expr) -> Self {
         self.0.push(expr);
