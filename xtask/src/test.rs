@@ -93,6 +93,7 @@ fn install_from_git(sh: &Shell) -> Result<PathBuf> {
 
     // Sharing the target folder spares building the dependencies twice. Our own crates must be.
     cmd!(sh, "cargo clean --release -p rolewall -p rolewall-datapath -p rolewall-policy").run()?;
+    cmd!(sh, "cargo clean --target-dir=target/programs --target=bpfel-unknown-none --profile=ebpf -p rolewall-datapath").run()?;
     let url = format!("file://{}", repository.display());
     cmd!(sh, "cargo install --locked --git {url} --root {home} --target-dir target rolewall").run()?;
     sh.remove_path(repository)?;
