@@ -75,7 +75,7 @@ fn build_programs() -> Result<PathBuf, String> {
     if !status.success() {
         return Err("the eBPF programs did not build; the compiler's messages follow".into());
     }
-    let programs = out_dir.join("programs");
+    let programs = out_dir.join("programs.o");
     std::fs::copy(folder.join(target).join("ebpf/rolewall-programs"), &programs)
         .map_err(|error| error.to_string())?;
     Ok(programs)

@@ -56,6 +56,14 @@ impl Netlink {
         })
     }
 
+    /// The payload of the one answer.
+    pub fn ask(&self, kind: u16, payload: &[u8]) -> io::Result<Vec<u8>> {
+        self.0.send(&message(kind, 0, payload), 0)?;
+        let datagram = self.receive(0)?;
+        let answer = split(&datagram).next().ok_or(io::ErrorKind::InvalidData)?;
+        failure(&answer).map(|()| answer.payload().into())
+    }
+
     pub fn change(&self, request: &impl NetlinkSerializable) -> io::Result<()> {
         self.transact(message(request.message_type(), 0, &serialize(request)))
     }

@@ -41,6 +41,11 @@ impl Neighbour {
         neighbour
     }
 
+    /// Attaches one that translates nothing, which still makes the agent trust its own flows less.
+    pub fn bystander(host: &Host) -> Self {
+        Self::translator(host, "eth0", Position::Last)
+    }
+
     fn object(&mut self) -> &mut Ebpf {
         self.object.as_mut().unwrap()
     }

@@ -41,10 +41,10 @@ impl Enforcer {
         Ok(placements)
     }
 
-    pub fn health(&self) -> Result<Health> {
-        match self.is_installed()? {
+    pub fn health(&mut self) -> Result<Health> {
+        match self.nftables.is_whole()? {
             true => self.ebpf.health(),
-            false => Ok(Health::Damaged("our nftables table was flushed or deleted")),
+            false => Ok(Health::Damaged("rules were taken from our nftables table, or added to it")),
         }
     }
 

@@ -53,6 +53,10 @@ impl Inputs {
         (self.nodes, self.compiled_for) = (nodes, None);
     }
 
+    pub fn has_nodes(&self) -> bool {
+        !self.nodes.is_empty()
+    }
+
     pub fn read_links(&mut self, with_routes: bool) -> Result<()> {
         if with_routes {
             self.default_routes = links::default_route_links()?;

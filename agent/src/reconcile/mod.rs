@@ -5,13 +5,14 @@ mod inputs;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use rolewall_policy::Diagnostics;
 use tracing::{error, info, warn};
 
 pub use self::inputs::Inputs;
 use crate::backend::{Desired, Enforcer, Health, Placement};
 use crate::report::{Board, Culprit, Report};
+use crate::sources::files::Nodes;
 use crate::sources::follow::Update;
 use crate::sources::links::Change;
 
@@ -105,7 +106,13 @@ impl Reconciler {
             self.has_unreadable_policy = policies.is_none();
             self.inputs.offer_policies(policies);
         }
-        if let Some(nodes) = update.nodes.and_then(|nodes| self.accept(Culprit::Nodes, nodes)) {
+        // `kubectl get nodes` prints an empty list when its request is refused.
+        let is_credible = |nodes: Nodes| {
+            ensure!(!nodes.list.is_empty() || !self.inputs.has_nodes(), "the list of Nodes has become empty");
+            Ok(nodes)
+        };
+        let nodes = update.nodes.map(|nodes| nodes.and_then(is_credible));
+        if let Some(nodes) = nodes.and_then(|nodes| self.accept(Culprit::Nodes, nodes)) {
             log_warnings(&nodes.warnings);
             self.inputs.set_nodes(nodes.list);
         }

@@ -121,6 +121,15 @@ impl<S: State> Flows<'_, S> {
         true
     }
 
+    /// Takes a connection whose start we did not see for the node's.
+    #[inline(always)]
+    pub fn adopt(&self, packet: &Packet) {
+        let key = FlowKey::sending(packet);
+        if !self.was_opened(&key) {
+            self.open(&key, Flow::OPEN);
+        }
+    }
+
     /// Notes that a program after ours may replace the packet's source.
     #[inline(always)]
     pub fn note_remote_end(&self, packet: &Packet) {

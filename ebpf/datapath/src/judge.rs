@@ -7,6 +7,9 @@ use crate::packet::{self, Kind, Packet, Parsed};
 use crate::tables::Tables;
 use crate::upkeep::is_upkeep;
 
+/// In a new network namespace, such as a pod's.
+const FIRST_EPHEMERAL_PORT: u16 = 32768;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// Passes uncounted.
@@ -80,7 +83,20 @@ where
     }
     let flows = Flows { state, lifetimes: &tables.header().lifetimes };
     let is_own = || tables.is_own(packet.source, is_ipv6);
-    if !(has_own_mac || is_own()) || !flows.note_sent(&packet) {
+    if !has_own_mac && !is_own() {
+        return;
+    }
+    if !flows.note_sent(&packet) {
+        // Where conntrack was off, nothing tells the agent of a routed pod's connections but their ports.
+        let is_from_client =
+            packet.source_port >= FIRST_EPHEMERAL_PORT && packet.destination_port < FIRST_EPHEMERAL_PORT;
+        if packet.kind == Kind::Segment
+            && is_from_client
+            && !is_own()
+            && state.now() < tables.header().adopts_until
+        {
+            flows.adopt(&packet);
+        }
         return;
     }
     // A pod's flow is always noted, for the moments before the agent learns of a translator.

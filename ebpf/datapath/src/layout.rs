@@ -23,6 +23,8 @@ pub struct Header {
     pub links: Entry,
     /// Nonzero if another tool's program may rewrite packets after we have seen them leave.
     pub beside_translator: u32,
+    /// Until then, in [`ticks`], a pod's connection may be older than the flow tables.
+    pub adopts_until: u32,
     /// By address, [`Entry::YES`] for the node's own.
     pub own: AddressTrie,
     pub lifetimes: Lifetimes,

@@ -119,7 +119,7 @@ pub fn parse(
     }
     // What lies past the IP length is padding, which the kernel cuts off.
     let room = packet.length.checked_sub(packet.transport.wrapping_sub(offset));
-    match room.and_then(|room| transport(frame, packet, room, is_quoted | fragment.has_more)) {
+    match room.and_then(|room| transport(frame, packet, room, is_quoted, fragment.has_more)) {
         Some(()) => Parsed::Whole,
         None => Parsed::Malformed,
     }
@@ -205,9 +205,16 @@ fn ipv6(frame: &(impl Frame + ?Sized), offset: u32, packet: &mut Packet) -> Opti
     None
 }
 
-/// `may_be_cut`: a first fragment or a quotation need only hold eight bytes of the header.
 #[inline(always)]
-fn transport(frame: &(impl Frame + ?Sized), packet: &mut Packet, room: u32, may_be_cut: bool) -> Option<()> {
+fn transport(
+    frame: &(impl Frame + ?Sized),
+    packet: &mut Packet,
+    room: u32,
+    is_quoted: bool,
+    has_more: bool,
+) -> Option<()> {
+    // A quotation or a first fragment need only hold eight bytes of the header.
+    let may_be_cut = is_quoted | has_more;
     let shortest = match packet.protocol {
         TCP => 20,
         UDP | ICMP | ICMPV6 => 8,
@@ -225,7 +232,9 @@ fn transport(frame: &(impl Frame + ?Sized), packet: &mut Packet, room: u32, may_
         packet.kind = match rest {
             Some([words, _]) if words >> 4 < 5 => return None,
             Some([_, flags]) => tcp_kind(flags),
-            None if may_be_cut => Kind::Segment,
+            None if is_quoted => Kind::Segment,
+            // Its flags are in a fragment that we will pass unread, so it must not count as a reply.
+            None if has_more => Kind::Syn,
             None => return None,
         };
     } else if matches!(packet.protocol, ICMP | ICMPV6) {

@@ -1,5 +1,6 @@
 //! Every legal way to write a packet has the same verdict.
 
+use rolewall_lab::neighbour::Neighbour;
 use rolewall_lab::packets::{DESTINATION_OPTIONS, HOP_BY_HOP, Packet, ROUTING, SYN, TCP, UDP, tagged};
 use rolewall_lab::traffic::{at, ip};
 use rolewall_lab::*;
@@ -71,8 +72,17 @@ pub fn encodings(packet: &Packet, mac: [u8; 6], id: u16) -> Vec<(&'static str, V
 }
 
 fn each_encoding_has_the_same_verdict(backend: Backend) {
-    let Scene { node, friend, .. } = &Scene::new();
-    let _agent = node.agent(backend).start();
+    let scene = Scene::new();
+    let agent = scene.node.agent(backend).start();
+    assert_encodings_are_judged(&scene, 7000, 0);
+    // There, eBPF passes some packets to high ports as possible replies.
+    let launch = agent.kill();
+    let _neighbour = Neighbour::bystander(&scene.node);
+    let _agent = launch.start();
+    assert_encodings_are_judged(&scene, 50_000, 10);
+}
+
+fn assert_encodings_are_judged(Scene { node, friend, .. }: &Scene, closed_port: u16, first_id: u16) {
     let (wire, mac) = (friend.wire("eth0"), node.mac("eth0"));
     for (own, peer) in CONTROLLER.into_iter().zip(JOINER) {
         let (from, to) = (ip(peer), ip(own));
@@ -83,8 +93,8 @@ fn each_encoding_has_the_same_verdict(backend: Backend) {
                 TCP => Packet::tcp(from, to, [40_000, port], SYN, &[9; 60]),
                 _ => Packet::udp(from, to, [40_000, port], &[9; 60]),
             };
-            let (allowed, denied) = (packet(open_port), packet(7000));
-            let id = u16::from(protocol) * 100;
+            let (allowed, denied) = (packet(open_port), packet(closed_port));
+            let id = first_id + u16::from(protocol) * 100;
             for ((name, allowed_frames), (_, denied_frames)) in
                 encodings(&allowed, mac, id).into_iter().zip(encodings(&denied, mac, id + 50))
             {

@@ -72,7 +72,7 @@ fn a_bad_edit_leaves_the_last_good_policy() {
     let agent = node.agent(Backend::Auto).with_policy(&opening(7000)).start();
     let (policy_file, nodes_file) = (&agent.launch.policy, &agent.launch.nodes);
     let too_many: Vec<_> = (0..2049).map(|n| format!("name: r{n}, from: [any], ports: [1/tcp]")).collect();
-    let edits: [(&str, &dyn Fn(), &str); 7] = [
+    let edits: [(&str, &dyn Fn(), &str); 8] = [
         (
             "policy",
             &|| write(policy_file, EXAMPLE_POLICY.replace("from: [controller]", "from: [controler]")),
@@ -91,6 +91,7 @@ fn a_bad_edit_leaves_the_last_good_policy() {
             "limit of 2048",
         ),
         ("nodes", &|| write(nodes_file, EXAMPLE_NODES.replace("kind: List", "")), "not a whole list"),
+        ("nodes", &|| write(nodes_file, "{items: [], kind: List}"), "has become empty"),
         ("nodes", &|| write(nodes_file, "items: ["), "nodes.yaml:1:"),
     ];
     for (source, edit, message) in edits {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use aya::maps::{HashMap, Map, MapData};
 use nix::time::{ClockId, clock_gettime};
+use rolewall_lab::neighbour::Neighbour;
 use rolewall_lab::packets::{ACK, Packet, SYN, UDP};
 use rolewall_lab::traffic::{at, carries, ip};
 use rolewall_lab::*;
@@ -18,6 +19,8 @@ on_each_backend!(
     protocols_without_ports_are_tracked,
     dropped_packets_leave_no_state,
     an_outbound_connection_shelters_no_inbound_one,
+    routed_pods_keep_their_connections,
+    a_node_port_does_not_cut_a_connection_from_its_number,
 );
 on_backends!(idle_flows_last_as_long_as_in_conntrack: xdp = Xdp, tc = Tc);
 
@@ -105,15 +108,22 @@ fn untracked_flows_get_their_replies(backend: Backend) {
 fn a_pods_finished_flow_leaves_no_way_to_the_host(backend: Backend) {
     let scene = Scene::new();
     let pod = scene.masqueraded_pod();
-    let agent = scene.node.agent(backend).start();
-    for (own, outside) in CONTROLLER.into_iter().zip(OUTSIDER) {
-        let (client, remote) = pod.dial(&scene.stranger, outside, 3478).datagram_ends();
-        let masqueraded = client.assert_reaches(&remote, at(outside, 3478));
-        remote.assert_reaches(&client, masqueraded);
-        scene.node.sh("conntrack -F");
-        remote.assert_misses(&scene.node.udp(own, masqueraded.port()), masqueraded);
+    scene.node.nft("insert rule inet cni postrouting udp sport 5353 masquerade");
+    for has_neighbour in [false, true] {
+        let _neighbour = has_neighbour.then(|| Neighbour::bystander(&scene.node));
+        let agent = scene.node.agent(backend).start();
+        let before = agent.counts();
+        for (family, port) in [(0, 0), (1, 0), (0, 5353), (1, 5353)] {
+            let (own, outside) = (CONTROLLER[family], OUTSIDER[family]);
+            let (client, remote) =
+                pod.dial(&scene.stranger, outside, 3478).from(POD[family], port).datagram_ends();
+            let masqueraded = client.assert_reaches(&remote, at(outside, 3478));
+            remote.assert_reaches(&client, masqueraded);
+            scene.node.sh("conntrack -F");
+            remote.assert_misses(&scene.node.udp(own, masqueraded.port()), masqueraded);
+        }
+        assert_eq!(agent.counts().since(&before).drops(), [("default/no-rule", 4)]);
     }
-    agent.assert_drops(&[("default/no-rule", 2)]);
 }
 
 fn revoking_a_rule_cuts_open_flows_at_once(backend: Backend) {
@@ -132,8 +142,11 @@ fn revoking_a_rule_cuts_open_flows_at_once(backend: Backend) {
         flows.push((connection, client, server, from, at(own, port)));
     }
     agent.set_policy(EXAMPLE_POLICY);
-    for (connection, client, server, from, to) in &flows {
-        // What the node says after that does not make the flow its own.
+    for (round, (connection, client, server, from, to)) in flows.iter().enumerate() {
+        // What the node says after that does not make the flow its own, even once conntrack has lost it.
+        if round == 1 {
+            node.sh("conntrack -F");
+        }
         server.assert_reaches(client, *from);
         client.assert_misses(server, *to);
         carries(&connection.server, &connection.client, true);
@@ -219,6 +232,34 @@ fn an_outbound_connection_shelters_no_inbound_one(backend: Backend) {
         stranger.dial(node, own, 45_000).from(outside, 443).assert_closed();
     }
     agent.assert_drops(&[("default/no-rule", 2)]);
+}
+
+fn routed_pods_keep_their_connections(backend: Backend) {
+    let Scene { lab, node, stranger, .. } = &Scene::new();
+    let pod = lab.pod(node, POD, POD_GATEWAY);
+    stranger.sh(&format!("ip route add {} via {}", POD[0], CONTROLLER[0]));
+    // Conntrack is off, so nothing on the node knows of it.
+    let older = pod.dial(stranger, OUTSIDER[0], 443).open();
+    let agent = node.agent(backend).start();
+    older.assert_alive();
+
+    let launch = agent.kill();
+    node.sh("ip link set eth0 address 02:00:00:00:77:77");
+    stranger.sh("ip neighbour flush all");
+    let unseen = pod.dial(stranger, OUTSIDER[0], 444).open();
+    let _agent = launch.start();
+    assert!([older, unseen].iter().all(|connection| carries(&connection.server, &connection.client, true)));
+}
+
+fn a_node_port_does_not_cut_a_connection_from_its_number(backend: Backend) {
+    let Scene { lab, node, friend, stranger } = &Scene::new();
+    let pod = lab.pod(node, POD, POD_GATEWAY);
+    node.nft(&NODE_PORT.replace("30080", "40000"));
+    let _agent =
+        node.agent(backend).with_rules(&["name: shop, from: [controller], ports: [40000/tcp]"]).start();
+    let watch = node.dial(stranger, OUTSIDER[0], 443).from(CONTROLLER[0], 40_000).open();
+    friend.dial(&pod, CONTROLLER[0], 40_000).translated_to(80).assert_open();
+    watch.assert_alive();
 }
 
 fn idle_flows_last_as_long_as_in_conntrack(backend: Backend) {

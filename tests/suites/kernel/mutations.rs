@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use rolewall_lab::neighbour::Neighbour;
 use rolewall_lab::oracle::{Node, Ports, Probe, Rule, World};
 use rolewall_lab::packets::{ACK, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP, mend_ipv4_checksum, words};
 use rolewall_lab::traffic::{Datagrams, ip};
@@ -12,20 +13,33 @@ use crate::encodings::encodings;
 
 on_each_backend!(no_denied_frame_is_delivered);
 on_backends!(ebpf_needs_no_help_from_nftables: xdp = Xdp, tc = Tc);
+on_backends!(nor_beside_a_translator: xdp = Xdp, tc = Tc);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Company {
+    Nobody,
+    Nftables,
+    /// And nftables.
+    Translator,
+}
 
 const OPEN: u16 = 4000;
-const CLOSED: u16 = 4001;
+const CLOSED: [u16; 2] = [4001, 50_000];
 const GRE: u8 = 47;
 /// Bytes that mean something in a header.
 const TELLING: [u8; 18] = [0, 1, 6, 8, 17, 43, 44, 51, 58, 59, 60, 0x20, 0x45, 0x46, 0x4f, 0x81, 0xa0, 0xff];
 
 fn no_denied_frame_is_delivered(backend: Backend) {
-    mutate_and_send(backend, true);
+    mutate_and_send(backend, Company::Nftables);
 }
 
 /// nftables looks again at each flow's first packet, which could hide a fault in the programs.
 fn ebpf_needs_no_help_from_nftables(backend: Backend) {
-    mutate_and_send(backend, false);
+    mutate_and_send(backend, Company::Nobody);
+}
+
+fn nor_beside_a_translator(backend: Backend) {
+    mutate_and_send(backend, Company::Translator);
 }
 
 fn world() -> World {
@@ -44,7 +58,7 @@ fn world() -> World {
     World { nodes: vec![node], rules: vec![rule], ..World::default() }
 }
 
-fn mutate_and_send(backend: Backend, keeps_nftables: bool) {
+fn mutate_and_send(backend: Backend, company: Company) {
     let lab = Lab::new();
     let (node, sender) = (lab.bare_host("node"), lab.bare_host("sender"));
     node.cable("eth0", &sender, "eth0");
@@ -54,9 +68,10 @@ fn mutate_and_send(backend: Backend, keeps_nftables: bool) {
     node.nft(
         "table inet mute { chain output { type filter hook output priority -500; oifname eth0 drop; }; }",
     );
+    let _neighbour = (company == Company::Translator).then(|| Neighbour::bystander(&node));
     let world = world();
     node.agent(backend).with_policy(&world.policy_text()).with_nodes(&world.nodes_text()).start().kill();
-    if !keeps_nftables {
+    if company == Company::Nobody {
         node.sh("nft delete table inet rolewall");
     }
     let protocols = |own: &'static str| {
@@ -95,7 +110,8 @@ fn mutate_and_send(backend: Backend, keeps_nftables: bool) {
 fn original(rng: &mut Rng) -> Packet {
     let family = rng.usize(..2);
     let (from, to) = (ip([JOINER, JOINER, OUTSIDER][rng.usize(..3)][family]), ip(CONTROLLER[family]));
-    let ports = [[OPEN, CLOSED], [CLOSED, OPEN], [CLOSED, CLOSED]][rng.usize(..3)];
+    let closed = CLOSED[rng.usize(..2)];
+    let ports = [[OPEN, closed], [closed, OPEN], [closed, closed]][rng.usize(..3)];
     // A parser that is off by a few bytes finds an open port here.
     let data = words(&[OPEN; 30]);
     match rng.u8(..8) {

@@ -136,8 +136,10 @@ fn a_flushed_table_comes_back(backend: Backend) {
     agent.after(|| scene.node.sh("nft flush ruleset"));
     assert_eq!(agent.metrics().get("rolewall_repairs_total"), 1.0);
     assert!(traffic::carries(&watch.server, &watch.client, true));
+    agent.after(|| scene.node.sh("nft flush chain inet rolewall input"));
     pod.dial(&scene.node, CONTROLLER[0], 2379).assert_closed();
     scene.assert_protected();
+    assert_eq!(agent.metrics().get("rolewall_repairs_total"), 2.0);
 }
 
 fn other_tables_are_left_alone(backend: Backend) {

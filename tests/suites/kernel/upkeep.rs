@@ -202,6 +202,13 @@ fn the_exceptions_open_nothing_else(backend: Backend) {
         expected.add("default/no-rule", 1, packet.bytes().len() as u64);
         agent.assert_counts(&expected, &format!("{packet:?}"));
     }
+
+    let solicitation = Packet::icmp(outside[1], ip(POD[1]), [135, 0], &[0x77; 20]).with_hop_limit(255);
+    let listener = pod.raw(POD[1], packets::ICMPV6);
+    wire.send(&solicitation.frame(mac));
+    assert!(
+        std::iter::from_fn(|| listener.receive(false)).all(|(message, _)| message != solicitation.payload)
+    );
 }
 
 fn multicast_queries_arrive(backend: Backend) {

@@ -14,7 +14,7 @@ use crate::uplinks::Entrance;
 const ETHERNET_HEADER_LENGTH: u32 = 14;
 
 /// `slots` holds the counter of each of the plan's series.
-pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool) -> Vec<u64> {
+pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool, adopts_until: u32) -> Vec<u64> {
     let series = desired.plan.series.iter().zip(slots);
     let outcomes: Vec<_> = series.map(|(series, &slot)| Outcome::new(slot, series.allows())).collect();
     let mut lowest_bit = [0; 64];
@@ -25,6 +25,7 @@ pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool) -> Vec<u
     let header = Header {
         links: links(&mut writer, &desired.uplinks.entrances),
         beside_translator: beside_translator.into(),
+        adopts_until,
         own: address_set(&mut writer, &desired.own_addresses),
         lifetimes: desired.lifetimes,
         lowest_bit,

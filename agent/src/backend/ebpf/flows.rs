@@ -42,10 +42,15 @@ impl Flows {
         })
     }
 
-    pub fn adopt(&mut self, flows: &[ExistingFlow], lifetimes: &Lifetimes) -> Result<()> {
+    /// With `was_tracking`, what the tables already say of a flow stands: conntrack may have it backwards.
+    pub fn adopt(&mut self, flows: &[ExistingFlow], lifetimes: &Lifetimes, was_tracking: bool) -> Result<()> {
         let now = now()?;
         for existing in flows {
             let key = key(existing);
+            let knows = |table: &&Table| table.get(&key, 0).is_ok_and(|flow| flow.expires >= now);
+            if was_tracking && [&self.settled, &self.opened, &self.admitted].iter().any(knows) {
+                continue;
+            }
             let flow = Flow {
                 expires: now + lifetimes.of(existing.protocol, existing.phase),
                 phase: existing.phase,
@@ -89,7 +94,7 @@ impl Flows {
     }
 }
 
-fn now() -> Result<u32> {
+pub fn now() -> Result<u32> {
     Ok(ticks(Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64))
 }
 

@@ -24,6 +24,9 @@ use self::programs::Programs;
 use super::{Desired, Health, existing};
 use crate::sources::links::{Framing, Link};
 
+/// Longer than the keepalives of most connections that pods hold open.
+const ADOPTION_SECONDS: u32 = 15 * 60;
+
 /// Other tools' tc programs on the uplinks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Neighbours {
@@ -38,12 +41,23 @@ pub struct Ebpf {
     /// The hooks that the desired state needs.
     attached: BTreeSet<(u32, Hook)>,
     pub neighbours: Neighbours,
+    /// The uplinks and their hardware addresses when we last adopted flows.
+    adopted_for: Vec<(u32, Option<[u8; 6]>)>,
+    adopts_until: u32,
 }
 
 impl Ebpf {
     pub fn open(pins: Pins) -> Result<Self> {
-        let (attached, neighbours) = Default::default();
-        Ok(Self { hooks: Hooks::open(&pins)?, pins, programs: None, attached, neighbours })
+        let (attached, neighbours, adopted_for, adopts_until) = Default::default();
+        Ok(Self {
+            hooks: Hooks::open(&pins)?,
+            pins,
+            programs: None,
+            attached,
+            neighbours,
+            adopted_for,
+            adopts_until,
+        })
     }
 
     /// Puts the tables in force, and tracks what leaves by any uplink: a reply may return by another.
@@ -55,10 +69,14 @@ impl Ebpf {
         let (ingress, egress) = self.survey(links.iter().map(|link| link.index))?;
         self.neighbours = neighbours(&ingress, &egress);
 
-        let slots = Counters::create(&self.pins)?.assign(&desired.plan.series)?;
-        let block = block::lower(desired, &slots, self.neighbours.on_egress);
-        let is_overtaken = ingress.iter().chain(&egress).any(|hook| hook.ours.is_some() && !hook.is_first);
         let had_flows = self.has_flow_tables();
+        if !had_flows {
+            self.adopts_until = flows::now()? + ADOPTION_SECONDS;
+        }
+
+        let slots = Counters::create(&self.pins)?.assign(&desired.plan.series)?;
+        let block = block::lower(desired, &slots, self.neighbours.on_egress, self.adopts_until);
+        let is_overtaken = ingress.iter().chain(&egress).any(|hook| hook.ours.is_some() && !hook.is_first);
         match &self.programs {
             Some(programs) if programs.has_room_for(&block) && had_flows && !is_overtaken => {
                 programs.switch(block)?
@@ -70,8 +88,14 @@ impl Ebpf {
             let attached = self.attach(link, Hook::Tc(Side::Egress));
             attached.with_context(|| format!("cannot track what leaves by {}", link.name.escape_debug()))?;
         }
-        if !had_flows || egress.iter().any(|hook| !hook.is_first) {
-            Flows::open(&self.pins)?.adopt(&existing::find(&desired.own_addresses)?, &desired.lifetimes)?;
+        // While no agent ran, a hardware address may have changed and hidden flows from the programs.
+        let was_tracking = had_flows && egress.iter().all(|hook| hook.is_first);
+        let entrances =
+            desired.uplinks.entrances.iter().map(|entrance| (entrance.link.index, entrance.mac)).collect();
+        if !was_tracking || self.adopted_for != entrances {
+            let existing = existing::find(&desired.own_addresses)?;
+            Flows::open(&self.pins)?.adopt(&existing, &desired.lifetimes, was_tracking)?;
+            self.adopted_for = entrances;
         }
         Ok(())
     }

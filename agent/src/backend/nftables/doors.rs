@@ -3,7 +3,7 @@
 use rolewall_datapath::layout::{COLLISION_PORTS, FIRST_TRANSLATED_PORT};
 use rolewall_datapath::packet::{ACK, SCTP, SYN, TCP, UDP};
 
-use super::judge::{preliminaries, to_dhcp_client, to_dhcpv6_client};
+use super::judge::{preliminaries, routed_discovery, to_dhcp_client, to_dhcpv6_client};
 use super::section::Section;
 use super::syntax::{
     CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES,
@@ -56,6 +56,13 @@ impl Doors<'_> {
         input.push(for_transparent_proxy().accept());
         input.extend(judge.clone());
         section.base_chain("input", nftnl::Hook::In, AFTER_IPVS, input);
+
+        section.base_chain(
+            "forward",
+            nftnl::Hook::Forward,
+            BEFORE_NAT,
+            vec![routed_discovery().then(Verdict::Drop)],
+        );
 
         // With br_netfilter, a frame for a guest becomes the node's if one of its NAT rules takes it.
         if let Some(foreign) = self.foreign_bridged_frame(&mut section) {
@@ -156,8 +163,8 @@ impl Doors<'_> {
     }
 
     /// Accepts what eBPF's verdict settles, and returns for the rest: what eBPF may have passed as a
-    /// reply to a flow that has ended or that it cannot see, and each flow's first packet, so that a
-    /// lost hook does not open the node.
+    /// reply to a flow that has ended or that it cannot see, and, where no other program can have
+    /// translated it, the first packet of each flow to the node, in case our hook has been lost.
     fn second_look(&self, section: &mut Section) -> Name {
         let low_port =
             |protocol| rule().protocol(protocol).below(DESTINATION_PORT, FIRST_TRANSLATED_PORT.to_be_bytes());
@@ -168,6 +175,9 @@ impl Doors<'_> {
             back(to_dhcp_client()),
             back(to_dhcpv6_client()),
         ];
+        chain.extend(
+            self.tracking.was_masqueraded().iter().map(|test| back(rule().is_not(PROTOCOL, [TCP]).and(test))),
+        );
         if self.coverage.beside_ingress_program {
             let (first, last) =
                 (COLLISION_PORTS.start.to_be_bytes(), (COLLISION_PORTS.end - 1).to_be_bytes());

@@ -85,6 +85,17 @@ fn ipv6_upkeep() -> Vec<Rule> {
     discovery.into_iter().chain(router).chain(mld).chain(mld_without_address).map(Rule::accept).collect()
 }
 
+/// It came in as link upkeep, and the kernel would now route it on. Prerouting cannot tell, because
+/// the node may be a proxy for the address.
+pub fn routed_discovery() -> Rule {
+    let [first, .., last] = DISCOVERY_TYPES;
+    rule()
+        .protocol(IPV6.icmp)
+        .family(&IPV6)
+        .between(IPV6.icmp_type, [first], [last])
+        .is(IPV6.hop_limit, [254])
+}
+
 fn link_local(address: Field) -> Rule {
     rule().masked(address, (0xffc0_u128 << 112).to_be_bytes(), (0xfe80_u128 << 112).to_be_bytes())
 }

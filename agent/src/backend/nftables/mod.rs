@@ -41,6 +41,9 @@ pub struct Nftables {
     keep: Option<HashSet<Name>>,
     /// When each switch since the last sweep was made.
     switches: Vec<Instant>,
+    /// How many rules we left in the table, and the version of the ruleset when that was last so.
+    rule_count: usize,
+    inspected: Vec<u8>,
 }
 
 #[derive(Clone)]
@@ -60,7 +63,14 @@ pub struct Prepared {
 impl Nftables {
     pub fn open() -> Result<Self> {
         let table = Table::open().with_context(|| format!("cannot reach nftables; {NEEDS}"))?;
-        Ok(Self { table, decision: None, keep: None, switches: Vec::new() })
+        Ok(Self {
+            table,
+            decision: None,
+            keep: None,
+            switches: Vec::new(),
+            rule_count: 0,
+            inspected: Vec::new(),
+        })
     }
 
     pub fn is_enforcing(&self) -> Result<bool> {
@@ -69,10 +79,24 @@ impl Nftables {
             .with_context(|| format!("cannot read our nftables table; {NEEDS}"))
     }
 
+    /// Whether it still has all our rules. They are only counted when some table has changed.
+    pub fn is_whole(&mut self) -> Result<bool> {
+        let version = self.table.ruleset_version().context("cannot reach nftables")?;
+        let is_whole = version == self.inspected || self.count_rules()? == self.rule_count;
+        if is_whole {
+            self.inspected = version;
+        }
+        Ok(is_whole)
+    }
+
+    fn count_rules(&self) -> Result<usize> {
+        self.table.rule_count().context("cannot read our nftables table")
+    }
+
     /// Starts tracking flows, and builds the plan's chains and maps beside those in force.
     pub fn prepare(&mut self, desired: &Desired) -> Result<Prepared> {
         self.keep = None;
-        if !self.is_enforcing()? {
+        if !self.is_whole()? {
             self.decision = None;
         }
         let present = self.contents()?;
@@ -128,6 +152,7 @@ impl Nftables {
         self.keep = Some(doors.names().chain(tracking_names).chain(decision.names.iter().cloned()).collect());
         self.decision = Some(decision);
         self.switches.push(Instant::now());
+        self.rule_count = self.count_rules()?;
         Ok(())
     }
 
@@ -139,17 +164,24 @@ impl Nftables {
             return Ok(());
         }
         let Some(keep) = self.keep.take() else { return Ok(()) };
+        // Or the count that we take afterwards would hide the damage.
+        if !self.is_whole()? {
+            return Ok(());
+        }
         std::thread::sleep(wait);
         self.switches.clear();
         let mut unused = self.contents()?;
         for names in [&mut unused.chains, &mut unused.sets, &mut unused.counters] {
             names.retain(|name| !keep.contains(name));
         }
-        self.table.delete(&unused).context("cannot delete an earlier generation of nftables rules")
+        let deleted =
+            self.table.delete(&unused).context("cannot delete an earlier generation of nftables rules");
+        self.rule_count = self.count_rules()?;
+        deleted
     }
 
     pub fn remove(&mut self) -> Result<()> {
-        self.keep = None;
+        (self.keep, self.decision) = (None, None);
         self.table.remove().with_context(|| format!("cannot delete our nftables table; {NEEDS}"))
     }
 

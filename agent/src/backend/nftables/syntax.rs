@@ -81,6 +81,8 @@ pub const CT_STATE: Field = conntrack(libc::NFT_CT_STATE, 4);
 pub const CT_STATUS: Field = conntrack(libc::NFT_CT_STATUS, 4);
 pub const CT_DIRECTION: Field = conntrack(libc::NFT_CT_DIRECTION, 1);
 
+/// Where the node's own packets come in by.
+pub const NO_LINK: u32 = 0;
 pub const LOOPBACK: u32 = 1;
 pub const LOCAL: [u8; 4] = (libc::RTN_LOCAL as u32).to_ne_bytes();
 pub const UNICAST: [u8; 4] = (libc::RTN_UNICAST as u32).to_ne_bytes();

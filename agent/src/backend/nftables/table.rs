@@ -15,6 +15,7 @@ use crate::netlink::Netlink;
 
 /// Attribute numbers from `linux/netfilter/nf_tables.h`. The table is attribute 1 in every message.
 const TABLE_ATTRIBUTE: u16 = 1;
+const NFTA_GEN_ID: u16 = 1;
 const NFTA_RULE_CHAIN: u16 = 2;
 const NFTA_CHAIN_NAME: u16 = 3;
 const NFTA_SET_NAME: u16 = 2;
@@ -65,6 +66,18 @@ impl Table {
             Some((name(object, NFTA_OBJ_NAME)?, counter))
         };
         Ok(self.dump(libc::NFT_MSG_GETOBJ, &[])?.iter().filter_map(counter).collect())
+    }
+
+    /// It changes with each commit to any table.
+    pub fn ruleset_version(&self) -> io::Result<Vec<u8>> {
+        let answer = self.netlink.ask(message_type(libc::NFT_MSG_GETGEN), &GENERIC_HEADER)?;
+        let version =
+            answer.get(GENERIC_HEADER.len()..).and_then(|attributes| attribute(attributes, NFTA_GEN_ID));
+        Ok(version.ok_or(io::ErrorKind::InvalidData)?.into())
+    }
+
+    pub fn rule_count(&self) -> io::Result<usize> {
+        Ok(self.dump(libc::NFT_MSG_GETRULE, &[])?.len())
     }
 
     pub fn has_rules_in(&self, chain: &str) -> io::Result<bool> {
@@ -156,11 +169,15 @@ impl Table {
             let attributes = payload.get(GENERIC_HEADER.len()..)?;
             (*name(attributes, TABLE_ATTRIBUTE)? == *TABLE).then(|| attributes.to_vec())
         };
-        match self.netlink.dump((libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16, &request, ours) {
+        match self.netlink.dump(message_type(message), &request, ours) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
             found => found,
         }
     }
+}
+
+fn message_type(message: i32) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
 }
 
 fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {

@@ -3,16 +3,17 @@
 //! Conntrack does most of it. Our own sets cover its two blind spots: flows that another tool has
 //! marked NOTRACK, and TCP connections that it picked up midway and so may have backwards.
 
-use rolewall_datapath::layout::Lifetimes;
+use rolewall_datapath::layout::{FIRST_TRANSLATED_PORT, Lifetimes};
 use rolewall_datapath::packet::{
     ACK, FIN, ICMP_ERRORS, ICMP_QUERIES, ICMPV6_QUERIES, RST, SCTP, SYN, TCP, UDP,
 };
 
 use super::section::Section;
 use super::syntax::{
-    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_PORT, Element, FAMILIES, Family, Field, LOOPBACK, Name,
-    OUT_LINK, PROTOCOL, REPLY, Rule, SOURCE_PORT, STATE_RELATED, STATE_UNTRACKED, STATUS_CONFIRMED,
-    STATUS_SNAT, Set, SetKind, TCP_FLAGS, Value, Verdict, key, octets, rule, transport,
+    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_PORT, Element, FAMILIES, Family, Field, IN_LINK, LOOPBACK,
+    NO_LINK, Name, OUT_LINK, PROTOCOL, REPLY, Rule, SOURCE_PORT, STATE_NEW, STATE_RELATED, STATE_UNTRACKED,
+    STATUS_CONFIRMED, STATUS_DNAT, STATUS_SNAT, Set, SetKind, TCP_FLAGS, Value, Verdict, key, octets, rule,
+    transport,
 };
 use crate::backend::existing::{ExistingFlow, Origin};
 
@@ -43,6 +44,8 @@ const SETTLED: Table = Table { name: "settled", ..OPENED };
 const ADMITTED: Table = Table { name: "admitted", shape: Shape::Ports, capacity: 65_536 };
 const OPENED_PEERS: Table = Table { name: "opened_peers", shape: Shape::Peers, capacity: 65_536 };
 const ADMITTED_PEERS: Table = Table { name: "admitted_peers", ..OPENED_PEERS };
+/// Datagram flows that left from a low port by source NAT, for as long as eBPF may remember them.
+const MASQUERADED: Table = Table { name: "masqueraded", ..ADMITTED };
 /// Where the node has accepted TCP connections. What arrives there is no reply, whatever conntrack says.
 const SERVED: Table = Table { name: "served", shape: Shape::Listener, capacity: 65_536 };
 
@@ -153,7 +156,7 @@ impl Tracking<'_> {
     pub fn section(&self, generation: u64) -> Section {
         let lifetimes = self.0;
         let mut section = Section::new(generation);
-        for table in [OPENED, SETTLED, ADMITTED, OPENED_PEERS, ADMITTED_PEERS, SERVED] {
+        for table in [OPENED, SETTLED, ADMITTED, OPENED_PEERS, ADMITTED_PEERS, MASQUERADED, SERVED] {
             for view in FAMILIES.map(View::sending) {
                 let kind = SetKind::Dynamic { capacity: table.capacity };
                 section
@@ -162,15 +165,22 @@ impl Tracking<'_> {
             }
         }
 
+        let accepts = || tcp_flags(ACK, ACK).is(IN_LINK, NO_LINK.to_ne_bytes());
         let handshake = per_family(View::sending, |flow| {
             [
-                tcp_flags(ACK, ACK).and(&flow.add(SERVED, lifetimes.tcp)),
+                accepts().has(CT_STATE, STATE_UNTRACKED).and(&flow.add(SERVED, lifetimes.tcp)),
+                // A NodePort is no listener, and the node's own connections may use its number.
+                accepts().masked(CT_STATUS, STATUS_DNAT, [0; 4]).and(&flow.add(SERVED, lifetimes.tcp)),
                 tcp_flags(ACK, 0).and(&flow.is_in(SERVED)).and(&flow.add(OPENED, lifetimes.tcp_transient)),
             ]
         });
         let handshake = section.chain("sent_syn", handshake);
         let untracked = self.sent_untracked(&mut section);
+        let masqueraded = per_family(View::sending, |flow| [flow.add(MASQUERADED, self.longest_in_ebpf())]);
+        let masqueraded = section.chain("sent_masqueraded", masqueraded);
+        let low_port = rule().below(SOURCE_PORT, FIRST_TRANSLATED_PORT.to_be_bytes());
         let rules = vec![
+            rule().has(CT_STATUS, STATUS_SNAT).is_not(PROTOCOL, [TCP]).and(&low_port).jump(&masqueraded),
             tcp_flags(SYN, SYN).is_not(OUT_LINK, LOOPBACK.to_ne_bytes()).jump(&handshake),
             rule().has(CT_STATE, STATE_UNTRACKED).is_not(OUT_LINK, LOOPBACK.to_ne_bytes()).goto(&untracked),
         ];
@@ -230,17 +240,32 @@ impl Tracking<'_> {
         chain
     }
 
+    /// Its ticks are longer than a second.
+    fn longest_in_ebpf(&self) -> u32 {
+        self.0.udp.max(self.0.sctp) / 8 * 9 + 10
+    }
+
+    /// Tests for a datagram that eBPF may take for a reply to a pod, though the pod's flow has ended.
+    pub fn was_masqueraded(&self) -> Vec<Rule> {
+        per_family(View::receiving, |flow| [flow.renew(MASQUERADED, self.longest_in_ebpf())])
+    }
+
     /// For UDP or SCTP.
     pub fn datagram_replies(&self, protocol: u8) -> Vec<Rule> {
-        self.replies(OPENED, self.0.of(protocol, 0))
+        self.replies(OPENED, ADMITTED, self.0.of(protocol, 0))
     }
 
     pub fn portless_replies(&self) -> Vec<Rule> {
-        self.replies(OPENED_PEERS, self.0.other)
+        self.replies(OPENED_PEERS, ADMITTED_PEERS, self.0.other)
     }
 
-    fn replies(&self, opened: Table, seconds: u32) -> Vec<Rule> {
-        let mut chain = vec![rule().is(CT_DIRECTION, REPLY).accept()];
+    /// Once conntrack has lost an inbound flow, it takes the node's next answer for a request.
+    fn replies(&self, opened: Table, admitted: Table, seconds: u32) -> Vec<Rule> {
+        let reply = || rule().is(CT_DIRECTION, REPLY);
+        let mut chain = per_family(View::receiving, |flow| {
+            [reply().and(&flow.renew(admitted, seconds)).then(Verdict::Return)]
+        });
+        chain.push(reply().accept());
         chain.extend(per_family(View::receiving, |flow| [flow.renew(opened, seconds).accept()]));
         chain
     }
@@ -277,7 +302,9 @@ impl Tracking<'_> {
     /// only the answer is untracked.
     pub fn note_admitted(&self) -> Vec<Rule> {
         let done = |rule: Rule| rule.then(Verdict::Return);
-        let mut chain = vec![done(rule().has(CT_STATUS, STATUS_CONFIRMED)), done(rule().protocol(TCP))];
+        // A flow that is never answered, such as VXLAN's, need not be renewed.
+        let is_unanswered = rule().has(CT_STATUS, STATUS_CONFIRMED).has(CT_STATE, STATE_NEW);
+        let mut chain = vec![done(rule().protocol(TCP)), done(is_unanswered)];
         chain.extend(FAMILIES.map(|family| done(icmp(family))));
         for protocol in [UDP, SCTP] {
             let add =
