@@ -14,27 +14,37 @@ const SERVICE_ADDRESSES: &str = "kube-ipvs0";
 pub struct Claims {
     /// This machine's Node [default: the one with its host name, or else with one of its addresses]
     #[arg(long, value_name = "NAME", env = "ROLEWALL_NODE_NAME")]
-    pub node_name: Option<String>,
+    node_name: Option<String>,
     /// A role that this machine has, beside those it qualifies for; may be repeated
     #[arg(long = "role", value_name = "ROLE", env = "ROLEWALL_ROLE", value_delimiter = ',')]
     roles: Vec<String>,
 }
 
 impl Claims {
+    /// What to call this machine.
+    pub fn name(&self) -> String {
+        let host_name = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().to_lowercase();
+        self.node_name.clone().unwrap_or_else(host_name)
+    }
+
     pub fn node<'a>(&self, nodes: &'a [Node], links: &Links) -> Option<&'a Node> {
-        if let Some(name) = &self.node_name {
-            return nodes.iter().find(|node| node.name == *name);
-        }
-        let host_name = nix::unistd::gethostname().unwrap_or_default();
-        nodes.iter().find(|node| host_name.eq_ignore_ascii_case(&node.name)).or_else(|| {
+        let name = self.name();
+        nodes.iter().find(|node| node.name == name).or_else(|| {
+            if self.node_name.is_some() {
+                return None;
+            }
             let own = machine_addresses(links);
             let mut claimants = nodes.iter().filter(|node| node.addresses.iter().any(|a| own.contains(a)));
             claimants.next().filter(|_| claimants.next().is_none())
         })
     }
 
-    pub fn identity(&self, node: Option<&Node>, links: &Links) -> Identity {
-        let mut identity = node.map(Identity::from).unwrap_or_default();
+    pub fn identity(&self, nodes: &[Node], links: &Links) -> Identity {
+        let mut identity = self.node(nodes, links).map(Identity::from).unwrap_or_default();
+        // Claiming another Node's address must not bring its roles.
+        identity
+            .addresses
+            .retain(|claim| nodes.iter().filter(|node| node.addresses.contains(claim)).count() == 1);
         identity.addresses.extend(machine_addresses(links));
         identity.roles.clone_from(&self.roles);
         identity

@@ -3,6 +3,7 @@
 mod backend;
 mod commands;
 mod identity;
+mod kubernetes;
 mod netlink;
 mod reconcile;
 mod report;
@@ -13,10 +14,10 @@ mod uplinks;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use rolewall_policy::Diagnostics;
 
-use crate::commands::{agent, check, explain, status, uninstall};
+use crate::commands::{agent, check, controller, explain, generate, roll_out, status, uninstall};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -37,6 +38,15 @@ enum Command {
     Status(status::Arguments),
     /// Stop enforcing, remove every trace, and pause a running agent
     Uninstall(uninstall::Arguments),
+    /// Keep the status of the cluster's policies up to date
+    Controller(controller::Arguments),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the CustomResourceDefinition of RolePolicy
+    Crd,
+    /// Patch a DaemonSet, and wait until every node runs the result
+    #[command(hide = true)]
+    RollOut(roll_out::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -46,6 +56,10 @@ fn main() -> ExitCode {
         Command::Explain(arguments) => explain::run(arguments),
         Command::Status(arguments) => status::run(arguments),
         Command::Uninstall(arguments) => uninstall::run(arguments),
+        Command::Controller(arguments) => controller::run(arguments),
+        Command::Completions { shell } => generate::completions(shell, Arguments::command()),
+        Command::Crd => generate::crd(),
+        Command::RollOut(arguments) => roll_out::run(arguments),
     };
     outcome.unwrap_or_else(|error| {
         let prefix = if error.is::<Diagnostics>() { "" } else { "error: " };

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::Result;
-use rolewall_policy::Plan;
+use rolewall_policy::{Plan, Series};
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{self, Placement};
+use crate::backend::{self, FlowTable, Placement};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -16,6 +17,8 @@ pub struct Report {
     pub node: Option<String>,
     /// The kernel holds the policy on every uplink.
     pub enforcing: bool,
+    /// The cluster has no policy.
+    pub idle: bool,
     pub paused: bool,
     pub revision: String,
     pub policies: Vec<String>,
@@ -28,6 +31,15 @@ pub struct Report {
     pub repairs: u64,
     pub last_apply_seconds: f64,
     pub counters: Vec<CounterReport>,
+    /// By resource.
+    pub watches: BTreeMap<String, WatchReport>,
+    pub flow_tables: Vec<FlowTable>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct WatchReport {
+    pub up: bool,
+    pub errors: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -58,6 +70,7 @@ pub struct RoleReport {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct CounterReport {
     pub policy: String,
     pub rule: String,
@@ -66,12 +79,22 @@ pub struct CounterReport {
     pub reason: Option<String>,
     pub packets: u64,
     pub bytes: u64,
+    /// How many of the packets were from nodes, to the cluster's own ports, if it has any of those.
+    pub member_packets: Option<u64>,
 }
 
-/// Where the reconcile loop leaves its state, so that no reader ever holds it up.
+#[derive(Clone, Default)]
+struct Posted {
+    report: Report,
+    plan: Option<Arc<Plan>>,
+    watches: BTreeMap<String, WatchReport>,
+    flow_tables: Vec<FlowTable>,
+}
+
+/// Where the agent's parts leave their state, so that no reader ever holds them up.
 #[derive(Clone)]
 pub struct Board {
-    posted: Arc<Mutex<(Report, Option<Arc<Plan>>)>>,
+    posted: Arc<Mutex<Posted>>,
     pin_dir: PathBuf,
 }
 
@@ -80,29 +103,64 @@ impl Board {
         Self { posted: Arc::default(), pin_dir }
     }
 
-    pub fn post(&self, report: Report, plan: Option<Arc<Plan>>) {
-        *self.posted.lock().unwrap_or_else(PoisonError::into_inner) = (report, plan);
+    fn posted(&self) -> MutexGuard<'_, Posted> {
+        self.posted.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn is_enforcing(&self) -> bool {
-        self.posted.lock().unwrap_or_else(PoisonError::into_inner).0.enforcing
+    pub fn post(&self, report: Report, plan: Option<Arc<Plan>>) {
+        let mut posted = self.posted();
+        (posted.report, posted.plan) = (report, plan);
+    }
+
+    /// A watch starts as down, which is no error.
+    pub fn note_watch(&self, resource: &str, up: bool) {
+        let note =
+            |watch: &mut WatchReport| *watch = WatchReport { up, errors: watch.errors + u64::from(!up) };
+        self.posted().watches.entry(resource.into()).and_modify(note).or_default();
+    }
+
+    /// Never ends. A walk of full tables takes a second, which no scrape or change should wait for.
+    pub fn tend_flow_tables(&self) {
+        for round in 1.. {
+            match backend::tend_flow_tables(&self.pin_dir) {
+                Ok(tables) => self.posted().flow_tables = tables,
+                Err(error) => tracing::warn!("{error:#}"),
+            }
+            // More often at first, when the tables have yet to be made.
+            std::thread::sleep(Duration::from_secs(u64::min(round, 30)));
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        let report = &self.posted().report;
+        report.enforcing || report.idle
     }
 
     /// With the counters as they are in the kernel now.
     pub fn read(&self) -> Result<Report> {
-        let (mut report, plan) = self.posted.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let Posted { report, plan, watches, flow_tables } = self.posted().clone();
+        let mut report = Report { watches, flow_tables, ..report };
         let Some(plan) = plan else { return Ok(report) };
         for role in &plan.roles {
             report.roles.push(RoleReport { name: role.name.clone(), held: role.held, members: role.members });
         }
-        for (series, counter) in plan.series.iter().zip(backend::counters(&self.pin_dir, &plan.series)?) {
+        let counted: Vec<_> =
+            plan.series.iter().zip(backend::counters(&self.pin_dir, &plan.series)?).collect();
+        let (from_members, whole): (Vec<_>, Vec<_>) =
+            counted.into_iter().partition(|(series, _)| series.is_from_member);
+        for (series, counter) in whole {
+            let is_part = |part: &Series| {
+                (&part.rule, &part.policy, part.reason) == (&series.rule, &series.policy, series.reason)
+            };
+            let part = from_members.iter().find(|(part, _)| is_part(part)).map(|(_, part)| *part);
             report.counters.push(CounterReport {
                 policy: series.policy.clone(),
                 rule: series.rule.clone(),
                 direction: series.direction.name().into(),
                 reason: series.reason.map(|reason| reason.name().into()),
-                packets: counter.packets,
-                bytes: counter.bytes,
+                packets: counter.packets + part.unwrap_or_default().packets,
+                bytes: counter.bytes + part.unwrap_or_default().bytes,
+                member_packets: part.map(|part| part.packets),
             });
         }
         Ok(report)

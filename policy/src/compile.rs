@@ -8,13 +8,13 @@ use indexmap::IndexSet;
 
 use crate::diagnostic::suggestion;
 use crate::document::Action;
-use crate::limits::MAX_RULES_PER_NODE;
+use crate::limits::{MAX_CLAUSES, MAX_RULES_PER_NODE};
 use crate::membership::{Group, Identity, Membership};
 use crate::names::Peer;
 use crate::nodes::Node;
 use crate::plan::{Addresses, Clause, Direction, Plan, Reason, Role, Rules, Series, SeriesId};
 use crate::policy_set::{PolicySet, Rule};
-use crate::service::{Service, covers_all_tcp_or_udp, width};
+use crate::service::{Service, cluster_services, covers_all_tcp_or_udp, width};
 use crate::span::{Span, Spans};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -68,9 +68,14 @@ pub fn compile(policies: &PolicySet, nodes: &[Node], node: &Identity) -> Result<
     // What no rule took is charged to the narrowest allow rule that only its source kept it from.
     chargeable.sort_by_cached_key(|(_, services, _)| width(services));
     for (to, services, series) in chargeable {
+        if to == Addresses::Any {
+            builder.single_out_members(services, series);
+        }
         builder.decide(Addresses::Any, to, services, series);
     }
-    builder.decide(Addresses::Any, Addresses::Any, &[Span::ALL].into_iter().collect(), Series::NO_RULE);
+    let everything = [Span::ALL].into_iter().collect();
+    builder.single_out_members(&everything, Series::NO_RULE);
+    builder.decide(Addresses::Any, Addresses::Any, &everything, Series::NO_RULE);
 
     let Builder { series, clauses, fallbacks, groups, .. } = builder;
     Ok(Plan { roles, series, ingress: Rules { clauses, fallbacks, groups: groups.into_iter().collect() } })
@@ -135,8 +140,20 @@ impl<'a> Builder<'a> {
             rule: rule.into(),
             direction: Direction::Ingress,
             reason,
+            is_from_member: false,
         });
         self.series.len() - 1
+    }
+
+    /// A node that is dropped on one of the cluster's own ports is worth an alert, and a stranger is not.
+    fn single_out_members(&mut self, services: &Spans<Service>, series: SeriesId) {
+        let cluster = cluster_services();
+        let services = cluster.without(&cluster.without(services)).without(&self.settled);
+        if !services.is_empty() && self.clauses.len() < MAX_CLAUSES {
+            let nodes = self.addresses([Group::Peer(Peer::Nodes)].into_iter());
+            self.series.push(Series { is_from_member: true, ..self.series[series].clone() });
+            self.decide(nodes, Addresses::Any, &services, self.series.len() - 1);
+        }
     }
 
     fn addresses(&mut self, groups: impl Iterator<Item = Group>) -> Addresses {

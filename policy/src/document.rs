@@ -1,10 +1,16 @@
-//! A `RolePolicy` as written, before any name is resolved.
+//! A `RolePolicy` as written, before any name is resolved. The comments on `Spec` and its parts are
+//! what `kubectl explain` prints.
 
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_saphyr::Spanned;
 
 use crate::diagnostic::{Diagnostic, Place, Source};
+use crate::limits::MAX_NAME_BYTES;
+use crate::schema::{Ports, Prefix, check};
 use crate::selector::Selector;
 use crate::yaml::{self, Entries, empty_if_null, present};
 
@@ -48,29 +54,43 @@ struct Metadata {
     name: Option<Text>,
 }
 
-#[derive(Deserialize)]
+/// Who may reach what on the nodes. What no rule allows is dropped.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Spec {
+    /// Enforce drops what is not allowed. Audit is not supported by this version.
+    #[schemars(with = "Option<Mode>", extend("default" = "Enforce"), extend("x-kubernetes-validations" =
+        [check("self != 'Audit'", "mode Audit is not supported by this version")]))]
     pub mode: Option<Spanned<Mode>>,
+    /// Groups of nodes, by name. All policies share these names.
     #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(with = "Option<BTreeMap<String, Role>>")]
     pub roles: Entries<Option<Role>>,
+    /// Lists of addresses and CIDRs, by name. All policies share these names.
     #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(with = "Option<BTreeMap<String, Vec<Prefix>>>")]
     pub networks: Entries<Option<Vec<Text>>>,
+    /// Rules for what arrives. Replies to the node's own connections need none.
     #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub ingress: Vec<Rule>,
+    /// Rules for what leaves. They are not supported by this version.
     #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(extend("x-kubernetes-validations" =
+        [check("size(self) == 0", "egress rules are not supported by this version")]))]
     pub egress: Vec<Rule>,
+    /// Lifelines that the policy may cut. It has no effect in this version.
     #[serde(rename = "allowLockout")]
     _allow_lockout: Option<Vec<Lifeline>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 pub(crate) enum Mode {
     Enforce,
     Audit,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Lifeline {
     Api,
@@ -79,36 +99,63 @@ enum Lifeline {
     Ssh,
 }
 
-#[derive(Deserialize)]
+/// A node has the role if its Node matches the selector, or one of its addresses lies in cidrs.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" =
+    [check("has(self.nodeSelector) || has(self.cidrs)", "a role needs nodeSelector, cidrs or both")]))]
 pub(crate) struct Role {
+    /// The Nodes that have the role. An empty selector is every Node.
     #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Selector>")]
     pub node_selector: Optional<Selector>,
+    /// Addresses that have the role, so that a machine can join before it has a Node.
+    #[schemars(with = "Option<Vec<Prefix>>")]
     pub cidrs: Option<Vec<Text>>,
 }
 
-#[derive(Deserialize)]
+/// Allows or denies some traffic. An empty list matches nothing.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(extend("required" = ["name", "from", "ports"]), extend("x-kubernetes-validations" =
+    [check("!has(self.expires)", "expires is not supported by this version")]))]
 pub(crate) struct Rule {
+    /// Unique in its policy. It is the rule label of the metrics.
+    #[schemars(with = "String", length(min = 1, max = MAX_NAME_BYTES))]
     pub name: Text,
+    /// The roles of the nodes that enforce the rule. Left out, every node.
     #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Vec<String>>")]
     pub roles: Optional<Vec<Text>>,
+    /// The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods.
     #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Vec<String>>")]
     pub from: Optional<Vec<Text>>,
+    /// The packet's destination, written like from. Left out, any address.
     #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Vec<String>>")]
     pub to: Optional<Vec<Text>>,
+    /// Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ping; or any.
     #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Vec<Ports>>")]
     pub ports: Optional<Vec<Text>>,
+    /// allow, the default, or deny. At equal priority, deny wins.
     #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Action>")]
     pub action: Optional<Action>,
+    /// The matching rule with the lowest priority wins. The default is 1000.
+    #[schemars(with = "Option<i32>", range(min = 0, max = 65535))]
     pub priority: Option<Spanned<i64>>,
+    /// Whether to log matches. It has no effect in this version.
     #[serde(rename = "log")]
     _log: Option<bool>,
+    /// When the rule stops applying. It is not supported by this version.
+    #[schemars(with = "Option<String>")]
     pub expires: Option<Text>,
 }
 
-/// In order of precedence at equal priority.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+// In order of precedence at equal priority.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Action {
     Deny,

@@ -2,6 +2,8 @@
 
 pub const MAX_POLICY_BYTES: usize = 8 << 20;
 pub const MAX_RULES_PER_NODE: usize = 2048;
+/// A rule makes at most two, and eBPF has room for no more.
+pub const MAX_CLAUSES: usize = 2 * MAX_RULES_PER_NODE;
 pub const MAX_PREFIXES: usize = 200_000;
 pub const MAX_NODES: usize = 10_000;
 /// Room for the most Nodes as `kubectl` prints them, image lists included.

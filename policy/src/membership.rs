@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
 use crate::address::{ALL_IPV4, ALL_IPV6};
+use crate::diagnostic::Diagnostic;
 use crate::names::{Definitions, Peer, Role};
 use crate::nodes::Node;
 use crate::policy_set::PolicySet;
@@ -51,7 +52,24 @@ impl Role {
     }
 }
 
+/// How a role stands among the Nodes.
+pub struct Census<'a> {
+    pub policy: &'a str,
+    pub role: &'a str,
+    pub members: usize,
+    pub warning: Option<&'a Diagnostic>,
+}
+
 impl PolicySet {
+    pub fn census<'a>(&'a self, nodes: &'a [Node]) -> impl Iterator<Item = Census<'a>> {
+        self.definitions.roles.iter().map(|role| {
+            let is_unmatched =
+                role.selector.is_some() && !nodes.iter().any(|node| role.selects(&node.labels));
+            let warning = is_unmatched.then_some(&role.unmatched);
+            Census { policy: &role.policy, role: &role.name, members: role.member_count(nodes), warning }
+        })
+    }
+
     /// An address of each family that a node of `role` might have.
     pub fn sample_addresses(&self, role: &str, nodes: &[Node]) -> Vec<IpAddr> {
         let role = self.definitions.roles.iter().find(|known| known.name == role);

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use serde_saphyr::Spanned;
 
 use crate::address::{looks_like_address, parse_prefix};
-use crate::diagnostic::{Diagnostics, Place, Severity, suggestion};
+use crate::diagnostic::{Diagnostic, Diagnostics, Place, Severity, suggestion};
 use crate::document::{self, Optional, Policy, Text};
 use crate::limits::{MAX_NAME_BYTES, MAX_PREFIXES};
 use crate::selector::Selector;
@@ -15,6 +15,9 @@ use crate::span::{Span, Spans};
 #[derive(Clone, Debug)]
 pub(crate) struct Role {
     pub name: String,
+    pub policy: String,
+    /// To be given if its selector matches no Node.
+    pub unmatched: Diagnostic,
     pub selector: Option<Selector>,
     pub cidrs: Spans<IpAddr>,
 }
@@ -168,7 +171,15 @@ impl<'a> Resolver<'a> {
             self.error(Place { file: policy.file, location }, fault);
         }
         let cidrs = self.prefixes(policy, cidrs.into_iter().flatten());
-        Role { name: name.value.clone(), selector: selector.cloned(), cidrs }
+        let message = format!("the selector of role {:?} matches no Node; check its labels", name.value);
+        let unmatched = policy.place(name).warning(message);
+        Role {
+            name: name.value.clone(),
+            policy: policy.name.value.clone(),
+            unmatched,
+            selector: selector.cloned(),
+            cidrs,
+        }
     }
 
     fn network(&mut self, prefixes: Spans<IpAddr>) -> Peer {

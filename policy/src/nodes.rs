@@ -21,6 +21,35 @@ pub struct Node {
     pub pod_cidrs: Vec<IpNet>,
 }
 
+impl Node {
+    /// `claims` are the type and the text of each of `status.addresses`. A kubelet writes those itself,
+    /// so what is no address goes to `leave_out`, and does not hold up the other Nodes.
+    pub fn new<'a, T: 'a>(
+        name: String,
+        labels: BTreeMap<String, String>,
+        claims: impl Iterator<Item = (&'a str, &'a T)>,
+        pod_cidrs: &'a [T],
+        text: fn(&T) -> &str,
+        mut leave_out: impl FnMut(&T),
+    ) -> Self {
+        let mut node = Self { name, labels, ..Self::default() };
+        let mut seen = HashSet::<IpAddr>::new();
+        for (_, claim) in claims.filter(|(kind, _)| matches!(*kind, "InternalIP" | "ExternalIP")) {
+            match text(claim).trim().parse() {
+                Ok(address) => node.addresses.extend(seen.insert(address).then_some(address)),
+                Err(_) => leave_out(claim),
+            }
+        }
+        for cidr in pod_cidrs {
+            match parse_prefix(text(cidr).trim()) {
+                Some(cidr) => node.pod_cidrs.push(cidr),
+                None => leave_out(cidr),
+            }
+        }
+        node
+    }
+}
+
 /// A Node or a list of them.
 #[derive(Deserialize)]
 struct Object {
@@ -112,31 +141,19 @@ impl<'a> Reader<'a> {
             return Err(place.error(format!("the list is past the limit of {MAX_NODES} Nodes")));
         }
 
-        let claimed = status.addresses.iter().filter(|a| matches!(&*a.r#type, "InternalIP" | "ExternalIP"));
-        let mut addresses: Vec<_> =
-            claimed.filter_map(|a| self.read(&a.address, |t| t.parse().ok())).collect();
-        let mut seen = HashSet::new();
-        addresses.retain(|&address: &IpAddr| seen.insert(address));
+        let labels = metadata.labels.into_iter().map(|(key, value)| (key, value.unwrap_or_default()));
+        let claims = status.addresses.iter().map(|claim| (claim.r#type.as_str(), &claim.address));
         let pod_cidrs = if spec.pod_cidrs.is_empty() { spec.pod_cidr.as_slice() } else { &spec.pod_cidrs };
-        Ok(Node {
+        Ok(Node::new(
             name,
-            labels: metadata
-                .labels
-                .into_iter()
-                .map(|(key, value)| (key, value.unwrap_or_default()))
-                .collect(),
-            addresses,
-            pod_cidrs: pod_cidrs.iter().filter_map(|cidr| self.read(cidr, parse_prefix)).collect(),
-        })
-    }
-
-    /// A kubelet writes its own status, so one bad address must not hold up the whole list.
-    fn read<T>(&mut self, text: &Spanned<String>, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
-        let value = parse(text.value.trim());
-        if value.is_none() {
-            let message = format!("{:?} is not an address and is left out", text.value);
-            self.warnings.push(self.place(text).warning(message));
-        }
-        value
+            labels.collect(),
+            claims,
+            pod_cidrs,
+            |text| &text.value,
+            |text| {
+                let message = format!("{:?} is not an address and is left out", text.value);
+                self.warnings.push(self.place(text).warning(message));
+            },
+        ))
     }
 }

@@ -37,6 +37,8 @@ pub struct Series {
     pub direction: Direction,
     /// Why the packets are dropped, or `None` if they are allowed.
     pub reason: Option<Reason>,
+    /// It counts a part of its outcome's drops apart: those from nodes, on the cluster's own ports.
+    pub is_from_member: bool,
 }
 
 impl Series {

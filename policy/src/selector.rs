@@ -2,31 +2,43 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_saphyr::{Location, Spanned};
 
+use crate::schema::check;
 use crate::yaml::empty_if_null;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Selector {
-    /// A label written with no value is the empty string, as it is to the API server.
+    /// Labels that a Node must have. One written with no value is the empty string.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
     #[serde(default, deserialize_with = "empty_if_null")]
     match_labels: BTreeMap<String, Option<String>>,
+    /// Requirements that a Node must all meet.
     #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(with = "Option<Vec<Requirement>>")]
     match_expressions: Vec<Spanned<Requirement>>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(extend("x-kubernetes-validations" = [check(
+    "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+    "In and NotIn need values, and Exists and DoesNotExist take none",
+)]))]
 struct Requirement {
+    /// The label's name.
     key: String,
+    /// In, NotIn, Exists or DoesNotExist.
     operator: Operator,
+    /// For In and NotIn.
     #[serde(default, deserialize_with = "empty_if_null")]
     values: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 enum Operator {
     In,
     NotIn,

@@ -19,13 +19,14 @@ pub mod protocol {
 
 use protocol::{ICMP, ICMPV6, SCTP, TCP, UDP};
 
+const IPIP: u8 = 4;
 const PROTOCOL_NAMES: [(&str, u8); 8] = [
     ("tcp", TCP),
     ("udp", UDP),
     ("sctp", SCTP),
     ("esp", 50),
     ("ah", 51),
-    ("ipip", 4),
+    ("ipip", IPIP),
     ("gre", 47),
     ("vrrp", 112),
 ];
@@ -123,6 +124,19 @@ pub(crate) fn parse_ports(entry: &str) -> Result<Vec<Span<Service>>, String> {
     }
 }
 
+/// The entries of `ports` that are one word.
+pub(crate) fn port_words<'a>() -> impl Iterator<Item = &'a str> {
+    PROTOCOL_NAMES.iter().map(|&(name, _)| name).chain(["any", "ping", "icmp"])
+}
+
+/// What Kubernetes and the usual CNIs use between nodes.
+pub(crate) fn cluster_services() -> Spans<Service> {
+    // BGP, etcd, Cilium's health, Typha, the API server and the kubelet; VXLAN, Geneve and WireGuard.
+    let tcp = [179, 2379, 2380, 4240, 5473, 6443, 10250].map(|port| Service { protocol: TCP, port });
+    let udp = [4789, 6081, 8472, 51820, 51871].map(|port| Service { protocol: UDP, port });
+    tcp.into_iter().chain(udp).map(Span::one).chain([Service::all_of(IPIP)]).collect()
+}
+
 fn parse_word(entry: &str, word: &str) -> Result<Vec<Span<Service>>, String> {
     match (word, named_protocol(word)) {
         ("any", _) => Ok(vec![Span::ALL]),
@@ -133,8 +147,8 @@ fn parse_word(entry: &str, word: &str) -> Result<Vec<Span<Service>>, String> {
             Err(format!("port {word} has no protocol; write {word}/tcp or {word}/udp"))
         }
         _ => {
-            let words = PROTOCOL_NAMES.iter().map(|&(name, _)| name).chain(["any", "ping", "icmp"]);
-            let fix = suggestion(word, words).unwrap_or("write it like 22/tcp, 2379-2380/tcp or udp".into());
+            let fix =
+                suggestion(word, port_words()).unwrap_or("write it like 22/tcp, 2379-2380/tcp or udp".into());
             Err(format!("{entry:?} is not a port or a protocol; {fix}"))
         }
     }

@@ -53,10 +53,6 @@ impl Enforcer {
         self.nftables.sweep()
     }
 
-    pub fn forget_expired_flows(&self) -> Result<()> {
-        self.ebpf.forget_expired_flows()
-    }
-
     /// Goes on after an error, since this is what an operator reaches for in an emergency.
     pub fn remove(&mut self) -> Result<()> {
         let removed = self.ebpf.remove();

@@ -24,8 +24,11 @@ pub fn lifetimes() -> Lifetimes {
     }
 }
 
-/// A setting is missing until conntrack's module is loaded, and then it has the kernel's default.
 fn longest(default: u32, settings: &[&str]) -> u32 {
-    let read = |name| std::fs::read_to_string(format!("/proc/sys/net/netfilter/nf_conntrack_{name}")).ok();
-    settings.iter().filter_map(|name| read(name)?.trim().parse().ok()).fold(default, u32::max).min(LONGEST)
+    settings.iter().copied().filter_map(conntrack_setting).fold(default, u32::max).min(LONGEST)
+}
+
+/// It is missing until conntrack's module is loaded, and then it has the kernel's default.
+pub fn conntrack_setting(name: &str) -> Option<u32> {
+    std::fs::read_to_string(format!("/proc/sys/net/netfilter/nf_conntrack_{name}")).ok()?.trim().parse().ok()
 }

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use rolewall_datapath::layout::{Counter, Lifetimes};
 use rolewall_policy::{Plan, Reason, Series};
+use serde::{Deserialize, Serialize};
 
 pub use self::enforcer::Enforcer;
 pub use self::lifetimes::lifetimes;
@@ -59,9 +60,29 @@ pub fn counters(pin_dir: &Path, series: &[Series]) -> Result<Vec<Counter>> {
     Ok(totals)
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FlowTable {
+    pub name: String,
+    pub flows: u64,
+    pub capacity: u64,
+}
+
+/// Clears expired flows out of the eBPF tables, and says how full each table is, conntrack's too.
+pub fn tend_flow_tables(pin_dir: &Path) -> Result<Vec<FlowTable>> {
+    let pins = ebpf::Pins(pin_dir.into());
+    let mut tables = if ebpf::Flows::exist(&pins) { ebpf::Flows::open(&pins)?.tend()? } else { Vec::new() };
+    let usage = lifetimes::conntrack_setting("count").zip(lifetimes::conntrack_setting("max"));
+    tables.extend(usage.map(|(flows, capacity)| FlowTable {
+        name: "conntrack".into(),
+        flows: flows.into(),
+        capacity: capacity.into(),
+    }));
+    Ok(tables)
+}
+
 /// Ties a series to its counters in the kernel, across policies and versions of the agent.
 fn series_key(series: &Series) -> u64 {
     let labels =
         [&*series.policy, &series.rule, series.direction.name(), series.reason.map_or("", Reason::name)];
-    xxhash_rust::xxh3::xxh3_64(labels.join("\0").as_bytes())
+    xxhash_rust::xxh3::xxh3_64(labels.join("\0").as_bytes()) ^ u64::from(series.is_from_member)
 }

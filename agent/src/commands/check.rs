@@ -8,12 +8,12 @@ use rolewall_policy::{Diagnostic, Diagnostics, Severity};
 use serde::Serialize;
 
 use super::Output;
-use crate::sources::files::Files;
+use crate::sources::{self, files::Files};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
-    /// Policy files or folders, which are checked together
-    #[arg(value_name = "FILE", required_unless_present = "policies")]
+    /// Policy files or folders, which are checked together [default: the cluster's policies]
+    #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The same as naming a FILE
     #[arg(long = "policy", value_name = "PATH")]
@@ -37,11 +37,17 @@ struct Findings {
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let files = Files { policies: [arguments.files, arguments.policies].concat(), nodes: arguments.nodes };
     let mut findings = Findings::default();
-    let of_policies = files.read_policies().map(|policies| {
+    let (policies, nodes) = sources::read_once(&files)?;
+    if let Ok(policies) = &policies {
         (findings.policies, findings.rules) = (policies.set.policy_names().into(), policies.set.rule_count());
-        policies.warnings
-    });
-    for found in [of_policies, files.read_nodes().map(|nodes| nodes.warnings)] {
+        if let Some(Ok(nodes)) = &nodes {
+            findings
+                .warnings
+                .extend(policies.set.census(&nodes.list).filter_map(|role| role.warning.cloned()));
+        }
+    }
+    let of_nodes = nodes.map(|nodes| nodes.map(|nodes| nodes.warnings));
+    for found in [policies.map(|policies| policies.warnings)].into_iter().chain(of_nodes) {
         let found = found.or_else(anyhow::Error::downcast::<Diagnostics>)?;
         findings.errors.extend(found.of(Severity::Error).cloned());
         findings.warnings.extend(found.of(Severity::Warning).cloned());

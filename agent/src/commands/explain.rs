@@ -8,7 +8,7 @@ use rolewall_policy::{Identity, Node, PolicySet, Reason, Series, Service, compil
 use serde::Serialize;
 
 use super::Output;
-use crate::sources::files::Files;
+use crate::sources::{self, files::Files};
 
 #[derive(Debug, clap::Args)]
 #[command(group(clap::ArgGroup::new("receiver").required(true).args(["node", "roles"])))]
@@ -16,7 +16,7 @@ pub struct Arguments {
     #[command(flatten)]
     files: Files,
     /// The Node that receives the packet
-    #[arg(long, value_name = "NAME", requires = "nodes")]
+    #[arg(long, value_name = "NAME")]
     node: Option<String>,
     /// The role of the node that receives the packet; may be repeated
     #[arg(long = "role", value_name = "ROLE", value_delimiter = ',')]
@@ -56,7 +56,13 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         "--from and --to must both be IPv4 or both IPv6"
     );
     let service = Service::parse_one(&arguments.port, from.is_ipv6()).map_err(anyhow::Error::msg)?;
-    let (policies, nodes) = (arguments.files.read_policies()?.set, arguments.files.read_nodes()?.list);
+    let (policies, nodes) = sources::read_once(&arguments.files)?;
+    let (policies, nodes) = (policies?, nodes.transpose()?.unwrap_or_default().list);
+    ensure!(
+        !policies.is_empty(),
+        "the cluster has no policy, so nothing is dropped; apply one, or use --policy"
+    );
+    let policies = policies.set;
 
     let (identity, addresses) = receiver(&arguments, &policies, &nodes)?;
     let plan = compile(&policies, &nodes, &identity)?;

@@ -2,7 +2,11 @@
 
 pub mod agent;
 pub mod check;
+pub mod controller;
+mod daemon;
 pub mod explain;
+pub mod generate;
+pub mod roll_out;
 pub mod status;
 pub mod uninstall;
 
@@ -11,6 +15,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+
+use crate::serve::http::Endpoint;
 
 #[derive(Clone, Debug, clap::Args)]
 struct StateDir {
@@ -24,6 +30,13 @@ struct PinDir {
     /// The folder in bpffs that keeps eBPF programs and maps alive
     #[arg(long, value_name = "DIR", env = "ROLEWALL_PIN_DIR", default_value = "/sys/fs/bpf/rolewall")]
     pin_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+struct Listen {
+    /// Where to serve /metrics, /healthz and /readyz; with no ADDR, on every address
+    #[arg(long, value_name = "ADDR:PORT", env = "ROLEWALL_LISTEN", default_value = ":9790")]
+    listen: Endpoint,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

@@ -30,6 +30,7 @@ fn as_text(report: &Report) -> String {
     let state = match (report.paused, report.enforcing) {
         (true, _) => "paused by `rolewall uninstall`; restart the agent to enforce again",
         (_, true) => "enforcing",
+        _ if report.idle => "idle: the cluster has no policy",
         (_, false) => "not enforcing",
     };
     let held: Vec<_> = report.roles.iter().filter(|role| role.held).map(|role| role.name.as_str()).collect();
@@ -39,6 +40,9 @@ fn as_text(report: &Report) -> String {
         ["roles:".into(), if held.is_empty() { "(none)".into() } else { held.join(", ") }],
         ["policies:".into(), format!("{} (revision {})", report.policies.join(", "), report.revision)],
     ];
+    for (resource, _) in report.watches.iter().filter(|(_, watch)| !watch.up) {
+        summary.push(["out of date:".into(), format!("cannot watch the cluster's {resource}; see the log")]);
+    }
     for (culprit, message) in &report.rejected {
         summary.extend(message.lines().map(|line| [format!("rejected {}:", culprit.name()), line.into()]));
     }

@@ -5,9 +5,12 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::{PinDir, StateDir, print};
+use super::daemon::Daemon;
+use super::{Listen, PinDir, StateDir, print};
 use crate::backend::{Choice, Enforcer};
+use crate::report::{Board, Report};
 use crate::serve::control::{self, Request};
+use crate::serve::http;
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -15,6 +18,13 @@ pub struct Arguments {
     state: StateDir,
     #[command(flatten)]
     pins: PinDir,
+    /// Then keep running and answer as ready, which lets a DaemonSet do this on every node
+    #[arg(long)]
+    stay: bool,
+    #[command(flatten)]
+    listen: Listen,
+    #[command(flatten)]
+    daemon: Daemon,
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
@@ -29,5 +39,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         Err(error) => writeln!(io::stderr(), "warning: the agent may not be paused, so stop it: {error:#}")?,
     }
     print(&outcome)?;
-    Ok(ExitCode::SUCCESS)
+    if !arguments.stay {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let board = Board::new(arguments.pins.pin_dir);
+    board.post(Report { idle: true, ..Report::default() }, None);
+    arguments.daemon.run(async { http::serve(http::listen(arguments.listen.listen).await?, board).await })
 }

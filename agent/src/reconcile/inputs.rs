@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rolewall_policy::{Identity, Node, Plan, compile};
+use tracing::warn;
 
 use crate::backend::{self, Desired};
 use crate::identity::{Claims, own_addresses};
-use crate::sources::files::Policies;
+use crate::sources::Policies;
 use crate::sources::links::{self, Links};
 use crate::uplinks::{Chooser, Clues};
 
@@ -17,32 +18,22 @@ pub struct Inputs {
     chooser: Chooser,
     links: Links,
     default_routes: BTreeSet<u32>,
-    nodes: Vec<Node>,
-    /// Policies that are valid, but that do not compile for this machine as it is.
+    /// `None` until there has been a whole list.
+    nodes: Option<Vec<Node>>,
+    /// Policies that are valid, but that have not compiled for this machine.
     candidate: Option<Policies>,
-    pub policies: Policies,
-    plan: Arc<Plan>,
+    good: Option<(Policies, Arc<Plan>)>,
     /// Whom the plan was compiled for, or `None` if policies or Nodes have changed since.
     compiled_for: Option<Identity>,
+    /// Those that hold now, and so have been logged.
+    warnings: BTreeSet<String>,
 }
 
 impl Inputs {
-    pub fn new(claims: Claims, chooser: Chooser, policies: Policies, nodes: Vec<Node>) -> Result<Self> {
+    pub fn new(claims: Claims, chooser: Chooser) -> Result<Self> {
         let (links, default_routes) = (links::links()?, links::default_route_links()?);
-        let identity = claims.identity(claims.node(&nodes, &links), &links);
-        let plan = Arc::new(compile(&policies.set, &nodes, &identity)?);
-        let compiled_for = Some(identity);
-        Ok(Self {
-            claims,
-            chooser,
-            links,
-            default_routes,
-            nodes,
-            candidate: None,
-            policies,
-            plan,
-            compiled_for,
-        })
+        let (nodes, candidate, good, compiled_for, warnings) = Default::default();
+        Ok(Self { claims, chooser, links, default_routes, nodes, candidate, good, compiled_for, warnings })
     }
 
     pub fn offer_policies(&mut self, policies: Option<Policies>) {
@@ -50,11 +41,11 @@ impl Inputs {
     }
 
     pub fn set_nodes(&mut self, nodes: Vec<Node>) {
-        (self.nodes, self.compiled_for) = (nodes, None);
+        (self.nodes, self.compiled_for) = (Some(nodes), None);
     }
 
     pub fn has_nodes(&self) -> bool {
-        !self.nodes.is_empty()
+        self.nodes.as_ref().is_some_and(|nodes| !nodes.is_empty())
     }
 
     pub fn read_links(&mut self, with_routes: bool) -> Result<()> {
@@ -66,38 +57,69 @@ impl Inputs {
     }
 
     pub fn node(&self) -> Option<&Node> {
-        self.claims.node(&self.nodes, &self.links)
+        self.claims.node(self.nodes.as_ref()?, &self.links)
+    }
+
+    /// `None` until some have compiled.
+    pub fn policies(&self) -> Option<&Policies> {
+        self.good.as_ref().map(|(policies, _)| policies)
     }
 
     /// `None` if there was nothing new to compile. After an error, the last good policies still
     /// follow the Nodes if they can.
     pub fn compile(&mut self) -> Option<Result<()>> {
-        let identity = self.claims.identity(self.node(), &self.links);
+        let nodes = self.nodes.as_ref()?;
+        let identity = self.claims.identity(nodes, &self.links);
         if self.compiled_for.as_ref() == Some(&identity) {
             return None;
         }
-        let plan_of = |policies: &Policies| compile(&policies.set, &self.nodes, &identity);
-        let (plan, error) = match self.candidate.as_ref().map(plan_of) {
+        let plan_of = |policies: &Policies| match policies.is_empty() {
+            // With no policy there are no roles either, whatever `--role` says.
+            true => compile(&policies.set, nodes, &Identity::default()).map(Arc::new),
+            false => compile(&policies.set, nodes, &identity).map(Arc::new),
+        };
+        let outcome = match self.candidate.as_ref().map(plan_of) {
             Some(Ok(plan)) => {
-                self.policies = self.candidate.take()?;
-                (Ok(plan), None)
+                self.good = self.candidate.take().zip(Some(plan));
+                Ok(())
             }
-            refused => (plan_of(&self.policies), refused.and_then(Result::err)),
+            refused => {
+                let renewed = self
+                    .good
+                    .as_mut()
+                    .map_or(Ok(()), |(policies, plan)| plan_of(policies).map(|new| *plan = new));
+                refused.transpose().and(renewed)
+            }
         };
         self.compiled_for = Some(identity);
-        let error = error.or(plan.map(|plan| self.plan = Arc::new(plan)).err());
-        Some(error.map_or(Ok(()), |error| Err(error.into())))
+        self.warn_of_membership();
+        Some(outcome.map_err(Into::into))
     }
 
-    pub fn desired(&mut self) -> Desired {
-        let node = self.claims.node(&self.nodes, &self.links);
+    /// `None` if there is nothing to enforce.
+    pub fn desired(&mut self) -> Option<Desired> {
+        let (policies, plan) = self.good.as_ref().filter(|(policies, _)| !policies.is_empty())?;
+        let node = self.claims.node(self.nodes.as_ref()?, &self.links);
         let clues = Clues {
             default_routes: &self.default_routes,
             is_node_address: &|address| node.is_some_and(|node| node.addresses.contains(&address)),
-            is_in_a_role: &|address| self.policies.set.is_in_a_role(address),
+            is_in_a_role: &|address| policies.set.is_in_a_role(address),
         };
         let uplinks = self.chooser.choose(&self.links, &clues);
         let own_addresses = own_addresses(&self.links, &uplinks);
-        Desired { plan: self.plan.clone(), uplinks, own_addresses, lifetimes: backend::lifetimes() }
+        Some(Desired { plan: plan.clone(), uplinks, own_addresses, lifetimes: backend::lifetimes() })
+    }
+
+    fn warn_of_membership(&mut self) {
+        let (Some(policies), Some(nodes)) = (self.policies(), &self.nodes) else { return };
+        let mut warnings: BTreeSet<_> =
+            policies.set.census(nodes).filter_map(|role| Some(role.warning?.to_string())).collect();
+        if !nodes.is_empty() && self.node().is_none() {
+            warnings.insert(
+                "this machine is not among the Nodes, so no selector gives it a role; see --node-name".into(),
+            );
+        }
+        warnings.difference(&self.warnings).for_each(|warning| warn!("{warning}"));
+        self.warnings = warnings;
     }
 }

@@ -2,28 +2,29 @@
 
 mod inputs;
 
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use rolewall_policy::Diagnostics;
+use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 pub use self::inputs::Inputs;
 use crate::backend::{Desired, Enforcer, Health, Placement};
 use crate::report::{Board, Culprit, Report};
-use crate::sources::files::Nodes;
-use crate::sources::follow::Update;
 use crate::sources::links::Change;
+use crate::sources::{Mailbox, Nodes, Update};
 
 /// How often we check that the kernel still holds what we put there. tcx hooks send no events.
 const INSPECTION: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(3);
-/// How often we read conntrack's timeouts again, and clear out dead flows.
+/// How often we read conntrack's timeouts again.
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
 
 pub enum Event {
-    Files(Update),
+    /// There is something in the mailbox.
+    Inputs,
     Links(Change),
     /// Removes enforcement until the agent is restarted, and answers when it has.
     Pause(Sender<Result<()>>),
@@ -33,9 +34,10 @@ pub struct Reconciler {
     inputs: Inputs,
     enforcer: Enforcer,
     board: Board,
+    refusals: watch::Sender<String>,
     report: Report,
     applied: Option<Desired>,
-    /// Why the policy files are refused. They are not compiled while there is a reason.
+    /// While it is so, a plan that compiles does not clear the rejection.
     has_unreadable_policy: bool,
     /// When to apply again though nothing has changed.
     retry: Option<Instant>,
@@ -44,13 +46,13 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    /// Applies the first state. If it fails on a node that had none, it leaves none.
-    pub fn start(inputs: Inputs, enforcer: Enforcer, board: Board) -> Result<Self> {
-        let was_installed = enforcer.is_installed()?;
-        let mut reconciler = Self {
+    /// Each new reason for refusing a policy is sent to `refusals`.
+    pub fn new(inputs: Inputs, enforcer: Enforcer, board: Board, refusals: watch::Sender<String>) -> Self {
+        Self {
             inputs,
             enforcer,
             board,
+            refusals,
             report: Report {
                 rejections: Culprit::ALL.map(|culprit| (culprit, 0)).into(),
                 ..Report::default()
@@ -60,40 +62,25 @@ impl Reconciler {
             retry: None,
             next_inspection: Instant::now(),
             next_housekeeping: Instant::now() + HOUSEKEEPING,
-        };
-        let desired = reconciler.inputs.desired();
-        if let Err(error) =
-            reconciler.apply(desired).and_then(|()| named_backend_runs(&reconciler.report.interfaces))
-        {
-            if !was_installed && let Err(error) = reconciler.enforcer.remove() {
-                warn!("{error:#}");
-            }
-            return Err(error);
         }
-        reconciler.describe_inputs();
-        reconciler.post();
-        Ok(reconciler)
     }
 
-    pub fn run(mut self, events: &Receiver<Event>) {
+    /// Only ends if it cannot start. With `may_wait`, a policy that does not compile is no such case.
+    pub fn run(mut self, mailbox: &Mailbox, events: &Receiver<Event>, may_wait: bool) -> Result<()> {
         loop {
-            let first =
-                match events.recv_timeout(self.next_inspection.saturating_duration_since(Instant::now())) {
-                    Err(RecvTimeoutError::Disconnected) => return,
-                    received => received.ok(),
-                };
+            let first = events.recv_timeout(self.next_inspection.saturating_duration_since(Instant::now()));
             let (mut has_news, mut has_new_routes) = (false, false);
             for event in first.into_iter().chain(events.try_iter()) {
                 has_news = true;
                 match event {
-                    Event::Files(update) => self.take(update),
+                    Event::Inputs => self.take(mailbox.take()),
                     Event::Links(change) => has_new_routes |= change == Change::DefaultRoutes,
                     Event::Pause(answer) => drop(answer.send(self.pause())),
                 }
             }
             let is_due = self.keep_time();
             if !self.report.paused && (has_news || is_due) {
-                self.reconcile(has_new_routes || self.retry.is_some());
+                self.reconcile(has_new_routes || self.retry.is_some(), may_wait)?;
                 self.post();
             }
         }
@@ -129,13 +116,12 @@ impl Reconciler {
             return false;
         }
         self.enforcer.sweep().unwrap_or_else(|error| warn!("{error:#}"));
-        if self.retry.is_none() {
+        if self.retry.is_none() && self.applied.is_some() {
             self.inspect();
         }
         let is_housekeeping = now >= self.next_housekeeping;
         if is_housekeeping {
             self.next_housekeeping = now + HOUSEKEEPING;
-            self.enforcer.forget_expired_flows().unwrap_or_else(|error| warn!("{error:#}"));
         }
         is_housekeeping || self.retry.is_some_and(|retry| retry <= Instant::now())
     }
@@ -157,35 +143,65 @@ impl Reconciler {
 
     fn links_are_as_applied(&mut self) -> bool {
         self.inputs.read_links(false).is_ok()
-            && self.applied.as_ref().is_some_and(|applied| applied.uplinks == self.inputs.desired().uplinks)
+            && self.inputs.desired().map(|desired| desired.uplinks).as_ref()
+                == self.applied.as_ref().map(|applied| &applied.uplinks)
     }
 
-    fn reconcile(&mut self, with_routes: bool) {
+    fn reconcile(&mut self, with_routes: bool, may_wait: bool) -> Result<()> {
         let links = self.inputs.read_links(with_routes);
-        if let Some(compiled) = self.inputs.compile().filter(|_| !self.has_unreadable_policy) {
-            self.accept(Culprit::Policy, compiled);
+        match self.inputs.compile() {
+            Some(Err(error)) if !may_wait && self.report.applies == 0 => return Err(error),
+            Some(compiled) if !self.has_unreadable_policy => drop(self.accept(Culprit::Policy, compiled)),
+            _ => {}
         }
-        let desired = self.inputs.desired();
-        let mut outcome = Ok(());
-        if self.retry.take().is_some() || self.applied.as_ref() != Some(&desired) {
-            outcome = self.apply(desired.clone());
-        }
-        match (&outcome, self.applied.clone()) {
-            (Err(_), Some(last_good)) => {
-                let undone = self.apply(Desired { plan: last_good.plan, ..desired });
-                undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
+        let is_retry = self.retry.take().is_some();
+        let outcome = match self.inputs.desired() {
+            Some(desired) if self.report.applies == 0 => Ok(self.start(desired)?),
+            Some(desired) if is_retry || self.applied.as_ref() != Some(&desired) => {
+                self.apply_or_undo(desired)
             }
-            _ => self.describe_inputs(),
+            None if self.inputs.policies().is_some() && !self.report.idle => self.go_idle(),
+            _ => Ok(()),
+        };
+        if outcome.is_ok() {
+            self.describe_inputs();
         }
         let outcome = outcome.and(links).and_then(|()| named_backend_runs(&self.report.interfaces));
         if self.accept(Culprit::Kernel, outcome).is_none() {
             self.retry = Some(Instant::now() + RETRY);
         }
+        Ok(())
+    }
+
+    /// If it fails on a node that had no policy, it leaves none.
+    fn start(&mut self, desired: Desired) -> Result<()> {
+        let was_installed = self.enforcer.is_installed()?;
+        let outcome = self.apply(desired).and_then(|()| named_backend_runs(&self.report.interfaces));
+        if outcome.is_err() && !was_installed {
+            self.enforcer.remove().unwrap_or_else(|error| warn!("{error:#}"));
+        }
+        outcome
+    }
+
+    fn apply_or_undo(&mut self, desired: Desired) -> Result<()> {
+        let outcome = self.apply(desired.clone());
+        if let (Err(_), Some(last_good)) = (&outcome, &self.applied) {
+            let undone = self.apply(Desired { plan: last_good.plan.clone(), ..desired });
+            undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
+        }
+        outcome
+    }
+
+    fn go_idle(&mut self) -> Result<()> {
+        info!("the cluster has no policy, so nothing is enforced");
+        self.remove()?;
+        self.report.idle = true;
+        Ok(())
     }
 
     fn apply(&mut self, desired: Desired) -> Result<()> {
         let started = Instant::now();
-        self.report.enforcing = false;
+        (self.report.enforcing, self.report.idle) = (false, false);
         let placements = self.enforcer.apply(&desired)?;
         for Placement { name, backend, reason, .. } in
             placements.iter().filter(|new| !self.report.interfaces.contains(new))
@@ -207,9 +223,9 @@ impl Reconciler {
     }
 
     fn describe_inputs(&mut self) {
-        let policies = &self.inputs.policies;
+        let Some(policies) = self.inputs.policies() else { return };
         self.report.node = self.inputs.node().map(|node| node.name.clone());
-        if self.report.revision != policies.revision {
+        if self.report.revision != policies.revision && !policies.is_empty() {
             info!(revision = policies.revision, node = self.report.node, "enforcing");
         }
         self.report.revision.clone_from(&policies.revision);
@@ -225,7 +241,9 @@ impl Reconciler {
                     error!(source = culprit.name(), "keeping the last good state: {line}");
                 }
                 *self.report.rejections.entry(culprit).or_default() += 1;
-                self.report.rejected.insert(culprit, message);
+                if self.report.rejected.insert(culprit, message.clone()).as_ref() != Some(&message) {
+                    self.refusals.send_replace(message);
+                }
             }
         }
         outcome.ok()
@@ -233,7 +251,12 @@ impl Reconciler {
 
     fn pause(&mut self) -> Result<()> {
         warn!("paused by `rolewall uninstall`: nothing is enforced until the agent is restarted");
-        (self.report.paused, self.report.enforcing, self.applied) = (true, false, None);
+        (self.report.paused, self.report.idle) = (true, false);
+        self.remove()
+    }
+
+    fn remove(&mut self) -> Result<()> {
+        (self.report.enforcing, self.applied) = (false, None);
         self.report.interfaces.clear();
         self.post();
         self.enforcer.remove()
@@ -251,6 +274,6 @@ fn named_backend_runs(placements: &[Placement]) -> Result<()> {
     Err(anyhow!("the backend cannot run on {name:?} ({reason}); use --backend auto"))
 }
 
-pub fn log_warnings(warnings: &Diagnostics) {
+fn log_warnings(warnings: &Diagnostics) {
     warnings.iter().for_each(|warning| warn!("{warning}"));
 }

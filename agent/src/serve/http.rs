@@ -1,6 +1,7 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{AddrParseError, SocketAddr};
+use std::str::FromStr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -16,20 +17,28 @@ use tokio::sync::Mutex;
 use super::metrics;
 use crate::report::Board;
 
-const DEFAULT_PORT: u16 = 9790;
+/// Addresses to try in turn.
+#[derive(Clone, Debug)]
+pub struct Endpoint(Vec<SocketAddr>);
 
-/// By default on every address, of both families if the machine has both.
-pub async fn listen(address: Option<SocketAddr>) -> Result<TcpListener> {
-    let everywhere =
-        [(Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(), (Ipv4Addr::UNSPECIFIED, DEFAULT_PORT).into()];
-    let addresses = address.map_or(everywhere.into(), |address| vec![address]);
+impl FromStr for Endpoint {
+    type Err = AddrParseError;
+
+    /// Every address means those of both families, if the machine has both.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let hosts = if text.starts_with(':') { &["[::]", "0.0.0.0"][..] } else { &[""] };
+        hosts.iter().map(|host| format!("{host}{text}").parse()).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+pub async fn listen(Endpoint(addresses): Endpoint) -> Result<TcpListener> {
     let listener = TcpListener::bind(&addresses[..]).await;
     listener.with_context(|| format!("cannot listen on {}; choose another with --listen", addresses[0]))
 }
 
 pub async fn serve(listener: TcpListener, board: Board) -> Result<()> {
     let readiness = board.clone();
-    let ready = async move || match readiness.is_enforcing() {
+    let ready = async move || match readiness.is_ready() {
         true => (StatusCode::OK, "ok\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not enforcing\n"),
     };

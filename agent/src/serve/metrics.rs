@@ -38,6 +38,13 @@ impl Collector for Report {
             allowed().map(|c| (labels(c), c.bytes)),
         )?;
 
+        let from_members = self.counters.iter().filter_map(|c| Some((labels(c), c.member_packets?)));
+        out.counter(
+            "member_dropped_packets",
+            "Packets from nodes that were dropped on a cluster port.",
+            from_members,
+        )?;
+
         let flag = |value: bool| f64::from(u8::from(value));
         let interfaces =
             self.interfaces.iter().map(|i| vec![("interface", &*i.name), ("backend", i.backend.name())]);
@@ -51,6 +58,28 @@ impl Collector for Report {
             "revision_info",
             "A digest of the policies in force.",
             [(vec![("revision", &*self.revision)], 1.0)],
+        )?;
+
+        out.gauge("idle", "1 if the cluster has no policy.", [(vec![], flag(self.idle))])?;
+
+        let watches =
+            || self.watches.iter().map(|(resource, watch)| (vec![("resource", &**resource)], watch));
+        out.gauge(
+            "api_up",
+            "1 while a resource is being watched.",
+            watches().map(|(l, watch)| (l, flag(watch.up))),
+        )?;
+        out.counter(
+            "api_errors",
+            "Failed lists and lost watches.",
+            watches().map(|(l, watch)| (l, watch.errors)),
+        )?;
+        let tables = || self.flow_tables.iter().map(|table| (vec![("table", &*table.name)], table));
+        out.gauge("flows", "Live flows in a table.", tables().map(|(l, table)| (l, table.flows as f64)))?;
+        out.gauge(
+            "flow_capacity",
+            "Room in a table.",
+            tables().map(|(l, table)| (l, table.capacity as f64)),
         )?;
 
         let roles = || self.roles.iter().map(|role| (vec![("role", &*role.name)], role));

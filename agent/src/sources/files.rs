@@ -6,36 +6,21 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rolewall_policy::{
-    Diagnostics, MAX_NODE_LIST_BYTES, MAX_POLICY_BYTES, Node, PolicySet, Source, parse_nodes,
-};
-use xxhash_rust::xxh3::Xxh3;
+use rolewall_policy::{MAX_NODE_LIST_BYTES, MAX_POLICY_BYTES, Source, parse_nodes};
+
+use super::{Nodes, Policies};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Files {
-    /// A policy file, or a folder of .yaml, .yml and .json files; may be repeated
-    #[arg(long = "policy", value_name = "PATH", env = "ROLEWALL_POLICY", required = true)]
+    /// A policy file, or a folder of .yaml, .yml and .json files; may be repeated [default: the cluster's]
+    #[arg(long = "policy", value_name = "PATH", env = "ROLEWALL_POLICY")]
     pub policies: Vec<PathBuf>,
     /// The output of `kubectl get nodes -o yaml` or `-o json`
     #[arg(long, value_name = "FILE", env = "ROLEWALL_NODES")]
     pub nodes: Option<PathBuf>,
 }
 
-pub struct Policies {
-    pub set: PolicySet,
-    /// A digest of the files' text.
-    pub revision: String,
-    pub warnings: Diagnostics,
-}
-
-#[derive(Default)]
-pub struct Nodes {
-    pub list: Vec<Node>,
-    pub warnings: Diagnostics,
-}
-
 impl Files {
-    /// Where the text is at fault, the error is a [`Diagnostics`].
     pub fn read_policies(&self) -> Result<Policies> {
         let mut sources = Vec::new();
         let mut room = MAX_POLICY_BYTES;
@@ -47,10 +32,7 @@ impl Files {
             room = room.saturating_sub(source.text.len());
             sources.push(source);
         }
-        let (set, warnings) = PolicySet::parse(&sources)?;
-        let mut digest = Xxh3::new();
-        sources.iter().for_each(|source| digest.update(source.text.as_bytes()));
-        Ok(Policies { set, revision: format!("{:016x}", digest.digest()), warnings })
+        Ok(Policies::parse(&sources)?)
     }
 
     pub fn read_nodes(&self) -> Result<Nodes> {

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use notify::event::{AccessKind, ModifyKind};
 use notify::{Config, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
-use super::files::{Files, Nodes, Policies, resolved};
+use super::Update;
+use super::files::{Files, resolved};
 
 /// Some file systems send no events.
 const POLL: Duration = Duration::from_secs(1);
@@ -18,12 +18,6 @@ const POLL: Duration = Duration::from_secs(1);
 const SETTLE: Duration = Duration::from_millis(30);
 /// How long a writer may hold a file open without writing before we take the file as it is.
 const PATIENCE: Duration = Duration::from_secs(60);
-
-/// What has changed, read again.
-pub struct Update {
-    pub policies: Option<Result<Policies>>,
-    pub nodes: Option<Result<Nodes>>,
-}
 
 /// The file behind a name, and its size and time of change.
 type Stamp = Option<(PathBuf, [u64; 3], [i64; 2])>;

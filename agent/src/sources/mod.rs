@@ -1,5 +1,73 @@
 //! Where the desired state comes from.
 
+pub mod cluster;
 pub mod files;
 pub mod follow;
 pub mod links;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::Result;
+use rolewall_policy::{Diagnostics, Node, PolicySet, Source};
+use xxhash_rust::xxh3::Xxh3;
+
+pub struct Policies {
+    pub set: PolicySet,
+    /// A digest of their text.
+    pub revision: String,
+    pub warnings: Diagnostics,
+}
+
+impl Policies {
+    pub fn parse(sources: &[Source]) -> Result<Self, Diagnostics> {
+        let (set, warnings) = PolicySet::parse(sources)?;
+        let mut digest = Xxh3::new();
+        sources.iter().for_each(|source| digest.update(source.text.as_bytes()));
+        Ok(Self { set, revision: format!("{:016x}", digest.digest()), warnings })
+    }
+
+    /// Only a cluster can have none.
+    pub fn is_empty(&self) -> bool {
+        self.set.policy_names().is_empty()
+    }
+}
+
+#[derive(Default)]
+pub struct Nodes {
+    pub list: Vec<Node>,
+    pub warnings: Diagnostics,
+}
+
+/// What has changed, read again and whole. Where a text is at fault, the error is a [`Diagnostics`].
+#[derive(Default)]
+pub struct Update {
+    pub policies: Option<Result<Policies>>,
+    pub nodes: Option<Result<Nodes>>,
+}
+
+/// Holds only the newest of each input, so that a busy loop builds up no backlog.
+#[derive(Clone, Default)]
+pub struct Mailbox(Arc<Mutex<Update>>);
+
+impl Mailbox {
+    pub fn put(&self, new: Update) {
+        let mut held = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *held = Update {
+            policies: new.policies.or(held.policies.take()),
+            nodes: new.nodes.or(held.nodes.take()),
+        };
+    }
+
+    pub fn take(&self) -> Update {
+        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// The policies and, unless only policy files are named, the Nodes: from files, or else the cluster.
+pub fn read_once(files: &files::Files) -> Result<(Result<Policies>, Option<Result<Nodes>>)> {
+    if !files.policies.is_empty() {
+        return Ok((files.read_policies(), files.nodes.is_some().then(|| files.read_nodes())));
+    }
+    let (policies, nodes) = crate::kubernetes::block_on(cluster::read_once())?;
+    Ok((policies, Some(if files.nodes.is_some() { files.read_nodes() } else { nodes })))
+}

@@ -8,7 +8,7 @@ use core::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 /// Counters for two generations at the limit of rules, so that a new one never borrows a live one.
-pub const COUNTER_SLOTS: usize = 8200;
+pub const COUNTER_SLOTS: usize = 8300;
 /// The block is this much longer than its capacity, so that a record fits at any masked offset.
 pub const BLOCK_MARGIN: usize = 64;
 /// Where Cilium's range for source NAT starts: just past the NodePorts.

@@ -4,12 +4,13 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use aya::maps::{Array, HashMap, Map, MapData};
+use aya::maps::{Array, HashMap, IterableMap, Map, MapData};
 use nix::time::{ClockId, clock_gettime};
 use rolewall_datapath::layout::{Address, Flow, FlowKey, Lifetimes, PortMarks, ticks};
 use rolewall_datapath::packet::{ICMP, ICMPV6, TCP};
 
 use super::pins::Pins;
+use crate::backend::FlowTable;
 use crate::backend::existing::{ExistingFlow, Origin};
 
 /// Each map's name in the programs, and its pin.
@@ -30,6 +31,10 @@ pub struct Flows {
 }
 
 impl Flows {
+    pub fn exist(pins: &Pins) -> bool {
+        MAPS.iter().all(|(_, pin)| pins.path(pin).exists())
+    }
+
     pub fn open(pins: &Pins) -> Result<Self> {
         let open = |(_, pin)| MapData::from_pin(pins.path(pin)).and_then(Map::from_map_data);
         let [opened, settled, admitted, port_marks] =
@@ -74,18 +79,26 @@ impl Flows {
         Ok(())
     }
 
-    /// The other tables make room by themselves.
-    pub fn forget_expired(&mut self) -> Result<()> {
+    /// Removes the flows that have expired, and counts the others.
+    pub fn tend(&mut self) -> Result<Vec<FlowTable>> {
         let now = now()?;
-        // A walk starts over when its last key has just been deleted, so it needs a bound.
-        let entries = self.settled.iter().take(1 << 20).flatten();
-        let expired: Vec<_> = entries.filter(|(_, flow)| flow.expires < now).collect();
-        for (key, flow) in expired {
-            if self.settled.get(&key, 0).is_ok_and(|current| current == flow) {
-                let _ = self.settled.remove(&key);
+        let tend = |(name, table): (&str, &mut Table)| {
+            let capacity = table.map().info()?.max_entries();
+            let (mut flows, mut expired) = (0, Vec::new());
+            // A walk starts over when its last key has just been deleted, so it needs a bound.
+            for (key, flow) in table.iter().take(capacity as usize).flatten() {
+                if flow.expires < now { expired.push(key) } else { flows += 1 }
             }
-        }
-        Ok(())
+            for key in expired {
+                if table.get(&key, 0).is_ok_and(|flow| flow.expires < now) {
+                    let _ = table.remove(&key);
+                }
+            }
+            Ok(FlowTable { name: name.into(), flows, capacity: capacity.into() })
+        };
+        let tables =
+            [("opened", &mut self.opened), ("settled", &mut self.settled), ("admitted", &mut self.admitted)];
+        tables.into_iter().map(tend).collect()
     }
 
     /// Marks its seven neighbours too: writing back what we read could undo a program's mark.

@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use rolewall_policy::Series;
 
 pub use self::counters::Counters;
-use self::flows::Flows;
+pub use self::flows::Flows;
 pub use self::hooks::{Hook, Side};
 use self::hooks::{Hooks, Occupancy};
 pub use self::pins::Pins;
@@ -69,7 +69,7 @@ impl Ebpf {
         let (ingress, egress) = self.survey(links.iter().map(|link| link.index))?;
         self.neighbours = neighbours(&ingress, &egress);
 
-        let had_flows = self.has_flow_tables();
+        let had_flows = Flows::exist(&self.pins);
         if !had_flows {
             self.adopts_until = flows::now()? + ADOPTION_SECONDS;
         }
@@ -137,19 +137,11 @@ impl Ebpf {
         Ok(if neighbours(&ingress, &egress) == self.neighbours { Health::Whole } else { Health::Outdated })
     }
 
-    pub fn forget_expired_flows(&self) -> Result<()> {
-        if self.has_flow_tables() { Flows::open(&self.pins)?.forget_expired() } else { Ok(()) }
-    }
-
     pub fn remove(&mut self) -> Result<()> {
         self.stand_down();
         self.programs = None;
         self.hooks.detach_all_but(&self.attached)?;
         self.pins.remove_all()
-    }
-
-    fn has_flow_tables(&self) -> bool {
-        flows::MAPS.iter().all(|(_, pin)| self.pins.path(pin).exists())
     }
 
     /// Who is on the tc ingress and egress hooks of each link.

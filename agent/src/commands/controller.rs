@@ -1,0 +1,100 @@
+//! `rolewall controller`: keeps each policy's status up to date. Enforcement does not depend on it.
+
+use std::cell::RefCell;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use kube::core::params::{Patch, PatchParams};
+use rolewall_policy::Node;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+
+use super::daemon::Daemon;
+use crate::kubernetes::objects::{Metadata, NodeObject, PolicyObject};
+use crate::kubernetes::watch::{self, Resource};
+use crate::kubernetes::{Access, Api, status};
+use crate::sources::Policies;
+
+/// However fast Nodes come and go, a policy is written no more often than this.
+const PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    access: Access,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+/// A policy that is kept with its status.
+#[derive(Clone, Deserialize)]
+struct Whole(PolicyObject);
+
+impl Resource for Whole {
+    const API: &str = PolicyObject::API;
+    const PLURAL: &str = PolicyObject::PLURAL;
+    type Kept = PolicyObject;
+
+    fn metadata(&self) -> &Metadata {
+        &self.0.metadata
+    }
+
+    fn keep(self) -> PolicyObject {
+        self.0
+    }
+}
+
+pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
+    daemon.run(async {
+        let api = access.connect().await?;
+        let (policies, nodes, changed) = (RefCell::new(None), RefCell::new(None), Notify::new());
+        let on_policies = |objects: &watch::Objects<Whole>| {
+            policies.replace(Some(objects.values().cloned().collect::<Vec<_>>()));
+            changed.notify_one();
+        };
+        let on_nodes = |objects: &watch::Objects<NodeObject>| {
+            nodes.replace(Some(objects.values().cloned().collect::<Vec<_>>()));
+            changed.notify_one();
+        };
+        let write = async {
+            loop {
+                changed.notified().await;
+                let (Some(policies), Some(nodes)) = (policies.borrow().clone(), nodes.borrow().clone())
+                else {
+                    continue;
+                };
+                if let Err(error) = write_statuses(&api, &policies, &nodes).await {
+                    tracing::warn!("cannot write a policy's status: {error:#}");
+                    changed.notify_one();
+                }
+                tokio::time::sleep(PAUSE).await;
+            }
+        };
+        tokio::join!(
+            watch::follow::<Whole>(&api, on_policies, drop),
+            watch::follow::<NodeObject>(&api, on_nodes, drop),
+            write
+        )
+        .2
+    })
+}
+
+/// Goes on after an error, and returns the first.
+async fn write_statuses(api: &Api, policies: &[PolicyObject], nodes: &[Node]) -> Result<()> {
+    let merged = Policies::parse(&policies.iter().cloned().map(PolicyObject::keep).collect::<Vec<_>>());
+    let mut outcome = Ok(());
+    for policy in policies {
+        let Some(status) = status::correction(policy, &merged, nodes) else { continue };
+        let patch = Patch::Merge(json!({"status": status}));
+        let request = Whole::requests().patch_subresource(
+            "status",
+            &policy.metadata.name,
+            &PatchParams::default(),
+            &patch,
+        )?;
+        outcome = outcome.and(api.request::<Value>(request).await.map(drop));
+    }
+    Ok(outcome?)
+}

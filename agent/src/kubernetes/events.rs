@@ -1,0 +1,60 @@
+//! Telling the cluster that this node has refused a policy.
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use kube::core::Request;
+use kube::core::params::{ListParams, PostParams};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::Api;
+use super::objects::{GROUP, KIND, PolicyObject, VERSION};
+use super::watch::Resource;
+
+/// Events about an object that has no namespace go in this one.
+const EVENTS: &str = "/api/v1/namespaces/default/events";
+const LONGEST_MESSAGE: usize = 1000;
+
+#[derive(Deserialize)]
+struct List {
+    items: Vec<PolicyObject>,
+}
+
+/// Ends when the sender of `refusals` does.
+pub async fn announce(api: &Api, node: &str, mut refusals: watch::Receiver<String>) {
+    while refusals.changed().await.is_ok() {
+        let refusal = refusals.borrow_and_update().clone();
+        if let Err(error) = send(api, node, &refusal).await {
+            tracing::warn!("cannot send an Event: {error:#}");
+        }
+    }
+}
+
+/// The Event goes on the policy that the refusal names, or else on the first.
+async fn send(api: &Api, node: &str, refusal: &str) -> Result<()> {
+    let List { items } = api.request(PolicyObject::requests().list(&ListParams::default())?).await?;
+    let is_named = |policy: &&PolicyObject| {
+        refusal.starts_with(&(PolicyObject::source_name(&policy.metadata.name) + ":"))
+    };
+    let Some(policy) = items.iter().find(is_named).or(items.first()).map(|policy| &policy.metadata) else {
+        return Ok(());
+    };
+
+    let message = format!("Node {node} keeps the last good policy: {refusal}");
+    let now = Timestamp::now().strftime("%FT%TZ").to_string();
+    let event = json!({
+        "metadata": {"generateName": "rolewall-"},
+        "involvedObject": {"apiVersion": format!("{GROUP}/{VERSION}"), "kind": KIND, "name": policy.name, "uid": policy.uid},
+        "type": "Warning",
+        "reason": "PolicyRefused",
+        "message": message[..message.floor_char_boundary(LONGEST_MESSAGE)],
+        "source": {"component": "rolewall", "host": node},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    });
+    api.request::<Value>(Request::new(EVENTS).create(&PostParams::default(), event.to_string().into())?)
+        .await?;
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! Talking to the API server.
+
+pub mod crd;
+pub mod events;
+pub mod objects;
+pub mod status;
+pub mod watch;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use kube::{Client, Config};
+use serde::de::DeserializeOwned;
+
+/// Every API server's certificate holds this name, whatever its address.
+const SERVICE_NAME: &str = "kubernetes.default.svc";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A live watch gets a bookmark each minute.
+const READ_TIMEOUT: Duration = Duration::from_secs(150);
+
+pub type Request = http::Request<Vec<u8>>;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Access {
+    /// An API server to try when the usual address fails, as it does before kube-proxy is up; may be
+    /// repeated
+    #[arg(long = "api-server", value_name = "URL", env = "ROLEWALL_API_SERVER", value_delimiter = ',')]
+    api_servers: Vec<http::Uri>,
+}
+
+impl Access {
+    /// Sends nothing yet.
+    pub async fn connect(&self) -> Result<Api> {
+        let fix = "there is no cluster to read from; set KUBECONFIG, or name policy files";
+        let mut usual = Config::infer().await.map_err(|error| anyhow!("{fix} ({error})"))?;
+        (usual.connect_timeout, usual.read_timeout) = (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
+        let other = |url: &http::Uri| {
+            let mut config = usual.clone();
+            (config.cluster_url, config.tls_server_name) = (url.clone(), Some(SERVICE_NAME.into()));
+            config
+        };
+        let mut configs: Vec<_> = self.api_servers.iter().map(other).collect();
+        // Or all nodes would fall back on the same one.
+        fastrand::shuffle(&mut configs);
+        let clients = [usual].into_iter().chain(configs).map(Client::try_from).collect::<Result<_, _>>();
+        Ok(Api {
+            clients: clients.context("cannot use the cluster's credentials")?,
+            current: AtomicUsize::new(0),
+        })
+    }
+}
+
+pub struct Api {
+    clients: Vec<Client>,
+    current: AtomicUsize,
+}
+
+impl Api {
+    /// The one that last got an answer.
+    pub fn client(&self) -> &Client {
+        &self.clients[self.current.load(Ordering::Relaxed)]
+    }
+
+    /// Tries each address in turn until one answers, even if with an error.
+    pub async fn request<T: DeserializeOwned>(&self, request: Request) -> Result<T, kube::Error> {
+        let start = self.current.load(Ordering::Relaxed);
+        let mut index = start;
+        loop {
+            let outcome = self.clients[index].request(request.clone()).await;
+            if matches!(outcome, Ok(_) | Err(kube::Error::Api(_))) {
+                self.current.store(index, Ordering::Relaxed);
+                return outcome;
+            }
+            index = (index + 1) % self.clients.len();
+            if index == start {
+                return outcome;
+            }
+        }
+    }
+}
+
+pub fn is_not_found(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if status.code == 404)
+}
+
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    outcome
+}

@@ -1,0 +1,103 @@
+//! The objects that we read, cut down to the fields that we need.
+
+use std::collections::BTreeMap;
+
+use rolewall_policy::{Node, Source};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::watch::Resource;
+
+pub const GROUP: &str = "rolewall.dev";
+pub const VERSION: &str = "v1alpha1";
+pub const KIND: &str = "RolePolicy";
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub generation: i64,
+    labels: BTreeMap<String, String>,
+}
+
+/// Any JSON will do here, so that one bad object cannot fail the whole list.
+#[derive(Clone, PartialEq, Deserialize)]
+pub struct PolicyObject {
+    pub metadata: Metadata,
+    #[serde(default)]
+    spec: Value,
+    #[serde(default)]
+    pub status: Value,
+}
+
+impl PolicyObject {
+    /// What messages call a policy in place of a file's name.
+    pub fn source_name(name: &str) -> String {
+        format!("rolepolicy/{name}")
+    }
+}
+
+impl Resource for PolicyObject {
+    const API: &str = "/apis/rolewall.dev/v1alpha1";
+    const PLURAL: &str = "rolepolicies";
+    type Kept = Source;
+
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// As text, so that it takes the same way in as a file.
+    fn keep(self) -> Source {
+        let name = self.metadata.name;
+        let document = json!({"apiVersion": format!("{GROUP}/{VERSION}"), "kind": KIND, "metadata": {"name": name}, "spec": self.spec});
+        Source { name: Self::source_name(&name), text: document.to_string() }
+    }
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeObject {
+    metadata: Metadata,
+    spec: NodeSpec,
+    status: NodeStatus,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct NodeSpec {
+    #[serde(rename = "podCIDRs")]
+    pod_cidrs: Vec<String>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct NodeStatus {
+    addresses: Vec<NodeAddress>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct NodeAddress {
+    r#type: String,
+    address: String,
+}
+
+impl Resource for NodeObject {
+    const API: &str = "/api/v1";
+    const PLURAL: &str = "nodes";
+    type Kept = Node;
+
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn keep(self) -> Node {
+        let Metadata { name, labels, .. } = self.metadata;
+        let claims = self.status.addresses.iter().map(|claim| (claim.r#type.as_str(), &claim.address));
+        let leave_out =
+            |text: &String| tracing::debug!(node = name, "{text:?} is not an address and is left out");
+        Node::new(name.clone(), labels, claims, &self.spec.pod_cidrs, String::as_str, leave_out)
+    }
+}

@@ -1,0 +1,108 @@
+//! What each policy's `status` should say. One controller writes it, however many nodes there are.
+
+use k8s_openapi::jiff::Timestamp;
+use rolewall_policy::{Census, Diagnostic, Diagnostics, Node, Severity};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::objects::PolicyObject;
+use crate::sources::Policies;
+
+/// What rolewall makes of the policy.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    /// The generation that this status is about.
+    observed_generation: i64,
+    /// Accepted is True if the agents can take the policy. A node that still cannot sends an Event.
+    conditions: Vec<Condition>,
+    /// While any policy has errors, the agents keep the last good policies.
+    errors: Vec<String>,
+    /// What is likely to be a mistake, though it stops nothing.
+    warnings: Vec<String>,
+    /// The roles that this policy defines.
+    roles: Vec<RoleStatus>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+struct Condition {
+    /// Accepted.
+    r#type: String,
+    /// True or False.
+    status: String,
+    /// Valid, Invalid, or Blocked if another policy is invalid.
+    reason: String,
+    /// The first error, if there is one.
+    message: String,
+    /// When the status last changed.
+    last_transition_time: String,
+    /// The generation that this condition is about.
+    observed_generation: i64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+struct RoleStatus {
+    /// The role's name.
+    name: String,
+    /// How many Nodes have the role.
+    members: i64,
+}
+
+/// The object's status as it should be, if it is not so already.
+pub fn correction(
+    object: &PolicyObject,
+    merged: &Result<Policies, Diagnostics>,
+    nodes: &[Node],
+) -> Option<Status> {
+    let (name, generation) = (&object.metadata.name, object.metadata.generation);
+    let old: Status = serde_json::from_value(object.status.clone()).unwrap_or_default();
+    let source = PolicyObject::source_name(name);
+    let own = |found: &mut dyn Iterator<Item = &Diagnostic>| -> Vec<String> {
+        found.filter(|found| found.file == source).map(|found| found.message.clone()).collect()
+    };
+
+    let mut new = Status { observed_generation: generation, ..Status::default() };
+    let (reason, message) = match merged {
+        Ok(policies) => {
+            let roles: Vec<_> = policies.set.census(nodes).filter(|role| role.policy == name).collect();
+            new.warnings =
+                own(&mut policies.warnings.iter().chain(roles.iter().filter_map(|role| role.warning)));
+            let role = |Census { role, members, .. }: &Census<'_>| RoleStatus {
+                name: (*role).into(),
+                members: *members as i64,
+            };
+            new.roles = roles.iter().map(role).collect();
+            ("Valid", String::new())
+        }
+        Err(found) => {
+            (new.errors, new.warnings) =
+                (own(&mut found.of(Severity::Error)), own(&mut found.of(Severity::Warning)));
+            let culprit = found.of(Severity::Error).next()?;
+            match new.errors.first() {
+                Some(first) => ("Invalid", first.clone()),
+                // It is still in force as it was.
+                None if old.observed_generation == generation && old.is_accepted() => return None,
+                None => ("Blocked", format!("{} has errors; mend or delete it", culprit.file)),
+            }
+        }
+    };
+    let status = if reason == "Valid" { "True" } else { "False" };
+    let unchanged = old.conditions.first().filter(|condition| condition.status == status);
+    let now = || Timestamp::now().strftime("%FT%TZ").to_string();
+    new.conditions.push(Condition {
+        r#type: "Accepted".into(),
+        status: status.into(),
+        reason: reason.into(),
+        message,
+        last_transition_time: unchanged.map_or_else(now, |condition| condition.last_transition_time.clone()),
+        observed_generation: generation,
+    });
+    (new != old).then_some(new)
+}
+
+impl Status {
+    fn is_accepted(&self) -> bool {
+        self.conditions.iter().any(|condition| condition.status == "True")
+    }
+}

@@ -1,0 +1,146 @@
+//! List and watch, keeping only what matters of each object.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use futures_util::StreamExt;
+use kube::core::params::{ListParams, WatchParams};
+use kube::core::{Request, WatchEvent};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::objects::Metadata;
+use super::{Api, is_not_found};
+
+/// Nodes of real size have 10 to 50 KiB each.
+const PAGE: u32 = 100;
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+const MOST_EVENTS_AT_ONCE: usize = 256;
+
+pub trait Resource: Clone + DeserializeOwned {
+    const API: &str;
+    const PLURAL: &str;
+    /// What is kept of an object. A change to the rest, such as a heartbeat, causes no work.
+    type Kept: PartialEq;
+
+    fn metadata(&self) -> &Metadata;
+    fn keep(self) -> Self::Kept;
+
+    fn requests() -> Request {
+        Request::new(format!("{}/{}", Self::API, Self::PLURAL))
+    }
+}
+
+/// By name.
+pub type Objects<R> = BTreeMap<String, <R as Resource>::Kept>;
+
+#[derive(Deserialize)]
+struct Page<R> {
+    metadata: PageMetadata,
+    items: Vec<R>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PageMetadata {
+    resource_version: String,
+    r#continue: Option<String>,
+}
+
+/// All of the objects or an error, and the version to watch from.
+pub async fn list<R: Resource>(api: &Api) -> Result<(Objects<R>, String)> {
+    let (mut objects, mut parameters) = (BTreeMap::new(), ListParams::default().limit(PAGE));
+    loop {
+        let page: Page<R> = api.request(R::requests().list(&parameters)?).await.map_err(|error| {
+            match is_not_found(&error) {
+                true => anyhow!("the cluster has no resource {}; install rolewall's chart", R::PLURAL),
+                false => anyhow!("cannot list the cluster's {}: {error}", R::PLURAL),
+            }
+        })?;
+        objects.extend(page.items.into_iter().map(|object| (object.metadata().name.clone(), object.keep())));
+        parameters.continue_token = page.metadata.r#continue.filter(|token| !token.is_empty());
+        if parameters.continue_token.is_none() {
+            return Ok((objects, page.metadata.resource_version));
+        }
+    }
+}
+
+/// Never ends. `on_change` gets all the objects, and only ever a whole list of them.
+pub async fn follow<R: Resource>(api: &Api, on_change: impl Fn(&Objects<R>), on_contact: impl Fn(bool)) {
+    let (mut known, mut backoff) = (None, FIRST_BACKOFF);
+    on_contact(false);
+    loop {
+        let started = Instant::now();
+        let error = match list::<R>(api).await {
+            Err(error) => error,
+            Ok((listed, mut version)) => {
+                if known.as_ref() != Some(&listed) {
+                    on_change(&listed);
+                }
+                on_contact(true);
+                let objects = known.insert(listed);
+                loop {
+                    if let Err(error) = watch::<R>(api, objects, &mut version, &on_change).await {
+                        break error.context(format!("lost the watch on {}", R::PLURAL));
+                    }
+                    // The server ends each watch after some minutes.
+                    tokio::time::sleep(FIRST_BACKOFF).await;
+                }
+            }
+        };
+        on_contact(false);
+        tracing::warn!("keeping the last good state: {error:#}");
+        let has_been_steady = started.elapsed() > LONGEST_BACKOFF;
+        backoff = if has_been_steady { FIRST_BACKOFF } else { LONGEST_BACKOFF.min(backoff.mul_f32(1.5)) };
+        // Every node loses the server in the same moment, and they must not all return in one.
+        tokio::time::sleep(backoff.mul_f32(0.5 + fastrand::f32())).await;
+    }
+}
+
+async fn watch<R: Resource>(
+    api: &Api,
+    objects: &mut Objects<R>,
+    version: &mut String,
+    on_change: &impl Fn(&Objects<R>),
+) -> Result<()> {
+    let request = R::requests().watch(&WatchParams::default(), version)?;
+    let events = api.client().request_events::<R>(request).await?;
+    let mut batches = pin!(events.ready_chunks(MOST_EVENTS_AT_ONCE));
+    while let Some(batch) = batches.next().await {
+        let mut has_changed = false;
+        let outcome = batch.into_iter().try_for_each(|event| {
+            has_changed |= note(event?, objects, version)?;
+            anyhow::Ok(())
+        });
+        if has_changed {
+            on_change(objects);
+        }
+        outcome?;
+    }
+    Ok(())
+}
+
+/// Returns whether anything that we keep has changed.
+fn note<R: Resource>(event: WatchEvent<R>, objects: &mut Objects<R>, version: &mut String) -> Result<bool> {
+    match event {
+        WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+            version.clone_from(&object.metadata().resource_version);
+            let (name, kept) = (object.metadata().name.clone(), object.keep());
+            let is_new = objects.get(&name) != Some(&kept);
+            objects.insert(name, kept);
+            Ok(is_new)
+        }
+        WatchEvent::Deleted(object) => {
+            version.clone_from(&object.metadata().resource_version);
+            Ok(objects.remove(&object.metadata().name).is_some())
+        }
+        WatchEvent::Bookmark(bookmark) => {
+            *version = bookmark.metadata.resource_version;
+            Ok(false)
+        }
+        WatchEvent::Error(status) => bail!("{}", status.message),
+    }
+}

@@ -1,0 +1,44 @@
+//! Policies and Nodes from the API server.
+
+use anyhow::{Result, ensure};
+use rolewall_policy::MAX_NODES;
+
+use super::{Nodes, Policies, Update};
+use crate::kubernetes::objects::{NodeObject, PolicyObject};
+use crate::kubernetes::watch::{self, Objects, Resource};
+use crate::kubernetes::{Access, Api};
+use crate::report::Board;
+
+pub async fn read_once() -> Result<(Result<Policies>, Result<Nodes>)> {
+    let api = Access::default().connect().await?;
+    let listed = tokio::try_join!(watch::list::<PolicyObject>(&api), watch::list::<NodeObject>(&api))?;
+    Ok((policies(&listed.0.0), nodes(&listed.1.0)))
+}
+
+/// Never ends. With `wants_nodes` false, they come from a file.
+pub async fn follow(api: &Api, wants_nodes: bool, board: &Board, send: impl Fn(Update)) {
+    let follow_policies = watch::follow::<PolicyObject>(
+        api,
+        |objects| send(Update { policies: Some(policies(objects)), nodes: None }),
+        |is_up| board.note_watch(PolicyObject::PLURAL, is_up),
+    );
+    let follow_nodes = watch::follow::<NodeObject>(
+        api,
+        |objects| send(Update { policies: None, nodes: Some(nodes(objects)) }),
+        |is_up| board.note_watch(NodeObject::PLURAL, is_up),
+    );
+    if wants_nodes {
+        tokio::join!(follow_policies, follow_nodes);
+    } else {
+        follow_policies.await;
+    }
+}
+
+pub fn policies(objects: &Objects<PolicyObject>) -> Result<Policies> {
+    Ok(Policies::parse(&objects.values().cloned().collect::<Vec<_>>())?)
+}
+
+fn nodes(objects: &Objects<NodeObject>) -> Result<Nodes> {
+    ensure!(objects.len() <= MAX_NODES, "the cluster is past the limit of {MAX_NODES} Nodes");
+    Ok(Nodes { list: objects.values().cloned().collect(), ..Nodes::default() })
+}

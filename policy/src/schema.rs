@@ -1,0 +1,70 @@
+//! The schema of a policy's `spec`, in the form that a CustomResourceDefinition takes.
+
+use std::borrow::Cow;
+
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Value, json};
+
+use crate::document::Spec;
+use crate::service::port_words;
+
+/// The schema of `T`, written out in full, as the API server wants it.
+pub fn structural_schema<T: JsonSchema>() -> Value {
+    let tidy = |schema: &mut Schema| {
+        // The API server refuses unknown fields by itself, and takes a null for a missing field.
+        schema.as_object_mut().into_iter().for_each(|keywords| {
+            keywords.retain(|keyword, value| match keyword.as_str() {
+                "$schema" | "title" | "nullable" => false,
+                "additionalProperties" => value.is_object(),
+                "default" => value.is_string(),
+                _ => true,
+            });
+            let variants = keywords.get_mut("enum").and_then(Value::as_array_mut);
+            variants.into_iter().for_each(|variants| variants.retain(|variant| !variant.is_null()));
+        });
+    };
+    let settings = SchemaSettings::openapi3().with(|settings| settings.inline_subschemas = true);
+    settings.with_transform(RecursiveTransform(tidy)).into_generator().into_root_schema_for::<T>().into()
+}
+
+pub fn spec_schema() -> Value {
+    structural_schema::<Spec>()
+}
+
+/// A rule in CEL, which the API server checks.
+pub(crate) fn check(rule: &str, message: &str) -> Value {
+    json!({"rule": rule, "message": message})
+}
+
+/// These patterns catch most mistakes at `kubectl apply`. The parser has the last word.
+pub(crate) struct Ports;
+pub(crate) struct Prefix;
+
+impl JsonSchema for Ports {
+    fn schema_name() -> Cow<'static, str> {
+        "Ports".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let port = r"(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])";
+        let words = port_words().collect::<Vec<_>>().join("|");
+        let pattern =
+            format!(r"(?i)^ *({port}( *- *{port})? */ *(tcp|udp|sctp)|{words}|ip */ *\d{{1,3}}) *$");
+        json_schema!({"type": "string", "pattern": pattern})
+    }
+}
+
+impl JsonSchema for Prefix {
+    fn schema_name() -> Cow<'static, str> {
+        "Prefix".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let octet = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)";
+        let ipv4 = format!(r"{octet}(\.{octet}){{3}}(/(3[0-2]|[0-2]?\d))?");
+        let ipv6 = r"[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?";
+        json_schema!({"type": "string", "pattern": format!("^ *({ipv4}|{ipv6}) *$")})
+    }
+}
