@@ -30,6 +30,10 @@ impl Artifacts {
         Ok(self.with("LAB_PROGRAMS", built.remove(name).context("cargo built no programs")?))
     }
 
+    pub fn path_of(&self, variable: &str) -> Result<&Path> {
+        Ok(self.0.iter().find(|(name, _)| *name == variable).context("it has not been built")?.1.as_ref())
+    }
+
     pub fn with(mut self, variable: &'static str, value: impl Into<OsString>) -> Self {
         self.0.push((variable, value.into()));
         self

@@ -6,6 +6,15 @@ use xshell::{Shell, cmd};
 use crate::artifacts::for_ebpf;
 use crate::setup;
 
+const SCRIPTS: [&str; 6] = [
+    ".ci/run",
+    "deploy/debian/postinst",
+    "deploy/debian/prerm",
+    "tests/kubernetes-node",
+    "tests/vm-init",
+    "vagrant/provision",
+];
+
 pub fn run(sh: &Shell) -> Result<()> {
     setup::for_building(sh)?;
     setup::packages(sh, &["shellcheck"])?;
@@ -15,7 +24,7 @@ pub fn run(sh: &Shell) -> Result<()> {
         cmd!(sh, "rustup component add clippy rustfmt").run()?;
     }
     let strictly = ["--", "--deny=warnings"];
-    cmd!(sh, "shellcheck .ci/run tests/vm-init").run()?;
+    cmd!(sh, "shellcheck {SCRIPTS...}").run()?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     // The release profile shares its build scripts and macros with the tests.
     cmd!(sh, "cargo clippy --release --locked --workspace --all-targets {strictly...}").run()?;

@@ -4,7 +4,9 @@ mod artifacts;
 mod bench;
 
 mod demo;
+mod dist;
 mod lint;
+mod manifests;
 mod setup;
 mod test;
 mod vm;
@@ -39,6 +41,10 @@ enum Task {
     Lint,
     /// Time each backend beside other firewalls
     Bench,
+    /// Build an image and a .deb in target/dist
+    Dist,
+    /// Bring the CRD and the plain manifest up to date
+    Manifests,
 }
 
 fn main() -> Result<()> {
@@ -56,6 +62,8 @@ fn main() -> Result<()> {
             again_in_lab("demo", Artifacts::binary(&sh)?)
         }
         Task::Test(arguments) => test::run(&sh, &arguments),
+        Task::Dist => dist::run(&sh, built(&sh)?.path_of("LAB_BINARY")?).map(drop),
+        Task::Manifests => manifests::run(&sh, built(&sh)?.path_of("LAB_BINARY")?, false),
         Task::Lint => lint::run(&sh),
         Task::Bench if in_lab => bench::run(),
         Task::Bench => {
@@ -63,4 +71,9 @@ fn main() -> Result<()> {
             again_in_lab("bench", Artifacts::binary(&sh)?.with_programs(&sh)?)
         }
     }
+}
+
+fn built(sh: &Shell) -> Result<Artifacts> {
+    setup::for_building(sh)?;
+    Artifacts::binary(sh)
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
@@ -74,10 +75,11 @@ pub fn unpack(sh: &Shell, package: &str) -> Result<PathBuf> {
     ];
     let settings: &Vec<_> =
         &settings.iter().map(|(name, value)| format!("-o{name}={}", value.display())).collect();
+    static UPDATED: OnceLock<bool> = OnceLock::new();
     packages(sh, &["debian-archive-keyring"])?;
     sh.write_file(&sources, DEBIAN_SOURCES)?;
-    let updated = cmd!(sh, "apt-get {settings...} -qq update").quiet().run();
-    updated.with_context(|| {
+    let updated = *UPDATED.get_or_init(|| cmd!(sh, "apt-get {settings...} -qq update").quiet().run().is_ok());
+    updated.then_some(()).with_context(|| {
         format!("cannot list Debian's packages; put the files of {package} in {folder:?}")
     })?;
 
@@ -96,6 +98,40 @@ pub fn unpack(sh: &Shell, package: &str) -> Result<PathBuf> {
     cmd!(sh, "dpkg-deb --extract {archives...} files").quiet().run()?;
     std::fs::rename(download.join("files"), &folder)?;
     Ok(folder)
+}
+
+/// Returns `path`, with a folder from conda-forge added if it lacks Kubernetes or Helm.
+pub fn kubernetes(sh: &Shell, path: &str) -> Result<String> {
+    let programs = [
+        "helm",
+        "kube-apiserver",
+        "kube-controller-manager",
+        "kube-proxy",
+        "kube-scheduler",
+        "kubectl",
+        "kubelet",
+    ];
+    let has_all = |path: &str| programs.iter().all(|program| find(program, path.as_ref()).is_ok());
+    let folder = sh.current_dir().join("target/kubernetes");
+    let extended = format!("{}:{path}", folder.join("bin").display());
+    if has_all(path) {
+        return Ok(path.into());
+    }
+    if !has_all(&extended) {
+        let packages =
+            ["kubernetes-client=1.34", "kubernetes-node=1.34", "kubernetes-server=1.34", "kubernetes-helm"];
+        let created =
+            cmd!(sh, "micromamba create --quiet --yes --prefix {folder} --channel conda-forge {packages...}")
+                .run();
+        created
+            .with_context(|| format!("install micromamba, or put these on PATH: {}", programs.join(" ")))?;
+    }
+    Ok(extended)
+}
+
+pub fn find(program: &str, path: &OsStr) -> Result<PathBuf> {
+    let found = std::env::split_paths(path).map(|folder| folder.join(program)).find(|file| file.exists());
+    found.with_context(|| format!("{program} is missing; install it"))
 }
 
 pub fn succeeds(command: Cmd<'_>) -> bool {

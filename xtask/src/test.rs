@@ -3,77 +3,108 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use rolewall_lab::kubernetes::BUSYBOX;
 use xshell::{Shell, cmd};
 
 use crate::artifacts::{Artifacts, executables};
-use crate::{setup, vm};
+use crate::{dist, manifests, setup, vm};
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Run only these tiers
-    #[arg(long = "tier", value_delimiter = ',', default_values = ["unit", "kernel", "tools", "vm"])]
+    #[arg(long = "tier", value_delimiter = ',', default_values = ["unit", "kernel", "tools", "cluster", "vm"])]
     tiers: Vec<Tier>,
     /// Run only the tests whose names contain one of these
     filters: Vec<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum Tier {
     Unit,
     /// The built binary on this machine's kernel
     Kernel,
-    /// The commands, `cargo install`, the demo and Prometheus
+    /// The commands, `cargo install`, the demo, Prometheus, the packages and the chart's files
     Tools,
+    /// The chart on two real Kubernetes nodes
+    Cluster,
     /// The kernel tier and more kinds of device, on Debian's kernels under QEMU
     Vm,
 }
 
 pub fn run(sh: &Shell, Arguments { tiers, filters }: &Arguments) -> Result<()> {
     setup::for_lab(sh, &["conntrack", "ethtool", "git", "nftables", "socat"])?;
-    let mut path = String::from(SYSTEM_PATH);
-    for package in
-        ["busybox-static", "ipvsadm", "isc-dhcp-client", "isc-dhcp-server", "prometheus", "wireguard-tools"]
-    {
+    let path = with_unpacked(
+        sh,
+        SYSTEM_PATH,
+        &["busybox-static", "ipvsadm", "isc-dhcp-client", "isc-dhcp-server", "wireguard-tools"],
+    )?;
+    let installed = tiers.contains(&Tier::Tools).then(|| install_from_git(sh)).transpose()?;
+    // Each choice of packages has the features of a build already made, and so shares its dependencies.
+    let build =
+        |packages: &[&str]| executables(cmd!(sh, "cargo test --release --locked --no-run {packages...}"));
+    let suites = build(&["-p", "xtask", "-p", "rolewall-lab", "--test", "*"])?;
+    let suite =
+        |name: &str| suites.get(name).cloned().with_context(|| format!("cargo built no suite {name}"));
+    let artifacts = Artifacts::binary(sh)?.with_programs(sh)?.with("PATH", &path);
+    let wants_packages = tiers.contains(&Tier::Tools) || tiers.contains(&Tier::Cluster);
+    let packaged =
+        if wants_packages { with_packages(sh, artifacts.clone(), &path)? } else { artifacts.clone() };
+
+    // The lab mostly waits, so it takes more tests at once than there are cores.
+    let threads = format!("--test-threads={}", 2 * std::thread::available_parallelism()?.get());
+    let in_lab = |artifacts: &Artifacts, name, more: &[&str]| {
+        Ok(artifacts.as_root(sh, &suite(name)?).arg(&threads).args(more).args(filters).run()?)
+    };
+    let run = |tier: &Tier| match tier {
+        Tier::Unit => build(&["-p", "rolewall", "-p", "rolewall-policy", "--lib", "--bins"])?
+            .values()
+            .try_for_each(|suite| Ok(sh.cmd(suite).args(filters).run()?)),
+        Tier::Kernel => in_lab(&artifacts, "kernel", &[]),
+        Tier::Tools => {
+            manifests::run(sh, artifacts.path_of("LAB_BINARY")?, true)?;
+            let installed =
+                packaged.clone().with("LAB_INSTALLED", installed.as_ref().context("not installed")?);
+            in_lab(&installed.with("LAB_XTASK", std::env::current_exe()?), "tools", &[])
+        }
+        Tier::Cluster => in_lab(&packaged, "cluster", &["--nocapture"]),
+        Tier::Vm => vm::run(sh, &artifacts, &[suite("devices")?, suite("kernel")?], filters),
+    };
+    let failed: Vec<_> = tiers.iter().filter_map(|tier| Some((tier, run(tier).err()?))).collect();
+    failed.iter().for_each(|(tier, error)| eprintln!("The tier {tier:?} failed: {error:#}"));
+    ensure!(failed.is_empty(), "some tests failed");
+    Ok(())
+}
+
+/// Returns `path`, with the packages' programs first.
+fn with_unpacked(sh: &Shell, path: &str, packages: &[&str]) -> Result<String> {
+    let mut path = path.to_owned();
+    for package in packages {
         let folder = setup::unpack(sh, package)?;
         let folders = ["bin", "sbin", "usr/bin", "usr/sbin"].map(|bin| folder.join(bin));
         folders.iter().filter(|bin| bin.exists()).for_each(|bin| path = format!("{}:{path}", bin.display()));
     }
-    let installed = tiers.contains(&Tier::Tools).then(|| install_from_git(sh)).transpose()?;
-    // Each choice of packages has the features of a build already made, and so shares its dependencies.
-    let build = || cmd!(sh, "cargo test --release --locked --no-run");
-    let mut suites = executables(build().args(["-p", "xtask", "-p", "rolewall-lab", "--test", "*"]))?;
-    let mut suite = |name| suites.remove(name).with_context(|| format!("cargo built no suite {name}"));
-    let (kernel, devices, tools) = (suite("kernel")?, suite("devices")?, suite("tools")?);
-    let artifacts = Artifacts::binary(sh)?.with_programs(sh)?.with("PATH", &path);
+    Ok(path)
+}
 
-    let mut failed = Vec::new();
-    let mut note =
-        |tier: &'static str, outcome: Result<()>| failed.extend(outcome.err().map(|error| (tier, error)));
-    // The lab mostly waits, so it takes more tests at once than there are cores.
-    let threads = format!("--test-threads={}", 2 * std::thread::available_parallelism()?.get());
-    let in_lab =
-        |artifacts: &Artifacts, suite| Ok(artifacts.as_root(sh, suite).arg(&threads).args(filters).run()?);
-    if tiers.contains(&Tier::Unit) {
-        let suites =
-            executables(build().args(["-p", "rolewall", "-p", "rolewall-policy", "--lib", "--bins"]))?;
-        note("unit", suites.values().try_for_each(|suite| Ok(sh.cmd(suite).args(filters).run()?)));
-    }
-    if tiers.contains(&Tier::Kernel) {
-        note("kernel", in_lab(&artifacts, &kernel));
-    }
-    if let Some(installed) = installed {
-        let artifacts =
-            artifacts.clone().with("LAB_INSTALLED", installed).with("LAB_XTASK", std::env::current_exe()?);
-        note("tools", in_lab(&artifacts, &tools));
-    }
-    if tiers.contains(&Tier::Vm) {
-        note("vm", vm::run(sh, &artifacts, &[devices, kernel.clone()], filters));
-    }
-    failed.iter().for_each(|(tier, error)| eprintln!("the {tier} tier failed: {error:#}"));
-    ensure!(failed.is_empty(), "some tests failed");
-    Ok(())
+/// Adds our image and our .deb, and all that it takes to run a cluster.
+fn with_packages(sh: &Shell, artifacts: Artifacts, path: &str) -> Result<Artifacts> {
+    setup::packages(sh, &["iptables", "libseccomp2", "openssl", "systemd"])?;
+    let path = setup::kubernetes(sh, &format!("{path}:{}", std::env::var("PATH")?))?;
+    let path = with_unpacked(sh, &path, &["containerd", "etcd-server", "prometheus", "runc"])?;
+    let packages = dist::run(sh, artifacts.path_of("LAB_BINARY")?)?;
+
+    let (root, busybox) =
+        (sh.current_dir().join("target/busybox"), sh.current_dir().join("target/busybox.tar"));
+    dist::install_with_libraries(sh, &setup::find("busybox", path.as_ref())?, &root, "usr/bin/busybox")?;
+    dist::image::write(sh, &root, BUSYBOX, &["/usr/bin/busybox", "sleep", "1d"], &[], &busybox)?;
+    Ok(artifacts
+        .with("PATH", path)
+        .with("LAB_IMAGE", packages.image)
+        .with("LAB_DEB", packages.deb)
+        .with("LAB_BUSYBOX_IMAGE", busybox)
+        .with("LAB_CNI_PLUGINS", setup::unpack(sh, "containernetworking-plugins")?.join("usr/lib/cni")))
 }
 
 /// Installs the working tree as a user would, and deletes the repository that it came from.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::artifacts::Artifacts;
-use crate::setup;
+use crate::{dist, setup};
 
 const KERNELS: [(&str, &str); 2] =
     [("6.1", "linux-image-cloud-amd64"), ("6.12", "linux-image-6.12-cloud-amd64")];
@@ -58,21 +58,13 @@ pub fn run(sh: &Shell, artifacts: &Artifacts, suites: &[PathBuf], filters: &[Str
 /// An archive of the programs, with the libraries that they load.
 fn userland(sh: &Shell, artifacts: &Artifacts, suites: &[PathBuf], filters: &[String]) -> Result<Vec<u8>> {
     let root = empty_folder(sh, "userland")?;
-    let install = |file: &Path, to: &str| -> Result<()> {
-        let libraries = cmd!(sh, "ldd {file}").ignore_status().ignore_stderr().read()?;
-        let libraries = libraries.split_whitespace().filter(|word| word.starts_with('/'));
-        for (from, to) in libraries.map(|library| (Path::new(library), &library[1..])).chain([(file, to)]) {
-            sh.create_dir(root.join(to).parent().context("no folder")?)?;
-            sh.copy_file(from, root.join(to))?;
-        }
-        Ok(())
-    };
+    let install = |file: &Path, to: &str| dist::install_with_libraries(sh, file, &root, to).map(drop);
     let mut settings = format!("filters='{}'\n", filters.join(" "));
     for (variable, value) in &artifacts.0 {
         match *variable {
-            "PATH" => {
-                PROGRAMS.iter().try_for_each(|name| install(&find(name, value)?, &format!("bin/{name}")))?
-            }
+            "PATH" => PROGRAMS
+                .iter()
+                .try_for_each(|name| install(&setup::find(name, value)?, &format!("bin/{name}")))?,
             "LAB_BINARY" | "LAB_PROGRAMS" => {
                 install(value.as_ref(), &format!("lab/{variable}"))?;
                 settings += &format!("export {variable}=/lab/{variable}\n");
@@ -86,11 +78,6 @@ fn userland(sh: &Shell, artifacts: &Artifacts, suites: &[PathBuf], filters: &[St
     install(Path::new("tests/vm-init"), "init")?;
     sh.write_file(root.join("lab/settings"), settings)?;
     archive(sh, &root)
-}
-
-fn find(program: &str, path: &OsStr) -> Result<PathBuf> {
-    let found = std::env::split_paths(path).map(|folder| folder.join(program)).find(|file| file.exists());
-    found.with_context(|| format!("{program} is missing; install it"))
 }
 
 fn machine(sh: &Shell, package: &Path, userland: &[u8]) -> Result<Command> {

@@ -1,0 +1,11 @@
+# `cargo xtask dist` builds the same image with no container engine.
+FROM rust:1.95-bookworm AS build
+WORKDIR /rolewall
+COPY . .
+RUN cargo xtask dist
+
+FROM scratch
+COPY --from=build /rolewall/target/dist/root /
+ENV PATH=/usr/bin
+ENTRYPOINT ["/usr/bin/rolewall"]
+CMD ["agent"]

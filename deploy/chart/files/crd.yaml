@@ -1,0 +1,332 @@
+# Made by `cargo xtask manifests`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: rolepolicies.rolewall.dev
+spec:
+  group: rolewall.dev
+  names:
+    kind: RolePolicy
+    plural: rolepolicies
+    singular: rolepolicy
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.mode
+      name: Mode
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Accepted")].status
+      name: Accepted
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Accepted")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A firewall policy for the cluster's nodes, by role. All policies are merged.
+        properties:
+          spec:
+            description: Who may reach what on the nodes. What no rule allows is dropped.
+            properties:
+              allowLockout:
+                description: Lifelines that the policy may cut. It has no effect in this version.
+                items:
+                  enum:
+                  - api
+                  - kubelet
+                  - etcd
+                  - ssh
+                  type: string
+                type: array
+              egress:
+                description: Rules for what leaves. They are not supported by this version.
+                items:
+                  description: Allows or denies some traffic. An empty list matches nothing.
+                  properties:
+                    action:
+                      description: allow, the default, or deny. At equal priority, deny wins.
+                      enum:
+                      - deny
+                      - allow
+                      type: string
+                    expires:
+                      description: When the rule stops applying. It is not supported by this version.
+                      type: string
+                    from:
+                      description: "The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods."
+                      items:
+                        type: string
+                      type: array
+                    log:
+                      description: Whether to log matches. It has no effect in this version.
+                      type: boolean
+                    name:
+                      description: Unique in its policy. It is the rule label of the metrics.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    ports:
+                      description: >-
+                        Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89;
+                        ping; or any.
+                      items:
+                        pattern: >-
+                          (?i)^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
+                          *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))? */
+                          *(tcp|udp|sctp)|tcp|udp|sctp|esp|ah|ipip|gre|vrrp|any|ping|icmp|ip */ *\d{1,3}) *$
+                        type: string
+                      type: array
+                    priority:
+                      description: The matching rule with the lowest priority wins. The default is 1000.
+                      format: int32
+                      maximum: 65535
+                      minimum: 0
+                      type: integer
+                    roles:
+                      description: The roles of the nodes that enforce the rule. Left out, every node.
+                      items:
+                        type: string
+                      type: array
+                    to:
+                      description: The packet's destination, written like from. Left out, any address.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - name
+                  - from
+                  - ports
+                  type: object
+                  x-kubernetes-validations:
+                  - message: expires is not supported by this version
+                    rule: "!has(self.expires)"
+                type: array
+                x-kubernetes-validations:
+                - message: egress rules are not supported by this version
+                  rule: size(self) == 0
+              ingress:
+                description: Rules for what arrives. Replies to the node's own connections need none.
+                items:
+                  description: Allows or denies some traffic. An empty list matches nothing.
+                  properties:
+                    action:
+                      description: allow, the default, or deny. At equal priority, deny wins.
+                      enum:
+                      - deny
+                      - allow
+                      type: string
+                    expires:
+                      description: When the rule stops applying. It is not supported by this version.
+                      type: string
+                    from:
+                      description: "The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods."
+                      items:
+                        type: string
+                      type: array
+                    log:
+                      description: Whether to log matches. It has no effect in this version.
+                      type: boolean
+                    name:
+                      description: Unique in its policy. It is the rule label of the metrics.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    ports:
+                      description: >-
+                        Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89;
+                        ping; or any.
+                      items:
+                        pattern: >-
+                          (?i)^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
+                          *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))? */
+                          *(tcp|udp|sctp)|tcp|udp|sctp|esp|ah|ipip|gre|vrrp|any|ping|icmp|ip */ *\d{1,3}) *$
+                        type: string
+                      type: array
+                    priority:
+                      description: The matching rule with the lowest priority wins. The default is 1000.
+                      format: int32
+                      maximum: 65535
+                      minimum: 0
+                      type: integer
+                    roles:
+                      description: The roles of the nodes that enforce the rule. Left out, every node.
+                      items:
+                        type: string
+                      type: array
+                    to:
+                      description: The packet's destination, written like from. Left out, any address.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - name
+                  - from
+                  - ports
+                  type: object
+                  x-kubernetes-validations:
+                  - message: expires is not supported by this version
+                    rule: "!has(self.expires)"
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              mode:
+                default: Enforce
+                description: Enforce drops what is not allowed. Audit is not supported by this version.
+                enum:
+                - Enforce
+                - Audit
+                type: string
+                x-kubernetes-validations:
+                - message: mode Audit is not supported by this version
+                  rule: self != 'Audit'
+              networks:
+                additionalProperties:
+                  items:
+                    pattern: >-
+                      ^
+                      *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *$
+                    type: string
+                  type: array
+                description: Lists of addresses and CIDRs, by name. All policies share these names.
+                type: object
+              roles:
+                additionalProperties:
+                  description: >-
+                    A node has the role if its Node matches the selector, or one of its addresses
+                    lies in cidrs.
+                  properties:
+                    cidrs:
+                      description: Addresses that have the role, so that a machine can join before it has a Node.
+                      items:
+                        pattern: >-
+                          ^
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *$
+                        type: string
+                      type: array
+                    nodeSelector:
+                      description: The Nodes that have the role. An empty selector is every Node.
+                      properties:
+                        matchExpressions:
+                          description: Requirements that a Node must all meet.
+                          items:
+                            properties:
+                              key:
+                                description: The label's name.
+                                type: string
+                              operator:
+                                description: In, NotIn, Exists or DoesNotExist.
+                                enum:
+                                - In
+                                - NotIn
+                                - Exists
+                                - DoesNotExist
+                                type: string
+                              values:
+                                description: For In and NotIn.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                            x-kubernetes-validations:
+                            - message: In and NotIn need values, and Exists and DoesNotExist take none
+                              rule: >-
+                                (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                                0)
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: Labels that a Node must have. One written with no value is the empty string.
+                          type: object
+                      type: object
+                  type: object
+                  x-kubernetes-validations:
+                  - message: a role needs nodeSelector, cidrs or both
+                    rule: has(self.nodeSelector) || has(self.cidrs)
+                description: Groups of nodes, by name. All policies share these names.
+                type: object
+            type: object
+          status:
+            description: What rolewall makes of the policy.
+            properties:
+              conditions:
+                description: >-
+                  Accepted is True if the agents can take the policy. A node that still cannot
+                  sends an Event.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      type: string
+                    message:
+                      description: The first error, if there is one.
+                      type: string
+                    observedGeneration:
+                      description: The generation that this condition is about.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: Valid, Invalid, or Blocked if another policy is invalid.
+                      type: string
+                    status:
+                      description: True or False.
+                      type: string
+                    type:
+                      description: Accepted.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  - observedGeneration
+                  type: object
+                type: array
+              errors:
+                description: While any policy has errors, the agents keep the last good policies.
+                items:
+                  type: string
+                type: array
+              observedGeneration:
+                description: The generation that this status is about.
+                format: int64
+                type: integer
+              roles:
+                description: The roles that this policy defines.
+                items:
+                  properties:
+                    members:
+                      description: How many Nodes have the role.
+                      format: int64
+                      type: integer
+                    name:
+                      description: The role's name.
+                      type: string
+                  required:
+                  - name
+                  - members
+                  type: object
+                type: array
+              warnings:
+                description: What is likely to be a mistake, though it stops nothing.
+                items:
+                  type: string
+                type: array
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,39 @@
+# docs/kubernetes.md explains each value.
+image:
+  repository: localhost/rolewall
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+namespace:
+  name: ""
+  create: false
+labels: {}
+
+logLevel: info
+logFormat: json
+apiServers: []
+
+agent:
+  backend: auto
+  interfaces: []
+  port: 9790
+  nodeSelector: {kubernetes.io/os: linux}
+  podAnnotations: {}
+  maxUnavailable: 10%
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+    limits: {memory: 128Mi}
+
+controller:
+  nodeSelector: {kubernetes.io/os: linux}
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 128Mi}
+
+monitoring:
+  labels: {}
+  podMonitor: false
+  prometheusRule: false
+  dashboard: false

@@ -1,0 +1,73 @@
+//! The licences of all that we ship.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+/// Ours, and those of the crates in the binary. A text that several share stands once.
+pub fn of_crates(sh: &Shell) -> Result<String> {
+    let mut notices = String::from(
+        "rolewall is under the MIT or the Apache 2.0 licence, as you choose. The binary links libnftnl, which is\n\
+         under the GNU GPL, version 2 or later, so the terms of the GPL, version 3, apply to passing it on.\n",
+    );
+    for licence in ["LICENSE-MIT", "LICENSE-APACHE"] {
+        notices += &section("rolewall", &sh.read_file(licence)?);
+    }
+
+    let shipped =
+        "--package=rolewall --package=rolewall-programs --features=rolewall-programs/kernel".split(' ');
+    let tree =
+        cmd!(sh, "cargo tree --locked {shipped...} --edges=normal,no-proc-macro --prefix=none").read()?;
+    let shipped: BTreeSet<_> = tree.lines().map(|line| line.trim_end_matches(" (*)")).collect();
+    let metadata: serde_json::Value =
+        serde_json::from_str(&cmd!(sh, "cargo metadata --locked --all-features --format-version=1").read()?)?;
+    let mut users = BTreeMap::<_, Vec<_>>::new();
+    for package in metadata["packages"].as_array().context("no packages")? {
+        let field = |name| package[name].as_str().unwrap_or_default();
+        let name = format!("{} v{}", field("name"), field("version"));
+        if !shipped.contains(&*name) {
+            continue;
+        }
+        let files = sh.read_dir(Path::new(field("manifest_path")).with_file_name(""))?;
+        let texts: String =
+            files.iter().filter(|file| is_notice(file)).filter_map(|file| sh.read_file(file).ok()).collect();
+        users.entry(texts).or_default().push(format!("{name} ({})", field("license")));
+    }
+    Ok(users.iter().fold(notices, |notices, (text, users)| notices + &section(&users.join("\n"), text)))
+}
+
+/// Those of the machine's libraries, by the Debian packages that they come from.
+pub fn of_libraries(sh: &Shell, libraries: &[PathBuf]) -> Result<String> {
+    let mut packages = BTreeSet::new();
+    for library in libraries {
+        let pattern = format!("*/{}", library.canonicalize()?.file_name().context("no name")?.display());
+        let owners = cmd!(sh, "dpkg-query --search {pattern}").read()?;
+        packages.insert(owners.split(':').next().context("no package")?.to_owned());
+    }
+    let mut notices = String::new();
+    for package in packages {
+        let source = sh
+            .cmd("dpkg-query")
+            .args(["--show", "--showformat=${source:Package} ${source:Version}", &package])
+            .read()?;
+        notices += &section(
+            &format!("{package}, from the source package {source}"),
+            &sh.read_file(format!("/usr/share/doc/{package}/copyright"))?,
+        );
+    }
+    for licence in ["GPL-2", "GPL-3", "LGPL-2.1"] {
+        notices += &section(licence, &sh.read_file(format!("/usr/share/common-licenses/{licence}"))?);
+    }
+    Ok(notices)
+}
+
+fn is_notice(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_uppercase();
+    ["LICENSE", "LICENCE", "COPYING", "NOTICE"].iter().any(|start| name.starts_with(start))
+}
+
+fn section(title: &str, text: &str) -> String {
+    format!("\n{}\n{title}\n\n{text}", "=".repeat(80))
+}
