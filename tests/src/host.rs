@@ -248,7 +248,10 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {
-            eprintln!("--- {:?}\n{}", self.log, self.log());
+            let log = self.log();
+            let last: Vec<_> = log.lines().rev().take(30).collect();
+            eprintln!("--- {:?}", self.log);
+            last.iter().rev().for_each(|line| eprintln!("{line}"));
         }
     }
 }

@@ -6,6 +6,7 @@
 mod agent;
 mod cluster;
 mod host;
+pub mod kubernetes;
 mod metrics;
 pub mod neighbour;
 pub mod oracle;

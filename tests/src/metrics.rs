@@ -59,7 +59,7 @@ impl Metrics {
 
     pub fn counts(&self) -> Counts {
         let mut counts = Counts::default();
-        for (series, &value) in &self.0 {
+        for (series, &value) in self.0.iter().filter(|(series, _)| !series.starts_with("rolewall_member")) {
             let label = |name| Some(series.split_once(&format!("{name}=\""))?.1.split_once('"')?.0);
             let Some(rule) = label("rule") else { continue };
             let key = label("reason").map_or(rule.into(), |reason| format!("{rule}/{reason}"));

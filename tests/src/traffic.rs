@@ -70,6 +70,19 @@ impl Host {
         socket.receive(is_expected).is_some()
     }
 
+    /// Whether a server that is already there accepts a connection. It sends at most one SYN.
+    pub fn reaches(&self, address: &str, port: u16) -> bool {
+        self.enter(|| TcpStream::connect_timeout(&at(address, port), 2 * SILENCE)).is_ok()
+    }
+
+    /// The samples that a Prometheus on this host's loopback gives, if it is up.
+    pub fn query_prometheus(&self, query: &str) -> Vec<serde_json::Value> {
+        let encoded: String = query.bytes().map(|byte| format!("%{byte:02x}")).collect();
+        let (_, body) = self.http_get(9090, &format!("/api/v1/query?query={encoded}")).unwrap_or_default();
+        let answer: serde_json::Value = serde_json::from_str(&body).unwrap_or_default();
+        answer["data"]["result"].as_array().cloned().unwrap_or_default()
+    }
+
     /// The status and the body, from a server on this host's loopback.
     pub fn http_get(&self, port: u16, path: &str) -> Option<(u16, String)> {
         let mut stream = self.enter(|| TcpStream::connect((Ipv4Addr::LOCALHOST, port))).ok()?;

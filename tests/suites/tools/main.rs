@@ -3,7 +3,9 @@
 mod check;
 mod explain;
 mod install;
+mod packages;
 mod prometheus;
+mod watches;
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -27,11 +27,7 @@ fn prometheus_shows_a_workers_drop_under_etcd() {
     ]);
     let mut found = Vec::new();
     wait_until("Prometheus has scraped the agent", || {
-        let (_, body) = worker
-            .http_get(9090, "/api/v1/query?query=rolewall_dropped_packets_total%3E0")
-            .unwrap_or_default();
-        let answer: serde_json::Value = serde_json::from_str(&body).unwrap_or_default();
-        found = answer["data"]["result"].as_array().cloned().unwrap_or_default();
+        found = worker.query_prometheus("rolewall_dropped_packets_total > 0");
         !found.is_empty()
     });
     let mut found: Vec<_> = found

@@ -1,0 +1,59 @@
+//! Bad objects, and an API server that is gone.
+
+use rolewall_lab::wait_until;
+use serde_json::json;
+
+use crate::Site;
+use crate::policies::extra_policy;
+
+const REJECTED: &str = "rolewall_rejected{source=\"policy\"}";
+
+pub fn a_bad_object_leaves_the_last_good_policy(site: &mut Site) {
+    let cluster = &site.cluster;
+    // Its first rule would open etcd, if it were half applied.
+    cluster.apply(&extra_policy(
+        "{ingress: [{name: a, from: [any], ports: [2379/tcp]}, {name: b, from: [controler], ports: [22/tcp]}]}",
+    ));
+    site.wait_for_metric(REJECTED, 1.0);
+    site.assert_enforced();
+
+    cluster.run("kubectl wait --for condition=Accepted=False --timeout 60s rolepolicy/extra");
+    let error = "no role or network is named \"controler\"; did you mean \"controller\"?";
+    assert_eq!(cluster.get("rolepolicy extra")["status"]["errors"][0], error);
+    assert_eq!(cluster.get("rolepolicy cluster")["status"]["conditions"][0]["status"], "True");
+    wait_until("each node has sent an Event", || {
+        let described = cluster.run("kubectl describe rolepolicy extra");
+        cluster
+            .nodes()
+            .iter()
+            .all(|node| described.lines().any(|line| line.contains(&node.host.name) && line.contains(error)))
+    });
+
+    cluster.run("kubectl delete rolepolicy extra");
+    site.wait_for_metric(REJECTED, 0.0);
+}
+
+pub fn an_outage_leaves_the_last_good_policy(site: &mut Site) {
+    // More than a page of them, for the list that follows the outage.
+    let nodes: Vec<_> = (0..120)
+        .map(|n| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": format!("n{n}")}}))
+        .collect();
+    site.cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": nodes}).to_string());
+    let (joiner, outsider) = (site.joiner.clone(), site.outsider.clone());
+    let is_up = |resource| format!("rolewall_api_up{{resource=\"{resource}\"}}");
+    site.cluster.without_api_server(|cluster| {
+        for node in cluster.nodes() {
+            wait_until("the agent has noticed", || {
+                ["nodes", "rolepolicies"].iter().all(|r| node.metric(&is_up(r)) == Some(0.0))
+            });
+            assert_eq!(node.metric("rolewall_enforcing"), Some(1.0));
+            assert!(joiner.reaches(node.address(), 10250) && !outsider.reaches(node.address(), 10250));
+        }
+    });
+    ["nodes", "rolepolicies"].iter().for_each(|resource| site.wait_for_metric(&is_up(resource), 1.0));
+    site.assert_enforced();
+    site.wait_for_metric("rolewall_role_members{role=\"worker\"}", 121.0);
+    site.cluster.run("kubectl delete --raw '/api/v1/nodes?labelSelector=!kubernetes.io/os'");
+    site.wait_for_metric("rolewall_role_members{role=\"worker\"}", 1.0);
+    site.cluster.run("kubectl wait --for condition=Ready --timeout 30s nodes --all");
+}

@@ -1,0 +1,79 @@
+//! The chart on a real cluster. Starting one is slow, so one test takes it through each stage in turn.
+
+mod failures;
+mod lifecycle;
+mod membership;
+mod monitoring;
+mod policies;
+mod workloads;
+
+use std::time::Instant;
+
+use rolewall_lab::kubernetes::{Cluster, Node};
+use rolewall_lab::{Host, JOINER, OFFICE, OUTSIDER, policy, wait_until};
+
+/// The cluster, and machines that are not in it.
+struct Site {
+    cluster: Cluster,
+    joiner: Host,
+    office: Host,
+    outsider: Host,
+}
+
+/// The example, and a NodePort for the office.
+fn site_policy() -> String {
+    policy(&["name: shop, from: [office], ports: [30080/tcp]"])
+}
+
+impl Site {
+    #[track_caller]
+    fn wait_for_metric(&self, series: &str, value: f64) {
+        let has_it = |node: &&Node| node.metric(series) == Some(value);
+        wait_until(&format!("{series} is {value} on each node"), || self.cluster.nodes().iter().all(has_it));
+    }
+
+    /// Whether `client` reaches the cluster's own etcd.
+    fn reaches_etcd(&self, client: &Host) -> bool {
+        client.reaches(self.cluster.controller.address(), 2379)
+    }
+
+    #[track_caller]
+    fn assert_enforced(&self) {
+        assert!(
+            self.reaches_etcd(&self.joiner) && self.outsider.reaches(self.cluster.controller.address(), 6443)
+        );
+        assert!(!self.reaches_etcd(&self.cluster.worker.host) && !self.reaches_etcd(&self.outsider));
+        assert!(!self.outsider.reaches(self.cluster.worker.address(), 10250));
+    }
+}
+
+#[test]
+fn the_chart_protects_a_real_cluster() {
+    let started = Instant::now();
+    let cluster = Cluster::start();
+    let [joiner, office, outsider] = [JOINER, OFFICE, OUTSIDER].map(|at| cluster.lab.machine("machine", at));
+    let mut site = Site { cluster, joiner, office, outsider };
+
+    macro_rules! stages {
+        ($($stage:path),+ $(,)?) => {$(
+            eprintln!("{:4.0?} {}", started.elapsed(), stringify!($stage));
+            $stage(&mut site);
+        )+};
+    }
+    stages!(
+        lifecycle::the_agents_start_before_the_network,
+        workloads::the_cluster_works_and_etcd_is_closed,
+        policies::the_api_server_refuses_what_it_can,
+        policies::status_and_commands_describe_the_policies,
+        policies::the_agents_can_change_nothing,
+        membership::nodes_change_verdicts,
+        membership::a_claim_gains_nothing_and_takes_nothing,
+        failures::a_bad_object_leaves_the_last_good_policy,
+        monitoring::each_panel_has_data,
+        lifecycle::an_upgrade_neither_leaks_nor_loses,
+        failures::an_outage_leaves_the_last_good_policy,
+        lifecycle::deleting_the_last_policy_removes_enforcement,
+        lifecycle::helm_uninstall_leaves_nothing,
+        lifecycle::the_plain_manifest_installs_and_uninstalls,
+    );
+}

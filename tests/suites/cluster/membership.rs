@@ -1,0 +1,72 @@
+//! Nodes that join, change and leave.
+
+use rolewall_lab::{FAR_WORKER, wait_until};
+use serde_json::json;
+
+use crate::Site;
+
+/// A command that writes a Node's addresses, as its kubelet may.
+fn claim(name: &str, addresses: &[&str]) -> String {
+    let addresses: Vec<_> =
+        addresses.iter().map(|address| json!({"type": "InternalIP", "address": address})).collect();
+    let patch = json!({"status": {"addresses": addresses}});
+    format!(
+        "kubectl get node {name} -o json | kubectl patch --local -f - --type merge -p '{patch}' -o json |
+             grep -v resourceVersion | kubectl replace --raw /api/v1/nodes/{name}/status -f -"
+    )
+}
+
+pub fn nodes_change_verdicts(site: &mut Site) {
+    let cluster = &site.cluster;
+    // Machines with no Node yet, inside the roles' cidrs.
+    let recruit = cluster.lab.machine("recruit", ["10.20.1.9", "fd20::1:9"]);
+    assert!(
+        recruit.reaches(cluster.controller.address(), 6443)
+            && recruit.reaches(cluster.worker.address(), 10250)
+    );
+    assert!(site.reaches_etcd(&site.joiner) && !site.reaches_etcd(&recruit));
+
+    let far = cluster.lab.machine("far", FAR_WORKER);
+    let rights = || (cluster.nodes().map(|node| far.reaches(node.address(), 10250)), site.reaches_etcd(&far));
+    assert_eq!(rights(), ([false; 2], false));
+    cluster.apply("{\"apiVersion\": \"v1\", \"kind\": \"Node\", \"metadata\": {\"name\": \"far\"}}");
+    for (change, expected) in [
+        (&*claim("far", &FAR_WORKER), ([true; 2], false)),
+        ("kubectl label node far node-role.kubernetes.io/control-plane=", ([true; 2], true)),
+        (&claim("far", &["10.20.5.2"]), ([false; 2], false)),
+        (&claim("far", &FAR_WORKER), ([true; 2], true)),
+        ("kubectl delete node far", ([false; 2], false)),
+    ] {
+        cluster.run(change);
+        wait_until(change, || rights() == expected);
+    }
+}
+
+pub fn a_claim_gains_nothing_and_takes_nothing(site: &mut Site) {
+    let cluster = &site.cluster;
+    let liar = cluster.lab.machine("liar", ["10.20.5.7", "fd20::5:7"]);
+    cluster.apply(&crate::policies::extra_policy(
+        "{ingress: [{name: no-workers, action: deny, from: [worker], ports: [9790/tcp], roles: [worker]}]}",
+    ));
+    cluster.apply("{\"apiVersion\": \"v1\", \"kind\": \"Node\", \"metadata\": {\"name\": \"liar\"}}");
+    cluster.pki.issue("liar", "/O=system:nodes/CN=system:node:liar", "DNS:liar");
+    cluster.pki.hand_out("liar", &liar);
+    let as_liar = format!("export KUBECONFIG={}/liar.kubeconfig;", liar.folder.display());
+    cluster.run(&(as_liar.clone() + &claim("liar", &["10.20.5.7", cluster.controller.address()])));
+    assert!(
+        cluster
+            .try_run(&(as_liar + "kubectl label node liar node-role.kubernetes.io/control-plane="))
+            .is_err()
+    );
+
+    let worker = cluster.worker.address();
+    wait_until("it is a worker", || cluster.nodes().iter().all(|node| liar.reaches(node.address(), 10250)));
+    assert!(!site.reaches_etcd(&liar) && !liar.reaches(worker, 9790));
+    assert!(
+        cluster.controller.host.reaches(worker, 9790),
+        "the deny rule for workers has caught the controller"
+    );
+    assert_eq!(cluster.controller.metric("rolewall_role_held{role=\"controller\"}"), Some(1.0));
+    site.assert_enforced();
+    cluster.run("kubectl delete node/liar rolepolicy/extra");
+}

@@ -1,0 +1,98 @@
+//! RolePolicy as a resource.
+
+use rolewall_lab::{EXAMPLE_POLICY, binary, wait_until};
+use serde_json::json;
+
+use crate::Site;
+
+pub fn extra_policy(spec: &str) -> String {
+    format!("apiVersion: rolewall.dev/v1alpha1\nkind: RolePolicy\nmetadata: {{name: extra}}\nspec: {spec}\n")
+}
+
+pub fn the_api_server_refuses_what_it_can(site: &mut Site) {
+    for (old, new, message) in [
+        ("from: [office]", "form: [office]", "unknown field"),
+        ("from: [office], ", "", "from: Required"),
+        ("[22/tcp]", "[22]", "must be of type string"),
+        ("[22/tcp]", "[70000/tcp]", "should match"),
+        ("10.20.8.0/24", "10.20.8.0/33", "should match"),
+        ("priority: 0", "priority: 65536", "65535"),
+        ("action: deny", "action: drop", "Unsupported value"),
+        ("name: web", "name: ssh", "Duplicate"),
+        ("operator: Exists", "operator: In", "In and NotIn need values"),
+        ("  roles:\n", "  roles:\n    empty: {}\n", "a role needs"),
+        ("spec:\n", "spec:\n  mode: Audit\n", "Audit is not supported"),
+    ] {
+        let refusal = site.cluster.try_apply(&EXAMPLE_POLICY.replacen(old, new, 1)).expect_err(new);
+        assert!(refusal.contains(message), "{new}: {refusal}");
+    }
+    assert!(
+        site.cluster.run("kubectl explain rolepolicy.spec.ingress.priority").contains("lowest priority wins")
+    );
+}
+
+pub fn status_and_commands_describe_the_policies(site: &mut Site) {
+    let cluster = &site.cluster;
+    let misspelt = "{roles: {storage: {nodeSelector: {matchLabels: {stroage: ssd}}}}}";
+    cluster.apply(&extra_policy(misspelt));
+    cluster.run("kubectl wait --for condition=Accepted --timeout 60s rolepolicies --all");
+    let table = cluster.run("kubectl get rolepolicies");
+    assert_eq!(
+        table.split_whitespace().skip(4).take(3).collect::<Vec<_>>(),
+        ["cluster", "Enforce", "True"],
+        "{table}"
+    );
+    let roles = json!([{"name": "controller", "members": 1}, {"name": "worker", "members": 1}]);
+    assert_eq!(cluster.get("rolepolicy cluster")["status"]["roles"], roles);
+
+    let status = &cluster.get("rolepolicy extra")["status"];
+    let warning = "the selector of role \"storage\" matches no Node; check its labels";
+    assert_eq!((&status["warnings"], &status["roles"][0]["members"]), (&json!([warning]), &json!(0)));
+    site.wait_for_metric("rolewall_role_members{role=\"storage\"}", 0.0);
+
+    let rolewall = binary().display().to_string();
+    let findings = cluster.run(&format!("{rolewall} check"));
+    assert!(findings.contains(warning) && findings.ends_with("ok: 2 policies, 10 rules\n"), "{findings}");
+    let answer =
+        cluster.run(&format!("{rolewall} explain --node controller-a --from 10.20.1.1 --port 2379/tcp"));
+    assert!(answer.starts_with("drop (source-not-allowed): rule \"etcd\""), "{answer}");
+    let status = cluster.run("kubectl -n kube-system exec daemonset/rolewall-agent -- rolewall status");
+    assert!(status.contains("enforcing") && status.contains("cluster, extra"), "{status}");
+
+    cluster.run("kubectl delete rolepolicy extra");
+    let is_gone = || {
+        cluster.nodes().iter().all(|node| node.metric("rolewall_role_members{role=\"storage\"}").is_none())
+    };
+    wait_until("the agents have let go of it", is_gone);
+
+    // The kubelets report every two seconds. Neither the agents nor the controller may stir.
+    let versions = |what| {
+        cluster.run(&format!("kubectl get {what} -o jsonpath='{{.items[*].metadata.resourceVersion}}'"))
+    };
+    let work = || {
+        (cluster.nodes().map(|node| node.metric("rolewall_applies_total").unwrap()), versions("rolepolicies"))
+    };
+    let before = work();
+    for _ in 0..2 {
+        let nodes = versions("nodes");
+        wait_until("a heartbeat", || versions("nodes") != nodes);
+    }
+    assert_eq!(work(), before);
+}
+
+pub fn the_agents_can_change_nothing(site: &mut Site) {
+    let rights = |account: &str| {
+        let listed = site.cluster.run(&format!(
+            "kubectl auth can-i --list -n default --as system:serviceaccount:kube-system:rolewall-{account}"
+        ));
+        let resources = listed.lines().skip(1).filter(|line| !line.starts_with([' ', 's']));
+        let mut rights: Vec<_> = resources
+            .map(|line| line.split_whitespace().filter(|word| *word != "[]").collect::<Vec<_>>().join(" "))
+            .collect();
+        rights.sort();
+        rights
+    };
+    let reads = ["nodes [list watch]", "rolepolicies.rolewall.dev [list watch]"];
+    assert_eq!(rights("agent"), ["events [create]", reads[0], reads[1]]);
+    assert_eq!(rights("controller"), [reads[0], reads[1], "rolepolicies.rolewall.dev/status [patch]"]);
+}

@@ -1,0 +1,104 @@
+//! What `cargo xtask dist` makes, and what the chart renders.
+
+use nix::mount::{MsFlags, mount};
+use rolewall_lab::kubernetes::repository;
+use rolewall_lab::*;
+
+#[test]
+fn the_deb_installs_enforces_and_leaves_nothing() {
+    let scene = Scene::new();
+    let node = &scene.node;
+    // What dpkg changes ends with this thread.
+    for folder in ["/etc", "/usr", "/var"] {
+        let layers = node.sh(&format!("mkdir -p upper{folder} work{folder}; echo -n upperdir=$PWD/upper{folder},workdir=$PWD/work{folder}"));
+        mount(
+            Some("overlay"),
+            folder,
+            Some("overlay"),
+            MsFlags::empty(),
+            Some(&*format!("lowerdir={folder},{layers}")),
+        )
+        .unwrap();
+    }
+    node.sh(&format!("dpkg --install {}", artifact("LAB_DEB").display()));
+    assert!(
+        node.sh("bash -c '. /usr/share/bash-completion/completions/rolewall; complete -p rolewall'")
+            .contains("_rolewall")
+    );
+    assert_eq!(node.sh("systemd-analyze verify /lib/systemd/system/rolewall.service 2>&1"), "");
+
+    // As its unit would start it, with the default folders.
+    write("/etc/rolewall/policies/cluster.yaml".as_ref(), EXAMPLE_POLICY);
+    let setting = |key| node.sh(&format!("sed -n 's/^{key}=//p' /lib/systemd/system/rolewall.service"));
+    let agent =
+        node.spawn(format!("env {} {}", setting("Environment"), setting("ExecStart")).split_whitespace());
+    wait_until("it is ready", || node.http_get(9790, "/readyz").is_some_and(|(status, _)| status == 200));
+    scene.assert_protected();
+    assert!(node.sh("rolewall status").contains("xdp"));
+
+    drop(agent);
+    node.sh("dpkg --remove rolewall");
+    scene.stranger.dial(node, CONTROLLER[0], 2379).assert_open();
+    assert_eq!(node.sh("ls /sys/fs/bpf /var/lib | grep rolewall || true"), "");
+}
+
+#[test]
+fn the_image_is_small_and_carries_its_notices() {
+    let host = Lab::new().bare_host("builder");
+    let image = artifact("LAB_IMAGE");
+    assert!(image.metadata().unwrap().len() < 12 << 20);
+    host.sh(&format!(
+        "tar -xf {}; tar -xzf $(grep -o 'Layers\":..[^\"]*' manifest.json | cut -d'\"' -f3)",
+        image.display()
+    ));
+    assert!(host.sh("chroot . /usr/bin/rolewall --version").starts_with("rolewall "));
+    let notices = host.sh("cat usr/share/doc/rolewall/NOTICES");
+    assert!(
+        ["aya v", "aya-ebpf v", "ring v", "libnftnl11", "GNU GENERAL PUBLIC LICENSE"]
+            .iter()
+            .all(|name| notices.contains(name))
+    );
+}
+
+#[test]
+fn the_alerts_fire_when_they_should() {
+    let rules = repository().join("deploy/tests/alerts.yaml");
+    assert!(
+        Lab::new()
+            .switch
+            .sh(&format!("promtool test rules {} 1>&2; echo passed", rules.display()))
+            .contains("passed")
+    );
+}
+
+#[test]
+fn the_chart_renders_its_values_and_refuses_others() {
+    let host = Lab::new().switch;
+    let chart = repository().join("deploy/chart").display().to_string();
+    let render = |settings: &str| {
+        host.sh(&format!("HOME=. helm template x {chart} --kube-version 1.34.0 {settings} 2>&1 || true"))
+    };
+    host.sh(&format!("HOME=. helm lint --strict {chart} --kube-version 1.34.0"));
+
+    let rendered = render(
+        "--set 'labels.team=a: b,imagePullSecrets[0].name=registry,namespace.name=fw,agent.interfaces={bond*,eth0}' \
+         --set-string image.tag=7 --set monitoring.podMonitor=true,monitoring.prometheusRule=true,monitoring.dashboard=true",
+    );
+    for (text, times) in [
+        ("kind: PodMonitor", 1),
+        ("alert: Rolewall", 7),
+        ("grafana_dashboard", 1),
+        ("- name: registry", 3),
+        ("image: \"localhost/rolewall:7\"", 3),
+        ("readOnlyRootFilesystem: true", 3),
+        ("value: \"bond*,eth0\"", 1),
+    ] {
+        assert_eq!(rendered.matches(text).count(), times, "{text}\n{rendered}");
+    }
+    let objects: Vec<_> = rendered.split("\n---\n").collect();
+    assert!(objects.len() > 15 && objects.iter().all(|object| object.contains("team: 'a: b'")), "{rendered}");
+    assert!(!render("").contains("monitoring.coreos.com"));
+    for wrong in ["agent.backend=ebpf", "loglevel=debug", "image.digest=latest"] {
+        assert!(render(&format!("--set {wrong}")).contains("don't meet the specifications"), "{wrong}");
+    }
+}
