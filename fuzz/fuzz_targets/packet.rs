@@ -23,7 +23,9 @@ fuzz_target!(|frame: &[u8]| {
         frame.parse(ours.transport + 8, ours.is_ipv6, true, &mut Packet::default());
     }
 
-    let Ok(SlicedPacket { net: Some(net), transport: Some(transport), .. }) = SlicedPacket::from_ethernet(frame) else {
+    let Ok(SlicedPacket { net: Some(net), transport: Some(transport), .. }) =
+        SlicedPacket::from_ethernet(frame)
+    else {
         return;
     };
     let (ends, extension_headers, has_length) = match &net {
@@ -33,7 +35,11 @@ fuzz_target!(|frame: &[u8]| {
         }
         NetSlice::Ipv6(ip) => {
             let ends = [ip.header().source_addr(), ip.header().destination_addr()];
-            (ends.map(|end| end.to_bits()), ip.extensions().clone().into_iter().count(), ip.header().payload_length() != 0)
+            (
+                ends.map(|end| end.to_bits()),
+                ip.extensions().clone().into_iter().count(),
+                ip.header().payload_length() != 0,
+            )
         }
         NetSlice::Arp(_) => return,
     };
@@ -50,7 +56,9 @@ fuzz_target!(|frame: &[u8]| {
             assert_eq!((ours.protocol, ports), (6, (tcp.source_port(), tcp.destination_port())));
             assert_eq!(ours.kind == Kind::Syn, tcp.syn() && !tcp.ack());
         }
-        TransportSlice::Udp(udp) => assert_eq!((ours.protocol, ports), (17, (udp.source_port(), udp.destination_port()))),
+        TransportSlice::Udp(udp) => {
+            assert_eq!((ours.protocol, ports), (17, (udp.source_port(), udp.destination_port())))
+        }
         TransportSlice::Icmpv4(icmp) => assert_eq!((ours.protocol, ports.1), (1, icmp.type_u8().into())),
         TransportSlice::Icmpv6(icmp) => assert_eq!((ours.protocol, ports.1), (58, icmp.type_u8().into())),
         _ => {}

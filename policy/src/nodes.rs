@@ -131,9 +131,10 @@ impl<'a> Reader<'a> {
     fn node(&mut self, object: Spanned<Object>) -> Result<Node, Diagnostic> {
         let place = self.place(&object);
         let Object { kind, metadata, spec, status, .. } = object.value;
-        let (None | Some("Node"), Some(name)) = (kind.as_deref(), metadata.name) else {
+        if kind.is_some_and(|kind| kind != "Node") {
             return Err(not_a_node_list(place));
-        };
+        }
+        let name = metadata.name.ok_or_else(|| place.error("the Node has no metadata.name; add it"))?;
         if !self.names.insert(name.clone()) {
             return Err(place.error(format!("Node {name:?} is listed twice; remove one")));
         }

@@ -25,7 +25,14 @@ pub(crate) fn documents<T: DeserializeOwned>(source: &Source) -> Result<Vec<Span
     };
     serde_saphyr::from_multiple_with_options(&source.text, options).map_err(|error| {
         let location = error.location().unwrap_or(Location::UNKNOWN);
-        Place { file: &source.name, location }.error(describe(&error))
+        let line = source.text.lines().nth(location.line().saturating_sub(1) as usize).unwrap_or_default();
+        // Text pasted from a web page has them, and no editor shows them.
+        let message = if line.contains('\u{a0}') {
+            "the line has a no-break space; type a plain one".into()
+        } else {
+            describe(&error)
+        };
+        Place { file: &source.name, location }.error(message)
     })
 }
 

@@ -21,7 +21,8 @@ pub fn for_building(sh: &Shell) -> Result<()> {
         cmd!(sh, "rustup component add rust-src").run()?;
     }
     if !succeeds(cmd!(sh, "bpf-linker --version")) {
-        cmd!(sh, "cargo install bpf-linker --version {BPF_LINKER} --locked").run()?;
+        // LLVM does its work, so optimising it would only make this step longer.
+        cmd!(sh, "cargo install bpf-linker --version {BPF_LINKER} --locked --debug").run()?;
     }
     Ok(())
 }

@@ -24,6 +24,7 @@ fn each_error_gives_its_place_and_the_fix() {
         ("2379-2380/tcp", "2380-2379/tcp", "2380", "write 2379-2380/tcp"),
         ("10.20.8.0/24", "10.20.8.0/33", "10.20", "not an address or a CIDR"),
         ("10.20.8.0/24", "010.20.8.0/24", "010", "not an address or a CIDR"),
+        ("apiVersion: ", "apiVersion:\u{a0}", "apiVersion", "no-break space"),
         ("priority: 0", "priority: 65536", "65536", "from 0 to 65535"),
         ("action: deny", "action: denied", "denied", "deny"),
         ("name: web", "name: ssh", "ssh", "policy.yaml:22:"),
@@ -47,8 +48,8 @@ fn each_error_gives_its_place_and_the_fix() {
         let before = &text[..EXAMPLE_POLICY.find(old).expect(old) + new.find(culprit).unwrap()];
         let place = format!(
             "policy.yaml:{}:{}: error: ",
-            before.lines().count(),
-            before.lines().last().unwrap().len() + 1
+            before.split('\n').count(),
+            before.split('\n').next_back().unwrap().len() + 1
         );
         let outcome = desk.run("check policy.yaml");
         assert_eq!(outcome.status, 1, "{new}");
@@ -131,7 +132,7 @@ fn input_past_a_limit_is_refused_by_name() {
 fn wrong_usage_and_missing_files_have_their_own_status() {
     let desk = Desk::new();
     assert_eq!(
-        ["check", "check --frob", "check absent.yaml"].map(|arguments| desk.run(arguments).status),
+        ["frob", "check --frob", "check absent.yaml"].map(|arguments| desk.run(arguments).status),
         [2, 2, 1]
     );
 }
