@@ -39,12 +39,12 @@ impl Claims {
         })
     }
 
-    pub fn identity(&self, nodes: &[Node], links: &Links) -> Identity {
-        let mut identity = self.node(nodes, links).map(Identity::from).unwrap_or_default();
+    pub fn identity(&self, node: Option<&Node>, nodes: &[Node], links: &Links) -> Identity {
+        let mut identity = node.map(Identity::from).unwrap_or_default();
         // Claiming another Node's address must not bring its roles.
         identity
             .addresses
-            .retain(|claim| nodes.iter().filter(|node| node.addresses.contains(claim)).count() == 1);
+            .retain(|claim| nodes.iter().filter(|node| node.addresses.contains(claim)).count() <= 1);
         identity.addresses.extend(machine_addresses(links));
         identity.roles.clone_from(&self.roles);
         identity

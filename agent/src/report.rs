@@ -20,6 +20,8 @@ pub struct Report {
     /// The cluster has no policy.
     pub idle: bool,
     pub paused: bool,
+    /// This is `uninstall --stay`, and it is done.
+    pub uninstalled: bool,
     pub revision: String,
     pub policies: Vec<String>,
     pub roles: Vec<RoleReport>,
@@ -27,6 +29,7 @@ pub struct Report {
     /// Why the newest input from a source is not in force.
     pub rejected: BTreeMap<Culprit, String>,
     pub rejections: BTreeMap<Culprit, u64>,
+    pub updates: u64,
     pub applies: u64,
     pub repairs: u64,
     pub last_apply_seconds: f64,
@@ -133,7 +136,7 @@ impl Board {
 
     pub fn is_ready(&self) -> bool {
         let report = &self.posted().report;
-        report.enforcing || report.idle
+        report.enforcing || report.idle || report.uninstalled
     }
 
     /// With the counters as they are in the kernel now.

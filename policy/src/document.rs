@@ -10,7 +10,7 @@ use serde_saphyr::Spanned;
 
 use crate::diagnostic::{Diagnostic, Place, Source};
 use crate::limits::MAX_NAME_BYTES;
-use crate::schema::{Ports, Prefix, check};
+use crate::schema::{NameOrPrefix, Ports, Prefix, check};
 use crate::selector::Selector;
 use crate::yaml::{self, Entries, empty_if_null, present};
 
@@ -64,11 +64,13 @@ pub(crate) struct Spec {
     pub mode: Option<Spanned<Mode>>,
     /// Groups of nodes, by name. All policies share these names.
     #[serde(default, deserialize_with = "empty_if_null")]
-    #[schemars(with = "Option<BTreeMap<String, Role>>")]
+    #[schemars(with = "Option<BTreeMap<String, Role>>", extend("x-kubernetes-validations" =
+        [check("!('any' in self || 'nodes' in self || 'pods' in self)", "any, nodes and pods are built in")]))]
     pub roles: Entries<Option<Role>>,
     /// Lists of addresses and CIDRs, by name. All policies share these names.
     #[serde(default, deserialize_with = "empty_if_null")]
-    #[schemars(with = "Option<BTreeMap<String, Vec<Prefix>>>")]
+    #[schemars(with = "Option<BTreeMap<String, Option<Vec<Prefix>>>>", extend("x-kubernetes-validations" =
+        [check("!('any' in self || 'nodes' in self)", "any and nodes are built in")]))]
     pub networks: Entries<Option<Vec<Text>>>,
     /// Rules for what arrives. Replies to the node's own connections need none.
     #[serde(default, deserialize_with = "empty_if_null")]
@@ -129,15 +131,15 @@ pub(crate) struct Rule {
     pub roles: Optional<Vec<Text>>,
     /// The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods.
     #[serde(default, deserialize_with = "present")]
-    #[schemars(with = "Option<Vec<String>>")]
+    #[schemars(with = "Vec<NameOrPrefix>")]
     pub from: Optional<Vec<Text>>,
     /// The packet's destination, written like from. Left out, any address.
     #[serde(default, deserialize_with = "present")]
-    #[schemars(with = "Option<Vec<String>>")]
+    #[schemars(with = "Option<Vec<NameOrPrefix>>")]
     pub to: Optional<Vec<Text>>,
     /// Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ping; or any.
     #[serde(default, deserialize_with = "present")]
-    #[schemars(with = "Option<Vec<Ports>>")]
+    #[schemars(with = "Vec<Ports>")]
     pub ports: Optional<Vec<Text>>,
     /// allow, the default, or deny. At equal priority, deny wins.
     #[serde(default, deserialize_with = "present")]

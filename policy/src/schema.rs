@@ -13,10 +13,10 @@ use crate::service::port_words;
 /// The schema of `T`, written out in full, as the API server wants it.
 pub fn structural_schema<T: JsonSchema>() -> Value {
     let tidy = |schema: &mut Schema| {
-        // The API server refuses unknown fields by itself, and takes a null for a missing field.
+        // A CRD cannot forbid unknown fields: kubectl refuses them, and the API server drops them.
         schema.as_object_mut().into_iter().for_each(|keywords| {
             keywords.retain(|keyword, value| match keyword.as_str() {
-                "$schema" | "title" | "nullable" => false,
+                "$schema" | "title" => false,
                 "additionalProperties" => value.is_object(),
                 "default" => value.is_string(),
                 _ => true,
@@ -41,6 +41,9 @@ pub(crate) fn check(rule: &str, message: &str) -> Value {
 /// These patterns catch most mistakes at `kubectl apply`. The parser has the last word.
 pub(crate) struct Ports;
 pub(crate) struct Prefix;
+pub(crate) struct NameOrPrefix;
+
+const OCTET: &str = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)";
 
 impl JsonSchema for Ports {
     fn schema_name() -> Cow<'static, str> {
@@ -50,8 +53,7 @@ impl JsonSchema for Ports {
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         let port = r"(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])";
         let words = port_words().collect::<Vec<_>>().join("|");
-        let pattern =
-            format!(r"(?i)^ *({port}( *- *{port})? */ *(tcp|udp|sctp)|{words}|ip */ *\d{{1,3}}) *$");
+        let pattern = format!(r"(?i)^ *({port}( *- *{port})? */ *(tcp|udp|sctp)|{words}|ip */ *{OCTET}) *$");
         json_schema!({"type": "string", "pattern": pattern})
     }
 }
@@ -62,9 +64,24 @@ impl JsonSchema for Prefix {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        let octet = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)";
-        let ipv4 = format!(r"{octet}(\.{octet}){{3}}(/(3[0-2]|[0-2]?\d))?");
-        let ipv6 = r"[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?";
-        json_schema!({"type": "string", "pattern": format!("^ *({ipv4}|{ipv6}) *$")})
+        json_schema!({"type": "string", "pattern": format!("^{}$", prefix_pattern())})
     }
+}
+
+impl JsonSchema for NameOrPrefix {
+    fn schema_name() -> Cow<'static, str> {
+        "NameOrPrefix".into()
+    }
+
+    /// A name is whatever does not look like an address.
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let name = r"[^:/.]+|[^:/]*[^:/\d.*-][^:/]*";
+        json_schema!({"type": "string", "pattern": format!("^({name}|{})$", prefix_pattern())})
+    }
+}
+
+fn prefix_pattern() -> String {
+    let ipv4 = format!(r"{OCTET}(\.{OCTET}){{3}}(/(3[0-2]|[0-2]?\d))?");
+    let ipv6 = r"[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?";
+    format!(" *({ipv4}|{ipv6}) *")
 }

@@ -12,8 +12,10 @@ use crate::yaml::empty_if_null;
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Selector {
-    /// Labels that a Node must have. One written with no value is the empty string.
-    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    /// Labels that a Node must have. Write an empty value as "".
+    // `kubectl apply` drops a label that has no value, and what is left would select every Node.
+    #[schemars(extend("x-kubernetes-validations" =
+        [check("size(self) > 0", "write a label's empty value as \"\", or nodeSelector: {} for every Node")]))]
     #[serde(default, deserialize_with = "empty_if_null")]
     match_labels: BTreeMap<String, Option<String>>,
     /// Requirements that a Node must all meet.

@@ -105,7 +105,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
 fn follow_files(files: &Files, send: impl Fn(Update) + Send + 'static) -> Result<()> {
     let mut follower = Follower::new(files.clone());
     let policies = (!files.policies.is_empty()).then(|| files.read_policies()).transpose()?;
-    send(Update { policies: policies.map(Ok), nodes: Some(Ok(files.read_nodes()?)) });
+    send(Update { policies: policies.map(Ok), nodes: Some(Ok(files.read_nodes()?)), ..Update::default() });
     thread::spawn(move || {
         loop {
             send(follower.next_update());

@@ -83,7 +83,7 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
 
 /// Goes on after an error, and returns the first.
 async fn write_statuses(api: &Api, policies: &[PolicyObject], nodes: &[Node]) -> Result<()> {
-    let merged = Policies::parse(&policies.iter().cloned().map(PolicyObject::keep).collect::<Vec<_>>());
+    let merged = Policies::parse(&policies.iter().map(PolicyObject::source).collect::<Vec<_>>());
     let mut outcome = Ok(());
     for policy in policies {
         let Some(status) = status::correction(policy, &merged, nodes) else { continue };

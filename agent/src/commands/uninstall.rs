@@ -43,6 +43,6 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let board = Board::new(arguments.pins.pin_dir);
-    board.post(Report { idle: true, ..Report::default() }, None);
+    board.post(Report { uninstalled: true, ..Report::default() }, None);
     arguments.daemon.run(async { http::serve(http::listen(arguments.listen.listen).await?, board).await })
 }

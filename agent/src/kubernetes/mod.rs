@@ -62,13 +62,13 @@ impl Api {
         &self.clients[self.current.load(Ordering::Relaxed)]
     }
 
-    /// Tries each address in turn until one answers, even if with an error.
+    /// Tries each address in turn until one works, even if it refuses the request.
     pub async fn request<T: DeserializeOwned>(&self, request: Request) -> Result<T, kube::Error> {
         let start = self.current.load(Ordering::Relaxed);
         let mut index = start;
         loop {
             let outcome = self.clients[index].request(request.clone()).await;
-            if matches!(outcome, Ok(_) | Err(kube::Error::Api(_))) {
+            if outcome.is_ok() || matches!(&outcome, Err(kube::Error::Api(status)) if status.code < 500) {
                 self.current.store(index, Ordering::Relaxed);
                 return outcome;
             }

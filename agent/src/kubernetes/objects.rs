@@ -27,7 +27,7 @@ pub struct Metadata {
 pub struct PolicyObject {
     pub metadata: Metadata,
     #[serde(default)]
-    spec: Value,
+    pub spec: Value,
     #[serde(default)]
     pub status: Value,
 }
@@ -37,22 +37,39 @@ impl PolicyObject {
     pub fn source_name(name: &str) -> String {
         format!("rolepolicy/{name}")
     }
+
+    /// As text, so that it takes the same way in as a file.
+    pub fn source(&self) -> Source {
+        self.source_with(&self.spec.to_string())
+    }
+
+    fn source_with(&self, spec: &str) -> Source {
+        let metadata = json!({"name": self.metadata.name});
+        let text = format!(
+            r#"{{"apiVersion":"{GROUP}/{VERSION}","kind":"{KIND}","metadata":{metadata},"spec":{spec}}}"#
+        );
+        Source { name: Self::source_name(&self.metadata.name), text }
+    }
+}
+
+#[derive(PartialEq)]
+pub struct PolicyTexts {
+    pub newest: Source,
+    pub last_accepted: Option<Source>,
 }
 
 impl Resource for PolicyObject {
     const API: &str = "/apis/rolewall.dev/v1alpha1";
     const PLURAL: &str = "rolepolicies";
-    type Kept = Source;
+    type Kept = PolicyTexts;
 
     fn metadata(&self) -> &Metadata {
         &self.metadata
     }
 
-    /// As text, so that it takes the same way in as a file.
-    fn keep(self) -> Source {
-        let name = self.metadata.name;
-        let document = json!({"apiVersion": format!("{GROUP}/{VERSION}"), "kind": KIND, "metadata": {"name": name}, "spec": self.spec});
-        Source { name: Self::source_name(&name), text: document.to_string() }
+    fn keep(self) -> PolicyTexts {
+        let accepted = self.status["lastAccepted"].as_str();
+        PolicyTexts { last_accepted: accepted.map(|spec| self.source_with(spec)), newest: self.source() }
     }
 }
 

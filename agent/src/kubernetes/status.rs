@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::objects::PolicyObject;
 use crate::sources::Policies;
 
+/// With the spec, kubectl's copy of it and the managed fields, the object must stay under 1.5 MiB.
+const LONGEST_COPY: usize = 256 << 10;
+
 /// What rolewall makes of the policy.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -22,6 +25,9 @@ pub struct Status {
     warnings: Vec<String>,
     /// The roles that this policy defines.
     roles: Vec<RoleStatus>,
+    /// The spec when it was last accepted, as JSON. An agent that starts while a policy has errors
+    /// enforces these.
+    last_accepted: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -73,11 +79,16 @@ pub fn correction(
                 members: *members as i64,
             };
             new.roles = roles.iter().map(role).collect();
+            // One that is too long is noted as empty, which keeps the others from being enforced alone.
+            new.last_accepted = Some(object.spec.to_string())
+                .filter(|spec| spec.len() <= LONGEST_COPY)
+                .or(Some(String::new()));
             ("Valid", String::new())
         }
         Err(found) => {
             (new.errors, new.warnings) =
                 (own(&mut found.of(Severity::Error)), own(&mut found.of(Severity::Warning)));
+            new.last_accepted.clone_from(&old.last_accepted);
             let culprit = found.of(Severity::Error).next()?;
             match new.errors.first() {
                 Some(first) => ("Invalid", first.clone()),

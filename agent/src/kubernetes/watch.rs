@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use futures_util::StreamExt;
 use kube::core::params::{ListParams, WatchParams};
 use kube::core::{Request, WatchEvent};
@@ -18,6 +18,8 @@ use super::{Api, is_not_found};
 const PAGE: u32 = 100;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+/// We ask for some minutes.
+const SHORTEST_WATCH: Duration = Duration::from_secs(5);
 const MOST_EVENTS_AT_ONCE: usize = 256;
 
 pub trait Resource: Clone + DeserializeOwned {
@@ -86,8 +88,6 @@ pub async fn follow<R: Resource>(api: &Api, on_change: impl Fn(&Objects<R>), on_
                     if let Err(error) = watch::<R>(api, objects, &mut version, &on_change).await {
                         break error.context(format!("lost the watch on {}", R::PLURAL));
                     }
-                    // The server ends each watch after some minutes.
-                    tokio::time::sleep(FIRST_BACKOFF).await;
                 }
             }
         };
@@ -106,6 +106,7 @@ async fn watch<R: Resource>(
     version: &mut String,
     on_change: &impl Fn(&Objects<R>),
 ) -> Result<()> {
+    let started = Instant::now();
     let request = R::requests().watch(&WatchParams::default(), version)?;
     let events = api.client().request_events::<R>(request).await?;
     let mut batches = pin!(events.ready_chunks(MOST_EVENTS_AT_ONCE));
@@ -120,6 +121,8 @@ async fn watch<R: Resource>(
         }
         outcome?;
     }
+    // A proxy's error with an empty body looks like a watch that has run its time.
+    ensure!(started.elapsed() > SHORTEST_WATCH, "the server ended it at once");
     Ok(())
 }
 

@@ -20,6 +20,8 @@ pub struct Inputs {
     default_routes: BTreeSet<u32>,
     /// `None` until there has been a whole list.
     nodes: Option<Vec<Node>>,
+    /// This machine's Node as it last was. Deleting it must not close the ports of a running etcd.
+    node: Option<Node>,
     /// Policies that are valid, but that have not compiled for this machine.
     candidate: Option<Policies>,
     good: Option<(Policies, Arc<Plan>)>,
@@ -32,8 +34,19 @@ pub struct Inputs {
 impl Inputs {
     pub fn new(claims: Claims, chooser: Chooser) -> Result<Self> {
         let (links, default_routes) = (links::links()?, links::default_route_links()?);
-        let (nodes, candidate, good, compiled_for, warnings) = Default::default();
-        Ok(Self { claims, chooser, links, default_routes, nodes, candidate, good, compiled_for, warnings })
+        let (nodes, node, candidate, good, compiled_for, warnings) = Default::default();
+        Ok(Self {
+            claims,
+            chooser,
+            links,
+            default_routes,
+            nodes,
+            node,
+            candidate,
+            good,
+            compiled_for,
+            warnings,
+        })
     }
 
     pub fn offer_policies(&mut self, policies: Option<Policies>) {
@@ -57,7 +70,7 @@ impl Inputs {
     }
 
     pub fn node(&self) -> Option<&Node> {
-        self.claims.node(self.nodes.as_ref()?, &self.links)
+        self.node.as_ref()
     }
 
     /// `None` until some have compiled.
@@ -69,7 +82,8 @@ impl Inputs {
     /// follow the Nodes if they can.
     pub fn compile(&mut self) -> Option<Result<()>> {
         let nodes = self.nodes.as_ref()?;
-        let identity = self.claims.identity(nodes, &self.links);
+        self.node = self.claims.node(nodes, &self.links).cloned().or(self.node.take());
+        let identity = self.claims.identity(self.node.as_ref(), nodes, &self.links);
         if self.compiled_for.as_ref() == Some(&identity) {
             return None;
         }
@@ -99,7 +113,7 @@ impl Inputs {
     /// `None` if there is nothing to enforce.
     pub fn desired(&mut self) -> Option<Desired> {
         let (policies, plan) = self.good.as_ref().filter(|(policies, _)| !policies.is_empty())?;
-        let node = self.claims.node(self.nodes.as_ref()?, &self.links);
+        let node = self.node.as_ref();
         let clues = Clues {
             default_routes: &self.default_routes,
             is_node_address: &|address| node.is_some_and(|node| node.addresses.contains(&address)),

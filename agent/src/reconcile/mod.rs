@@ -87,11 +87,13 @@ impl Reconciler {
     }
 
     fn take(&mut self, update: Update) {
+        self.report.updates += 1;
         if let Some(policies) = update.policies {
             let policies = self.accept(Culprit::Policy, policies);
             policies.iter().for_each(|policies| log_warnings(&policies.warnings));
             self.has_unreadable_policy = policies.is_none();
-            self.inputs.offer_policies(policies);
+            let stand_in = update.last_accepted.filter(|_| self.inputs.policies().is_none());
+            self.inputs.offer_policies(policies.or(stand_in));
         }
         // `kubectl get nodes` prints an empty list when its request is refused.
         let is_credible = |nodes: Nodes| {
@@ -263,7 +265,12 @@ impl Reconciler {
     }
 
     fn post(&self) {
-        self.board.post(self.report.clone(), self.applied.as_ref().map(|applied| applied.plan.clone()));
+        // A cluster whose only policy is refused has one all the same.
+        let idle = self.report.idle && !self.report.rejected.contains_key(&Culprit::Policy);
+        self.board.post(
+            Report { idle, ..self.report.clone() },
+            self.applied.as_ref().map(|applied| applied.plan.clone()),
+        );
     }
 }
 

@@ -96,6 +96,7 @@ impl Collector for Report {
         out.gauge("rejected", "1 while the newest input from a source is not in force.", rejected)?;
         let rejections = self.rejections.iter().map(|(&culprit, &count)| (source(culprit), count));
         out.counter("rejections", "Inputs that were not put in force.", rejections)?;
+        out.counter("updates", "Times that policies or Nodes were read anew.", [(vec![], self.updates)])?;
         out.counter("applies", "Times that a state was put in the kernel.", [(vec![], self.applies)])?;
         out.counter("repairs", "Times that a lost hook or table was put back.", [(vec![], self.repairs)])?;
         out.gauge("last_apply_seconds", "How long the last apply took.", [(vec![], self.last_apply_seconds)])

@@ -19,12 +19,16 @@ pub async fn read_once() -> Result<(Result<Policies>, Result<Nodes>)> {
 pub async fn follow(api: &Api, wants_nodes: bool, board: &Board, send: impl Fn(Update)) {
     let follow_policies = watch::follow::<PolicyObject>(
         api,
-        |objects| send(Update { policies: Some(policies(objects)), nodes: None }),
+        |objects| {
+            let policies = policies(objects);
+            let last_accepted = policies.is_err().then(|| last_accepted(objects)).flatten();
+            send(Update { policies: Some(policies), last_accepted, nodes: None });
+        },
         |is_up| board.note_watch(PolicyObject::PLURAL, is_up),
     );
     let follow_nodes = watch::follow::<NodeObject>(
         api,
-        |objects| send(Update { policies: None, nodes: Some(nodes(objects)) }),
+        |objects| send(Update { nodes: Some(nodes(objects)), ..Update::default() }),
         |is_up| board.note_watch(NodeObject::PLURAL, is_up),
     );
     if wants_nodes {
@@ -34,8 +38,13 @@ pub async fn follow(api: &Api, wants_nodes: bool, board: &Board, send: impl Fn(U
     }
 }
 
-pub fn policies(objects: &Objects<PolicyObject>) -> Result<Policies> {
-    Ok(Policies::parse(&objects.values().cloned().collect::<Vec<_>>())?)
+fn policies(objects: &Objects<PolicyObject>) -> Result<Policies> {
+    Ok(Policies::parse(&objects.values().map(|texts| texts.newest.clone()).collect::<Vec<_>>())?)
+}
+
+fn last_accepted(objects: &Objects<PolicyObject>) -> Option<Policies> {
+    let sources: Vec<_> = objects.values().filter_map(|texts| texts.last_accepted.clone()).collect();
+    Policies::parse(&sources).ok().filter(|policies| !policies.is_empty())
 }
 
 fn nodes(objects: &Objects<NodeObject>) -> Result<Nodes> {

@@ -68,6 +68,7 @@ impl Follower {
             let update = Update {
                 policies: (seen.policies != self.reported.policies).then(|| self.files.read_policies()),
                 nodes: (seen.nodes != self.reported.nodes).then(|| self.files.read_nodes()),
+                ..Update::default()
             };
             if stamps(&self.files) == seen {
                 self.reported = seen;

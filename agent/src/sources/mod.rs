@@ -42,6 +42,8 @@ pub struct Nodes {
 #[derive(Default)]
 pub struct Update {
     pub policies: Option<Result<Policies>>,
+    /// With invalid policies, the ones that the rest of the cluster enforces.
+    pub last_accepted: Option<Policies>,
     pub nodes: Option<Result<Nodes>>,
 }
 
@@ -52,10 +54,10 @@ pub struct Mailbox(Arc<Mutex<Update>>);
 impl Mailbox {
     pub fn put(&self, new: Update) {
         let mut held = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        *held = Update {
-            policies: new.policies.or(held.policies.take()),
-            nodes: new.nodes.or(held.nodes.take()),
-        };
+        if new.policies.is_some() {
+            (held.policies, held.last_accepted) = (new.policies, new.last_accepted);
+        }
+        held.nodes = new.nodes.or(held.nodes.take());
     }
 
     pub fn take(&self) -> Update {

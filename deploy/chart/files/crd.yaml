@@ -42,6 +42,7 @@ spec:
                   - etcd
                   - ssh
                   type: string
+                nullable: true
                 type: array
               egress:
                 description: Rules for what leaves. They are not supported by this version.
@@ -53,17 +54,23 @@ spec:
                       enum:
                       - deny
                       - allow
+                      nullable: true
                       type: string
                     expires:
                       description: When the rule stops applying. It is not supported by this version.
+                      nullable: true
                       type: string
                     from:
                       description: "The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods."
                       items:
+                        pattern: >-
+                          ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
                         type: string
                       type: array
                     log:
                       description: Whether to log matches. It has no effect in this version.
+                      nullable: true
                       type: boolean
                     name:
                       description: Unique in its policy. It is the rule label of the metrics.
@@ -78,7 +85,8 @@ spec:
                         pattern: >-
                           (?i)^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
                           *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))? */
-                          *(tcp|udp|sctp)|tcp|udp|sctp|esp|ah|ipip|gre|vrrp|any|ping|icmp|ip */ *\d{1,3}) *$
+                          *(tcp|udp|sctp)|tcp|udp|sctp|esp|ah|ipip|gre|vrrp|any|ping|icmp|ip */
+                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
                         type: string
                       type: array
                     priority:
@@ -86,16 +94,22 @@ spec:
                       format: int32
                       maximum: 65535
                       minimum: 0
+                      nullable: true
                       type: integer
                     roles:
                       description: The roles of the nodes that enforce the rule. Left out, every node.
                       items:
                         type: string
+                      nullable: true
                       type: array
                     to:
                       description: The packet's destination, written like from. Left out, any address.
                       items:
+                        pattern: >-
+                          ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
                         type: string
+                      nullable: true
                       type: array
                   required:
                   - name
@@ -119,17 +133,23 @@ spec:
                       enum:
                       - deny
                       - allow
+                      nullable: true
                       type: string
                     expires:
                       description: When the rule stops applying. It is not supported by this version.
+                      nullable: true
                       type: string
                     from:
                       description: "The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods."
                       items:
+                        pattern: >-
+                          ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
                         type: string
                       type: array
                     log:
                       description: Whether to log matches. It has no effect in this version.
+                      nullable: true
                       type: boolean
                     name:
                       description: Unique in its policy. It is the rule label of the metrics.
@@ -144,7 +164,8 @@ spec:
                         pattern: >-
                           (?i)^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
                           *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))? */
-                          *(tcp|udp|sctp)|tcp|udp|sctp|esp|ah|ipip|gre|vrrp|any|ping|icmp|ip */ *\d{1,3}) *$
+                          *(tcp|udp|sctp)|tcp|udp|sctp|esp|ah|ipip|gre|vrrp|any|ping|icmp|ip */
+                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
                         type: string
                       type: array
                     priority:
@@ -152,16 +173,22 @@ spec:
                       format: int32
                       maximum: 65535
                       minimum: 0
+                      nullable: true
                       type: integer
                     roles:
                       description: The roles of the nodes that enforce the rule. Left out, every node.
                       items:
                         type: string
+                      nullable: true
                       type: array
                     to:
                       description: The packet's destination, written like from. Left out, any address.
                       items:
+                        pattern: >-
+                          ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
                         type: string
+                      nullable: true
                       type: array
                   required:
                   - name
@@ -181,6 +208,7 @@ spec:
                 enum:
                 - Enforce
                 - Audit
+                nullable: true
                 type: string
                 x-kubernetes-validations:
                 - message: mode Audit is not supported by this version
@@ -192,9 +220,14 @@ spec:
                       ^
                       *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *$
                     type: string
+                  nullable: true
                   type: array
                 description: Lists of addresses and CIDRs, by name. All policies share these names.
+                nullable: true
                 type: object
+                x-kubernetes-validations:
+                - message: any and nodes are built in
+                  rule: "!('any' in self || 'nodes' in self)"
               roles:
                 additionalProperties:
                   description: >-
@@ -208,9 +241,11 @@ spec:
                           ^
                           *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *$
                         type: string
+                      nullable: true
                       type: array
                     nodeSelector:
                       description: The Nodes that have the role. An empty selector is every Node.
+                      nullable: true
                       properties:
                         matchExpressions:
                           description: Requirements that a Node must all meet.
@@ -241,19 +276,28 @@ spec:
                               rule: >-
                                 (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
                                 0)
+                          nullable: true
                           type: array
                         matchLabels:
                           additionalProperties:
+                            nullable: true
                             type: string
-                          description: Labels that a Node must have. One written with no value is the empty string.
+                          description: Labels that a Node must have. Write an empty value as "".
                           type: object
+                          x-kubernetes-validations:
+                          - message: "write a label's empty value as \"\", or nodeSelector: {} for every Node"
+                            rule: size(self) > 0
                       type: object
                   type: object
                   x-kubernetes-validations:
                   - message: a role needs nodeSelector, cidrs or both
                     rule: has(self.nodeSelector) || has(self.cidrs)
                 description: Groups of nodes, by name. All policies share these names.
+                nullable: true
                 type: object
+                x-kubernetes-validations:
+                - message: any, nodes and pods are built in
+                  rule: "!('any' in self || 'nodes' in self || 'pods' in self)"
             type: object
           status:
             description: What rolewall makes of the policy.
@@ -297,6 +341,12 @@ spec:
                 items:
                   type: string
                 type: array
+              lastAccepted:
+                description: |-
+                  The spec when it was last accepted, as JSON. An agent that starts while a policy has errors
+                  enforces these.
+                nullable: true
+                type: string
               observedGeneration:
                 description: The generation that this status is about.
                 format: int64

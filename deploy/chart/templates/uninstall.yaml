@@ -5,7 +5,7 @@ metadata:
   annotations:
     helm.sh/hook: pre-delete
     helm.sh/hook-weight: {{ last . | quote }}
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
 {{- end }}
 apiVersion: v1
 kind: ServiceAccount
@@ -26,6 +26,8 @@ apiVersion: batch/v1
 kind: Job
 {{ include "rolewall.hook" (list . 2) }}
 spec:
+  # Within the time that Helm waits, so that it cleans up after a failure.
+  activeDeadlineSeconds: 280
   template:
     metadata:
       labels:

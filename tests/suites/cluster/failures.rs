@@ -3,8 +3,8 @@
 use rolewall_lab::wait_until;
 use serde_json::json;
 
-use crate::Site;
 use crate::policies::extra_policy;
+use crate::{Site, site_policy};
 
 const REJECTED: &str = "rolewall_rejected{source=\"policy\"}";
 
@@ -29,6 +29,20 @@ pub fn a_bad_object_leaves_the_last_good_policy(site: &mut Site) {
             .all(|node| described.lines().any(|line| line.contains(&node.host.name) && line.contains(error)))
     });
 
+    // With the good policy now badly edited too, agents that start on an empty kernel still enforce it.
+    cluster.apply(&site_policy().replace("from: [controller]", "from: [typo]"));
+    cluster.run("kubectl wait --for condition=Accepted=False --timeout 60s rolepolicy/cluster");
+    let agents = "kubectl -n kube-system get pods -l app.kubernetes.io/component=agent -o name";
+    cluster.run(&format!(
+        "for pod in $({agents}); do kubectl -n kube-system exec $pod -- rolewall uninstall; done"
+    ));
+    assert!(site.reaches_etcd(&site.outsider));
+    cluster.run(&format!("kubectl -n kube-system delete $({agents})"));
+    site.wait_for_metric("rolewall_enforcing", 1.0);
+    site.wait_for_metric(REJECTED, 1.0);
+    site.assert_enforced();
+
+    cluster.apply(&site_policy());
     cluster.run("kubectl delete rolepolicy extra");
     site.wait_for_metric(REJECTED, 0.0);
 }

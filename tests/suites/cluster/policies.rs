@@ -16,6 +16,10 @@ pub fn the_api_server_refuses_what_it_can(site: &mut Site) {
         ("[22/tcp]", "[22]", "must be of type string"),
         ("[22/tcp]", "[70000/tcp]", "should match"),
         ("10.20.8.0/24", "10.20.8.0/33", "should match"),
+        ("from: [office]", "from: [10.0.0.300]", "should match"),
+        ("[22/tcp]", "[ip/999]", "should match"),
+        ("    office:", "    any:", "built in"),
+        ("  roles:\n", "  roles:\n    all: {nodeSelector: {matchLabels: {a: }}}\n", "empty value"),
         ("priority: 0", "priority: 65536", "65535"),
         ("action: deny", "action: drop", "Unsupported value"),
         ("name: web", "name: ssh", "Duplicate"),
@@ -70,7 +74,7 @@ pub fn status_and_commands_describe_the_policies(site: &mut Site) {
         cluster.run(&format!("kubectl get {what} -o jsonpath='{{.items[*].metadata.resourceVersion}}'"))
     };
     let work = || {
-        (cluster.nodes().map(|node| node.metric("rolewall_applies_total").unwrap()), versions("rolepolicies"))
+        (cluster.nodes().map(|node| node.metric("rolewall_updates_total").unwrap()), versions("rolepolicies"))
     };
     let before = work();
     for _ in 0..2 {
@@ -81,11 +85,13 @@ pub fn status_and_commands_describe_the_policies(site: &mut Site) {
 }
 
 pub fn the_agents_can_change_nothing(site: &mut Site) {
-    let rights = |account: &str| {
-        let listed = site.cluster.run(&format!(
-            "kubectl auth can-i --list -n default --as system:serviceaccount:kube-system:rolewall-{account}"
-        ));
-        let resources = listed.lines().skip(1).filter(|line| !line.starts_with([' ', 's']));
+    let rights = |account: &str, namespace: &str| {
+        let user = format!("system:serviceaccount:kube-system:rolewall-{account}");
+        let listed =
+            site.cluster.run(&format!("kubectl auth can-i --list --no-headers -n {namespace} --as {user}"));
+        // Every account may read some paths, and ask about itself.
+        let resources =
+            listed.lines().filter(|line| !line.starts_with(' ') && !line.starts_with("selfsubject"));
         let mut rights: Vec<_> = resources
             .map(|line| line.split_whitespace().filter(|word| *word != "[]").collect::<Vec<_>>().join(" "))
             .collect();
@@ -93,6 +99,10 @@ pub fn the_agents_can_change_nothing(site: &mut Site) {
         rights
     };
     let reads = ["nodes [list watch]", "rolepolicies.rolewall.dev [list watch]"];
-    assert_eq!(rights("agent"), ["events [create]", reads[0], reads[1]]);
-    assert_eq!(rights("controller"), [reads[0], reads[1], "rolepolicies.rolewall.dev/status [patch]"]);
+    assert_eq!(rights("agent", "kube-system"), reads);
+    assert_eq!(rights("agent", "default"), ["events [create]", reads[0], reads[1]]);
+    assert_eq!(
+        rights("controller", "kube-system"),
+        [reads[0], reads[1], "rolepolicies.rolewall.dev/status [patch]"]
+    );
 }

@@ -116,6 +116,22 @@ fn a_bad_edit_leaves_the_last_good_policy() {
 }
 
 #[test]
+fn a_node_keeps_its_roles_when_its_own_node_is_deleted() {
+    let Scene { node, friend, .. } = &Scene::new();
+    // Only the selector makes this machine a controller.
+    let agent = node
+        .agent(Backend::Auto)
+        .with_policy(&EXAMPLE_POLICY.replace("10.20.0.0/28, \"fd20::/124\"", JOINER[0]))
+        .start();
+    let without = EXAMPLE_NODES
+        .replace("controller-a", "other")
+        .replace(CONTROLLER[0], "10.20.0.9")
+        .replace("fd20::1\"", "fd20::9\"");
+    agent.after(|| write(&agent.launch.nodes, without));
+    friend.dial(node, CONTROLLER[0], 2379).assert_open();
+}
+
+#[test]
 fn a_half_written_policy_is_not_applied_even_if_it_is_valid() {
     let scene = Scene::new();
     let agent = scene.node.agent(Backend::Auto).start();

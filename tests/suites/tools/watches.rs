@@ -99,4 +99,8 @@ fn only_whole_lists_are_applied() {
 
     agent.after(|| list(Some(page("peer", OUTSIDER[0], "")), held));
     assert!(admits(stranger, true) && !admits(friend, false));
+
+    // As from a proxy whose servers are all down.
+    write!(server.expect("watch=true", held), "HTTP/1.1 503 X\r\nContent-Length: 0\r\n\r\n").unwrap();
+    wait_until("that is a failure too", || errors() == 4.0);
 }
