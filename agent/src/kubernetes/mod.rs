@@ -35,6 +35,8 @@ impl Access {
         let fix = "there is no cluster to read from; set KUBECONFIG, or name policy files";
         let mut usual = Config::infer().await.map_err(|error| anyhow!("{fix} ({error})"))?;
         (usual.connect_timeout, usual.read_timeout) = (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
+        // It would hold on to a failing server for minutes. Callers retry, and may change server.
+        usual.default_retry = false;
         let other = |url: &http::Uri| {
             let mut config = usual.clone();
             (config.cluster_url, config.tls_server_name) = (url.clone(), Some(SERVICE_NAME.into()));

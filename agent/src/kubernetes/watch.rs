@@ -56,18 +56,22 @@ struct PageMetadata {
 pub async fn list<R: Resource>(api: &Api) -> Result<(Objects<R>, String)> {
     let (mut objects, mut parameters) = (BTreeMap::new(), ListParams::default().limit(PAGE));
     loop {
-        let page: Page<R> = api.request(R::requests().list(&parameters)?).await.map_err(|error| {
-            match is_not_found(&error) {
-                true => anyhow!("the cluster has no resource {}; install rolewall's chart", R::PLURAL),
-                false => anyhow!("cannot list the cluster's {}: {error}", R::PLURAL),
-            }
-        })?;
+        let page: Page<R> = api.request(R::requests().list(&parameters)?).await.map_err(list_error::<R>)?;
         objects.extend(page.items.into_iter().map(|object| (object.metadata().name.clone(), object.keep())));
         parameters.continue_token = page.metadata.r#continue.filter(|token| !token.is_empty());
         if parameters.continue_token.is_none() {
             return Ok((objects, page.metadata.resource_version));
         }
     }
+}
+
+fn list_error<R: Resource>(error: kube::Error) -> anyhow::Error {
+    let cause = match error {
+        _ if is_not_found(&error) => anyhow!("there is no such resource; install rolewall's chart"),
+        kube::Error::Api(status) => anyhow!("{} ({})", status.message, status.code),
+        unreachable => anyhow!("the API server is out of reach: {}", anyhow!(unreachable).root_cause()),
+    };
+    cause.context(format!("cannot list the cluster's {}", R::PLURAL))
 }
 
 /// Never ends. `on_change` gets all the objects, and only ever a whole list of them.

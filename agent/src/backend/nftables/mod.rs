@@ -41,8 +41,8 @@ pub struct Nftables {
     keep: Option<HashSet<Name>>,
     /// When each switch since the last sweep was made.
     switches: Vec<Instant>,
-    /// How many rules we left in the table, and the version of the ruleset when that was last so.
-    rule_count: usize,
+    /// How many rules each chain in force should have, and the version of the ruleset when it last did.
+    lengths: Vec<(Name, usize)>,
     inspected: Vec<u8>,
 }
 
@@ -51,13 +51,14 @@ struct Decision {
     plan: Arc<Plan>,
     chain: Name,
     names: Vec<Name>,
+    lengths: Vec<(Name, usize)>,
 }
 
 /// A generation that is in the kernel but that no packet reaches yet.
 pub struct Prepared {
     generation: u64,
     decision: Decision,
-    tracking_names: Vec<Name>,
+    tracking: Section,
 }
 
 impl Nftables {
@@ -68,7 +69,7 @@ impl Nftables {
             decision: None,
             keep: None,
             switches: Vec::new(),
-            rule_count: 0,
+            lengths: Vec::new(),
             inspected: Vec::new(),
         })
     }
@@ -82,15 +83,14 @@ impl Nftables {
     /// Whether it still has all our rules. They are only counted when some table has changed.
     pub fn is_whole(&mut self) -> Result<bool> {
         let version = self.table.ruleset_version().context("cannot reach nftables")?;
-        let is_whole = version == self.inspected || self.count_rules()? == self.rule_count;
-        if is_whole {
+        if version != self.inspected {
+            let found = self.table.lengths().context("cannot read our nftables table")?;
+            if self.lengths.iter().any(|(chain, length)| found.get(chain).unwrap_or(&0) != length) {
+                return Ok(false);
+            }
             self.inspected = version;
         }
-        Ok(is_whole)
-    }
-
-    fn count_rules(&self) -> Result<usize> {
-        self.table.rule_count().context("cannot read our nftables table")
+        Ok(true)
     }
 
     /// Starts tracking flows, and builds the plan's chains and maps beside those in force.
@@ -110,7 +110,7 @@ impl Nftables {
             Some(decision) => decision,
             None => self.build_decision(&desired.plan, generation, &present)?,
         };
-        Ok(Prepared { generation: generation + 1, decision, tracking_names: tracking.names().collect() })
+        Ok(Prepared { generation: generation + 1, decision, tracking })
     }
 
     fn build_decision(&self, plan: &Arc<Plan>, generation: u64, present: &Contents) -> Result<Decision> {
@@ -123,7 +123,12 @@ impl Nftables {
             ..Contents::default()
         };
         self.install(&section, present, &also)?;
-        Ok(Decision { plan: plan.clone(), chain, names: section.names().chain(counters).collect() })
+        Ok(Decision {
+            plan: plan.clone(),
+            chain,
+            names: section.names().chain(counters).collect(),
+            lengths: section.lengths().collect(),
+        })
     }
 
     pub fn adopt(&self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
@@ -139,7 +144,7 @@ impl Nftables {
 
     /// Puts a prepared generation in force, in one transaction.
     pub fn switch(&mut self, prepared: Prepared, desired: &Desired, coverage: &Coverage) -> Result<()> {
-        let Prepared { generation, decision, tracking_names } = prepared;
+        let Prepared { generation, decision, tracking } = prepared;
         let doors = Doors {
             uplinks: &desired.uplinks,
             coverage,
@@ -149,10 +154,12 @@ impl Nftables {
         };
         let doors = doors.section(generation);
         self.install(&doors, &self.contents()?, &Contents::default())?;
-        self.keep = Some(doors.names().chain(tracking_names).chain(decision.names.iter().cloned()).collect());
+        self.keep =
+            Some(doors.names().chain(tracking.names()).chain(decision.names.iter().cloned()).collect());
+        self.lengths =
+            doors.lengths().chain(tracking.lengths()).chain(decision.lengths.iter().cloned()).collect();
         self.decision = Some(decision);
         self.switches.push(Instant::now());
-        self.rule_count = self.count_rules()?;
         Ok(())
     }
 
@@ -164,20 +171,13 @@ impl Nftables {
             return Ok(());
         }
         let Some(keep) = self.keep.take() else { return Ok(()) };
-        // Or the count that we take afterwards would hide the damage.
-        if !self.is_whole()? {
-            return Ok(());
-        }
         std::thread::sleep(wait);
         self.switches.clear();
         let mut unused = self.contents()?;
         for names in [&mut unused.chains, &mut unused.sets, &mut unused.counters] {
             names.retain(|name| !keep.contains(name));
         }
-        let deleted =
-            self.table.delete(&unused).context("cannot delete an earlier generation of nftables rules");
-        self.rule_count = self.count_rules()?;
-        deleted
+        self.table.delete(&unused).context("cannot delete an earlier generation of nftables rules")
     }
 
     pub fn remove(&mut self) -> Result<()> {

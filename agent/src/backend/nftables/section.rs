@@ -37,6 +37,11 @@ impl Section {
         self.chains.iter().map(|chain| &chain.name).chain(self.all_sets().map(|(name, _)| name)).cloned()
     }
 
+    /// How many rules each chain has.
+    pub fn lengths(&self) -> impl Iterator<Item = (Name, usize)> {
+        self.chains.iter().map(|chain| (chain.name.clone(), chain.rules.len()))
+    }
+
     /// A chain that keeps its name: installing the section replaces its rules.
     pub fn chain(&mut self, name: &str, rules: Vec<Rule>) -> Name {
         self.chains.push(Chain { name: name.into(), hook: None, rules });

@@ -76,8 +76,15 @@ impl Table {
         Ok(version.ok_or(io::ErrorKind::InvalidData)?.into())
     }
 
-    pub fn rule_count(&self) -> io::Result<usize> {
-        Ok(self.dump(libc::NFT_MSG_GETRULE, &[])?.len())
+    /// How many rules each chain has, if it has any.
+    pub fn lengths(&self) -> io::Result<HashMap<Name, usize>> {
+        let mut lengths = HashMap::new();
+        for chain in
+            self.dump(libc::NFT_MSG_GETRULE, &[])?.iter().filter_map(|rule| name(rule, NFTA_RULE_CHAIN))
+        {
+            *lengths.entry(chain).or_default() += 1;
+        }
+        Ok(lengths)
     }
 
     pub fn has_rules_in(&self, chain: &str) -> io::Result<bool> {
