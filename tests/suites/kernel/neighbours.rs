@@ -22,6 +22,13 @@ const ARRIVALS: [(Position, bool); 5] = [
 
 const SHOP: &str = "name: shop, from: [controller], ports: [30080/tcp, 30080/udp, 51820/tcp, 51820/udp]";
 
+/// It has looked a few times, and found nothing more to do.
+fn has_settled(agent: &Agent) -> bool {
+    let applies = agent.metrics().get("rolewall_applies_total");
+    std::thread::sleep(2 * traffic::SILENCE);
+    agent.is_ready() && agent.metrics().get("rolewall_applies_total") == applies
+}
+
 fn beside_a_translator_that_ends_the_chain(backend: Backend) {
     for (position, is_earlier) in ARRIVALS {
         eprintln!("{position:?}, before the agent: {is_earlier}");
@@ -38,11 +45,7 @@ fn beside_a_translator_that_ends_the_chain(backend: Backend) {
         }
         // It may look between the translator's two programs.
         wait_until("the agent has made room", || {
-            let applies = agent.metrics().get("rolewall_applies_total");
-            std::thread::sleep(traffic::SILENCE);
-            agent.placement("eth0").unwrap().1.contains("may translate")
-                && agent.is_ready()
-                && agent.metrics().get("rolewall_applies_total") == applies
+            agent.placement("eth0").unwrap().1.contains("may translate") && has_settled(&agent)
         });
         assert_masqueraded_replies_arrive(&scene, &pod, &agent, &mut translator);
         assert_redirected_ports_are_judged(&scene, &pod, &agent, &mut translator);
@@ -113,13 +116,15 @@ fn lost_hooks_are_repaired(backend: Backend) {
         agent.launch.pin_dir.display()
     );
 
-    agent.process.signal(nix::sys::signal::Signal::SIGSTOP);
+    let launch = agent.kill();
     node.sh(&damage);
     wait_until("XDP is detached", || node.link("eth0")["xdp"].is_null());
     stranger.dial(node, CONTROLLER[0], 2379).assert_closed();
-    agent.process.signal(nix::sys::signal::Signal::SIGCONT);
 
-    wait_until("the repair", || agent.metrics().get("rolewall_repairs_total") == 1.0 && agent.is_ready());
+    // The agent may look in the midst of the damage, and then has more than one repair to make.
+    let agent = launch.start();
+    node.sh(&damage);
+    wait_until("the repairs", || agent.metrics().get("rolewall_repairs_total") >= 1.0 && has_settled(&agent));
     assert_eq!(node.link("eth0")["xdp"].is_null(), backend == Backend::Tc);
     watch.assert_alive();
     // With the agent gone and its table too, eBPF alone is left to do this.
