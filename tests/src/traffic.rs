@@ -35,7 +35,8 @@ impl Host {
     pub fn socket(&self, local: SocketAddr, kind: Type, protocol: u8) -> Socket {
         let protocol = Protocol::from(i32::from(protocol));
         let socket = self.enter(|| Socket::new(Domain::for_address(local), kind, Some(protocol))).unwrap();
-        socket.set_reuse_address(true).unwrap();
+        // With it, the kernel could also give two UDP sockets the same ephemeral port.
+        socket.set_reuse_address(local.port() != 0).unwrap();
         if local.is_ipv6() && kind != Type::RAW {
             socket.set_only_v6(true).unwrap();
         }

@@ -9,7 +9,7 @@ use rolewall_lab::*;
 on_each_backend!(what_stateful_nftables_delivers_is_delivered);
 
 const RULES: [&str; 2] = [
-    "name: app, from: [any], ports: [7000-7999/tcp, 7000-7999/udp, 50000-50999/tcp, 50000-50999/udp]",
+    "name: app, from: [any], ports: [12000-19999/tcp, 12000-19999/udp, 61000-64999/tcp, 61000-64999/udp]",
     "name: ping, from: [any], ports: [ping]",
 ];
 const REFERENCE: &str = "
@@ -17,7 +17,7 @@ const REFERENCE: &str = "
         chain input {
             type filter hook input priority filter; policy drop
             ct state established,related accept
-            meta l4proto { tcp, udp } th dport { 7000-7999, 50000-50999 } accept
+            meta l4proto { tcp, udp } th dport { 12000-19999, 61000-64999 } accept
             icmp type echo-request accept
             icmpv6 type { echo-request, nd-neighbor-solicit, nd-neighbor-advert } accept
         }
@@ -26,8 +26,8 @@ const NODE_PORTS: &str = "
     table inet proxy {
         chain prerouting {
             type nat hook prerouting priority dstnat
-            iifname eth0 meta l4proto { tcp, udp } th dport 7500-7999 dnat ip to 10.244.0.2
-            iifname eth0 meta l4proto { tcp, udp } th dport 7500-7999 dnat ip6 to fd44::2
+            iifname eth0 meta l4proto { tcp, udp } th dport 16000-19999 dnat ip to 10.244.0.2
+            iifname eth0 meta l4proto { tcp, udp } th dport 16000-19999 dnat ip6 to fd44::2
         }
     }";
 
@@ -59,24 +59,28 @@ fn play(scene: &Scene, expected: Option<&[bool]>, mut interlude: impl FnMut()) -
     let pod = scene.masqueraded_pod();
     node.nft(NODE_PORTS);
     let (mut rng, mut flows, mut outcomes) = (Rng::with_seed(seed()), Vec::new(), Vec::new());
+    // Each flow has a port of its own, since two sockets on one port would take each other's packets.
+    let mut opened = 0;
     for step in 0..rounds(600) {
         if step % 250 == 50 {
             interlude();
         }
         let family = rng.usize(..2);
-        let (own, outside, number) = (CONTROLLER[family], OUTSIDER[family], (step % 500) as u16);
+        let (own, outside, number) = (CONTROLLER[family], OUTSIDER[family], opened);
         let (client, server, address, port) = match rng.u8(..21) {
-            _ if step == 0 => (stranger, node, own, 9000),
-            0..4 => (node, stranger, outside, 1000 + number),
-            4..10 => (&pod, stranger, outside, 2000 + number),
-            10..13 => (stranger, node, own, 7000 + number),
-            13..16 => (stranger, node, own, 50_000 + number),
-            16..20 => (stranger, &pod, own, 7500 + number),
-            _ => (stranger, node, own, 9000 + number),
+            _ if step == 0 => (stranger, node, own, 24_000),
+            0..4 => (node, stranger, outside, 12_000 + number),
+            4..10 => (&pod, stranger, outside, 16_000 + number),
+            10..13 => (stranger, node, own, 12_000 + number),
+            13..16 => (stranger, node, own, 61_000 + number),
+            16..20 => (stranger, &pod, own, 16_000 + number),
+            _ => (stranger, node, own, 24_000 + number),
         };
-        let may_pass = expected.map_or(!(9000..10_000).contains(&port), |expected| expected[step]);
+        let may_pass = expected.map_or(!(24_000..28_000).contains(&port), |expected| expected[step]);
         let dial = client.dial(server, address, port);
-        let passed = match rng.u8(..if flows.is_empty() { 2 } else { 10 }) {
+        let action = rng.u8(..if flows.is_empty() { 2 } else { 10 });
+        opened += u16::from(action < 2);
+        let passed = match action {
             0 => dial.connect(may_pass).map(|connection| flows.push(Flow::Stream(connection))).is_some(),
             1 => {
                 let (client, server) = dial.datagram_ends();
