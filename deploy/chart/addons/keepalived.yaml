@@ -1,0 +1,9 @@
+apiVersion: rolewall.dev/v1alpha1
+kind: RolePolicy
+metadata:
+  name: keepalived
+  annotations:
+    rolewall.dev/description: VRRP between nodes
+spec:
+  ingress:
+    - {name: keepalived, from: [nodes], ports: [vrrp]}

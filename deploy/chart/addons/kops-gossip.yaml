@@ -1,0 +1,12 @@
+apiVersion: rolewall.dev/v1alpha1
+kind: RolePolicy
+metadata:
+  name: kops-gossip
+  annotations:
+    rolewall.dev/description: Gossip DNS of kOps, from workers to controllers
+spec:
+  ingress:
+    - name: kops-gossip
+      roles: [controller]
+      from: [worker]
+      ports: [3993/tcp, 3993/udp, 4000/tcp, 4000/udp]

@@ -1,0 +1,12 @@
+apiVersion: rolewall.dev/v1alpha1
+kind: RolePolicy
+metadata:
+  name: nodeports
+  annotations:
+    rolewall.dev/description: NodePort Services, from clients
+    rolewall.dev/needs: clients
+spec:
+  networks:
+    clients: []
+  ingress:
+    - {name: nodeports, from: [clients], ports: [30000-32767/tcp, 30000-32767/udp]}

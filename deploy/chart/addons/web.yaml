@@ -1,0 +1,9 @@
+apiVersion: rolewall.dev/v1alpha1
+kind: RolePolicy
+metadata:
+  name: web
+  annotations:
+    rolewall.dev/description: HTTP and HTTPS from anywhere, on every node
+spec:
+  ingress:
+    - {name: web, from: [any], ports: [80/tcp, 443/tcp]}

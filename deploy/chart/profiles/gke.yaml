@@ -1,0 +1,53 @@
+apiVersion: rolewall.dev/v1alpha1
+kind: RolePolicy
+metadata:
+  name: gke
+  annotations:
+    rolewall.dev/description: The firewall of the Terraform module for GKE
+    rolewall.dev/needs: controller,admins
+spec:
+  roles:
+    # The control plane has no Nodes, only an address range.
+    controller:
+      cidrs: []
+    worker:
+      nodeSelector: {}
+  networks:
+    admins: []
+    subnet: []
+  ingress:
+    - {name: read-only, roles: [worker], priority: 998, from: [worker, pods], ports: [10255/tcp], log: true}
+    - name: read-only-outside
+      roles: [worker]
+      action: deny
+      priority: 999
+      from: [any]
+      ports: [10255/tcp]
+      log: true
+    # Ahead of the wide rules, so that scrapes stay out of the log.
+    - {name: metrics, roles: [worker], priority: 999, from: [worker, pods], ports: [9790/tcp]}
+    - name: control-plane
+      roles: [worker]
+      priority: 999
+      from: [controller]
+      ports: [443/tcp, 10250/tcp]
+      log: true
+    - name: pods
+      roles: [worker]
+      priority: 999
+      from: [pods]
+      ports: [tcp, udp, icmp, sctp, esp, ah]
+      log: true
+    - name: subnet
+      roles: [worker]
+      priority: 999
+      from: [worker, subnet]
+      ports: [tcp, udp, icmp]
+      log: true
+    - {name: webhooks, roles: [worker], from: [controller], ports: [8443/tcp, 9443/tcp, 15017/tcp]}
+    - {name: ssh, roles: [worker], from: [admins], ports: [22/tcp]}
+  egress:
+    - name: cluster-egress
+      roles: [worker]
+      to: [controller, worker, subnet, pods]
+      ports: [tcp, udp, icmp, sctp, esp, ah]

@@ -1,0 +1,69 @@
+apiVersion: rolewall.dev/v1alpha1
+kind: RolePolicy
+metadata:
+  name: openshift
+  annotations:
+    rolewall.dev/description: OpenShift's network requirements, with its bootstrap machine
+    # OpenShift gives its Nodes no podCIDRs.
+    rolewall.dev/needs: admins,pods
+spec:
+  roles:
+    controller:
+      nodeSelector:
+        matchExpressions:
+          - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+    worker:
+      nodeSelector:
+        matchExpressions:
+          - {key: node-role.kubernetes.io/control-plane, operator: DoesNotExist}
+    # Stands in for a controller during the installation, and never has a Node.
+    bootstrap:
+      cidrs: []
+  networks:
+    admins: []
+    # Those that pass the nodes' requests for Ignition configs on from their own address.
+    load-balancers: []
+  ingress:
+    - {name: ssh, from: [admins], ports: [22/tcp]}
+    - {name: apiserver, roles: [controller, bootstrap], from: [any], ports: [6443/tcp]}
+    # OpenShift's own API servers are pods. A worker's pods arrive masqueraded, as the worker.
+    - {name: etcd, roles: [controller, bootstrap], from: [controller, bootstrap, pods], ports: [2379/tcp]}
+    - {name: etcd-peers, roles: [controller, bootstrap], from: [controller, bootstrap], ports: [2380/tcp]}
+    # It hands out a new node's credentials, so pods stay out.
+    - name: machine-config
+      roles: [controller, bootstrap]
+      from: [nodes, load-balancers]
+      ports: [22623-22624/tcp]
+    - name: control-health
+      roles: [controller, bootstrap]
+      from: [nodes, pods]
+      ports: [2381/tcp, 6080/tcp, 17697/tcp]
+    - name: metal3
+      roles: [controller, bootstrap]
+      from: [nodes, pods]
+      ports: [6180/tcp, 6183/tcp, 6385/tcp, 6388/tcp]
+    # Where routers run on controllers, as in a compact cluster, use the web add-on.
+    - {name: http, roles: [worker], from: [any], ports: [80/tcp, 443/tcp]}
+    - {name: kubelet, from: [nodes, pods], ports: [10250/tcp]}
+    - {name: kubernetes, from: [nodes, pods], ports: [10251-10259/tcp]}
+    - {name: metrics, from: [worker, pods], ports: [9790/tcp]}
+    - {name: node-health, from: [nodes, pods], ports: [1936/tcp, 8798/tcp, 18080/tcp]}
+    - {name: host-services, from: [nodes, pods], ports: [9000-9999/tcp]}
+    - {name: host-services-udp, from: [nodes], ports: [9000-9999/udp]}
+    - {name: dns, from: [nodes, pods], ports: [53/tcp, 53/udp]}
+    - {name: geneve, from: [nodes], ports: [6081/udp]}
+    - {name: ipsec, from: [nodes], ports: [500/udp, 4500/udp, esp]}
+    - {name: vrrp, from: [nodes], ports: [vrrp]}
+    - {name: icmp, from: [nodes], ports: [icmp]}
+    - {name: services, from: [nodes], ports: [30000-32767/tcp, 30000-32767/udp]}
+    # For collecting the installation's logs. `init` and the chart set the time.
+    - name: bootstrap-journal
+      roles: [bootstrap]
+      from: [admins]
+      ports: [19531/tcp]
+      expires: "1970-01-01T00:00:00Z"
+    - name: bootstrap-kubelet
+      roles: [bootstrap]
+      from: [admins]
+      ports: [10250/tcp]
+      expires: "1970-01-01T00:00:00Z"
