@@ -157,8 +157,8 @@ impl Board {
             };
             let part = from_members.iter().find(|(part, _)| is_part(part)).map(|(_, part)| *part);
             report.counters.push(CounterReport {
-                policy: series.policy.clone(),
-                rule: series.rule.clone(),
+                policy: series.policy.to_string(),
+                rule: series.rule.to_string(),
                 direction: series.direction.name().into(),
                 reason: series.reason.map(|reason| reason.name().into()),
                 packets: counter.packets + part.unwrap_or_default().packets,

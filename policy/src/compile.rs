@@ -1,21 +1,20 @@
 //! Compiling the merged policies for one node.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::net::IpAddr;
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
+use jiff::Timestamp;
 
 use crate::diagnostic::suggestion;
-use crate::document::Action;
-use crate::limits::{MAX_CLAUSES, MAX_RULES_PER_NODE};
-use crate::membership::{Group, Identity, Membership};
-use crate::names::Peer;
+use crate::limits::MAX_RULES_PER_NODE;
+use crate::membership::{Identity, Membership};
 use crate::nodes::Node;
-use crate::plan::{Addresses, Clause, Direction, Plan, Reason, Role, Rules, Series, SeriesId};
-use crate::policy_set::{PolicySet, Rule};
-use crate::service::{Service, cluster_services, covers_all_tcp_or_udp, width};
-use crate::span::{Span, Spans};
+use crate::plan::{Door, Plan, Role, Stage};
+use crate::policy_set::PolicySet;
+use crate::rule::Rule;
+use crate::series::{Direction, Series};
+use crate::span::Span;
+use crate::stage::StageBuilder;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum CompileError {
@@ -39,148 +38,78 @@ impl fmt::Display for CompileError {
 
 impl std::error::Error for CompileError {}
 
-pub fn compile(policies: &PolicySet, nodes: &[Node], node: &Identity) -> Result<Plan, CompileError> {
-    let roles = roles(policies, nodes, node)?;
-    let applies = |rule: &&Rule| rule.roles.as_ref().is_none_or(|only| only.iter().any(|&r| roles[r].held));
-    let rules: Vec<_> = policies.ingress.iter().filter(applies).collect();
-    if rules.len() > MAX_RULES_PER_NODE {
-        return Err(CompileError::TooManyRules(rules.len()));
+pub fn compile(
+    policies: &PolicySet,
+    nodes: &[Node],
+    node: &Identity,
+    now: Timestamp,
+) -> Result<Plan, CompileError> {
+    Compiler::new(policies, nodes, now).compile(node)
+}
+
+/// Compiles for many nodes, and works out membership only once.
+pub(crate) struct Compiler<'a> {
+    policies: &'a PolicySet,
+    now: Timestamp,
+    /// One for each view.
+    pub memberships: Vec<Membership<'a>>,
+}
+
+impl<'a> Compiler<'a> {
+    pub fn new(policies: &'a PolicySet, nodes: &'a [Node], now: Timestamp) -> Self {
+        let memberships = policies.views.iter().map(|view| Membership::new(&view.definitions, nodes));
+        Self { policies, now, memberships: memberships.collect() }
     }
 
-    let mut builder = Builder::new(Membership::new(&policies.definitions, nodes, &node.addresses));
-    let mut chargeable = Vec::new();
-    for rule in rules {
-        let reason = (rule.action == Action::Deny).then_some(Reason::Denied);
-        let series = builder.series(&rule.policy, &rule.name, reason);
-        let from = builder.addresses(rule.from.iter().map(|&peer| group(peer, rule.action)));
-        let to = builder.addresses(rule.to.iter().map(|&peer| match peer {
-            Peer::Pods => Group::PodsWithoutOwn,
-            peer => group(peer, rule.action),
-        }));
-        builder.decide(from, to.clone(), &rule.services, series);
-        if rule.action == Action::Allow {
-            let series = builder.series(&rule.policy, &rule.name, Some(Reason::SourceNotAllowed));
-            if !covers_all_tcp_or_udp(&rule.services) {
-                chargeable.push((to, &rule.services, series));
+    pub fn compile(&mut self, node: &Identity) -> Result<Plan, CompileError> {
+        self.check_roles(node)?;
+        let own = node.addresses.iter().copied().map(Span::one).collect();
+        let (mut roles, mut stages) = (IndexMap::new(), Vec::<Stage>::new());
+        let (mut series, mut valid_until) = (IndexSet::from([Series::uncounted()]), None);
+        for (view, membership) in self.policies.views.iter().zip(&mut self.memberships) {
+            let defined = &view.definitions.roles;
+            let held: Vec<_> = defined.iter().map(|role| role.is_held_by(node)).collect();
+            for ((role, &held), &members) in defined.iter().zip(&held).zip(&membership.member_counts) {
+                roles.entry(&role.name).or_insert_with(|| Role { name: role.name.clone(), held, members });
+            }
+
+            let mut rules: Vec<_> = view.rules.iter().filter(|rule| rule.applies_with(&held)).collect();
+            if rules.len() > MAX_RULES_PER_NODE {
+                return Err(CompileError::TooManyRules(rules.len()));
+            }
+            series.extend(rules.iter().flat_map(|rule| Series::all_of(rule)));
+            rules.retain(|rule| !rule.has_expired(self.now));
+            valid_until = rules.iter().filter_map(|rule| rule.expires).chain(valid_until).min();
+
+            let (ingress, egress): (Vec<&Rule>, _) =
+                rules.into_iter().partition(|rule| rule.direction == Direction::Ingress);
+            let doors = [
+                (Door::Ingress, &ingress, true),
+                (Door::Sockets, &ingress, ingress.iter().any(|rule| rule.is_forward_only)),
+                (Door::Egress, &egress, !egress.is_empty()),
+            ];
+            for (door, rules, _) in doors.into_iter().filter(|&(.., is_needed)| is_needed) {
+                let is_first = stages.iter().all(|stage| stage.door != door);
+                stages.push(
+                    StageBuilder::new(door, view.mode, membership, &own, &mut series).build(rules, is_first),
+                );
             }
         }
-    }
-    // What no rule took is charged to the narrowest allow rule that only its source kept it from.
-    chargeable.sort_by_cached_key(|(_, services, _)| width(services));
-    for (to, services, series) in chargeable {
-        if to == Addresses::Any {
-            builder.single_out_members(services, series);
-        }
-        builder.decide(Addresses::Any, to, services, series);
-    }
-    let everything = [Span::ALL].into_iter().collect();
-    builder.single_out_members(&everything, Series::NO_RULE);
-    builder.decide(Addresses::Any, Addresses::Any, &everything, Series::NO_RULE);
-
-    let Builder { series, clauses, fallbacks, groups, .. } = builder;
-    Ok(Plan { roles, series, ingress: Rules { clauses, fallbacks, groups: groups.into_iter().collect() } })
-}
-
-fn roles(policies: &PolicySet, nodes: &[Node], node: &Identity) -> Result<Vec<Role>, CompileError> {
-    let defined = &policies.definitions.roles;
-    let names = || defined.iter().map(|role| role.name.as_str());
-    if let Some(name) = node.roles.iter().find(|name| names().all(|known| known != *name)) {
-        return Err(CompileError::UndefinedRole {
-            name: name.clone(),
-            suggestion: suggestion(name, names()),
-        });
-    }
-    let roles = defined.iter().map(|role| Role {
-        name: role.name.clone(),
-        held: role.is_held_by(node),
-        members: role.member_count(nodes),
-    });
-    Ok(roles.collect())
-}
-
-fn group(peer: Peer, action: Action) -> Group {
-    match (peer, action) {
-        (Peer::Role(role), Action::Deny) => Group::RoleWithoutContested(role),
-        _ => Group::Peer(peer),
-    }
-}
-
-/// Takes decisions in order of precedence, and keeps only the parts that can still match.
-struct Builder<'a> {
-    membership: Membership<'a>,
-    series: Vec<Series>,
-    clauses: Vec<Clause>,
-    fallbacks: Vec<(Spans<Service>, SeriesId)>,
-    /// The services that have a fallback: no later decision can reach them.
-    settled: Spans<Service>,
-    groups: IndexSet<Spans<IpAddr>>,
-    group_ids: HashMap<Group, usize>,
-}
-
-impl<'a> Builder<'a> {
-    fn new(membership: Membership<'a>) -> Self {
-        let mut builder = Self {
-            membership,
-            series: Vec::new(),
-            clauses: Vec::new(),
-            fallbacks: Vec::new(),
-            settled: Spans::default(),
-            groups: IndexSet::new(),
-            group_ids: HashMap::new(),
-        };
-        // In the order of `Series::NO_RULE` and `Series::MALFORMED`.
-        builder.series("", "default", Some(Reason::NoRule));
-        builder.series("", "default", Some(Reason::Malformed));
-        builder
+        Ok(Plan {
+            roles: roles.into_values().collect(),
+            series: series.into_iter().collect(),
+            stages,
+            valid_until,
+        })
     }
 
-    fn series(&mut self, policy: &str, rule: &str, reason: Option<Reason>) -> SeriesId {
-        self.series.push(Series {
-            policy: policy.into(),
-            rule: rule.into(),
-            direction: Direction::Ingress,
-            reason,
-            is_from_member: false,
-        });
-        self.series.len() - 1
-    }
-
-    /// A node that is dropped on one of the cluster's own ports is worth an alert, and a stranger is not.
-    fn single_out_members(&mut self, services: &Spans<Service>, series: SeriesId) {
-        let cluster = cluster_services();
-        let services = cluster.without(&cluster.without(services)).without(&self.settled);
-        if !services.is_empty() && self.clauses.len() < MAX_CLAUSES {
-            let nodes = self.addresses([Group::Peer(Peer::Nodes)].into_iter());
-            self.series.push(Series { is_from_member: true, ..self.series[series].clone() });
-            self.decide(nodes, Addresses::Any, &services, self.series.len() - 1);
-        }
-    }
-
-    fn addresses(&mut self, groups: impl Iterator<Item = Group>) -> Addresses {
-        let mut ids = Vec::new();
-        for group in groups {
-            let intern = || self.groups.insert_full(self.membership.addresses(group)).0;
-            let id = *self.group_ids.entry(group).or_insert_with(intern);
-            if self.groups[id].covers(Span::ALL) {
-                return Addresses::Any;
+    fn check_roles(&self, node: &Identity) -> Result<(), CompileError> {
+        let names = || self.policies.roles().map(|role| role.name.as_str());
+        match node.roles.iter().find(|name| names().all(|known| known != *name)) {
+            Some(name) => {
+                Err(CompileError::UndefinedRole { name: name.clone(), suggestion: suggestion(name, names()) })
             }
-            ids.push(id);
-        }
-        ids.sort_unstable();
-        ids.dedup();
-        Addresses::In(ids)
-    }
-
-    fn decide(&mut self, from: Addresses, to: Addresses, services: &Spans<Service>, series: SeriesId) {
-        let services = services.without(&self.settled);
-        if services.is_empty() {
-            return;
-        }
-        if from == Addresses::Any && to == Addresses::Any {
-            self.settled = self.settled.union(&services);
-            self.fallbacks.push((services, series));
-        } else {
-            self.clauses.push(Clause { from, to, services, series });
+            None => Ok(()),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Errors and warnings that point into a file.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde_saphyr::Location;
@@ -29,38 +30,38 @@ pub struct Diagnostic {
 }
 
 /// A position in a named file.
-#[derive(Clone, Copy)]
-pub(crate) struct Place<'a> {
-    pub file: &'a str,
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    pub file: Arc<str>,
     pub location: Location,
 }
 
-impl<'a> Place<'a> {
-    pub fn start_of(file: &'a str) -> Self {
-        Self { file, location: Location::UNKNOWN }
+impl Place {
+    pub fn start_of(file: &str) -> Self {
+        Self { file: file.into(), location: Location::UNKNOWN }
     }
 
-    fn line_and_column(self) -> (u64, u64) {
+    fn line_and_column(&self) -> (u64, u64) {
         (self.location.line().max(1), self.location.column().max(1))
     }
 
-    pub fn error(self, message: impl Into<String>) -> Diagnostic {
+    pub fn error(&self, message: impl Into<String>) -> Diagnostic {
         let (line, column) = self.line_and_column();
         Diagnostic {
             severity: Severity::Error,
-            file: self.file.into(),
+            file: self.file.to_string(),
             line,
             column,
             message: message.into(),
         }
     }
 
-    pub fn warning(self, message: impl Into<String>) -> Diagnostic {
+    pub fn warning(&self, message: impl Into<String>) -> Diagnostic {
         Diagnostic { severity: Severity::Warning, ..self.error(message) }
     }
 }
 
-impl fmt::Display for Place<'_> {
+impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (line, column) = self.line_and_column();
         write!(f, "{}:{line}:{column}", self.file)
@@ -106,7 +107,7 @@ impl Diagnostics {
     }
 
     pub(crate) fn push(&mut self, found: Diagnostic) {
-        if !self.is_full_of(found.severity) {
+        if !self.is_full_of(found.severity) && !self.0.contains(&found) {
             self.0.push(found);
         }
     }

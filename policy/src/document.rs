@@ -2,16 +2,18 @@
 //! what `kubectl explain` prints.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use serde_saphyr::Spanned;
 
 use crate::diagnostic::{Diagnostic, Place, Source};
 use crate::limits::MAX_NAME_BYTES;
-use crate::schema::{NameOrPrefix, Ports, Prefix, check};
+use crate::schema::{EgressRule, IngressRule, NameOrPrefix, Ports, Prefix, check};
 use crate::selector::Selector;
+use crate::series::Direction;
 use crate::yaml::{self, Entries, empty_if_null, present};
 
 const API_VERSION: &str = "rolewall.dev/v1alpha1";
@@ -21,15 +23,30 @@ pub(crate) type Text = Spanned<String>;
 /// A key that may be left out, but is ambiguous with no value after it.
 pub(crate) type Optional<T> = Option<Spanned<Option<T>>>;
 
-pub(crate) struct Policy<'a> {
-    pub file: &'a str,
+pub(crate) struct Policy {
+    pub file: Arc<str>,
     pub name: Text,
     pub spec: Spec,
 }
 
-impl<'a> Policy<'a> {
-    pub fn place<T>(&self, of: &Spanned<T>) -> Place<'a> {
-        Place { file: self.file, location: of.referenced }
+impl Policy {
+    pub fn place<T>(&self, of: &Spanned<T>) -> Place {
+        Place { file: self.file.clone(), location: of.referenced }
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.spec.mode.as_ref().map_or(Mode::Enforce, |mode| mode.value)
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = (Direction, &Rule)> {
+        let ingress = self.spec.ingress.iter().map(|rule| (Direction::Ingress, rule));
+        ingress.chain(self.spec.egress.iter().map(|rule| (Direction::Egress, rule)))
+    }
+
+    /// The names of its roles and networks.
+    pub fn definitions(&self) -> impl Iterator<Item = &str> {
+        let roles = self.spec.roles.0.iter().map(|(name, _)| name);
+        roles.chain(self.spec.networks.0.iter().map(|(name, _)| name)).map(|name| name.value.as_str())
     }
 }
 
@@ -58,9 +75,8 @@ struct Metadata {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Spec {
-    /// Enforce drops what is not allowed. Audit is not supported by this version.
-    #[schemars(with = "Option<Mode>", extend("default" = "Enforce"), extend("x-kubernetes-validations" =
-        [check("self != 'Audit'", "mode Audit is not supported by this version")]))]
+    /// Enforce drops what is not allowed. Audit drops nothing, and counts what would be dropped.
+    #[schemars(with = "Option<Mode>", extend("default" = "Enforce"))]
     pub mode: Option<Spanned<Mode>>,
     /// Groups of nodes, by name. All policies share these names.
     #[serde(default, deserialize_with = "empty_if_null")]
@@ -74,20 +90,21 @@ pub(crate) struct Spec {
     pub networks: Entries<Option<Vec<Text>>>,
     /// Rules for what arrives. Replies to the node's own connections need none.
     #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(with = "Vec<IngressRule>")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub ingress: Vec<Rule>,
-    /// Rules for what leaves. They are not supported by this version.
+    /// Rules for what leaves. What none matches passes, and so do replies to what was let in.
     #[serde(default, deserialize_with = "empty_if_null")]
-    #[schemars(extend("x-kubernetes-validations" =
-        [check("size(self) == 0", "egress rules are not supported by this version")]))]
+    #[schemars(with = "Vec<EgressRule>")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub egress: Vec<Rule>,
     /// Lifelines that the policy may cut. It has no effect in this version.
     #[serde(rename = "allowLockout")]
     _allow_lockout: Option<Vec<Lifeline>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
-pub(crate) enum Mode {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum Mode {
     Enforce,
     Audit,
 }
@@ -118,9 +135,7 @@ pub(crate) struct Role {
 
 /// Allows or denies some traffic. An empty list matches nothing.
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(extend("required" = ["name", "from", "ports"]), extend("x-kubernetes-validations" =
-    [check("!has(self.expires)", "expires is not supported by this version")]))]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Rule {
     /// Unique in its policy. It is the rule label of the metrics.
     #[schemars(with = "String", length(min = 1, max = MAX_NAME_BYTES))]
@@ -130,12 +145,13 @@ pub(crate) struct Rule {
     #[schemars(with = "Option<Vec<String>>")]
     pub roles: Optional<Vec<Text>>,
     /// The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods.
+    /// Left out of an egress rule, any address.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Vec<NameOrPrefix>")]
     pub from: Optional<Vec<Text>>,
-    /// The packet's destination, written like from. Left out, any address.
+    /// The packet's destination, written like from. Left out of an ingress rule, any address.
     #[serde(default, deserialize_with = "present")]
-    #[schemars(with = "Option<Vec<NameOrPrefix>>")]
+    #[schemars(with = "Vec<NameOrPrefix>")]
     pub to: Optional<Vec<Text>>,
     /// Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ping; or any.
     #[serde(default, deserialize_with = "present")]
@@ -148,12 +164,15 @@ pub(crate) struct Rule {
     /// The matching rule with the lowest priority wins. The default is 1000.
     #[schemars(with = "Option<i32>", range(min = 0, max = 65535))]
     pub priority: Option<Spanned<i64>>,
-    /// Whether to log matches. It has no effect in this version.
-    #[serde(rename = "log")]
-    _log: Option<bool>,
-    /// When the rule stops applying. It is not supported by this version.
-    #[schemars(with = "Option<String>")]
-    pub expires: Option<Text>,
+    /// Whether to write matches to the agent's log, at a limited rate.
+    pub log: Option<bool>,
+    /// When the rule stops applying, such as 2030-01-31T12:00:00Z.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<String>", extend("format" = "date-time"))]
+    pub expires: Optional<String>,
+    /// Whether what this ingress rule lets in is dropped if it turns out to be for one of the node's own
+    /// sockets. It keeps a rule for floating addresses from opening the node that holds them.
+    pub forward_only: Option<bool>,
 }
 
 // In order of precedence at equal priority.
@@ -165,10 +184,10 @@ pub(crate) enum Action {
 }
 
 /// The policies in one file. A file without any is an error: it may be half written.
-pub(crate) fn parse(source: &Source) -> Result<Vec<Policy<'_>>, Diagnostic> {
-    let mut policies = Vec::new();
+pub(crate) fn parse(source: &Source) -> Result<Vec<Policy>, Diagnostic> {
+    let (file, mut policies) = (source.name.as_str().into(), Vec::new());
     for object in yaml::documents(source)? {
-        collect(&source.name, object, &mut policies)?;
+        collect(&file, object, &mut policies)?;
     }
     if policies.is_empty() {
         return Err(Place::start_of(&source.name).error("the file holds no policy; write one or remove it"));
@@ -176,12 +195,8 @@ pub(crate) fn parse(source: &Source) -> Result<Vec<Policy<'_>>, Diagnostic> {
     Ok(policies)
 }
 
-fn collect<'a>(
-    file: &'a str,
-    object: Spanned<Object>,
-    policies: &mut Vec<Policy<'a>>,
-) -> Result<(), Diagnostic> {
-    let at = |location| Place { file, location };
+fn collect(file: &Arc<str>, object: Spanned<Object>, policies: &mut Vec<Policy>) -> Result<(), Diagnostic> {
+    let at = |location| Place { file: file.clone(), location };
     let Object { api_version, kind, metadata, spec, items, .. } = object.value;
     match kind.value.as_str() {
         "List" | "RolePolicyList" if spec.is_none() => {
@@ -195,7 +210,7 @@ fn collect<'a>(
         "RolePolicy" => {
             let missing = |field| at(object.referenced).error(format!("the policy has no {field}; add it"));
             let name = metadata.name.ok_or_else(|| missing("metadata.name"))?;
-            policies.push(Policy { file, name, spec: spec.ok_or_else(|| missing("spec"))? });
+            policies.push(Policy { file: file.clone(), name, spec: spec.ok_or_else(|| missing("spec"))? });
             Ok(())
         }
         other => Err(at(kind.referenced).error(format!("kind {other:?} is not a policy; write RolePolicy"))),

@@ -1,7 +1,8 @@
 //! Which roles a node has, and which addresses each peer stands for.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use crate::address::{ALL_IPV4, ALL_IPV6};
 use crate::diagnostic::Diagnostic;
@@ -27,11 +28,11 @@ impl From<&Node> for Identity {
 }
 
 impl Role {
-    fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
+    pub(crate) fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
         self.selector.as_ref().is_some_and(|selector| selector.matches(labels))
     }
 
-    fn covers(&self, addresses: &[IpAddr]) -> bool {
+    pub(crate) fn covers(&self, addresses: &[IpAddr]) -> bool {
         addresses.iter().any(|&address| self.cidrs.contains(address))
     }
 
@@ -57,22 +58,28 @@ pub struct Census<'a> {
     pub policy: &'a str,
     pub role: &'a str,
     pub members: usize,
-    pub warning: Option<&'a Diagnostic>,
+    pub warning: Option<Diagnostic>,
 }
 
 impl PolicySet {
+    /// Each role as its policy defines it.
+    pub(crate) fn roles(&self) -> impl Iterator<Item = &Role> {
+        self.views.iter().flat_map(|view| view.definitions.roles.iter().filter(|role| role.mode == view.mode))
+    }
+
     pub fn census<'a>(&'a self, nodes: &'a [Node]) -> impl Iterator<Item = Census<'a>> {
-        self.definitions.roles.iter().map(|role| {
+        self.roles().map(|role| {
             let is_unmatched =
                 role.selector.is_some() && !nodes.iter().any(|node| role.selects(&node.labels));
-            let warning = is_unmatched.then_some(&role.unmatched);
+            let message = format!("the selector of role {:?} matches no Node; check its labels", role.name);
+            let warning = is_unmatched.then(|| role.place.warning(message));
             Census { policy: &role.policy, role: &role.name, members: role.member_count(nodes), warning }
         })
     }
 
     /// An address of each family that a node of `role` might have.
     pub fn sample_addresses(&self, role: &str, nodes: &[Node]) -> Vec<IpAddr> {
-        let role = self.definitions.roles.iter().find(|known| known.name == role);
+        let role = self.roles().find(|known| known.name == role);
         let addresses = role.map(|role| role.addresses(nodes, &HashSet::new())).unwrap_or_default();
         [ALL_IPV4, ALL_IPV6]
             .iter()
@@ -80,9 +87,9 @@ impl PolicySet {
             .collect()
     }
 
-    /// Whether `address` lies in the `cidrs` of any role.
+    /// Whether `address` lies in the `cidrs` of any role. Beside Enforce policies, Audit ones do not count.
     pub fn is_in_a_role(&self, address: IpAddr) -> bool {
-        self.definitions.roles.iter().any(|role| role.covers(&[address]))
+        self.views.iter().take(1).flat_map(|view| &view.definitions.roles).any(|role| role.covers(&[address]))
     }
 }
 
@@ -93,40 +100,43 @@ pub(crate) enum Group {
     /// A role as a deny rule names it. A kubelet can claim any address, and must not be able to
     /// get another Node's address denied that way.
     RoleWithoutContested(usize),
-    /// `pods` as a destination: the node's address on the pod network is still the node's.
-    PodsWithoutOwn,
 }
 
+/// What one view's names come to among some Nodes. It works each answer out once.
 pub(crate) struct Membership<'a> {
     definitions: &'a Definitions,
     nodes: &'a [Node],
-    own: Spans<IpAddr>,
     contested: HashSet<IpAddr>,
+    /// By role.
+    pub member_counts: Vec<usize>,
+    known: HashMap<Group, Arc<Spans<IpAddr>>>,
 }
 
 impl<'a> Membership<'a> {
-    pub fn new(definitions: &'a Definitions, nodes: &'a [Node], own: &[IpAddr]) -> Self {
+    pub fn new(definitions: &'a Definitions, nodes: &'a [Node]) -> Self {
         let mut claimed = HashSet::new();
         let addresses = nodes.iter().flat_map(|node| node.addresses.iter().copied());
         let contested = addresses.filter(|&address| !claimed.insert(address)).collect();
-        Self { definitions, nodes, own: own.iter().copied().map(Span::one).collect(), contested }
+        let member_counts = definitions.roles.iter().map(|role| role.member_count(nodes)).collect();
+        Self { definitions, nodes, contested, member_counts, known: HashMap::new() }
     }
 
-    pub fn addresses(&self, group: Group) -> Spans<IpAddr> {
-        let Definitions { roles, networks, pods } = self.definitions;
-        match group {
-            Group::Peer(Peer::Any) => [Span::ALL].into_iter().collect(),
-            Group::Peer(Peer::Nodes) => {
-                let addresses = self.nodes.iter().flat_map(|node| &node.addresses).copied().map(Span::one);
-                roles.iter().flat_map(|role| role.cidrs.iter()).chain(addresses).collect()
+    pub fn addresses(&mut self, group: Group) -> Arc<Spans<IpAddr>> {
+        let Self { definitions: Definitions { roles, networks, pods }, nodes, contested, .. } = self;
+        let work_out = || match (group, pods) {
+            (Group::Peer(Peer::Any), _) => Arc::new([Span::ALL].into_iter().collect()),
+            (Group::Peer(Peer::Nodes), _) => {
+                let addresses = nodes.iter().flat_map(|node| &node.addresses).copied().map(Span::one);
+                Arc::new(roles.iter().flat_map(|role| role.cidrs.iter()).chain(addresses).collect())
             }
-            Group::Peer(Peer::Pods) => pods.clone().unwrap_or_else(|| {
-                self.nodes.iter().flat_map(|node| &node.pod_cidrs).map(|&cidr| cidr.into()).collect()
-            }),
-            Group::Peer(Peer::Role(role)) => roles[role].addresses(self.nodes, &HashSet::new()),
-            Group::Peer(Peer::Network(network)) => networks[network].clone(),
-            Group::RoleWithoutContested(role) => roles[role].addresses(self.nodes, &self.contested),
-            Group::PodsWithoutOwn => self.addresses(Group::Peer(Peer::Pods)).without(&self.own),
-        }
+            (Group::Peer(Peer::Pods), Some(defined)) => defined.addresses.clone(),
+            (Group::Peer(Peer::Pods), None) => {
+                Arc::new(nodes.iter().flat_map(|node| &node.pod_cidrs).map(|&cidr| cidr.into()).collect())
+            }
+            (Group::Peer(Peer::Role(role)), _) => roles[role].addresses(nodes, &HashSet::new()).into(),
+            (Group::Peer(Peer::Network(network)), _) => networks[network].addresses.clone(),
+            (Group::RoleWithoutContested(role), _) => roles[role].addresses(nodes, contested).into(),
+        };
+        self.known.entry(group).or_insert_with(work_out).clone()
     }
 }

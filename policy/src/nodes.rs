@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use serde::Deserialize;
@@ -92,7 +93,8 @@ struct Address {
 
 /// Reads what `kubectl get nodes -o yaml` or `-o json` prints. Also returns warnings.
 pub fn parse_nodes(source: &Source) -> Result<(Vec<Node>, Diagnostics), Diagnostics> {
-    let mut reader = Reader { file: &source.name, names: HashSet::new(), warnings: Diagnostics::default() };
+    let mut reader =
+        Reader { file: source.name.as_str().into(), names: HashSet::new(), warnings: Diagnostics::default() };
     let documents = yaml::documents::<Object>(source)?;
     if documents.is_empty() {
         return Err(not_a_node_list(Place::start_of(&source.name)).into());
@@ -113,19 +115,19 @@ pub fn parse_nodes(source: &Source) -> Result<(Vec<Node>, Diagnostics), Diagnost
     Ok((nodes, reader.warnings))
 }
 
-fn not_a_node_list(place: Place<'_>) -> Diagnostic {
+fn not_a_node_list(place: Place) -> Diagnostic {
     place.error("this is not a whole list of Nodes; save the output of `kubectl get nodes -o yaml`")
 }
 
-struct Reader<'a> {
-    file: &'a str,
+struct Reader {
+    file: Arc<str>,
     names: HashSet<String>,
     warnings: Diagnostics,
 }
 
-impl<'a> Reader<'a> {
-    fn place<T>(&self, of: &Spanned<T>) -> Place<'a> {
-        Place { file: self.file, location: of.referenced }
+impl Reader {
+    fn place<T>(&self, of: &Spanned<T>) -> Place {
+        Place { file: self.file.clone(), location: of.referenced }
     }
 
     fn node(&mut self, object: Spanned<Object>) -> Result<Node, Diagnostic> {

@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
+use jiff::Timestamp;
 
+use crate::document::Mode;
 use crate::partition::Partition;
+use crate::series::{Direction, Series, SeriesId};
 use crate::service::Service;
 use crate::span::Spans;
 
@@ -14,7 +18,57 @@ pub struct Plan {
     pub roles: Vec<Role>,
     /// Every outcome that a packet can have, whether or not a clause leads to it.
     pub series: Vec<Series>,
-    pub ingress: Rules,
+    /// At each door, what is enforced comes before what is audited.
+    pub stages: Vec<Stage>,
+    /// When its next rule expires.
+    pub valid_until: Option<Timestamp>,
+}
+
+impl Plan {
+    /// At most two. A packet that one passes goes on to the next, and with none it passes.
+    pub fn stages_at(&self, door: Door) -> impl Iterator<Item = &Stage> {
+        self.stages.iter().filter(move |stage| stage.door == door)
+    }
+
+    /// The outcome at each stage that a packet reaches, if it is no reply. An unknown address matches
+    /// only clauses that take any.
+    pub fn judge(
+        &self,
+        door: Door,
+        from: Option<IpAddr>,
+        to: Option<IpAddr>,
+        service: Service,
+    ) -> Vec<&Series> {
+        let mut outcomes = Vec::<&Series>::new();
+        for stage in self.stages_at(door) {
+            if outcomes.iter().all(|earlier| !earlier.drops()) {
+                outcomes.push(&self.series[stage.rules.judge(from, to, service)]);
+            }
+        }
+        outcomes
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stage {
+    pub door: Door,
+    pub mode: Mode,
+    pub rules: Rules,
+    pub malformed: SeriesId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Door {
+    Ingress,
+    /// What has passed ingress, as one of the node's own sockets is about to get it.
+    Sockets,
+    Egress,
+}
+
+impl Door {
+    pub fn direction(self) -> Direction {
+        if self == Self::Egress { Direction::Egress } else { Direction::Ingress }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -26,70 +80,16 @@ pub struct Role {
     pub members: usize,
 }
 
-/// An index into [`Plan::series`].
-pub type SeriesId = usize;
-
-/// An outcome, and the counter of the packets that had it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Series {
-    pub policy: String,
-    pub rule: String,
-    pub direction: Direction,
-    /// Why the packets are dropped, or `None` if they are allowed.
-    pub reason: Option<Reason>,
-    /// It counts a part of its outcome's drops apart: those from nodes, on the cluster's own ports.
-    pub is_from_member: bool,
-}
-
-impl Series {
-    pub const NO_RULE: SeriesId = 0;
-    pub const MALFORMED: SeriesId = 1;
-
-    pub fn allows(&self) -> bool {
-        self.reason.is_none()
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Direction {
-    Ingress,
-}
-
-impl Direction {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ingress => "ingress",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Reason {
-    Denied,
-    SourceNotAllowed,
-    NoRule,
-    Malformed,
-}
-
-impl Reason {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Denied => "denied",
-            Self::SourceNotAllowed => "source-not-allowed",
-            Self::NoRule => "no-rule",
-            Self::Malformed => "malformed",
-        }
-    }
-}
-
-/// The decision for one direction: the first clause that matches, or else the service's fallback.
+/// The decision of one stage: the first clause that matches, or else the service's fallback.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Rules {
     pub clauses: Vec<Clause>,
     /// Outcomes that depend on the service alone. Together they hold every service once.
     pub fallbacks: Vec<(Spans<Service>, SeriesId)>,
+    /// The outcome of what no rule is about. It is the last fallback, unless rules leave nothing to it.
+    pub otherwise: SeriesId,
     /// The address groups that clauses refer to, each held once.
-    pub groups: Vec<Spans<IpAddr>>,
+    pub groups: Vec<Arc<Spans<IpAddr>>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -111,8 +111,7 @@ pub enum Addresses {
 pub type ClauseSet = FixedBitSet;
 
 impl Rules {
-    /// The outcome of a packet. An unknown destination matches only clauses that take any.
-    pub fn judge(&self, from: IpAddr, to: Option<IpAddr>, service: Service) -> SeriesId {
+    fn judge(&self, from: Option<IpAddr>, to: Option<IpAddr>, service: Service) -> SeriesId {
         let holds = |addresses: &Addresses, address: Option<IpAddr>| match addresses {
             Addresses::Any => true,
             Addresses::In(groups) => {
@@ -120,10 +119,10 @@ impl Rules {
             }
         };
         let clause = self.clauses.iter().find(|clause| {
-            clause.services.contains(service) && holds(&clause.from, Some(from)) && holds(&clause.to, to)
+            clause.services.contains(service) && holds(&clause.from, from) && holds(&clause.to, to)
         });
         let fallback = || self.fallbacks.iter().find(|(services, _)| services.contains(service));
-        clause.map(|clause| clause.series).or_else(|| Some(fallback()?.1)).unwrap_or(Series::NO_RULE)
+        clause.map(|clause| clause.series).or_else(|| Some(fallback()?.1)).unwrap_or(self.otherwise)
     }
 
     /// Classes addresses by which of `clauses` hold them on one `side`.
@@ -142,7 +141,7 @@ impl Rules {
                 }),
             }
         }
-        let layers = Partition::of_layers(by_group.keys().map(|&group| &self.groups[group]));
+        let layers = Partition::of_layers(by_group.keys().map(|&group| &*self.groups[group]));
         let users: Vec<_> = by_group.into_values().collect();
         layers.map(|groups| {
             let mut clauses = everywhere.clone();
@@ -159,7 +158,7 @@ impl Rules {
             let mut clauses = self.no_clauses();
             clauses.extend(layers.ones().filter(|&layer| layer < self.clauses.len()));
             let fallback = layers.maximum().and_then(|last| last.checked_sub(self.clauses.len()));
-            (clauses, fallback.map_or(Series::NO_RULE, |fallback| self.fallbacks[fallback].1))
+            (clauses, fallback.map_or(self.otherwise, |fallback| self.fallbacks[fallback].1))
         })
     }
 

@@ -7,7 +7,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
-use crate::document::Spec;
+use crate::document::{Rule, Spec};
 use crate::service::port_words;
 
 /// The schema of `T`, written out in full, as the API server wants it.
@@ -36,6 +36,23 @@ pub fn spec_schema() -> Value {
 /// A rule in CEL, which the API server checks.
 pub(crate) fn check(rule: &str, message: &str) -> Value {
     json!({"rule": rule, "message": message})
+}
+
+/// A rule, with the key that its direction needs.
+pub(crate) struct DirectedRule<const IS_INGRESS: bool>;
+pub(crate) type IngressRule = DirectedRule<true>;
+pub(crate) type EgressRule = DirectedRule<false>;
+
+impl<const IS_INGRESS: bool> JsonSchema for DirectedRule<IS_INGRESS> {
+    fn schema_name() -> Cow<'static, str> {
+        if IS_INGRESS { "IngressRule" } else { "EgressRule" }.into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let mut schema = Rule::json_schema(generator);
+        schema.insert("required".into(), json!(["name", if IS_INGRESS { "from" } else { "to" }, "ports"]));
+        schema
+    }
 }
 
 /// These patterns catch most mistakes at `kubectl apply`. The parser has the last word.

@@ -1,6 +1,9 @@
 //! Protocols and ports, and how a rule's `ports` entries spell them.
 
+use std::fmt;
 use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
 
 use crate::diagnostic::suggestion;
 use crate::span::{Key, Span, Spans};
@@ -32,7 +35,7 @@ const PROTOCOL_NAMES: [(&str, u8); 8] = [
 ];
 
 /// What a packet asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Service {
     pub protocol: u8,
     /// The destination port, the ICMP type, or 0 for a protocol that has neither.
@@ -69,6 +72,20 @@ impl Service {
                 Ok(span.first)
             }
             _ => Err(format!("{text:?} is more than one port; name one, such as 2379/tcp")),
+        }
+    }
+}
+
+/// As an entry of `ports`. ICMP that is no ping is `icmp`, whatever its type.
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = PROTOCOL_NAMES.iter().find(|&&(_, known)| known == self.protocol).map(|&(name, _)| name);
+        match (self.protocol, name) {
+            _ if [Self::PING, Self::PING6].contains(self) => f.write_str("ping"),
+            (ICMP | ICMPV6, _) => f.write_str("icmp"),
+            (TCP | UDP | SCTP, Some(name)) => write!(f, "{}/{name}", self.port),
+            (_, Some(name)) => f.write_str(name),
+            (protocol, None) => write!(f, "ip/{protocol}"),
         }
     }
 }

@@ -32,7 +32,7 @@ pub(crate) fn documents<T: DeserializeOwned>(source: &Source) -> Result<Vec<Span
         } else {
             describe(&error)
         };
-        Place { file: &source.name, location }.error(message)
+        Place { file: source.name.as_str().into(), location }.error(message)
     })
 }
 

@@ -41,9 +41,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if let Ok(policies) = &policies {
         (findings.policies, findings.rules) = (policies.set.policy_names().into(), policies.set.rule_count());
         if let Some(Ok(nodes)) = &nodes {
-            findings
-                .warnings
-                .extend(policies.set.census(&nodes.list).filter_map(|role| role.warning.cloned()));
+            findings.warnings.extend(policies.set.census(&nodes.list).filter_map(|role| role.warning));
         }
     }
     let of_nodes = nodes.map(|nodes| nodes.map(|nodes| nodes.warnings));

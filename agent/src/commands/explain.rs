@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow, ensure};
-use rolewall_policy::{Identity, Node, PolicySet, Reason, Series, Service, compile, suggestion};
+use rolewall_policy::{Door, Identity, Node, PolicySet, Reason, Series, Service, compile, suggestion};
 use serde::Serialize;
 
 use super::Output;
@@ -65,9 +65,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let policies = policies.set;
 
     let (identity, addresses) = receiver(&arguments, &policies, &nodes)?;
-    let plan = compile(&policies, &nodes, &identity)?;
+    let plan = compile(&policies, &nodes, &identity, jiff::Timestamp::now())?;
     let to = to.or_else(|| addresses.into_iter().find(|own| own.is_ipv6() == from.is_ipv6()));
-    let series = &plan.series[plan.ingress.judge(from, to, service)];
+    let series = plan.judge(Door::Ingress, Some(from), to, service)[0];
     let explanation = Explanation {
         verdict: if series.allows() { "allow" } else { "drop" },
         policy: &series.policy,

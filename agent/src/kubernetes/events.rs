@@ -1,7 +1,7 @@
 //! Telling the cluster that this node has refused a policy.
 
 use anyhow::Result;
-use k8s_openapi::jiff::Timestamp;
+use jiff::Timestamp;
 use kube::core::Request;
 use kube::core::params::{ListParams, PostParams};
 use serde::Deserialize;

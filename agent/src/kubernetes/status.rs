@@ -1,6 +1,6 @@
 //! What each policy's `status` should say. One controller writes it, however many nodes there are.
 
-use k8s_openapi::jiff::Timestamp;
+use jiff::Timestamp;
 use rolewall_policy::{Census, Diagnostic, Diagnostics, Node, Severity};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -72,8 +72,10 @@ pub fn correction(
     let (reason, message) = match merged {
         Ok(policies) => {
             let roles: Vec<_> = policies.set.census(nodes).filter(|role| role.policy == name).collect();
-            new.warnings =
-                own(&mut policies.warnings.iter().chain(roles.iter().filter_map(|role| role.warning)));
+            new.warnings = own(&mut policies
+                .warnings
+                .iter()
+                .chain(roles.iter().filter_map(|role| role.warning.as_ref())));
             let role = |Census { role, members, .. }: &Census<'_>| RoleStatus {
                 name: (*role).into(),
                 members: *members as i64,

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
+use jiff::Timestamp;
 use rolewall_policy::{Identity, Node, Plan, compile};
 use tracing::warn;
 
@@ -78,19 +79,25 @@ impl Inputs {
         self.good.as_ref().map(|(policies, _)| policies)
     }
 
+    /// Whether a rule of the plan has.
+    pub fn has_expired(&self, now: Timestamp) -> bool {
+        self.good.as_ref().and_then(|(_, plan)| plan.valid_until).is_some_and(|end| end <= now)
+    }
+
     /// `None` if there was nothing new to compile. After an error, the last good policies still
     /// follow the Nodes if they can.
     pub fn compile(&mut self) -> Option<Result<()>> {
         let nodes = self.nodes.as_ref()?;
         self.node = self.claims.node(nodes, &self.links).cloned().or(self.node.take());
         let identity = self.claims.identity(self.node.as_ref(), nodes, &self.links);
-        if self.compiled_for.as_ref() == Some(&identity) {
+        let now = Timestamp::now();
+        if self.compiled_for.as_ref() == Some(&identity) && !self.has_expired(now) {
             return None;
         }
         let plan_of = |policies: &Policies| match policies.is_empty() {
             // With no policy there are no roles either, whatever `--role` says.
-            true => compile(&policies.set, nodes, &Identity::default()).map(Arc::new),
-            false => compile(&policies.set, nodes, &identity).map(Arc::new),
+            true => compile(&policies.set, nodes, &Identity::default(), now).map(Arc::new),
+            false => compile(&policies.set, nodes, &identity, now).map(Arc::new),
         };
         let outcome = match self.candidate.as_ref().map(plan_of) {
             Some(Ok(plan)) => {

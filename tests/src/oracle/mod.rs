@@ -11,22 +11,26 @@ use serde_json::{Value, json};
 use crate::packets::{ICMP, ICMPV6, SCTP, TCP, UDP};
 
 /// Policies and Nodes. The first Node is the one that judges.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct World {
     pub nodes: Vec<Node>,
     pub roles: Vec<Role>,
     pub networks: Vec<(String, Vec<IpNet>)>,
     pub rules: Vec<Rule>,
+    /// Whether the policies `a` and `b` are in Audit mode.
+    pub is_audit_only: bool,
+    /// What an Audit policy `c` beside them defines again. It exists if it has this, or a rule.
+    pub redefined: Option<Role>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Node {
     pub pool: Option<u8>,
     pub addresses: Vec<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Role {
     pub name: String,
     pub selector: Option<Selector>,
@@ -44,7 +48,7 @@ pub enum Selector {
     DoesNotExist,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Rule {
     pub policy: &'static str,
     pub name: String,
@@ -53,6 +57,10 @@ pub struct Rule {
     pub to: Option<Vec<String>>,
     pub ports: Vec<Ports>,
     pub denies: bool,
+    pub is_egress: bool,
+    /// Whether it has expired, if it ever does.
+    pub has_expired: Option<bool>,
+    pub logs: bool,
     pub priority: Option<u16>,
     /// Counting ports one by one is slow, so it is done once.
     pub known_width: OnceCell<Option<usize>>,
@@ -69,6 +77,7 @@ pub enum Ports {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Probe {
+    pub is_egress: bool,
     pub from: IpAddr,
     pub to: IpAddr,
     pub protocol: u8,
@@ -76,7 +85,7 @@ pub struct Probe {
     pub port: u16,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verdict {
     pub policy: String,
     pub rule: String,
@@ -91,7 +100,42 @@ impl Verdict {
     }
 }
 
+/// What becomes of a packet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fate {
+    /// By the Enforce policies, if there are any.
+    pub enforced: Option<Verdict>,
+    /// By all policies as if they were enforced, if any is in Audit mode.
+    pub audited: Option<Verdict>,
+}
+
+impl Fate {
+    pub fn passes(&self) -> bool {
+        self.enforced.as_ref().is_none_or(|verdict| verdict.reason.is_none())
+    }
+}
+
 impl World {
+    /// Work them out once for many packets: the world as it is enforced, and as it is audited.
+    pub fn views(&self) -> impl Fn(&Probe) -> Fate + use<> {
+        let mut enforced = self.clone();
+        enforced.rules.retain(|rule| rule.policy != "c");
+        let mut audited = self.clone();
+        for role in &mut audited.roles {
+            *role = self.redefined.clone().filter(|new| new.name == role.name).unwrap_or(role.clone());
+        }
+        let (has_enforce, has_audit) = (!self.is_audit_only, self.is_audit_only || self.has_third_policy());
+        move |probe| Fate {
+            enforced: has_enforce.then(|| enforced.judge(probe)),
+            audited: has_audit.then(|| audited.judge(probe)),
+        }
+    }
+
+    fn has_third_policy(&self) -> bool {
+        self.redefined.is_some() || self.rules.iter().any(|rule| rule.policy == "c")
+    }
+
+    /// As if every rule were enforced.
     pub fn judge(&self, probe: &Probe) -> Verdict {
         let verdict = |policy: &str, rule: &str, reason: Option<&str>| Verdict {
             policy: policy.into(),
@@ -99,6 +143,7 @@ impl World {
             reason: reason.map(Into::into),
         };
         let mut rules: Vec<_> = self.rules.iter().filter(|rule| self.enforces(rule)).collect();
+        rules.retain(|rule| rule.is_egress == probe.is_egress && rule.has_expired != Some(true));
         rules.sort_by_key(|rule| (rule.priority.unwrap_or(1000), !rule.denies, rule.policy));
         rules.retain(|rule| {
             let is_to = |peer: &String| {
@@ -111,6 +156,9 @@ impl World {
             rules.iter().find(|rule| rule.from.iter().any(|peer| self.holds(peer, probe.from, rule)))
         {
             return verdict(rule.policy, &rule.name, rule.denies.then_some("denied"));
+        }
+        if probe.is_egress {
+            return verdict("", "default", None);
         }
         match rules
             .iter()
@@ -153,25 +201,29 @@ impl World {
         }
     }
 
-    /// Roles are defined in one policy and networks in the other.
+    /// Roles are defined in one policy and networks in another.
     pub fn policy_text(&self) -> String {
-        let roles = self.roles.iter().map(|role| {
+        let role = |role: &Role| {
             let mut definition = json!({"cidrs": strings(&role.cidrs)});
             role.selector.into_iter().for_each(|selector| definition["nodeSelector"] = selector.to_json());
             (role.name.clone(), definition)
-        });
+        };
         let networks = self.networks.iter().map(|(name, cidrs)| (name.clone(), json!(strings(cidrs))));
         let document = |name: &str, key: &str, definitions: Value| {
-            let rules: Vec<_> =
-                self.rules.iter().filter(|rule| rule.policy == name).map(Rule::to_json).collect();
-            let spec = json!({key: definitions, "ingress": rules});
-            json!({"apiVersion": "rolewall.dev/v1alpha1", "kind": "RolePolicy", "metadata": {"name": name}, "spec": spec})
+            let rules = |is_egress| {
+                let own = self.rules.iter().filter(|rule| (rule.policy, rule.is_egress) == (name, is_egress));
+                own.map(Rule::to_json).collect::<Vec<_>>()
+            };
+            let mode = if self.is_audit_only || name == "c" { "Audit" } else { "Enforce" };
+            let spec =
+                json!({"mode": mode, key: definitions, "ingress": rules(false), "egress": rules(true)});
+            let document = json!({"apiVersion": "rolewall.dev/v1alpha1", "kind": "RolePolicy", "metadata": {"name": name}, "spec": spec});
+            format!("---\n{document}\n")
         };
-        format!(
-            "{}\n---\n{}\n",
-            document("b", "roles", roles.collect()),
-            document("a", "networks", networks.collect())
-        )
+        let third = document("c", "roles", self.redefined.iter().map(role).collect());
+        document("b", "roles", self.roles.iter().map(role).collect())
+            + &document("a", "networks", networks.collect())
+            + if self.has_third_policy() { &third } else { "" }
     }
 
     pub fn nodes_text(&self) -> String {
@@ -251,7 +303,8 @@ impl Rule {
         let action = if self.denies { "deny" } else { "allow" };
         let mut rule = json!({
             "name": self.name, "roles": self.roles, "from": self.from, "to": self.to,
-            "ports": strings(&self.ports), "action": action, "priority": self.priority,
+            "ports": strings(&self.ports), "action": action, "priority": self.priority, "log": self.logs,
+            "expires": self.has_expired.map(|has| if has { "2001-01-01T00:00:00Z" } else { "2999-01-01T00:00:00+01:00" }),
         });
         rule.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         rule

@@ -87,13 +87,32 @@ impl World {
         for name in &["lan", "partners", "pods"][..rng.usize(..=3)] {
             world.networks.push(((*name).into(), several(rng, 0..12, cidr)));
         }
+        let has_third_policy = match rng.u8(..4) {
+            0 => true,
+            mode => {
+                world.is_audit_only = mode == 1;
+                false
+            }
+        };
+        if has_third_policy && rng.bool() {
+            world.redefined = Some(Role { cidrs: several(rng, 0..3, cidr), ..world.roles[0].clone() });
+        }
+        let policies = if has_third_policy { &["a", "b", "c"][..] } else { &["a", "b"] };
+        let has_egress = rng.bool();
         world.rules =
             (0..rng.usize(most / 2..=most)).map(|number| world.random_rule(rng, number, most)).collect();
+        for rule in &mut world.rules {
+            (rule.policy, rule.is_egress) = (pick(rng, policies), has_egress && rng.u8(..3) == 0);
+            if rule.is_egress {
+                let from = rule.to.take().unwrap_or(vec!["any".into()]);
+                rule.to = Some(std::mem::replace(&mut rule.from, from));
+            }
+        }
         world
     }
 
     /// The more rules, the fewer are sweeping, or the first few would decide everything.
-    fn random_rule(&self, rng: &mut Rng, number: usize, crowd: usize) -> Rule {
+    pub fn random_rule(&self, rng: &mut Rng, number: usize, crowd: usize) -> Rule {
         let role = |rng: &mut Rng| self.roles[rng.usize(..self.roles.len())].name.clone();
         let peer = |rng: &mut Rng| match rng.usize(..10 + crowd / 10) {
             0 => "any".into(),
@@ -112,6 +131,8 @@ impl World {
             ports: several(rng, 0..4, ports),
             denies: rng.u8(..3) == 0,
             priority: rng.bool().then(|| pick(rng, &[0, 999, 1000, 1001, 65535])),
+            has_expired: (rng.u8(..6) == 0).then(|| rng.bool()),
+            logs: rng.u8(..8) == 0,
             ..Rule::default()
         }
     }
@@ -126,6 +147,8 @@ impl World {
             1 => (ICMP, pick(rng, &[0, 3, 8, 8, 13, 200])),
             _ => (pick(rng, &[TCP, TCP, UDP, SCTP]), port(rng)),
         };
-        Probe { from: address(rng, is_ipv6), to, protocol, port }
+        let (is_egress, peer) = (rng.u8(..3) == 0, address(rng, is_ipv6));
+        let (from, to) = if is_egress { (to, peer) } else { (peer, to) };
+        Probe { is_egress, from, to, protocol, port }
     }
 }

@@ -78,7 +78,7 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
     assert_eq!(reasons.len(), 4, "the cases are too few to meet every outcome");
 }
 
-fn packet(&Probe { from, to, protocol, port }: &Probe, rng: &mut Rng) -> Packet {
+fn packet(&Probe { from, to, protocol, port, .. }: &Probe, rng: &mut Rng) -> Packet {
     // Lengths differ, so that the byte counts tell which packets were counted where.
     let data = vec![0; rng.usize(8..400)];
     let ports = [rng.u16(1024..), port];

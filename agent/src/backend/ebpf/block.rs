@@ -29,7 +29,7 @@ pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool, adopts_u
         own: address_set(&mut writer, &desired.own_addresses),
         lifetimes: desired.lifetimes,
         lowest_bit,
-        ingress: rules(&mut writer, &desired.plan.ingress, &outcomes),
+        ingress: rules(&mut writer, &desired.plan.stages[0].rules, &outcomes),
     };
     writer.overwrite_start(&header);
     writer.0

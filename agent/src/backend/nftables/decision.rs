@@ -31,7 +31,7 @@ enum Target {
 /// Returns the chain that accepts or drops every packet. Allowed packets jump to `admit` before
 /// they are counted.
 pub fn lower(section: &mut Section, plan: &Plan, counters: &[Name], admit: &Name) -> Name {
-    let rules = &plan.ingress;
+    let rules = &plan.stages[0].rules;
     let mut lowering = Lowering {
         section,
         rules,
@@ -45,10 +45,10 @@ pub fn lower(section: &mut Section, plan: &Plan, counters: &[Name], admit: &Name
     let fallbacks =
         Partition::of_layers(rules.fallbacks.iter().map(|(services, _)| services)).map(|layers| {
             let series = rules.fallbacks[layers.minimum()?].1;
-            (series != Series::NO_RULE).then_some(Target::Outcome(series))
+            (series != rules.otherwise).then_some(Target::Outcome(series))
         });
     chain.extend(lowering.by_service(&fallbacks));
-    chain.push(rule().count(&counters[Series::NO_RULE]).then(Verdict::Drop));
+    chain.push(rule().count(&counters[rules.otherwise]).then(Verdict::Drop));
     section.new_chain("ingress", chain)
 }
 

@@ -150,7 +150,7 @@ impl Nftables {
             coverage,
             tracking: &Tracking(&desired.lifetimes),
             decision: &decision.chain,
-            malformed: &counter_name(&desired.plan.series[Series::MALFORMED]),
+            malformed: &counter_name(&desired.plan.series[desired.plan.stages[0].malformed]),
         };
         let doors = doors.section(generation);
         self.install(&doors, &self.contents()?, &Contents::default())?;
