@@ -22,6 +22,7 @@ mod service;
 mod sighting;
 mod span;
 mod stage;
+mod suggest;
 mod whois;
 mod yaml;
 
@@ -40,4 +41,5 @@ pub use series::{Direction, Reason, Series, SeriesId};
 pub use service::{Service, protocol};
 pub use sighting::{Part, Sighting};
 pub use span::{Key, Span, Spans};
+pub use suggest::{Evidence, Observation, Tally, observe};
 pub use whois::Whois;
