@@ -48,7 +48,7 @@ pub(crate) fn parse_prefix(text: &str) -> Option<IpNet> {
 }
 
 /// Whether the author meant an address, however badly, and not a name.
-pub(crate) fn looks_like_address(text: &str) -> bool {
+pub fn looks_like_address(text: &str) -> bool {
     let dotted_numbers = text.contains('.') && text.chars().all(|c| c.is_ascii_digit() || ".-*".contains(c));
     dotted_numbers || text.contains([':', '/'])
 }

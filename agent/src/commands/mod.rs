@@ -8,6 +8,7 @@ pub mod explain;
 pub mod generate;
 pub mod roll_out;
 pub mod status;
+mod style;
 pub mod uninstall;
 
 use std::io::{self, Write};
@@ -64,8 +65,13 @@ impl Output {
 
 /// A reader that has seen enough, such as `head`, is no error.
 fn print(text: &str) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
+    print_more(text).map(drop)
+}
+
+/// Whether anyone still reads, so that a stream can end quietly. Colour reaches only a terminal.
+fn print_more(text: &str) -> Result<bool> {
+    match writeln!(anstream::stdout(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).context("cannot write to standard output"),
     }
 }

@@ -1,0 +1,21 @@
+//! Colour. `print` takes it out again, unless it writes to a terminal that wants it.
+
+use std::fmt::Display;
+
+use anstyle::{AnsiColor, Style};
+
+/// What is allowed, or valid.
+pub const GOOD: Style = AnsiColor::Green.on_default().bold();
+/// What is audited, and warnings.
+pub const CAUTION: Style = AnsiColor::Yellow.on_default().bold();
+/// What is dropped, and errors.
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+
+pub fn paint(style: Style, text: impl Display) -> String {
+    format!("{style}{text}{style:#}")
+}
+
+/// Text from outside must not steer the terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
