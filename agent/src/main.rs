@@ -17,7 +17,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use rolewall_policy::Diagnostics;
 
-use crate::commands::{agent, check, controller, explain, generate, roll_out, status, uninstall};
+use crate::commands::{
+    agent, check, controller, diff, explain, generate, matrix, roll_out, status, uninstall,
+};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -34,6 +36,10 @@ enum Command {
     Check(check::Arguments),
     /// Say what becomes of one packet, and why
     Explain(explain::Arguments),
+    /// Show who may reach which ports on each role
+    Matrix(matrix::Arguments),
+    /// Show what a change of policy opens and closes
+    Diff(diff::Arguments),
     /// Show the local agent's state and counters
     Status(status::Arguments),
     /// Stop enforcing, remove every trace, and pause a running agent
@@ -54,6 +60,8 @@ fn main() -> ExitCode {
         Command::Agent(arguments) => agent::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Explain(arguments) => explain::run(arguments),
+        Command::Matrix(arguments) => matrix::run(arguments),
+        Command::Diff(arguments) => diff::run(arguments),
         Command::Status(arguments) => status::run(arguments),
         Command::Uninstall(arguments) => uninstall::run(arguments),
         Command::Controller(arguments) => controller::run(arguments),

@@ -84,3 +84,35 @@ impl Requirement {
         }
     }
 }
+
+impl Selector {
+    /// Labels that it matches, if any do, and those again with one key changed: to each value that it
+    /// mentions, to one that it does not, and to none. Two selectors that differ disagree on one of theirs.
+    pub(crate) fn borderline_labels(&self) -> Vec<BTreeMap<String, String>> {
+        let requirements = || self.match_expressions.iter().map(|requirement| &requirement.value);
+        let mut choices = BTreeMap::<_, Vec<_>>::new();
+        for (key, value) in &self.match_labels {
+            choices.entry(key).or_default().push(Some(value.as_deref().unwrap_or_default()));
+        }
+        for Requirement { key, values, .. } in requirements() {
+            choices.entry(key).or_default().extend(values.iter().map(|value| Some(value.as_str())));
+        }
+        // No real label has this value.
+        choices.values_mut().for_each(|values| values.extend([None, Some("(other)")]));
+
+        let with = |labels: &BTreeMap<String, String>, key: &String, value: Option<&str>| {
+            let mut labels = labels.clone();
+            match value {
+                Some(value) => labels.insert(key.clone(), value.into()),
+                None => labels.remove(key),
+            };
+            labels
+        };
+        let matching = choices.iter().fold(BTreeMap::new(), |labels, (&key, values)| {
+            let is_met = |labels: &_| requirements().filter(|r| r.key == *key).all(|r| r.is_met_by(labels));
+            values.iter().map(|&value| with(&labels, key, value)).find(is_met).unwrap_or(labels)
+        });
+        let changes = choices.iter().flat_map(|(&key, values)| values.iter().map(move |&value| (key, value)));
+        changes.map(|(key, value)| with(&matching, key, value)).collect()
+    }
+}

@@ -10,6 +10,7 @@ use crate::{EXAMPLE_NODES, EXAMPLE_POLICY};
 /// Each is a role, and every Node is in one.
 pub const POOLS: usize = 50;
 pub const FIRST_PORT: u16 = 20_000;
+const FULL_NODE: &str = include_str!("scale-node.yaml");
 
 /// Scattered, so that they do not merge into a few ranges.
 pub fn node_addresses(number: usize) -> (Ipv4Addr, Ipv6Addr) {
@@ -18,13 +19,17 @@ pub fn node_addresses(number: usize) -> (Ipv4Addr, Ipv6Addr) {
     (Ipv4Addr::from_bits(0x6440_0000 | scattered), ipv6.into())
 }
 
+fn pod_cidrs(number: usize) -> [String; 2] {
+    [format!("172.{}.{}.0/25", 16 + number / 256, number % 256), format!("fd72:{number:x}::/64")]
+}
+
 /// The example's Nodes and `count` more. Node `n` is in pool `n % POOLS`.
 pub fn nodes(count: usize) -> String {
     let node = |number| {
         let (ipv4, ipv6) = node_addresses(number);
         json!({
             "metadata": {"name": format!("node-{number}"), "labels": {"pool": format!("p{}", number % POOLS)}},
-            "spec": {"podCIDRs": [format!("172.{}.{}.0/25", 16 + number / 256, number % 256), format!("fd72:{number:x}::/64")]},
+            "spec": {"podCIDRs": pod_cidrs(number)},
             "status": {"addresses": [{"type": "InternalIP", "address": ipv4}, {"type": "InternalIP", "address": ipv6}]},
         })
     };
@@ -34,9 +39,55 @@ pub fn nodes(count: usize) -> String {
     )
 }
 
+/// The same Nodes as `kubectl get nodes -o yaml` prints them, with all that a kubelet reports.
+pub fn nodes_in_full(count: usize) -> String {
+    let node = |number: usize| {
+        let ((ipv4, ipv6), [pods4, pods6]) = (node_addresses(number), pod_cidrs(number));
+        let fields = [
+            ("NAME", format!("node-{number}")),
+            ("POOL", format!("p{}", number % POOLS)),
+            ("IPV4", ipv4.to_string()),
+            ("IPV6", ipv6.to_string()),
+            ("PODS4", pods4),
+            ("PODS6", pods6),
+        ];
+        fields.iter().fold(FULL_NODE.to_owned(), |text, (key, value)| text.replace(&format!("${key}"), value))
+    };
+    let items: String = (0..count).map(node).collect();
+    format!(
+        "{EXAMPLE_NODES}---\napiVersion: v1\nitems:\n{items}kind: List\nmetadata:\n  resourceVersion: \"\"\n"
+    )
+}
+
 /// The example's rules and `count` more. Rule `n` opens TCP port `FIRST_PORT + n` to pool `n % POOLS`,
 /// and every third also to the office.
 pub fn policy(count: usize) -> String {
+    with_rules(count, |rule| {
+        let (pool, port) = (rule % POOLS, usize::from(FIRST_PORT) + rule);
+        let office = if rule % 3 == 0 { ", office" } else { "" };
+        format!("from: [pool-{pool}{office}], ports: [{port}/tcp]")
+    })
+}
+
+/// The example's rules and `count` more, of which each pool has its own. Their ports overlap, some deny
+/// a part of what others allow, and some name a destination.
+pub fn policy_by_pool(count: usize) -> String {
+    with_rules(count, |rule| {
+        let (pool, turn, peer) = (rule % POOLS, rule / POOLS, rule * 7 % (POOLS - 1));
+        let (port, subnet) =
+            (usize::from(FIRST_PORT) + pool * 100 + turn * 3, format!("10.{}.{turn}", 100 + pool));
+        let rest = match turn % 5 {
+            0 => format!("from: [nodes, {subnet}.0/24]"),
+            1 => format!("action: deny, from: [pool-{peer}, 10.{}.{}.7]", 100 + pool, turn - 1),
+            2 => format!("from: [pool-{peer}, office], to: [{subnet}.0/28]"),
+            3 => format!("from: [pods], to: [pool-{pool}, pods]"),
+            _ => format!("priority: 500, from: [pool-{peer}]"),
+        };
+        format!("roles: [pool-{pool}], {rest}, ports: [{port}-{}/tcp]", port + 4)
+    })
+}
+
+fn with_rules(count: usize, fields: impl Fn(usize) -> String) -> String {
     let mut text = format!("{EXAMPLE_POLICY}---\napiVersion: rolewall.dev/v1alpha1\nkind: RolePolicy\n");
     text += "metadata: {name: large}\nspec:\n  roles:\n";
     for pool in 0..POOLS {
@@ -44,10 +95,7 @@ pub fn policy(count: usize) -> String {
     }
     text += "  ingress:\n";
     for rule in 0..count {
-        let (pool, port) = (rule % POOLS, usize::from(FIRST_PORT) + rule);
-        let office = if rule % 3 == 0 { ", office" } else { "" };
-        writeln!(text, "    - {{name: rule-{rule}, from: [pool-{pool}{office}], ports: [{port}/tcp]}}")
-            .unwrap();
+        writeln!(text, "    - {{name: rule-{rule}, {}}}", fields(rule)).unwrap();
     }
     text
 }

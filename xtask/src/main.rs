@@ -39,8 +39,12 @@ enum Task {
     Test(test::Arguments),
     /// Run rustfmt, clippy and shellcheck
     Lint,
-    /// Time each backend beside other firewalls
-    Bench,
+    /// Time each backend beside other firewalls, and the commands on a large cluster
+    Bench {
+        /// [default: all]
+        #[arg(value_name = "PART")]
+        parts: Vec<bench::Part>,
+    },
     /// Build an image and a .deb in target/dist
     Dist,
     /// Bring the CRD and the plain manifest up to date
@@ -51,24 +55,28 @@ fn main() -> Result<()> {
     let Arguments { task, in_lab } = Arguments::parse();
     let sh = Shell::new()?;
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap_or(Path::new(".")));
-    let again_in_lab = |task: &str, artifacts: Artifacts| {
-        Ok(artifacts.as_root(&sh, &std::env::current_exe()?).args(["--in-lab", task]).run()?)
+    let again_in_lab = |artifacts: Artifacts| {
+        let again = artifacts.as_root(&sh, &std::env::current_exe()?).arg("--in-lab");
+        Ok(again.args(std::env::args_os().skip(1)).run()?)
     };
     match task {
         Task::Setup => setup::for_building(&sh),
         Task::Demo if in_lab => demo::run(),
         Task::Demo => {
             setup::for_lab(&sh, &[])?;
-            again_in_lab("demo", Artifacts::binary(&sh)?)
+            again_in_lab(Artifacts::binary(&sh)?)
         }
         Task::Test(arguments) => test::run(&sh, &arguments),
         Task::Dist => dist::run(&sh, built(&sh)?.path_of("LAB_BINARY")?).map(drop),
         Task::Manifests => manifests::run(&sh, built(&sh)?.path_of("LAB_BINARY")?, false),
         Task::Lint => lint::run(&sh),
-        Task::Bench if in_lab => bench::run(),
-        Task::Bench => {
+        Task::Bench { parts } if in_lab => bench::run(&parts),
+        Task::Bench { parts } if parts == [bench::Part::Commands] => {
+            bench::commands::run(built(&sh)?.path_of("LAB_BINARY")?)
+        }
+        Task::Bench { .. } => {
             setup::for_lab(&sh, &["nftables", "xdp-tools"])?;
-            again_in_lab("bench", Artifacts::binary(&sh)?.with_programs(&sh)?)
+            again_in_lab(Artifacts::binary(&sh)?.with_programs(&sh)?)
         }
     }
 }

@@ -1,5 +1,7 @@
 //! A second, naive reading of the policy reference, which shares no code with the product.
 
+pub mod comparison;
+mod edits;
 mod random;
 
 use std::cell::OnceCell;

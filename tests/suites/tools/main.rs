@@ -1,10 +1,13 @@
 //! The commands that need no kernel, and rolewall among other programs.
 
 mod check;
+mod diff;
 mod explain;
 mod install;
+mod matrix;
 mod packages;
 mod prometheus;
+mod reach;
 mod watches;
 
 use std::path::PathBuf;

@@ -1,5 +1,7 @@
-//! `cargo xtask bench`: what a packet costs on each backend, beside peers and floors in the same run.
+//! `cargo xtask bench`: what a packet costs on each backend, beside peers and floors in the same run,
+//! and how long the commands take on a large cluster.
 
+pub mod commands;
 mod contenders;
 mod flood;
 mod programs;
@@ -7,11 +9,23 @@ mod programs;
 use anyhow::Result;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
-use rolewall_lab::Lab;
+use rolewall_lab::{Lab, binary};
 
 use self::contenders::Contender;
 
-pub fn run() -> Result<()> {
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Part {
+    /// The eBPF programs alone
+    Programs,
+    /// Packets over a veth
+    Flood,
+    /// check, explain, matrix and diff
+    Commands,
+}
+
+/// With no `parts`, all of them.
+pub fn run(parts: &[Part]) -> Result<()> {
+    let wants = |part| parts.is_empty() || parts.contains(&part);
     let lab = Lab::new();
     let contenders = contenders::all(&lab);
     // A veth does its receiver's work on the sender's core, so one clock covers both.
@@ -26,8 +40,14 @@ pub fn run() -> Result<()> {
     println!(
         "Each figure is nanoseconds a packet: the median of interleaved rounds ± half their interquartile range."
     );
-    programs::run(&contenders)?;
-    flood::run(&contenders)
+    if wants(Part::Programs) {
+        programs::run(&contenders)?;
+    }
+    if wants(Part::Flood) {
+        flood::run(&contenders)?;
+    }
+    drop(contenders);
+    if wants(Part::Commands) { commands::run(&binary()) } else { Ok(()) }
 }
 
 /// One case's timings, for each contender that takes part.

@@ -1,0 +1,165 @@
+//! Comparing worlds by brute force: every kind of packet, at every kind of receiver.
+
+use std::cell::OnceCell;
+use std::collections::HashSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+
+use super::{Node, Ports, Probe, Role, Rule, World, within};
+use crate::packets::{ICMP, ICMPV6, SCTP, TCP, UDP};
+
+#[derive(Clone, Debug)]
+pub enum Receiver {
+    Node(usize),
+    /// It has this address, and no Node.
+    Machine(IpAddr),
+    /// It has this role by `--role`, and nothing else.
+    Told(String),
+}
+
+impl World {
+    /// Its Enforce policies, which are none if it only audits.
+    pub fn enforced(&self) -> Option<Self> {
+        let rules = self.rules.iter().filter(|rule| rule.policy != "c").cloned().collect();
+        (!self.is_audit_only).then(|| Self { rules, redefined: None, ..self.clone() })
+    }
+
+    /// All its policies, as if they were enforced.
+    pub fn audited(&self) -> Self {
+        let role =
+            |role: &Role| self.redefined.clone().filter(|new| new.name == role.name).unwrap_or(role.clone());
+        Self { roles: self.roles.iter().map(role).collect(), redefined: None, ..self.clone() }
+    }
+
+    pub fn has_role(&self, receiver: &Receiver, name: &str) -> bool {
+        self.roles.iter().filter(|role| role.name == name).any(|role| match receiver {
+            Receiver::Node(node) => {
+                let node = &self.nodes[*node];
+                role.selects(node) || node.addresses.iter().any(|&own| within(&role.cidrs, own))
+            }
+            Receiver::Machine(own) => within(&role.cidrs, *own),
+            Receiver::Told(told) => told == name,
+        })
+    }
+
+    /// Whether `peer` holds `address`, or `None` if it is a name that this world lacks.
+    pub fn peer_holds(&self, peer: &str, address: IpAddr) -> Option<bool> {
+        let mut names = self.roles.iter().map(|role| &role.name).chain(self.networks.iter().map(|n| &n.0));
+        let is_known = ["any", "nodes", "pods"].contains(&peer) || names.any(|name| name == peer);
+        is_known.then(|| self.holds(peer, address, &Rule::default()))
+    }
+
+    /// Whether `receiver` passes a packet, with every rule enforced.
+    pub fn passes_at(&self, receiver: &Receiver) -> impl Fn(&Probe) -> bool + use<> {
+        let mut world = self.clone();
+        // Which rule a drop is charged to does not matter here, and is slow to work out.
+        world.rules.iter_mut().for_each(|rule| rule.known_width = OnceCell::from(None));
+        if let Receiver::Node(node) = receiver {
+            world.nodes.swap(0, *node);
+        } else {
+            world.nodes.insert(0, Node { pool: None, addresses: Vec::new(), pod_cidrs: Vec::new() });
+            world.rules.retain_mut(|rule| {
+                rule.roles.take().is_none_or(|names| names.iter().any(|name| self.has_role(receiver, name)))
+            });
+        }
+        let own = if let Receiver::Machine(own) = receiver { Some(*own) } else { None };
+        let mut to_itself = world.clone();
+        to_itself
+            .rules
+            .iter_mut()
+            .flat_map(|rule| &mut rule.to)
+            .for_each(|to| to.retain(|peer| peer != "pods"));
+        move |probe| if Some(probe.to) == own { &to_itself } else { &world }.judge(probe).reason.is_none()
+    }
+
+    fn all_roles(&self) -> impl Iterator<Item = &Role> {
+        self.roles.iter().chain(&self.redefined)
+    }
+
+    /// Each list of CIDRs that it has, and each Node's addresses one by one.
+    fn address_lists(&self) -> Vec<Vec<IpNet>> {
+        let peers = self.rules.iter().flat_map(|rule| rule.from.iter().chain(rule.to.iter().flatten()));
+        let own = self.nodes.iter().flat_map(|node| &node.addresses).map(|&address| address.into());
+        let mut lists: Vec<_> =
+            peers.filter_map(|peer| peer.parse().ok()).chain(own).map(|c| vec![c]).collect();
+        lists.extend(self.all_roles().map(|role| role.cidrs.clone()));
+        lists.extend(self.networks.iter().map(|(_, cidrs)| cidrs.clone()));
+        lists.push(self.nodes.iter().flat_map(|node| node.pod_cidrs.clone()).collect());
+        lists
+    }
+}
+
+/// Every Node, a machine at each kind of address that has a role, and each role that only `--role` gives.
+pub fn receivers(worlds: &[&World]) -> Vec<Receiver> {
+    let roles = || worlds.iter().flat_map(|world| world.all_roles());
+    let machines =
+        addresses(worlds, None).into_iter().filter(|&a| roles().any(|role| within(&role.cidrs, a)));
+    let told = roles().filter(|role| role.selector.is_none() && role.cidrs.is_empty());
+    let nodes = (0..worlds[0].nodes.len()).map(Receiver::Node);
+    nodes.chain(machines.map(Receiver::Machine)).chain(told.map(|r| Receiver::Told(r.name.clone()))).collect()
+}
+
+/// One packet of each kind that the worlds can tell apart at `receiver`.
+pub fn probes(worlds: &[&World], receiver: &Receiver) -> Vec<Probe> {
+    let own = if let Receiver::Machine(own) = receiver { Some(*own) } else { None };
+    let (addresses, services, mut probes) = (addresses(worlds, own), services(worlds), Vec::new());
+    for &from in &addresses {
+        for &to in addresses.iter().filter(|to| to.is_ipv6() == from.is_ipv6()) {
+            for &(protocol, port) in &services {
+                probes.extend([false, true].map(|is_egress| Probe { is_egress, from, to, protocol, port }));
+            }
+        }
+    }
+    probes
+}
+
+/// Both sides of each end of each CIDR, less those that are in the same lists as an earlier one.
+fn addresses(worlds: &[&World], own: Option<IpAddr>) -> Vec<IpAddr> {
+    let mut lists: Vec<_> = worlds.iter().flat_map(|world| world.address_lists()).collect();
+    lists.extend(["0.0.0.0/0", "::/0"].map(|all| vec![all.parse().unwrap()]));
+    lists.extend(own.map(|own| vec![own.into()]));
+    let step = |address, by: i8| match address {
+        IpAddr::V4(address) => IpAddr::from(Ipv4Addr::from(address.to_bits().wrapping_add_signed(by.into()))),
+        IpAddr::V6(address) => IpAddr::from(Ipv6Addr::from(address.to_bits().wrapping_add_signed(by.into()))),
+    };
+    let ends = |c: &IpNet| [step(c.network(), -1), c.network(), c.broadcast(), step(c.broadcast(), 1)];
+    let (all, mut seen) = (lists.iter().flatten().flat_map(ends), HashSet::<Vec<_>>::new());
+    all.filter(|&address| seen.insert(lists.iter().map(|list| within(list, address)).collect())).collect()
+}
+
+/// The same for ports.
+fn services(worlds: &[&World]) -> Vec<(u8, u16)> {
+    let entries: Vec<_> = worlds.iter().flat_map(|world| &world.rules).flat_map(|rule| &rule.ports).collect();
+    let mut all =
+        vec![(ICMP, 0), (ICMP, 8), (ICMPV6, 1), (ICMPV6, 128), (TCP, 0), (UDP, 0), (SCTP, 0), (200, 0)];
+    for &&entry in &entries {
+        match entry {
+            Ports::Range(protocol, first, last) => {
+                all.extend([first - 1, first, last, last.saturating_add(1)].map(|port| (protocol, port)));
+            }
+            Ports::Protocol(protocol) => all.push((protocol, 0)),
+            Ports::Icmp | Ports::Ping | Ports::Any => {}
+        }
+    }
+    let mut seen = HashSet::<Vec<_>>::new();
+    all.retain(|&(protocol, port)| seen.insert(entries.iter().map(|e| e.hold(protocol, port)).collect()));
+    all
+}
+
+/// Whether an entry in a row's PORTS holds a packet.
+pub fn entry_holds(entry: &str, &Probe { protocol, port, .. }: &Probe) -> bool {
+    let whole = Ports::Protocol(protocol).to_string().to_lowercase();
+    match (entry, entry.split_once('/')) {
+        ("any", _) => true,
+        ("icmp", _) => Ports::Icmp.hold(protocol, port),
+        ("ping", _) => Ports::Ping.hold(protocol, port),
+        ("icmp (not ping)", _) => Ports::Icmp.hold(protocol, port) && !Ports::Ping.hold(protocol, port),
+        (_, None) => entry == whole,
+        (_, Some(("ip", number))) => number.parse::<u8>().expect(entry) == protocol,
+        (_, Some((range, name))) => {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            name == whole && (first.parse().expect(entry)..=last.parse().expect(entry)).contains(&port)
+        }
+    }
+}
