@@ -83,28 +83,38 @@ impl<'a> Vocabulary<'a> {
         self.known[set].clone()
     }
 
-    /// A plain list, or a list with one name that holds too much and exceptions to it.
+    /// A plain list, or a list that holds too much and exceptions to it.
     fn shortest(&self, set: &Set, mut limit: usize) -> Option<Description> {
-        let (mut best, mut unnamed, outside) = (None, set.clone(), complement(set));
+        let (mut best, mut unnamed) = (None, set.clone());
         if let Some(plain) = self.cover(set, set, limit) {
             (limit, unnamed) = (plain.cost, plain.rest.clone());
             best = Some(Description { include: self.words(plain), except: Vec::new() });
         }
-        for (index, name) in self.names.iter().enumerate() {
+        for (base, name) in self.names.iter().enumerate() {
             let may_help = !name.set.is_disjoint(&unnamed) || set.is_subset(&name.set);
             if limit > name.words.len() + 1
                 && may_help
                 && !name.set.is_subset(set)
-                && let room = limit - name.words.len()
-                && let Some(mut include) = self.cover(&without(set, &name.set), set, room)
-                && let Some(except) = self.cover(&without(&name.set, set), &outside, room - include.cost)
+                && let Some((include, except)) = self.with_exceptions(set, base, limit)
             {
-                limit = name.words.len() + include.cost + except.cost;
-                include.names.push(index);
+                limit = include.cost + except.cost;
                 best = Some(Description { include: self.words(include), except: self.words(except) });
             }
         }
         best
+    }
+
+    /// Starts from the name `base`, takes away what is too much, and adds what is missing.
+    fn with_exceptions(&self, set: &Set, base: usize, limit: usize) -> Option<(Cover, Cover)> {
+        let Name { words, set: base_set } = &self.names[base];
+        let room = limit - words.len();
+        let except = self.cover(&without(base_set, set), &complement(set), room)?;
+        let mut allowed = set | base_set;
+        except.names.iter().for_each(|&name| allowed.union_with(&self.names[name].set));
+        let mut include = self.cover(&without(set, base_set), &allowed, room - except.cost)?;
+        include.names.push(base);
+        include.cost += words.len();
+        Some((include, except))
     }
 
     /// Covers `needed` at a cost below `limit`, with names that lie wholly in `allowed`.
