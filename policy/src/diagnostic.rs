@@ -88,7 +88,7 @@ pub struct Diagnostics(Vec<Diagnostic>);
 
 impl Diagnostics {
     /// More of a kind than this help nobody, and each suggestion costs a search of all names.
-    const MOST_OF_A_KIND: usize = 50;
+    pub(crate) const MOST_OF_A_KIND: usize = 50;
 
     pub fn of(&self, severity: Severity) -> impl Iterator<Item = &Diagnostic> {
         self.0.iter().filter(move |found| found.severity == severity)

@@ -9,6 +9,7 @@ mod diagnostic;
 mod document;
 mod explanation;
 mod limits;
+mod lint;
 mod membership;
 mod names;
 mod near_miss;

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::address::{ALL_IPV4, ALL_IPV6};
-use crate::diagnostic::Diagnostic;
 use crate::names::{Definitions, Peer, Role};
 use crate::nodes::Node;
 use crate::policy_set::PolicySet;
@@ -58,7 +57,6 @@ pub struct Census<'a> {
     pub policy: &'a str,
     pub role: &'a str,
     pub members: usize,
-    pub warning: Option<Diagnostic>,
 }
 
 impl PolicySet {
@@ -68,12 +66,10 @@ impl PolicySet {
     }
 
     pub fn census<'a>(&'a self, nodes: &'a [Node]) -> impl Iterator<Item = Census<'a>> {
-        self.roles().map(|role| {
-            let is_unmatched =
-                role.selector.is_some() && !nodes.iter().any(|node| role.selects(&node.labels));
-            let message = format!("the selector of role {:?} matches no Node; check its labels", role.name);
-            let warning = is_unmatched.then(|| role.place.warning(message));
-            Census { policy: &role.policy, role: &role.name, members: role.member_count(nodes), warning }
+        self.roles().map(|role| Census {
+            policy: &role.policy,
+            role: &role.name,
+            members: role.member_count(nodes),
         })
     }
 

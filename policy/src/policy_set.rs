@@ -20,6 +20,8 @@ pub struct PolicySet {
 #[derive(Clone, Debug)]
 pub(crate) struct View {
     pub mode: Mode,
+    /// Of the first policy in its mode.
+    pub place: Place,
     pub definitions: Definitions,
     /// In order of precedence: by rank, by policy name, as written.
     pub rules: Vec<Rule>,
@@ -33,11 +35,12 @@ impl PolicySet {
         let audited: HashSet<_> = in_mode(Mode::Audit).flat_map(Policy::definitions).collect();
 
         let (mut views, mut diagnostics) = (Vec::new(), Diagnostics::default());
-        for mode in [Mode::Enforce, Mode::Audit].into_iter().filter(|&mode| in_mode(mode).next().is_some()) {
+        for mode in [Mode::Enforce, Mode::Audit] {
+            let Some(place) = in_mode(mode).next().map(|first| first.place(&first.name)) else { continue };
             let seen: Vec<_> = policies.iter().filter(|p| mode == Mode::Audit || p.mode() == mode).collect();
             let mut resolver = Resolver::new(mode, &audited, diagnostics);
             let rules = resolve(&mut resolver, &seen);
-            views.push(View { mode, definitions: resolver.definitions, rules });
+            views.push(View { mode, place, definitions: resolver.definitions, rules });
             diagnostics = resolver.diagnostics;
         }
         if diagnostics.has_errors() {

@@ -71,6 +71,19 @@ impl Selector {
             Some((requirement.referenced, format!("operator {operator:?} {fault}")))
         })
     }
+
+    /// The labels that a Node must have, and those that can only count against it.
+    pub fn needed_and_barred_labels(&self) -> (Vec<&str>, Vec<&str>) {
+        let (mut needed, mut barred) =
+            (Vec::from_iter(self.match_labels.keys().map(String::as_str)), Vec::new());
+        for Requirement { key, operator, .. } in self.match_expressions.iter().map(|written| &written.value) {
+            match operator {
+                Operator::In | Operator::Exists => needed.push(key),
+                Operator::NotIn | Operator::DoesNotExist => barred.push(key.as_str()),
+            }
+        }
+        (needed, barred)
+    }
 }
 
 impl Requirement {

@@ -4,10 +4,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use jiff::Timestamp;
 use rolewall_policy::{Diagnostic, Diagnostics, Severity};
 use serde::Serialize;
 
 use super::Output;
+use super::style::{self, BAD, GOOD, paint};
 use crate::sources::{self, files::Files};
 
 #[derive(Debug, clap::Args)]
@@ -18,9 +20,12 @@ pub struct Arguments {
     /// The same as naming a FILE
     #[arg(long = "policy", value_name = "PATH")]
     policies: Vec<PathBuf>,
-    /// A list of Nodes to check as well
+    /// The cluster's Nodes, to check the roles against
     #[arg(long, value_name = "FILE")]
     nodes: Option<PathBuf>,
+    /// Fail on warnings too
+    #[arg(long)]
+    strict: bool,
     #[command(flatten)]
     output: Output,
 }
@@ -40,9 +45,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (policies, nodes) = sources::read_once(&files)?;
     if let Ok(policies) = &policies {
         (findings.policies, findings.rules) = (policies.set.policy_names().into(), policies.set.rule_count());
-        if let Some(Ok(nodes)) = &nodes {
-            findings.warnings.extend(policies.set.census(&nodes.list).filter_map(|role| role.warning));
-        }
+        let nodes = nodes.as_ref().and_then(|nodes| Some(&nodes.as_ref().ok()?.list[..]));
+        findings.warnings = policies.set.warnings(nodes, Timestamp::now());
     }
     let of_nodes = nodes.map(|nodes| nodes.map(|nodes| nodes.warnings));
     for found in [policies.map(|policies| policies.warnings)].into_iter().chain(of_nodes) {
@@ -50,21 +54,24 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         findings.errors.extend(found.of(Severity::Error).cloned());
         findings.warnings.extend(found.of(Severity::Warning).cloned());
     }
+    findings.warnings.sort_by_key(|found| (found.file.clone(), found.line, found.column));
     findings.valid = findings.errors.is_empty();
-    arguments.output.print(&findings, as_text)?;
-    Ok(if findings.valid { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let passes = findings.valid && (findings.warnings.is_empty() || !arguments.strict);
+    arguments.output.print(&findings, |findings| as_text(findings, passes))?;
+    Ok(if passes { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn as_text(findings: &Findings) -> String {
+fn as_text(findings: &Findings, passes: bool) -> String {
     let count = |number, one, many| format!("{number} {}", if number == 1 { one } else { many });
-    let summary = match findings.errors.len() {
-        0 => format!(
-            "ok: {}, {}",
-            count(findings.policies.len(), "policy", "policies"),
-            count(findings.rules, "rule", "rules")
-        ),
-        errors => format!("invalid: {}", count(errors, "error", "errors")),
+    let warnings = count(findings.warnings.len(), "warning", "warnings");
+    let summary = if passes {
+        let policies = count(findings.policies.len(), "policy", "policies");
+        format!("{}: {policies}, {}", paint(GOOD, "ok"), count(findings.rules, "rule", "rules"))
+    } else if findings.valid {
+        format!("{}: {warnings}, with --strict", paint(BAD, "failed"))
+    } else {
+        format!("{}: {}", paint(BAD, "invalid"), count(findings.errors.len(), "error", "errors"))
     };
-    let lines = findings.errors.iter().chain(&findings.warnings).map(Diagnostic::to_string);
+    let lines = findings.errors.iter().chain(&findings.warnings).map(style::diagnostic);
     lines.chain([summary]).collect::<Vec<_>>().join("\n")
 }

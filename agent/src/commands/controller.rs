@@ -19,6 +19,8 @@ use crate::sources::Policies;
 
 /// However fast Nodes come and go, a policy is written no more often than this.
 const PAUSE: Duration = Duration::from_secs(1);
+/// A rule expires with no change to any object, and that is worth a warning too.
+const LONGEST_REST: Duration = Duration::from_secs(60);
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -60,7 +62,7 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
         };
         let write = async {
             loop {
-                changed.notified().await;
+                let _ = tokio::time::timeout(LONGEST_REST, changed.notified()).await;
                 let (Some(policies), Some(nodes)) = (policies.borrow().clone(), nodes.borrow().clone())
                 else {
                     continue;
@@ -84,9 +86,10 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
 /// Goes on after an error, and returns the first.
 async fn write_statuses(api: &Api, policies: &[PolicyObject], nodes: &[Node]) -> Result<()> {
     let merged = Policies::parse(&policies.iter().map(PolicyObject::source).collect::<Vec<_>>());
+    let review = merged.as_ref().map(|merged| status::Review::new(merged, nodes));
     let mut outcome = Ok(());
     for policy in policies {
-        let Some(status) = status::correction(policy, &merged, nodes) else { continue };
+        let Some(status) = status::correction(policy, &review) else { continue };
         let patch = Patch::Merge(json!({"status": status}));
         let request = Whole::requests().patch_subresource(
             "status",

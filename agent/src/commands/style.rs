@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use anstyle::{AnsiColor, Style};
+use rolewall_policy::{Diagnostic, Severity};
 
 /// What is allowed, or valid.
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
@@ -18,4 +19,12 @@ pub fn paint(style: Style, text: impl Display) -> String {
 /// Text from outside must not steer the terminal.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
+}
+
+pub fn diagnostic(found: &Diagnostic) -> String {
+    let (style, word) = match found.severity {
+        Severity::Error => (BAD, "error"),
+        Severity::Warning => (CAUTION, "warning"),
+    };
+    found.to_string().replacen(&format!(": {word}: "), &format!(": {}: ", paint(style, word)), 1)
 }

@@ -55,12 +55,22 @@ struct RoleStatus {
     members: i64,
 }
 
+/// What all the policies come to, worked out once for all their statuses.
+pub struct Review<'a> {
+    roles: Vec<Census<'a>>,
+    warnings: Vec<Diagnostic>,
+}
+
+impl<'a> Review<'a> {
+    pub fn new(policies: &'a Policies, nodes: &'a [Node]) -> Self {
+        let warnings =
+            policies.warnings.iter().cloned().chain(policies.set.warnings(Some(nodes), Timestamp::now()));
+        Self { roles: policies.set.census(nodes).collect(), warnings: warnings.collect() }
+    }
+}
+
 /// The object's status as it should be, if it is not so already.
-pub fn correction(
-    object: &PolicyObject,
-    merged: &Result<Policies, Diagnostics>,
-    nodes: &[Node],
-) -> Option<Status> {
+pub fn correction(object: &PolicyObject, review: &Result<Review<'_>, &Diagnostics>) -> Option<Status> {
     let (name, generation) = (&object.metadata.name, object.metadata.generation);
     let old: Status = serde_json::from_value(object.status.clone()).unwrap_or_default();
     let source = PolicyObject::source_name(name);
@@ -69,18 +79,12 @@ pub fn correction(
     };
 
     let mut new = Status { observed_generation: generation, ..Status::default() };
-    let (reason, message) = match merged {
-        Ok(policies) => {
-            let roles: Vec<_> = policies.set.census(nodes).filter(|role| role.policy == name).collect();
-            new.warnings = own(&mut policies
-                .warnings
-                .iter()
-                .chain(roles.iter().filter_map(|role| role.warning.as_ref())));
-            let role = |Census { role, members, .. }: &Census<'_>| RoleStatus {
-                name: (*role).into(),
-                members: *members as i64,
-            };
-            new.roles = roles.iter().map(role).collect();
+    let (reason, message) = match review {
+        Ok(Review { roles, warnings }) => {
+            new.warnings = own(&mut warnings.iter());
+            let role =
+                |census: &Census<'_>| RoleStatus { name: census.role.into(), members: census.members as i64 };
+            new.roles = roles.iter().filter(|role| role.policy == name).map(role).collect();
             // One that is too long is noted as empty, which keeps the others from being enforced alone.
             new.last_accepted = Some(object.spec.to_string())
                 .filter(|spec| spec.len() <= LONGEST_COPY)

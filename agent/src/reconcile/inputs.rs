@@ -134,7 +134,7 @@ impl Inputs {
     fn warn_of_membership(&mut self) {
         let (Some(policies), Some(nodes)) = (self.policies(), &self.nodes) else { return };
         let mut warnings: BTreeSet<_> =
-            policies.set.census(nodes).filter_map(|role| Some(role.warning?.to_string())).collect();
+            policies.set.warnings_of_no_members(Some(nodes)).iter().map(ToString::to_string).collect();
         if !nodes.is_empty() && self.node().is_none() {
             warnings.insert(
                 "this machine is not among the Nodes, so no selector gives it a role; see --node-name".into(),

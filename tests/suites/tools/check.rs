@@ -32,13 +32,17 @@ fn each_error_gives_its_place_and_the_fix() {
         ("    office:", "    any:", "any", "built in"),
         ("operator: Exists", "operator: Exist", "Exist", "did you mean \"Exists\"?"),
         ("kind: RolePolicy", "kind: NetworkPolicy", "Network", "write RolePolicy"),
-        ("spec:\n", "spec:\n  mode: Audit\n", "Audit", "not supported"),
-        ("priority: 0", "expires: 2030-01-01T00:00:00Z", "2030", "not supported"),
+        ("spec:\n", "spec:\n  mode: audit\n", "audit", "did you mean \"Audit\"?"),
+        ("priority: 0", "expires: 2030-01-01", "2030", "write it like 2030-01-31T12:00:00Z"),
+        ("priority: 0", "expires: 2030-01-01T00:00:00", "2030", "with its zone"),
+        ("priority: 0", "log: often", "often", "bool"),
+        ("name: web", "name: web, forwardOnly: true", "web", "whose \"to\" is not any"),
+        ("  ingress:", "  egress: [{name: out, ports: [any]}]\n  ingress:", "out", "has no \"to\""),
         (
             "  ingress:",
-            "  egress: [{name: out, to: [any], ports: [any]}]\n  ingress:",
+            "  egress: [{name: out, to: [office], ports: [any], forwardOnly: true}]\n  ingress:",
             "out",
-            "not supported",
+            "for an ingress rule",
         ),
     ];
     let desk = Desk::new();

@@ -8,6 +8,7 @@ mod matrix;
 mod packages;
 mod prometheus;
 mod reach;
+mod warnings;
 mod watches;
 
 use std::path::PathBuf;

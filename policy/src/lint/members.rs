@@ -1,0 +1,73 @@
+//! Names that hold nobody, or the wrong machines.
+
+use std::collections::HashSet;
+
+use crate::diagnostic::Diagnostic;
+use crate::membership::{Group, Membership};
+use crate::names::Peer;
+use crate::nodes::Node;
+use crate::policy_set::View;
+use crate::rule::Rule;
+
+pub fn empty_roles(view: &View, nodes: Option<&[Node]>) -> impl Iterator<Item = Diagnostic> {
+    let enforcing: HashSet<_> = view.rules.iter().flat_map(|rule| rule.roles.iter().flatten()).collect();
+    let own = view.definitions.roles.iter().enumerate().filter(|(_, role)| role.mode == view.mode);
+    own.filter_map(move |(index, role)| {
+        let name = &role.name;
+        let message = if role.selector.is_some() {
+            let is_unmatched = !nodes?.iter().any(|node| role.selects(&node.labels));
+            is_unmatched.then(|| format!("the selector of role {name:?} matches no Node; check its labels"))
+        } else if role.cidrs.is_empty() {
+            Some(format!("role {name:?} has no members: its cidrs are empty; list its addresses"))
+        } else {
+            // A role that is only a peer may well stand for machines outside the cluster.
+            let nodes = nodes.filter(|nodes| !nodes.is_empty() && enforcing.contains(&index))?;
+            let is_empty = !nodes.iter().any(|node| role.covers(&node.addresses));
+            is_empty.then(|| format!("role {name:?} has rules, but no Node lies in its cidrs; check them"))
+        };
+        Some(role.place.warning(message?))
+    })
+}
+
+pub fn empty_pods(view: &View, nodes: Option<&[Node]>) -> Option<Diagnostic> {
+    let is_empty = view.definitions.pods.is_none() && nodes?.iter().all(|node| node.pod_cidrs.is_empty());
+    let rule = first_with_pods(view).filter(|_| is_empty)?;
+    Some(rule.place.warning(format!(
+        "rule {:?} names \"pods\", which has no members: no Node has podCIDRs; define spec.networks.pods",
+        rule.name
+    )))
+}
+
+pub fn against_the_selector(view: &View, nodes: &[Node]) -> impl Iterator<Item = Diagnostic> {
+    view.own_roles().filter(|role| role.selector.is_some() && !role.cidrs.is_empty()).filter_map(|role| {
+        let mut rejected =
+            nodes.iter().filter(|node| role.covers(&node.addresses) && !role.selects(&node.labels));
+        let first = &rejected.next()?.name;
+        let more = match rejected.count() {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        Some(role.place.warning(format!(
+            "the cidrs of role {:?} give it to Node {first:?}{more}, which its selector rejects; \
+             narrow the cidrs, or mend the labels",
+            role.name
+        )))
+    })
+}
+
+pub fn pods_among_nodes(view: &View, nodes: &[Node]) -> Option<Diagnostic> {
+    let definitions = &view.definitions;
+    let mut membership = Membership::new(definitions, nodes);
+    let [pods, machines] = [Peer::Pods, Peer::Nodes].map(|peer| membership.addresses(Group::Peer(peer)));
+    let shared = pods.iter().find_map(|span| machines.within(span).next())?.first;
+    let role = definitions.roles.iter().find(|role| role.cidrs.contains(shared));
+    let place = definitions.pods.as_ref().map(|pods| &pods.place).or(role.map(|role| &role.place));
+    Some(place.or_else(|| Some(&first_with_pods(view)?.place))?.warning(format!(
+        "\"pods\" overlaps \"nodes\" at {shared}, so a pod and a node can have each other's rights; \
+         narrow the roles' cidrs, or spec.networks.pods"
+    )))
+}
+
+fn first_with_pods(view: &View) -> Option<&Rule> {
+    view.own_rules().find(|rule| rule.from.contains(&Peer::Pods) || rule.to.contains(&Peer::Pods))
+}

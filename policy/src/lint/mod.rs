@@ -1,0 +1,67 @@
+//! What is valid, but likely to be a mistake. Host bits are noticed earlier, as a CIDR is read.
+
+mod cover;
+mod joining;
+mod labels;
+mod members;
+mod rules;
+mod symbol;
+
+use jiff::Timestamp;
+
+use crate::diagnostic::{Diagnostic, Diagnostics};
+use crate::names::Role;
+use crate::nodes::Node;
+use crate::policy_set::{PolicySet, View};
+use crate::rule::Rule;
+
+impl PolicySet {
+    /// In the order of the files. Some need the `nodes`, and are left out while those are unknown.
+    pub fn warnings(&self, nodes: Option<&[Node]>, now: Timestamp) -> Vec<Diagnostic> {
+        let mut found = self.warnings_of_no_members(nodes);
+        found.extend(self.mixed_modes());
+        for view in &self.views {
+            found.extend(some(rules::exposing(view, now)));
+            found.extend(some(rules::expired(view, now)));
+            found.extend(some(rules::never_winning(view, now)));
+            found.extend(some(labels::self_assignable(view)));
+            found.extend(some(joining::without_cidrs(view, nodes, now)));
+            found.extend(some(members::against_the_selector(view, nodes.unwrap_or_default())));
+            found.extend(members::pods_among_nodes(view, nodes.unwrap_or_default()));
+        }
+        found.sort_by(|a, b| {
+            (&a.file, a.line, a.column, &a.message).cmp(&(&b.file, b.line, b.column, &b.message))
+        });
+        found.dedup();
+        found
+    }
+
+    /// The part of the warnings that is cheap enough to work out whenever a Node changes.
+    pub fn warnings_of_no_members(&self, nodes: Option<&[Node]>) -> Vec<Diagnostic> {
+        let of_view = |view| some(members::empty_roles(view, nodes)).chain(members::empty_pods(view, nodes));
+        self.views.iter().flat_map(of_view).collect()
+    }
+
+    fn mixed_modes(&self) -> Option<Diagnostic> {
+        let [_, audit] = &self.views[..] else { return None };
+        Some(audit.place.warning(
+            "this Audit policy stands beside an Enforce policy, so what that one drops is still dropped, \
+             whatever this one allows; give all policies one mode when the trial is over",
+        ))
+    }
+}
+
+fn some(found: impl Iterator<Item = Diagnostic>) -> impl Iterator<Item = Diagnostic> {
+    found.take(Diagnostics::MOST_OF_A_KIND)
+}
+
+/// The Audit view also holds what the Enforce policies say, which is judged in their own view.
+impl View {
+    fn own_rules(&self) -> impl Iterator<Item = &Rule> {
+        self.rules.iter().filter(|rule| rule.mode == self.mode)
+    }
+
+    fn own_roles(&self) -> impl Iterator<Item = &Role> {
+        self.definitions.roles.iter().filter(|role| role.mode == self.mode)
+    }
+}
