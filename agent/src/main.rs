@@ -18,7 +18,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use rolewall_policy::Diagnostics;
 
 use crate::commands::{
-    agent, check, controller, diff, explain, generate, matrix, roll_out, status, uninstall,
+    agent, check, controller, diff, explain, generate, init, matrix, roll_out, status, suggest, uninstall,
 };
 
 #[derive(Parser)]
@@ -32,6 +32,11 @@ struct Arguments {
 enum Command {
     /// Enforce a policy on this node, and follow changes to it
     Agent(agent::Arguments),
+    /// Print a ready policy for a kind of cluster
+    #[command(
+        after_help = "Example:\n  rolewall init kubeadm --with flannel --audit --role controller=10.20.0.0/28 --network admins=10.20.8.0/24"
+    )]
+    Init(init::Arguments),
     /// Find errors in policies
     Check(check::Arguments),
     /// Say what becomes of one packet, and why
@@ -42,6 +47,9 @@ enum Command {
     Diff(diff::Arguments),
     /// Show the local agent's state and counters
     Status(status::Arguments),
+    /// Print the policies, with rules added that admit what was audited
+    #[command(after_help = "Example:\n  rolewall suggest controller-a.json worker-a.json > policy.yaml")]
+    Suggest(suggest::Arguments),
     /// Stop enforcing, remove every trace, and pause a running agent
     Uninstall(uninstall::Arguments),
     /// Keep the status of the cluster's policies up to date
@@ -50,6 +58,9 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the CustomResourceDefinition of RolePolicy
     Crd,
+    /// Print the JSON Schema of a policy file, for editors
+    #[command(after_help = "Example:\n  rolewall schema > policy.schema.json")]
+    Schema,
     /// Patch a DaemonSet, and wait until every node runs the result
     #[command(hide = true)]
     RollOut(roll_out::Arguments),
@@ -58,15 +69,18 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Agent(arguments) => agent::run(arguments),
+        Command::Init(arguments) => init::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Explain(arguments) => explain::run(arguments),
         Command::Matrix(arguments) => matrix::run(arguments),
         Command::Diff(arguments) => diff::run(arguments),
         Command::Status(arguments) => status::run(arguments),
+        Command::Suggest(arguments) => suggest::run(arguments),
         Command::Uninstall(arguments) => uninstall::run(arguments),
         Command::Controller(arguments) => controller::run(arguments),
         Command::Completions { shell } => generate::completions(shell, Arguments::command()),
         Command::Crd => generate::crd(),
+        Command::Schema => generate::schema(),
         Command::RollOut(arguments) => roll_out::run(arguments),
     };
     outcome.unwrap_or_else(|error| {

@@ -15,6 +15,15 @@ logLevel: info
 logFormat: json
 apiServers: []
 
+# With no profile, the chart makes no policy. See docs/profiles.md.
+policy:
+  profile: ""
+  addons: []
+  roles: {}
+  networks: {}
+  mode: Audit
+  expires: ""
+
 agent:
   backend: auto
   interfaces: []

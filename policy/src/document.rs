@@ -7,25 +7,36 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_saphyr::Spanned;
+use serde_saphyr::{Location, Spanned};
 
 use crate::diagnostic::{Diagnostic, Place, Source};
 use crate::limits::MAX_NAME_BYTES;
 use crate::schema::{EgressRule, IngressRule, NameOrPrefix, Ports, Prefix, check};
 use crate::selector::Selector;
 use crate::series::Direction;
+use crate::writer::{flow_list, flow_maps, if_present, styled};
 use crate::yaml::{self, Entries, empty_if_null, present};
 
-const API_VERSION: &str = "rolewall.dev/v1alpha1";
+pub(crate) const API_VERSION: &str = "rolewall.dev/v1alpha1";
+pub(crate) const KIND: &str = "RolePolicy";
 
 pub(crate) type Text = Spanned<String>;
 
 /// A key that may be left out, but is ambiguous with no value after it.
 pub(crate) type Optional<T> = Option<Spanned<Option<T>>>;
 
+/// A value that no file holds.
+pub(crate) fn made<T>(value: T) -> Spanned<T> {
+    Spanned::new(value, Location::UNKNOWN, Location::UNKNOWN)
+}
+
+pub(crate) type Labels = BTreeMap<String, Option<String>>;
+
 pub(crate) struct Policy {
     pub file: Arc<str>,
     pub name: Text,
+    pub labels: Labels,
+    pub annotations: Labels,
     pub spec: Spec,
 }
 
@@ -69,37 +80,46 @@ struct Object {
 #[derive(Default, Deserialize)]
 struct Metadata {
     name: Option<Text>,
+    #[serde(default, deserialize_with = "empty_if_null")]
+    labels: Labels,
+    #[serde(default, deserialize_with = "empty_if_null")]
+    annotations: Labels,
 }
 
 /// Who may reach what on the nodes. What no rule allows is dropped.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Spec {
     /// Enforce drops what is not allowed. Audit drops nothing, and counts what would be dropped.
     #[schemars(with = "Option<Mode>", extend("default" = "Enforce"))]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Spanned<Mode>>,
     /// Groups of nodes, by name. All policies share these names.
     #[serde(default, deserialize_with = "empty_if_null")]
     #[schemars(with = "Option<BTreeMap<String, Role>>", extend("x-kubernetes-validations" =
         [check("!('any' in self || 'nodes' in self || 'pods' in self)", "any, nodes and pods are built in")]))]
+    #[serde(skip_serializing_if = "Entries::is_empty", serialize_with = "styled")]
     pub roles: Entries<Option<Role>>,
     /// Lists of addresses and CIDRs, by name. All policies share these names.
     #[serde(default, deserialize_with = "empty_if_null")]
     #[schemars(with = "Option<BTreeMap<String, Option<Vec<Prefix>>>>", extend("x-kubernetes-validations" =
         [check("!('any' in self || 'nodes' in self)", "any and nodes are built in")]))]
+    #[serde(skip_serializing_if = "Entries::is_empty", serialize_with = "styled")]
     pub networks: Entries<Option<Vec<Text>>>,
     /// Rules for what arrives. Replies to the node's own connections need none.
     #[serde(default, deserialize_with = "empty_if_null")]
     #[schemars(with = "Vec<IngressRule>")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "flow_maps")]
     pub ingress: Vec<Rule>,
     /// Rules for what leaves. What none matches passes, and so do replies to what was let in.
     #[serde(default, deserialize_with = "empty_if_null")]
     #[schemars(with = "Vec<EgressRule>")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "flow_maps")]
     pub egress: Vec<Rule>,
     /// Lifelines that the policy may cut. It has no effect in this version.
-    #[serde(rename = "allowLockout")]
+    #[serde(rename = "allowLockout", skip_serializing_if = "Option::is_none")]
     _allow_lockout: Option<Vec<Lifeline>>,
 }
 
@@ -109,7 +129,7 @@ pub enum Mode {
     Audit,
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Lifeline {
     Api,
@@ -119,7 +139,7 @@ enum Lifeline {
 }
 
 /// A node has the role if its Node matches the selector, or one of its addresses lies in cidrs.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" =
     [check("has(self.nodeSelector) || has(self.cidrs)", "a role needs nodeSelector, cidrs or both")]))]
@@ -127,56 +147,78 @@ pub(crate) struct Role {
     /// The Nodes that have the role. An empty selector is every Node.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Option<Selector>")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub node_selector: Optional<Selector>,
     /// Addresses that have the role, so that a machine can join before it has a Node.
     #[schemars(with = "Option<Vec<Prefix>>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "flow_list")]
     pub cidrs: Option<Vec<Text>>,
 }
 
 /// Allows or denies some traffic. An empty list matches nothing.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Rule {
     /// Unique in its policy. It is the rule label of the metrics.
     #[schemars(with = "String", length(min = 1, max = MAX_NAME_BYTES))]
+    #[serde(serialize_with = "styled")]
     pub name: Text,
     /// The roles of the nodes that enforce the rule. Left out, every node.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Option<Vec<String>>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
     pub roles: Optional<Vec<Text>>,
     /// The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods.
     /// Left out of an egress rule, any address.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Vec<NameOrPrefix>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
     pub from: Optional<Vec<Text>>,
     /// The packet's destination, written like from. Left out of an ingress rule, any address.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Vec<NameOrPrefix>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
     pub to: Optional<Vec<Text>>,
     /// Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ping; or any.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Vec<Ports>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
     pub ports: Optional<Vec<Text>>,
     /// allow, the default, or deny. At equal priority, deny wins.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Option<Action>")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub action: Optional<Action>,
     /// The matching rule with the lowest priority wins. The default is 1000.
     #[schemars(with = "Option<i32>", range(min = 0, max = 65535))]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<Spanned<i64>>,
     /// Whether to write matches to the agent's log, at a limited rate.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub log: Option<bool>,
     /// When the rule stops applying, such as 2030-01-31T12:00:00Z.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
     pub expires: Optional<String>,
     /// Whether what this ingress rule lets in is dropped if it turns out to be for one of the node's own
     /// sockets. It keeps a rule for floating addresses from opening the node that holds them.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub forward_only: Option<bool>,
 }
 
+impl Rule {
+    /// One that allows, at the default priority. `None` leaves a key out.
+    pub fn allowing(name: String, [roles, from, to, ports]: [Option<Vec<String>>; 4]) -> Self {
+        let list = |words: Option<Vec<_>>| Some(made(Some(words?.into_iter().map(made).collect())));
+        let (roles, from, to, ports) = (list(roles), list(from), list(to), list(ports));
+        let (action, priority, log, expires, forward_only) = Default::default();
+        Self { name: made(name), roles, from, to, ports, action, priority, log, expires, forward_only }
+    }
+}
+
 // In order of precedence at equal priority.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Action {
     Deny,
@@ -202,15 +244,17 @@ fn collect(file: &Arc<str>, object: Spanned<Object>, policies: &mut Vec<Policy>)
         "List" | "RolePolicyList" if spec.is_none() => {
             items.into_iter().try_for_each(|item| collect(file, item, policies))
         }
-        "RolePolicy" if api_version.value != API_VERSION => Err(at(api_version.referenced)
+        KIND if api_version.value != API_VERSION => Err(at(api_version.referenced)
             .error(format!("unknown apiVersion {:?}; write {API_VERSION}", api_version.value))),
-        "RolePolicy" if !items.is_empty() => {
+        KIND if !items.is_empty() => {
             Err(at(object.referenced).error("a RolePolicy has no items; put its rules under spec"))
         }
-        "RolePolicy" => {
+        KIND => {
             let missing = |field| at(object.referenced).error(format!("the policy has no {field}; add it"));
-            let name = metadata.name.ok_or_else(|| missing("metadata.name"))?;
-            policies.push(Policy { file: file.clone(), name, spec: spec.ok_or_else(|| missing("spec"))? });
+            let Metadata { name, labels, annotations } = metadata;
+            let name = name.ok_or_else(|| missing("metadata.name"))?;
+            let spec = spec.ok_or_else(|| missing("spec"))?;
+            policies.push(Policy { file: file.clone(), name, labels, annotations, spec });
             Ok(())
         }
         other => Err(at(kind.referenced).error(format!("kind {other:?} is not a policy; write RolePolicy"))),

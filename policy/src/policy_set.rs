@@ -85,7 +85,7 @@ fn resolve<'a>(resolver: &mut Resolver<'a>, policies: &[&'a Policy]) -> Vec<Rule
 }
 
 /// Sorted by name, so that the order of files never decides anything.
-fn parse_documents(sources: &[Source]) -> Result<Vec<Policy>, Diagnostics> {
+pub(crate) fn parse_documents(sources: &[Source]) -> Result<Vec<Policy>, Diagnostics> {
     let mut diagnostics = Diagnostics::default();
     let mut policies = Vec::new();
     let mut bytes = 0;

@@ -1,4 +1,5 @@
-//! The schema of a policy's `spec`, in the form that a CustomResourceDefinition takes.
+//! The schema of a policy's `spec`, in the form that a CustomResourceDefinition takes, and of a whole
+//! document, for editors.
 
 use std::borrow::Cow;
 
@@ -7,7 +8,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
-use crate::document::{Rule, Spec};
+use crate::document::{API_VERSION, KIND, Rule, Spec};
 use crate::service::port_words;
 
 /// The schema of `T`, written out in full, as the API server wants it.
@@ -31,6 +32,48 @@ pub fn structural_schema<T: JsonSchema>() -> Value {
 
 pub fn spec_schema() -> Value {
     structural_schema::<Spec>()
+}
+
+/// A JSON Schema of one policy document. It refuses a key with no value, which `kubectl apply` would drop.
+pub fn editor_schema() -> Value {
+    let tidy = |schema: &mut Schema| {
+        let Some(keywords) = schema.as_object_mut() else { return };
+        keywords.retain(|keyword, value| match keyword.as_str() {
+            "$schema" | "title" => false,
+            "default" => value.is_string(),
+            "format" => value == "date-time",
+            other => !other.starts_with("x-kubernetes-"),
+        });
+        for keyword in ["type", "enum"] {
+            let choices = keywords.get_mut(keyword).and_then(Value::as_array_mut);
+            choices.into_iter().for_each(|all| all.retain(|choice| !choice.is_null() && choice != "null"));
+        }
+    };
+    let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
+    let generator = settings.with_transform(RecursiveTransform(tidy)).into_generator();
+    let mut spec = Value::from(generator.into_root_schema_for::<Spec>());
+    let fields = &mut spec["properties"];
+    fields["roles"]["propertyNames"] = json!({"not": {"enum": ["any", "nodes", "pods"]}});
+    fields["roles"]["additionalProperties"]["minProperties"] = json!(1);
+    fields["networks"]["propertyNames"] = json!({"not": {"enum": ["any", "nodes"]}});
+    json!({
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": KIND,
+        "type": "object",
+        "additionalProperties": false,
+        "required": ["apiVersion", "kind", "metadata", "spec"],
+        "properties": {
+            "apiVersion": {"const": API_VERSION},
+            "kind": {"const": KIND},
+            "metadata": {
+                "type": "object",
+                "required": ["name"],
+                "properties": {"name": {"type": "string", "minLength": 1}},
+            },
+            "spec": spec,
+            "status": {"description": "The cluster writes it."},
+        },
+    })
 }
 
 /// A rule in CEL, which the API server checks.
@@ -69,8 +112,9 @@ impl JsonSchema for Ports {
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         let port = r"(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])";
-        let words = port_words().collect::<Vec<_>>().join("|");
-        let pattern = format!(r"(?i)^ *({port}( *- *{port})? */ *(tcp|udp|sctp)|{words}|ip */ *{OCTET}) *$");
+        let words = in_any_case(&port_words().collect::<Vec<_>>().join("|"));
+        let (protocols, ip) = (in_any_case("tcp|udp|sctp"), in_any_case("ip"));
+        let pattern = format!(r"^ *({port}( *- *{port})? */ *({protocols})|{words}|{ip} */ *{OCTET}) *$");
         json_schema!({"type": "string", "pattern": pattern})
     }
 }
@@ -95,6 +139,12 @@ impl JsonSchema for NameOrPrefix {
         let name = r"[^:/.]+|[^:/]*[^:/\d.*-][^:/]*";
         json_schema!({"type": "string", "pattern": format!("^({name}|{})$", prefix_pattern())})
     }
+}
+
+/// JSON Schema's patterns have no flag for it.
+fn in_any_case(words: &str) -> String {
+    let class = |c: char| if c == '|' { c.into() } else { format!("[{c}{}]", c.to_ascii_uppercase()) };
+    words.chars().map(class).collect()
 }
 
 fn prefix_pattern() -> String {

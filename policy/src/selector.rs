@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_saphyr::{Location, Spanned};
 
 use crate::schema::check;
+use crate::writer::{flow_maps, styled};
 use crate::yaml::empty_if_null;
 
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Selector {
     /// Labels that a Node must have. Write an empty value as "".
@@ -17,14 +18,16 @@ pub(crate) struct Selector {
     #[schemars(extend("x-kubernetes-validations" =
         [check("size(self) > 0", "write a label's empty value as \"\", or nodeSelector: {} for every Node")]))]
     #[serde(default, deserialize_with = "empty_if_null")]
+    #[serde(skip_serializing_if = "BTreeMap::is_empty", serialize_with = "styled")]
     match_labels: BTreeMap<String, Option<String>>,
     /// Requirements that a Node must all meet.
     #[serde(default, deserialize_with = "empty_if_null")]
     #[schemars(with = "Option<Vec<Requirement>>")]
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "flow_maps")]
     match_expressions: Vec<Spanned<Requirement>>,
 }
 
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(extend("x-kubernetes-validations" = [check(
     "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
@@ -32,15 +35,17 @@ pub(crate) struct Selector {
 )]))]
 struct Requirement {
     /// The label's name.
+    #[serde(serialize_with = "styled")]
     key: String,
     /// In, NotIn, Exists or DoesNotExist.
     operator: Operator,
     /// For In and NotIn.
     #[serde(default, deserialize_with = "empty_if_null")]
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "styled")]
     values: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 enum Operator {
     In,
     NotIn,

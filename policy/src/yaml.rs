@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer};
 use serde_saphyr::{Error, Location, MessageFormatter, Spanned, UserMessageFormatter};
 
 use crate::diagnostic::{Diagnostic, Place, Source, suggestion};
+use crate::document::made;
 
 /// Every document of `source` that is not empty.
 pub(crate) fn documents<T: DeserializeOwned>(source: &Source) -> Result<Vec<Spanned<T>>, Diagnostic> {
@@ -75,6 +76,27 @@ pub(crate) fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
 
 /// A mapping in the order written, whose keys keep their positions.
 pub(crate) struct Entries<V>(pub Vec<(Spanned<String>, V)>);
+
+impl<V> Entries<V> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|(known, _)| known.value == name)
+    }
+}
+
+impl<V: Default> Entries<V> {
+    /// Adds the entry if it is missing.
+    pub fn entry(&mut self, name: &str) -> &mut V {
+        let index = self.0.iter().position(|(known, _)| known.value == name).unwrap_or_else(|| {
+            self.0.push((made(name.into()), V::default()));
+            self.0.len() - 1
+        });
+        &mut self.0[index].1
+    }
+}
 
 impl<V> Default for Entries<V> {
     fn default() -> Self {

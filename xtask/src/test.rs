@@ -90,7 +90,7 @@ fn with_unpacked(sh: &Shell, path: &str, packages: &[&str]) -> Result<String> {
 
 /// Adds our image and our .deb, and all that it takes to run a cluster.
 fn with_packages(sh: &Shell, artifacts: Artifacts, path: &str) -> Result<Artifacts> {
-    setup::packages(sh, &["iptables", "libseccomp2", "openssl", "systemd"])?;
+    setup::packages(sh, &["iptables", "libseccomp2", "openssl", "python3-jsonschema", "systemd"])?;
     let path = setup::kubernetes(sh, &format!("{path}:{}", std::env::var("PATH")?))?;
     let path = with_unpacked(sh, &path, &["containerd", "etcd-server", "prometheus", "runc"])?;
     let packages = dist::run(sh, artifacts.path_of("LAB_BINARY")?)?;

@@ -7,11 +7,13 @@ mod daemon;
 pub mod diff;
 pub mod explain;
 pub mod generate;
+pub mod init;
 pub mod matrix;
 mod review;
 pub mod roll_out;
 pub mod status;
 mod style;
+pub mod suggest;
 pub mod uninstall;
 
 use std::io::{self, Write};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rolewall_policy::{Node, Source};
+use rolewall_policy::{LAST_APPLIED, Node, Source};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -20,6 +20,7 @@ pub struct Metadata {
     pub resource_version: String,
     pub generation: i64,
     labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
 }
 
 /// Any JSON will do here, so that one bad object cannot fail the whole list.
@@ -44,7 +45,16 @@ impl PolicyObject {
     }
 
     fn source_with(&self, spec: &str) -> Source {
-        let metadata = json!({"name": self.metadata.name});
+        // `suggest` writes these out again, or applying its output would remove them.
+        let Metadata { name, labels, annotations, .. } = &self.metadata;
+        let annotations: BTreeMap<_, _> =
+            annotations.iter().filter(|(key, _)| *key != LAST_APPLIED).collect();
+        let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
+        // YAML forbids some characters that JSON does not, and an annotation must not fail the policy.
+        let escape = |c: char| {
+            if ('\x7f'..='\u{ffff}').contains(&c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }
+        };
+        let metadata: String = metadata.to_string().chars().map(escape).collect();
         let text = format!(
             r#"{{"apiVersion":"{GROUP}/{VERSION}","kind":"{KIND}","metadata":{metadata},"spec":{spec}}}"#
         );

@@ -28,6 +28,7 @@ const LONGEST_REQUEST: u64 = 1024;
 pub enum Request {
     Status,
     Pause,
+    Suggest,
 }
 
 pub struct Server {
@@ -71,6 +72,7 @@ fn answer(mut client: &UnixStream, board: &Board, events: &Sender<Event>) -> Res
     client.set_write_timeout(Some(Duration::from_secs(1)))?;
     let outcome = match serde_json::from_reader(client.take(LONGEST_REQUEST))? {
         Request::Status => board.read().and_then(|report| Ok(serde_json::to_value(report)?)),
+        Request::Suggest => Err(anyhow!("this agent keeps no tally of audited packets")),
         Request::Pause => {
             let (answer, answered) = mpsc::channel();
             events.send(Event::Pause(answer)).map_err(|_| anyhow!("the agent is stopping"))?;

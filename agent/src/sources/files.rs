@@ -22,6 +22,10 @@ pub struct Files {
 
 impl Files {
     pub fn read_policies(&self) -> Result<Policies> {
+        Ok(Policies::parse(&self.read_policy_sources()?)?)
+    }
+
+    pub fn read_policy_sources(&self) -> Result<Vec<Source>> {
         let mut sources = Vec::new();
         let mut room = MAX_POLICY_BYTES;
         for path in self.policy_files()? {
@@ -32,7 +36,7 @@ impl Files {
             room = room.saturating_sub(source.text.len());
             sources.push(source);
         }
-        Ok(Policies::parse(&sources)?)
+        Ok(sources)
     }
 
     pub fn read_nodes(&self) -> Result<Nodes> {

@@ -45,7 +45,9 @@ spec:
                 nullable: true
                 type: array
               egress:
-                description: Rules for what leaves. They are not supported by this version.
+                description: >-
+                  Rules for what leaves. What none matches passes, and so do replies to what was
+                  let in.
                 items:
                   description: Allows or denies some traffic. An empty list matches nothing.
                   properties:
@@ -57,11 +59,20 @@ spec:
                       nullable: true
                       type: string
                     expires:
-                      description: When the rule stops applying. It is not supported by this version.
+                      description: When the rule stops applying, such as 2030-01-31T12:00:00Z.
+                      format: date-time
                       nullable: true
                       type: string
+                    forwardOnly:
+                      description: |-
+                        Whether what this ingress rule lets in is dropped if it turns out to be for one of the node's own
+                        sockets. It keeps a rule for floating addresses from opening the node that holds them.
+                      nullable: true
+                      type: boolean
                     from:
-                      description: "The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods."
+                      description: |-
+                        The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods.
+                        Left out of an egress rule, any address.
                       items:
                         pattern: >-
                           ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
@@ -69,7 +80,7 @@ spec:
                         type: string
                       type: array
                     log:
-                      description: Whether to log matches. It has no effect in this version.
+                      description: Whether to write matches to the agent's log, at a limited rate.
                       nullable: true
                       type: boolean
                     name:
@@ -83,10 +94,9 @@ spec:
                         ping; or any.
                       items:
                         pattern: >-
-                          (?i)^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
+                          ^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
                           *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))? */
-                          *(tcp|udp|sctp)|tcp|udp|sctp|esp|ah|ipip|gre|vrrp|any|ping|icmp|ip */
-                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
+                          *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][pP] */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
                         type: string
                       type: array
                     priority:
@@ -103,26 +113,24 @@ spec:
                       nullable: true
                       type: array
                     to:
-                      description: The packet's destination, written like from. Left out, any address.
+                      description: >-
+                        The packet's destination, written like from. Left out of an ingress rule, any
+                        address.
                       items:
                         pattern: >-
                           ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
                           *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
                         type: string
-                      nullable: true
                       type: array
                   required:
                   - name
-                  - from
+                  - to
                   - ports
                   type: object
-                  x-kubernetes-validations:
-                  - message: expires is not supported by this version
-                    rule: "!has(self.expires)"
                 type: array
-                x-kubernetes-validations:
-                - message: egress rules are not supported by this version
-                  rule: size(self) == 0
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               ingress:
                 description: Rules for what arrives. Replies to the node's own connections need none.
                 items:
@@ -136,11 +144,20 @@ spec:
                       nullable: true
                       type: string
                     expires:
-                      description: When the rule stops applying. It is not supported by this version.
+                      description: When the rule stops applying, such as 2030-01-31T12:00:00Z.
+                      format: date-time
                       nullable: true
                       type: string
+                    forwardOnly:
+                      description: |-
+                        Whether what this ingress rule lets in is dropped if it turns out to be for one of the node's own
+                        sockets. It keeps a rule for floating addresses from opening the node that holds them.
+                      nullable: true
+                      type: boolean
                     from:
-                      description: "The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods."
+                      description: |-
+                        The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods.
+                        Left out of an egress rule, any address.
                       items:
                         pattern: >-
                           ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
@@ -148,7 +165,7 @@ spec:
                         type: string
                       type: array
                     log:
-                      description: Whether to log matches. It has no effect in this version.
+                      description: Whether to write matches to the agent's log, at a limited rate.
                       nullable: true
                       type: boolean
                     name:
@@ -162,10 +179,9 @@ spec:
                         ping; or any.
                       items:
                         pattern: >-
-                          (?i)^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
+                          ^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
                           *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))? */
-                          *(tcp|udp|sctp)|tcp|udp|sctp|esp|ah|ipip|gre|vrrp|any|ping|icmp|ip */
-                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
+                          *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][pP] */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
                         type: string
                       type: array
                     priority:
@@ -182,37 +198,34 @@ spec:
                       nullable: true
                       type: array
                     to:
-                      description: The packet's destination, written like from. Left out, any address.
+                      description: >-
+                        The packet's destination, written like from. Left out of an ingress rule, any
+                        address.
                       items:
                         pattern: >-
                           ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
                           *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
                         type: string
-                      nullable: true
                       type: array
                   required:
                   - name
                   - from
                   - ports
                   type: object
-                  x-kubernetes-validations:
-                  - message: expires is not supported by this version
-                    rule: "!has(self.expires)"
                 type: array
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
               mode:
                 default: Enforce
-                description: Enforce drops what is not allowed. Audit is not supported by this version.
+                description: >-
+                  Enforce drops what is not allowed. Audit drops nothing, and counts what would
+                  be dropped.
                 enum:
                 - Enforce
                 - Audit
                 nullable: true
                 type: string
-                x-kubernetes-validations:
-                - message: mode Audit is not supported by this version
-                  rule: self != 'Audit'
               networks:
                 additionalProperties:
                   items:

@@ -4,8 +4,7 @@ metadata:
   name: openshift
   annotations:
     rolewall.dev/description: OpenShift's network requirements, with its bootstrap machine
-    # OpenShift gives its Nodes no podCIDRs.
-    rolewall.dev/needs: admins,pods
+    rolewall.dev/needs: admins
 spec:
   roles:
     controller:

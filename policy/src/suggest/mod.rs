@@ -1,9 +1,14 @@
 //! From audited packets to the rules that would admit them.
 //!
-//! Each agent keeps a [`Tally`], and puts it in the policies' terms as its [`Evidence`].
+//! Each agent keeps a [`Tally`], and puts it in the policies' terms as its [`Evidence`]. The evidence
+//! of any number of agents makes a [`Proposal`].
 
+mod apart;
+mod grouping;
 mod observation;
+mod proposal;
 mod tally;
 
 pub use observation::{Evidence, Observation, observe};
+pub use proposal::Proposal;
 pub use tally::Tally;

@@ -67,6 +67,16 @@ pub enum Name {
     Network(String),
 }
 
+impl Name {
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::Role(name) | Self::Network(name) => name,
+            Self::Nodes => "nodes",
+            Self::Pods => "pods",
+        }
+    }
+}
+
 /// Leaves out the samples that `plan` no longer audits.
 pub fn observe(
     samples: impl IntoIterator<Item = (Sighting, u64)>,
@@ -164,4 +174,62 @@ fn breadth(addresses: &Spans<IpAddr>) -> f64 {
     };
     let size = |span: Span<IpAddr>| (bits(span.last) - bits(span.first)) as f64 + 1.0;
     [ALL_IPV4, ALL_IPV6].map(|all| addresses.within(all).map(size).sum::<f64>() / size(all)).iter().sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::service::Service;
+    use crate::{compile, parse_nodes};
+
+    const POLICY: &str = "
+apiVersion: rolewall.dev/v1alpha1
+kind: RolePolicy
+metadata: {name: trial}
+spec:
+  mode: Audit
+  roles:
+    all: {nodeSelector: {matchExpressions: [{key: retired, operator: DoesNotExist}]}}
+    controller: {cidrs: [10.20.0.0/28]}
+  networks: {internet: [0.0.0.0/1, 128.0.0.0/1, '2000::/3'], lan: [10.0.0.0/8], office: [10.20.8.0/24]}
+  ingress:
+    - {name: ssh, from: [office], ports: [22/tcp]}
+    - {name: telnet, action: deny, from: [any], ports: [23/tcp]}
+    - {name: rest, action: deny, priority: 65535, from: [any], ports: [any]}
+";
+
+    #[test]
+    fn samples_get_their_narrowest_names() {
+        let source = |text: &str| Source { name: "test".into(), text: text.into() };
+        let policies = PolicySet::parse(&[source(POLICY)]).unwrap().0;
+        let nodes = parse_nodes(&source(include_str!("../../../examples/nodes.yaml"))).unwrap().0;
+        let identity = Identity::from(&nodes[0]);
+        let plan = compile(&policies, &nodes, &identity, jiff::Timestamp::UNIX_EPOCH).unwrap();
+        let own = "10.20.0.1";
+        for (from, to, port, expected) in [
+            ("10.20.8.1", own, "22/tcp", None),
+            ("10.20.8.1", own, "23/tcp", Some("office - trial/telnet")),
+            ("10.20.0.2", own, "80/tcp", Some("controller - -")),
+            ("10.20.1.1", "10.244.0.7", "80/tcp", Some("all pods -")),
+            ("10.244.1.7", "224.0.0.18", "vrrp", Some("pods - -")),
+            ("10.99.0.1", own, "80/tcp", Some("lan - -")),
+            ("192.0.2.1", own, "80/tcp", Some("- - -")),
+            ("2001:db8::1", "fd20::1", "80/tcp", Some("- - -")),
+        ] {
+            let sample = Sighting {
+                direction: Direction::Ingress,
+                source: from.parse().unwrap(),
+                destination: to.parse().unwrap(),
+                source_port: 40000,
+                service: Service::parse_one(port, false).unwrap(),
+                part: Part::Request,
+            };
+            let names = observe([(sample, 1)], &policies, &nodes, &identity, &plan).first().map(|seen| {
+                assert_eq!(seen.role.as_deref(), Some("controller"));
+                let [peer, to] = [&seen.peer, &seen.to].map(|name| name.as_ref().map_or("-", Name::as_str));
+                format!("{peer} {to} {}", seen.denied_by.as_deref().unwrap_or("-"))
+            });
+            assert_eq!(names.as_deref(), expected, "{from} to {to} {port}");
+        }
+    }
 }

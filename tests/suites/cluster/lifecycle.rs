@@ -5,7 +5,7 @@ use rolewall_lab::{artifact, wait_until};
 
 use crate::{Site, site_policy};
 
-const HELM: &str = "helm --namespace kube-system";
+pub const HELM: &str = "helm --namespace kube-system";
 
 pub fn the_agents_start_before_the_network(site: &mut Site) {
     site.cluster.run(&format!("{HELM} install rolewall deploy/chart --wait --timeout 90s"));

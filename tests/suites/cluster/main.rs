@@ -5,6 +5,7 @@ mod lifecycle;
 mod membership;
 mod monitoring;
 mod policies;
+mod switching_on;
 mod workloads;
 
 use std::time::Instant;
@@ -75,5 +76,6 @@ fn the_chart_protects_a_real_cluster() {
         lifecycle::deleting_the_last_policy_removes_enforcement,
         lifecycle::helm_uninstall_leaves_nothing,
         lifecycle::the_plain_manifest_installs_and_uninstalls,
+        switching_on::a_profile_goes_from_audit_to_enforce,
     );
 }

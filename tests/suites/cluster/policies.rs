@@ -25,7 +25,9 @@ pub fn the_api_server_refuses_what_it_can(site: &mut Site) {
         ("name: web", "name: ssh", "Duplicate"),
         ("operator: Exists", "operator: In", "In and NotIn need values"),
         ("  roles:\n", "  roles:\n    empty: {}\n", "a role needs"),
-        ("spec:\n", "spec:\n  mode: Audit\n", "Audit is not supported"),
+        ("spec:\n", "spec:\n  mode: Watch\n", "Unsupported value"),
+        ("spec:\n", "spec:\n  egress: [{name: out, ports: [any]}]\n", "to: Required"),
+        ("priority: 0", "expires: tomorrow", "date-time"),
     ] {
         let refusal = site.cluster.try_apply(&EXAMPLE_POLICY.replacen(old, new, 1)).expect_err(new);
         assert!(refusal.contains(message), "{new}: {refusal}");

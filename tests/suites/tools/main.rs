@@ -3,17 +3,21 @@
 mod check;
 mod diff;
 mod explain;
+mod init;
 mod install;
 mod matrix;
 mod packages;
 mod prometheus;
 mod reach;
+mod schema;
+mod suggest;
 mod warnings;
 mod watches;
 
 use std::path::PathBuf;
 use std::process::Command;
 
+use rolewall_lab::kubernetes::repository;
 use rolewall_lab::{EXAMPLE_NODES, EXAMPLE_POLICY, Lab, binary, write};
 
 /// A folder with the example's files, in which commands run with no capabilities.
@@ -40,9 +44,28 @@ impl Desk {
     fn run(&self, arguments: &str) -> Outcome {
         let mut command = Command::new("setpriv");
         command.args(["--bounding-set=-all", "--inh-caps=-all"]).arg(binary()).args(arguments.split(' '));
+        self.outcome_of(&mut command)
+    }
+
+    fn outcome_of(&self, command: &mut Command) -> Outcome {
         let output = command.current_dir(&self.0).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         Outcome { status: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
+    }
+
+    /// Runs a script, in which `$ROLEWALL` is the binary and `$REPOSITORY` the repository.
+    fn sh(&self, script: &str) -> Outcome {
+        let mut command = Command::new("sh");
+        command.args(["-ec", script]).env("ROLEWALL", binary()).env("REPOSITORY", repository());
+        self.outcome_of(command.env("HOME", &self.0).env("KUBECONFIG", "/dev/null"))
+    }
+
+    /// The one object in a file, as kubectl reads it.
+    #[track_caller]
+    fn as_kubectl_reads(&self, file: &str) -> serde_json::Value {
+        let Outcome { out, err, .. } =
+            self.sh(&format!("kubectl patch --local -f {file} --type merge -p {{}} -o json"));
+        serde_json::from_str(&out).expect(&err)
     }
 
     #[track_caller]

@@ -1,0 +1,158 @@
+//! What was audited, and is never proposed.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use super::observation::{Name, Observation};
+use super::tally::is_stray;
+use crate::document::Policy;
+use crate::series::Direction;
+use crate::service::{parse_ports, protocol};
+use crate::sighting::Part;
+
+/// A peer that misses more ports than this is looking for them.
+const MOST_PORTS: usize = 64;
+const LINES_FOR_EACH_REASON: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Why {
+    Sensitive,
+    Denied,
+    Scan,
+    UnknownName,
+    Stranger,
+    StrayReply,
+    Malformed,
+}
+
+impl Why {
+    fn in_words(self) -> &'static str {
+        match self {
+            Self::Sensitive => "it would open etcd or the kubelet too widely",
+            Self::Denied => "a rule denies it",
+            Self::Scan => "the peer tried very many ports",
+            Self::UnknownName => "its node used a name that these policies lack",
+            Self::Stranger => "no role or network singles out the source",
+            Self::StrayReply => "it looks like a stray reply",
+            Self::Malformed => "it is malformed",
+        }
+    }
+}
+
+pub(super) struct Sieve<'a> {
+    scanners: HashSet<(Direction, IpAddr)>,
+    roles: HashSet<&'a str>,
+    names: HashSet<&'a str>,
+}
+
+impl<'a> Sieve<'a> {
+    pub fn new(observations: &[Observation], policies: &'a [Policy]) -> Self {
+        let mut tried = HashMap::<_, HashSet<_>>::new();
+        for sample in observations.iter().map(|seen| &seen.sample).filter(|sample| !is_stray(sample)) {
+            tried.entry((sample.direction, sample.peer())).or_default().insert(sample.service);
+        }
+        tried.retain(|_, services| services.len() > MOST_PORTS);
+        let roles = policies.iter().flat_map(|policy| &policy.spec.roles.0);
+        Self {
+            scanners: tried.into_keys().collect(),
+            roles: roles.map(|(name, _)| name.value.as_str()).collect(),
+            names: policies.iter().flat_map(Policy::definitions).chain(["nodes", "pods"]).collect(),
+        }
+    }
+
+    /// `None` for what may be proposed.
+    pub fn objection(&self, seen: &Observation) -> Option<Why> {
+        let (sample, service) = (&seen.sample, seen.sample.service);
+        let is_ingress = sample.direction == Direction::Ingress;
+        let is_sensitive = matches!(
+            (service.protocol, service.port, &seen.peer),
+            (protocol::TCP, 2379 | 2380, Some(Name::Pods | Name::Network(_)))
+                | (protocol::TCP, 10250 | 10255, Some(Name::Network(_)))
+        );
+        let are_names_known = seen.role.as_deref().is_none_or(|role| self.roles.contains(role))
+            && seen.peer.iter().chain(&seen.to).all(|name| self.names.contains(name.as_str()));
+        // No rule can name port 0, or an extension header.
+        let is_malformed = sample.part == Part::Malformed || parse_ports(&service.to_string()).is_err();
+        let objections = [
+            (is_malformed, Why::Malformed),
+            (is_ingress && seen.peer.is_none(), Why::Stranger),
+            (is_stray(sample), Why::StrayReply),
+            (self.scanners.contains(&(sample.direction, sample.peer())), Why::Scan),
+            (seen.denied_by.is_some(), Why::Denied),
+            (is_ingress && is_sensitive, Why::Sensitive),
+            (!are_names_known, Why::UnknownName),
+        ];
+        objections.into_iter().find_map(|(holds, why)| holds.then_some(why))
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Traffic {
+    reason: Why,
+    direction: Direction,
+    peer: IpAddr,
+    name: Option<String>,
+    /// A scan has too many to list.
+    port: Option<String>,
+    denied_by: Option<String>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Apart {
+    #[serde(flatten)]
+    traffic: Traffic,
+    packets: u64,
+}
+
+/// By reason, and then the busiest first.
+pub(super) fn list(objections: Vec<(Why, &Observation)>) -> Vec<Apart> {
+    let mut counts = BTreeMap::<_, u64>::new();
+    for (reason, seen) in objections {
+        let traffic = Traffic {
+            reason,
+            direction: seen.sample.direction,
+            peer: seen.sample.peer(),
+            name: seen.peer.as_ref().map(|name| name.as_str().into()),
+            port: (reason != Why::Scan).then(|| seen.sample.service.to_string()),
+            denied_by: seen.denied_by.clone().filter(|_| reason == Why::Denied),
+        };
+        let count = counts.entry(traffic).or_default();
+        *count = count.saturating_add(seen.packets);
+    }
+    let mut list: Vec<_> = counts.into_iter().map(|(traffic, packets)| Apart { traffic, packets }).collect();
+    list.sort_by_key(|apart| (apart.traffic.reason, std::cmp::Reverse(apart.packets)));
+    list
+}
+
+/// As YAML comments, of bounded length.
+pub(super) fn comments(list: &[Apart]) -> String {
+    let mut lines = Vec::new();
+    for group in list.chunk_by(|a, b| a.traffic.reason == b.traffic.reason) {
+        lines.push(format!("Not proposed, because {}:", group[0].traffic.reason.in_words()));
+        lines.extend(group.iter().take(LINES_FOR_EACH_REASON).map(Apart::in_words));
+        if group.len() > LINES_FOR_EACH_REASON {
+            lines.push(format!(
+                "  and {} more; --output json lists them",
+                group.len() - LINES_FOR_EACH_REASON
+            ));
+        }
+    }
+    // A line break in a name would end the comment.
+    lines.iter().map(|line| format!("# {}\n", line.escape_debug())).collect()
+}
+
+impl Apart {
+    fn in_words(&self) -> String {
+        let Traffic { direction, peer, name, port, denied_by, .. } = &self.traffic;
+        let way = if *direction == Direction::Ingress { "from" } else { "to" };
+        let port = port.as_deref().unwrap_or("many ports");
+        let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        let rule = denied_by.as_ref().map(|rule| format!(", by {rule}")).unwrap_or_default();
+        let packets = if self.packets == 1 { "packet" } else { "packets" };
+        format!("  {port} {way} {peer}{name}{rule}: {} {packets}", self.packets)
+    }
+}
