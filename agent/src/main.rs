@@ -5,6 +5,7 @@ mod commands;
 mod identity;
 mod kubernetes;
 mod netlink;
+mod observe;
 mod reconcile;
 mod report;
 mod serve;
@@ -18,7 +19,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use rolewall_policy::Diagnostics;
 
 use crate::commands::{
-    agent, check, controller, diff, explain, generate, init, matrix, roll_out, status, suggest, uninstall,
+    agent, check, controller, diff, explain, generate, init, matrix, monitor, roll_out, status, suggest,
+    uninstall,
 };
 
 #[derive(Parser)]
@@ -50,6 +52,8 @@ enum Command {
     /// Print the policies, with rules added that admit what was audited
     #[command(after_help = "Example:\n  rolewall suggest controller-a.json worker-a.json > policy.yaml")]
     Suggest(suggest::Arguments),
+    /// Show the packets that the local agent drops or audits, as it does
+    Monitor(monitor::Arguments),
     /// Stop enforcing, remove every trace, and pause a running agent
     Uninstall(uninstall::Arguments),
     /// Keep the status of the cluster's policies up to date
@@ -76,6 +80,7 @@ fn main() -> ExitCode {
         Command::Diff(arguments) => diff::run(arguments),
         Command::Status(arguments) => status::run(arguments),
         Command::Suggest(arguments) => suggest::run(arguments),
+        Command::Monitor(arguments) => monitor::run(arguments),
         Command::Uninstall(arguments) => uninstall::run(arguments),
         Command::Controller(arguments) => controller::run(arguments),
         Command::Completions { shell } => generate::completions(shell, Arguments::command()),

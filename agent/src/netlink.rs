@@ -50,10 +50,19 @@ impl Netlink {
         M: NetlinkSerializable + NetlinkDeserializable,
     {
         self.dump(request.message_type(), &serialize(request), |kind, payload| {
-            let mut header = NetlinkHeader::default();
-            header.message_type = kind;
-            parse(M::deserialize(&header, payload).ok())
+            parse(deserialize(kind, payload))
         })
+    }
+
+    pub fn make_room(&self, bytes: usize) -> io::Result<()> {
+        Ok(setsockopt(&self.0, sockopt::RcvBufForce, &bytes)?)
+    }
+
+    /// What the kernel has sent unasked, less what did not fit.
+    pub fn notifications<M: NetlinkDeserializable>(&self) -> io::Result<Vec<M>> {
+        let mut found = Vec::new();
+        self.drain(|message| found.extend(deserialize(message.message_type(), message.payload())))?;
+        Ok(found)
     }
 
     /// The payload of the one answer.
@@ -80,14 +89,17 @@ impl Netlink {
         setsockopt(&self.0, sockopt::SndBufForce, &(messages.len() + DATAGRAM_LENGTH))?;
         self.0.send(&messages, 0)?;
 
-        let mut outcome = Ok(());
+        let mut first_error = None;
+        self.drain(|answer| first_error = first_error.take().or(failure(answer).err()))?;
+        first_error.map_or(Ok(()), Err)
+    }
+
+    fn drain(&self, mut read: impl FnMut(&NetlinkBuffer<&[u8]>)) -> io::Result<()> {
         loop {
             match self.receive(libc::MSG_DONTWAIT) {
-                Ok(datagram) => {
-                    outcome = outcome.and(split(&datagram).try_for_each(|answer| failure(&answer)))
-                }
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return outcome,
-                // More errors than fit. The first of them is still to be read.
+                Ok(datagram) => split(&datagram).for_each(|message| read(&message)),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                // More came than fit. The first of them are still to be read.
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}
                 Err(error) => return Err(error),
             }
@@ -114,6 +126,12 @@ impl Netlink {
         self.0.recv(&mut datagram, flags)?;
         Ok(datagram)
     }
+}
+
+fn deserialize<M: NetlinkDeserializable>(kind: u16, payload: &[u8]) -> Option<M> {
+    let mut header = NetlinkHeader::default();
+    header.message_type = kind;
+    M::deserialize(&header, payload).ok()
 }
 
 fn serialize(request: &impl NetlinkSerializable) -> Vec<u8> {

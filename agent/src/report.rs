@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use rolewall_policy::{Plan, Series};
+use rolewall_policy::Series;
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{self, FlowTable, Placement};
+use crate::backend::{self, FlowTable, Placement, loss_name, topic_name};
+use crate::reconcile::Compiled;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -17,6 +18,9 @@ pub struct Report {
     pub node: Option<String>,
     /// The kernel holds the policy on every uplink.
     pub enforcing: bool,
+    /// Some policy is in Enforce mode, and some is in Audit mode.
+    pub dropping: bool,
+    pub auditing: bool,
     /// The cluster has no policy.
     pub idle: bool,
     pub paused: bool,
@@ -37,6 +41,15 @@ pub struct Report {
     /// By resource.
     pub watches: BTreeMap<String, WatchReport>,
     pub flow_tables: Vec<FlowTable>,
+    pub lost_events: Vec<LostEvents>,
+}
+
+/// Packets that the log, `monitor` or `suggest` did not get.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LostEvents {
+    pub kind: String,
+    pub cause: String,
+    pub count: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -80,6 +93,8 @@ pub struct CounterReport {
     pub direction: String,
     /// Why the packets were dropped, or `None` if they were allowed.
     pub reason: Option<String>,
+    /// They had a reason to be dropped, and passed.
+    pub audited: bool,
     pub packets: u64,
     pub bytes: u64,
     /// How many of the packets were from nodes, to the cluster's own ports, if it has any of those.
@@ -89,7 +104,8 @@ pub struct CounterReport {
 #[derive(Clone, Default)]
 struct Posted {
     report: Report,
-    plan: Option<Arc<Plan>>,
+    in_force: Option<Compiled>,
+    unread_events: u64,
     watches: BTreeMap<String, WatchReport>,
     flow_tables: Vec<FlowTable>,
 }
@@ -110,9 +126,18 @@ impl Board {
         self.posted.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn post(&self, report: Report, plan: Option<Arc<Plan>>) {
+    pub fn post(&self, report: Report, in_force: Option<Compiled>) {
         let mut posted = self.posted();
-        (posted.report, posted.plan) = (report, plan);
+        (posted.report, posted.in_force) = (report, in_force);
+    }
+
+    pub fn in_force(&self) -> Option<Compiled> {
+        self.posted().in_force.clone()
+    }
+
+    /// They left the kernel, but the agent or a monitor was too slow for them.
+    pub fn note_unread_events(&self, count: u64) {
+        self.posted().unread_events += count;
     }
 
     /// A watch starts as down, which is no error.
@@ -141,26 +166,30 @@ impl Board {
 
     /// With the counters as they are in the kernel now.
     pub fn read(&self) -> Result<Report> {
-        let Posted { report, plan, watches, flow_tables } = self.posted().clone();
+        let Posted { report, in_force, unread_events, watches, flow_tables } = self.posted().clone();
         let mut report = Report { watches, flow_tables, ..report };
-        let Some(plan) = plan else { return Ok(report) };
+        let Some(Compiled { plan, .. }) = in_force else { return Ok(report) };
         for role in &plan.roles {
             report.roles.push(RoleReport { name: role.name.clone(), held: role.held, members: role.members });
         }
-        let counted: Vec<_> =
-            plan.series.iter().zip(backend::counters(&self.pin_dir, &plan.series)?).collect();
+        let counts = backend::counts(&self.pin_dir, &plan.series)?;
+        let lost =
+            counts.lost.iter().map(|&(topic, loss, count)| (topic_name(topic), loss_name(loss), count));
+        for (kind, cause, count) in lost.chain([("any", "reader", unread_events)]) {
+            report.lost_events.push(LostEvents { kind: kind.into(), cause: cause.into(), count });
+        }
+        let counted: Vec<_> = plan.series.iter().zip(counts.series).skip(Series::UNCOUNTED + 1).collect();
         let (from_members, whole): (Vec<_>, Vec<_>) =
             counted.into_iter().partition(|(series, _)| series.is_from_member);
         for (series, counter) in whole {
-            let is_part = |part: &Series| {
-                (&part.rule, &part.policy, part.reason) == (&series.rule, &series.policy, series.reason)
-            };
+            let is_part = |part: &Series| Series { is_from_member: false, ..part.clone() } == *series;
             let part = from_members.iter().find(|(part, _)| is_part(part)).map(|(_, part)| *part);
             report.counters.push(CounterReport {
                 policy: series.policy.to_string(),
                 rule: series.rule.to_string(),
                 direction: series.direction.name().into(),
                 reason: series.reason.map(|reason| reason.name().into()),
+                audited: series.is_audited,
                 packets: counter.packets + part.unwrap_or_default().packets,
                 bytes: counter.bytes + part.unwrap_or_default().bytes,
                 member_packets: part.map(|part| part.packets),

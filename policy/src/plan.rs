@@ -11,6 +11,7 @@ use crate::document::Mode;
 use crate::partition::Partition;
 use crate::series::{Direction, Series, SeriesId};
 use crate::service::Service;
+use crate::sighting::{Part, Sighting};
 use crate::span::Spans;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -43,6 +44,22 @@ impl Plan {
         for stage in self.stages_at(door) {
             if outcomes.iter().all(|earlier| !earlier.drops()) {
                 outcomes.push(&self.series[stage.rules.judge(from, to, service)]);
+            }
+        }
+        outcomes
+    }
+
+    /// The same at each door that a packet could reach, up to the outcome that drops it.
+    pub fn outcomes_of(&self, packet: &Sighting) -> Vec<&Series> {
+        let mut outcomes = Vec::<&Series>::new();
+        for door in [Door::Ingress, Door::Sockets, Door::Egress] {
+            if door.direction() == packet.direction && outcomes.iter().all(|earlier| !earlier.drops()) {
+                outcomes.extend(match packet.part {
+                    Part::Malformed => {
+                        self.stages_at(door).take(1).map(|first| &self.series[first.malformed]).collect()
+                    }
+                    _ => self.judge(door, Some(packet.source), Some(packet.destination), packet.service),
+                });
             }
         }
         outcomes
@@ -123,6 +140,12 @@ impl Rules {
         });
         let fallback = || self.fallbacks.iter().find(|(services, _)| services.contains(service));
         clause.map(|clause| clause.series).or_else(|| Some(fallback()?.1)).unwrap_or(self.otherwise)
+    }
+
+    /// Every outcome that it can give, some more than once.
+    pub fn outcomes(&self) -> impl Iterator<Item = SeriesId> {
+        let fallbacks = self.fallbacks.iter().map(|&(_, series)| series);
+        self.clauses.iter().map(|clause| clause.series).chain(fallbacks).chain([self.otherwise])
     }
 
     /// Classes addresses by which of `clauses` hold them on one `side`.

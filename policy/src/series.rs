@@ -106,6 +106,8 @@ pub enum Reason {
 }
 
 impl Reason {
+    pub const ALL: [Self; 4] = [Self::Denied, Self::SourceNotAllowed, Self::NoRule, Self::Malformed];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Denied => "denied",

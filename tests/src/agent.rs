@@ -39,6 +39,15 @@ pub fn policy(rules: &[&str]) -> String {
     rules.iter().fold(EXAMPLE_POLICY.into(), |policy, rule| format!("{policy}    - {{{rule}}}\n"))
 }
 
+/// The example policy with egress rules, written in the same way.
+pub fn egress_policy(ingress: &[&str], egress: &[&str]) -> String {
+    egress.iter().fold(policy(ingress) + "  egress:\n", |policy, rule| format!("{policy}    - {{{rule}}}\n"))
+}
+
+pub fn in_audit_mode(policy: &str) -> String {
+    policy.replacen("\nspec:\n", "\nspec:\n  mode: Audit\n", 1)
+}
+
 /// How to start an agent.
 #[derive(Clone)]
 pub struct Launch {

@@ -5,8 +5,8 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Once};
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -76,6 +76,7 @@ pub struct Host {
     /// For its files.
     pub folder: PathBuf,
     namespace: Arc<File>,
+    pub(crate) has_dead_end: Arc<Once>,
 }
 
 /// Takes the thread back to a namespace when dropped.
@@ -103,7 +104,12 @@ impl Host {
         unshare(CloneFlags::CLONE_NEWNET).unwrap();
         let folder = Path::new("/run").join(unique(name));
         fs::create_dir(&folder).unwrap();
-        let host = Self { name: name.into(), folder, namespace: Arc::new(current_namespace()) };
+        let host = Self {
+            name: name.into(),
+            folder,
+            namespace: Arc::new(current_namespace()),
+            has_dead_end: Once::new().into(),
+        };
         // A new namespace copies the machine's IPv4 settings.
         for setting in ["ip_forward", "conf/all/rp_filter", "conf/default/rp_filter"] {
             host.set(&format!("ipv4/{setting}"), "0");

@@ -8,7 +8,8 @@ pub struct Count {
     pub bytes: u64,
 }
 
-/// By `rule` for allowed packets and `rule/reason` for dropped ones. Zeros are left out.
+/// By `rule` for allowed packets, `rule/reason` for dropped ones and `rule~reason` for audited ones.
+/// Zeros are left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Counts(pub BTreeMap<String, Count>);
 
@@ -34,9 +35,17 @@ impl Counts {
     }
 
     pub fn drops(&self) -> Vec<(&str, u64)> {
+        self.marked('/')
+    }
+
+    pub fn audits(&self) -> Vec<(&str, u64)> {
+        self.marked('~')
+    }
+
+    fn marked(&self, mark: char) -> Vec<(&str, u64)> {
         self.0
             .iter()
-            .filter(|(series, _)| series.contains('/'))
+            .filter(|(series, _)| series.contains(mark))
             .map(|(series, count)| (&**series, count.packets))
             .collect()
     }
@@ -62,7 +71,8 @@ impl Metrics {
         for (series, &value) in self.0.iter().filter(|(series, _)| !series.starts_with("rolewall_member")) {
             let label = |name| Some(series.split_once(&format!("{name}=\""))?.1.split_once('"')?.0);
             let Some(rule) = label("rule") else { continue };
-            let key = label("reason").map_or(rule.into(), |reason| format!("{rule}/{reason}"));
+            let mark = if series.starts_with("rolewall_audited") { '~' } else { '/' };
+            let key = label("reason").map_or(rule.into(), |reason| format!("{rule}{mark}{reason}"));
             match series.contains("_packets_total{") {
                 true => counts.add(&key, value as u64, 0),
                 false => counts.add(&key, 0, value as u64),

@@ -186,6 +186,11 @@ impl Wire {
         self.0.send(frame).unwrap();
     }
 
+    /// The sender is told if its own node's tc program drops the frame.
+    pub fn try_send(&self, frame: &[u8]) -> bool {
+        self.0.send(frame).is_ok()
+    }
+
     /// In one system call.
     pub fn send_all(&self, frames: &[Vec<u8>]) {
         let slices: Vec<_> = frames.iter().map(|frame| [IoSlice::new(frame)]).collect();
@@ -198,8 +203,9 @@ impl Wire {
 
     pub fn receive_within(&self, wait: Duration) -> Option<Vec<u8>> {
         self.0.set_read_timeout(Some(wait)).unwrap();
+        let flags = if wait.is_zero() { MsgFlags::MSG_DONTWAIT } else { MsgFlags::empty() };
         let mut frame = vec![0; 16384];
-        let length = socket::recv(self.0.as_raw_fd(), &mut frame, MsgFlags::empty()).ok()?;
+        let length = socket::recv(self.0.as_raw_fd(), &mut frame, flags).ok()?;
         frame.truncate(length);
         Some(frame)
     }

@@ -9,10 +9,13 @@ use socket2::{Domain, Protocol, Socket, Type};
 use crate::host::Host;
 use crate::{PATIENCE, packets};
 
-/// How long we wait for what should never come. It ends before a SYN would be sent again.
+/// How long we wait for what should never come.
 pub const SILENCE: Duration = Duration::from_millis(250);
 /// How long we wait for what should come.
 pub const ARRIVAL: Duration = Duration::from_secs(10);
+
+/// The mark of a socket that can send no more.
+const DEAD_END: u32 = 0xdead;
 
 pub fn ip(text: &str) -> IpAddr {
     text.parse().expect(text)
@@ -58,7 +61,14 @@ impl Host {
     /// A flow to `server`, which gets a socket for it.
     pub fn dial<'a>(&'a self, server: &'a Self, address: &str, port: u16) -> Dial<'a> {
         let to = at(address, port);
-        Dial { client: self, server, from: anywhere(to, 0), to, server_port: port, protocol: packets::TCP }
+        Dial {
+            client: self,
+            server,
+            from: anywhere(to, 0),
+            to,
+            listens_at: anywhere(to, port),
+            protocol: packets::TCP,
+        }
     }
 
     /// Whether one echo request is answered.
@@ -67,8 +77,24 @@ impl Host {
         self.set("ipv4/ping_group_range", "0 0");
         let (protocol, request) = if to.is_ipv6() { (packets::ICMPV6, 128) } else { (packets::ICMP, 8) };
         let socket = Datagrams(self.socket(anywhere(to, 0), Type::DGRAM, protocol).into());
-        socket.send(&[request, 0, 0, 0, 0, 0, 0, 1], to);
-        socket.receive(is_expected).is_some()
+        socket.0.send_to(&[request, 0, 0, 0, 0, 0, 0, 1], to).is_ok() && socket.receive(is_expected).is_some()
+    }
+
+    /// Connects with one SYN, even if this thread is held up for longer than the kernel would wait.
+    fn knock(&self, socket: &Socket, to: SocketAddr) -> io::Result<()> {
+        let dead_end = format!("rule add fwmark {DEAD_END} prohibit");
+        self.has_dead_end.call_once(|| drop(self.sh(&format!("ip -4 {dead_end}; ip -6 {dead_end}"))));
+        socket.set_nonblocking(true)?;
+        let started = socket.connect(&to.into());
+        socket.set_mark(DEAD_END)?;
+        if started.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EINPROGRESS)) {
+            std::thread::sleep(SILENCE);
+            return socket
+                .peer_addr()
+                .map(drop)
+                .or_else(|_| Err(socket.take_error()?.unwrap_or(io::ErrorKind::TimedOut.into())));
+        }
+        started
     }
 
     /// Whether a server that is already there accepts a connection. It sends at most one SYN.
@@ -125,7 +151,10 @@ impl Datagrams {
 
     #[track_caller]
     pub fn assert_misses(&self, other: &Self, to: SocketAddr) {
-        self.send(b"hello", to);
+        // The sender is told if its own node's nftables drops it.
+        if let Err(error) = self.0.send_to(b"hello", to) {
+            assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
+        }
         assert_eq!(other.receive(false), None, "a datagram to {to} got in");
     }
 }
@@ -137,7 +166,7 @@ pub struct Dial<'a> {
     server: &'a Host,
     from: SocketAddr,
     to: SocketAddr,
-    server_port: u16,
+    listens_at: SocketAddr,
     protocol: u8,
 }
 
@@ -148,7 +177,11 @@ impl Dial<'_> {
 
     /// The server listens on another port than the one dialled.
     pub fn translated_to(self, server_port: u16) -> Self {
-        Self { server_port, ..self }
+        Self { listens_at: anywhere(self.to, server_port), ..self }
+    }
+
+    pub fn listening_on(self, address: &str) -> Self {
+        Self { listens_at: at(address, self.listens_at.port()), ..self }
     }
 
     pub fn over(self, protocol: u8) -> Self {
@@ -157,10 +190,14 @@ impl Dial<'_> {
 
     /// Over TCP or SCTP.
     pub fn connect(self, is_expected: bool) -> Option<Connection> {
-        let listener = self.server.socket(anywhere(self.to, self.server_port), Type::STREAM, self.protocol);
+        let listener = self.server.socket(self.listens_at, Type::STREAM, self.protocol);
         listener.listen(1).unwrap();
         let client = self.client.socket(self.from, Type::STREAM, self.protocol);
-        match client.connect_timeout(&self.to.into(), wait_for(is_expected)) {
+        let connected = match is_expected {
+            true => client.connect_timeout(&self.to.into(), ARRIVAL),
+            false => self.client.knock(&client, self.to),
+        };
+        match connected {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => return None,
             connected => connected.unwrap_or_else(|error| panic!("{}: {error}", self.describe())),
         }
@@ -202,11 +239,7 @@ impl Dial<'_> {
     /// The client's and the server's. The server answers from the address dialled, if it has it.
     pub fn datagram_ends(self) -> (Datagrams, Datagrams) {
         let is_direct = self.server.enter(|| UdpSocket::bind((self.to.ip(), 0)).is_ok());
-        let local = if is_direct {
-            (self.to.ip(), self.server_port).into()
-        } else {
-            anywhere(self.to, self.server_port)
-        };
+        let local = if is_direct { (self.to.ip(), self.listens_at.port()).into() } else { self.listens_at };
         let bind = |host: &Host, local| Datagrams(host.socket(local, Type::DGRAM, packets::UDP).into());
         (bind(self.client, self.from), bind(self.server, local))
     }

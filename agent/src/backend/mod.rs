@@ -6,6 +6,7 @@ mod existing;
 mod lifetimes;
 mod nftables;
 mod placement;
+mod samples;
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -13,12 +14,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rolewall_datapath::layout::{Counter, Lifetimes};
+use rolewall_datapath::sample::{Loss, Topic};
 use rolewall_policy::{Plan, Reason, Series};
 use serde::{Deserialize, Serialize};
 
 pub use self::enforcer::Enforcer;
 pub use self::lifetimes::lifetimes;
 pub use self::placement::{Choice, Placement};
+pub use self::samples::Samples;
 use crate::uplinks::Uplinks;
 
 /// All that the kernel should hold.
@@ -28,6 +31,16 @@ pub struct Desired {
     pub uplinks: Uplinks,
     pub own_addresses: Vec<IpAddr>,
     pub lifetimes: Lifetimes,
+    /// Whether anyone is watching the drops.
+    pub is_monitored: bool,
+}
+
+impl Desired {
+    /// What the packets of `series` are sampled for.
+    fn topics(&self, series: &Series) -> impl Iterator<Item = Topic> + use<> {
+        let is_wanted = [series.logs, series.is_audited, series.drops() && self.is_monitored];
+        Topic::ALL.into_iter().filter(move |&topic| is_wanted[topic as usize])
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,20 +57,49 @@ struct Coverage {
     /// An interface's index, and the hardware address that the frames are sent to.
     links: Vec<(u32, Option<[u8; 6]>)>,
     beside_ingress_program: bool,
+    /// The interfaces on which it judges and counts what leaves.
+    exits: Vec<u32>,
 }
 
-/// What each of `series` has counted, on all backends together.
-pub fn counters(pin_dir: &Path, series: &[Series]) -> Result<Vec<Counter>> {
-    let mut totals = nftables::Nftables::open()?.counters(series)?;
+/// On all backends together.
+pub struct Counts {
+    /// One for each series that was asked for.
+    pub series: Vec<Counter>,
+    /// Packets that gave no sample.
+    pub lost: Vec<(Topic, Loss, u64)>,
+}
+
+pub fn counts(pin_dir: &Path, series: &[Series]) -> Result<Counts> {
+    let mut counts = nftables::Nftables::open()?.counts(series)?;
     if let Some(counters) = ebpf::Counters::open(&ebpf::Pins(pin_dir.into()))? {
-        for (total, series) in totals.iter_mut().zip(series) {
-            for part in counters.read(series)? {
-                total.packets += part.packets;
-                total.bytes += part.bytes;
-            }
+        for (total, series) in counts.series.iter_mut().zip(series) {
+            *total = *total + counters.read(series)?;
+        }
+        for (topic, loss, total) in &mut counts.lost {
+            *total += counters.read_slot(topic.loss_slot(*loss))?.packets;
         }
     }
-    Ok(totals)
+    Ok(counts)
+}
+
+/// Every way to lose a sample.
+fn losses() -> impl Iterator<Item = (Topic, Loss)> {
+    Topic::ALL.into_iter().flat_map(|topic| [(topic, Loss::Repeat), (topic, Loss::Overflow)])
+}
+
+pub fn topic_name(topic: Topic) -> &'static str {
+    match topic {
+        Topic::Log => "log",
+        Topic::Audit => "audit",
+        Topic::Drop => "drop",
+    }
+}
+
+pub fn loss_name(loss: Loss) -> &'static str {
+    match loss {
+        Loss::Repeat => "repeat",
+        Loss::Overflow => "overflow",
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -84,5 +126,7 @@ pub fn tend_flow_tables(pin_dir: &Path) -> Result<Vec<FlowTable>> {
 fn series_key(series: &Series) -> u64 {
     let labels =
         [&*series.policy, &series.rule, series.direction.name(), series.reason.map_or("", Reason::name)];
-    xxhash_rust::xxh3::xxh3_64(labels.join("\0").as_bytes()) ^ u64::from(series.is_from_member)
+    xxhash_rust::xxh3::xxh3_64(labels.join("\0").as_bytes())
+        ^ u64::from(series.is_from_member)
+        ^ u64::from(series.is_audited) << 1
 }

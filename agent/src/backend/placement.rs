@@ -67,7 +67,8 @@ impl Placer {
         let uplinks = &desired.uplinks;
         self.xdp_refusals.retain(|index, _| uplinks.entrances.iter().any(|known| known.link.index == *index));
         let prepared = self.prepare(ebpf, desired).map_err(|error| format!("{error:#}"));
-        let mut coverage = Coverage { links: Vec::new(), beside_ingress_program: ebpf.neighbours.on_ingress };
+        let mut coverage =
+            Coverage { beside_ingress_program: ebpf.neighbours.on_ingress, ..Coverage::default() };
         let mut placements = HashMap::new();
         for entrance in &uplinks.entrances {
             let Entrance { link, mac, vlans, is_shared, .. } = entrance;
@@ -77,6 +78,9 @@ impl Placer {
             };
             if backend != Backend::Nftables && !is_shared {
                 coverage.links.extend(vlans.iter().chain([&link.index]).map(|&index| (index, *mac)));
+            }
+            if prepared.is_ok() && link.framing != Framing::Other && !is_shared {
+                coverage.exits.extend(vlans.iter().chain([&link.index]));
             }
             let through = format!("through {}", link.name);
             placements.extend(
@@ -89,6 +93,7 @@ impl Placer {
         }
         if placements.values().all(|(backend, ..)| *backend == Backend::Nftables) {
             ebpf.stand_down();
+            coverage.exits.clear();
         }
         let placement = |link: &Link| {
             let reason = match link.is("bridge") {

@@ -14,6 +14,7 @@ use super::{Listen, PinDir, StateDir};
 use crate::backend::{Choice, Enforcer};
 use crate::identity::Claims;
 use crate::kubernetes::{Access, events};
+use crate::observe::Observer;
 use crate::reconcile::{Event, Inputs, Reconciler};
 use crate::report::Board;
 use crate::serve::{control, http};
@@ -72,8 +73,11 @@ async fn serve(arguments: Arguments) -> Result<()> {
 
     let control = control::Server::bind(&state.state_dir)?;
     let listener = http::listen(listen.listen).await?;
-    let (control_board, flows_board) = (board.clone(), board.clone());
-    thread::spawn(move || control.serve(&control_board, &wake));
+    let observer = Observer::open(&pins.pin_dir, board.clone());
+    let parts = control::Parts { board: board.clone(), observer: observer.clone(), events: wake };
+    let (flows_board, reader) = (board.clone(), observer.clone());
+    thread::spawn(move || control.serve(&parts));
+    thread::spawn(move || reader.run());
     thread::spawn(move || flows_board.tend_flow_tables());
 
     let node_name = claims.name();
@@ -82,7 +86,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let (loop_board, may_wait) = (board.clone(), api.is_some());
     thread::spawn(move || {
         let run = |enforcer| {
-            Reconciler::new(inputs, enforcer, loop_board, refuse).run(&mailbox, &wakings, may_wait)
+            Reconciler::new(inputs, enforcer, loop_board, observer, refuse).run(&mailbox, &wakings, may_wait)
         };
         report_end.send(Enforcer::open(&pins.pin_dir, backend).and_then(run))
     });

@@ -9,6 +9,7 @@ pub mod explain;
 pub mod generate;
 pub mod init;
 pub mod matrix;
+pub mod monitor;
 mod review;
 pub mod roll_out;
 pub mod status;

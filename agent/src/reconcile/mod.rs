@@ -6,12 +6,13 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use rolewall_policy::Diagnostics;
+use rolewall_policy::{Diagnostics, Mode};
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
-pub use self::inputs::Inputs;
+pub use self::inputs::{Compiled, Inputs};
 use crate::backend::{Desired, Enforcer, Health, Placement};
+use crate::observe::Observer;
 use crate::report::{Board, Culprit, Report};
 use crate::sources::links::Change;
 use crate::sources::{Mailbox, Nodes, Update};
@@ -28,6 +29,8 @@ pub enum Event {
     Links(Change),
     /// Removes enforcement until the agent is restarted, and answers when it has.
     Pause(Sender<Result<()>>),
+    /// A monitor has come or gone. The sender is dropped once the kernel samples drops, or does not.
+    Monitors(Sender<()>),
 }
 
 pub struct Reconciler {
@@ -37,6 +40,8 @@ pub struct Reconciler {
     refusals: watch::Sender<String>,
     report: Report,
     applied: Option<Desired>,
+    in_force: Option<Compiled>,
+    observer: Observer,
     /// While it is so, a plan that compiles does not clear the rejection.
     has_unreadable_policy: bool,
     /// When to apply again though nothing has changed.
@@ -47,7 +52,13 @@ pub struct Reconciler {
 
 impl Reconciler {
     /// Each new reason for refusing a policy is sent to `refusals`.
-    pub fn new(inputs: Inputs, enforcer: Enforcer, board: Board, refusals: watch::Sender<String>) -> Self {
+    pub fn new(
+        inputs: Inputs,
+        enforcer: Enforcer,
+        board: Board,
+        observer: Observer,
+        refusals: watch::Sender<String>,
+    ) -> Self {
         Self {
             inputs,
             enforcer,
@@ -58,6 +69,8 @@ impl Reconciler {
                 ..Report::default()
             },
             applied: None,
+            in_force: None,
+            observer,
             has_unreadable_policy: false,
             retry: None,
             next_inspection: Instant::now(),
@@ -69,17 +82,19 @@ impl Reconciler {
     pub fn run(mut self, mailbox: &Mailbox, events: &Receiver<Event>, may_wait: bool) -> Result<()> {
         loop {
             let first = events.recv_timeout(self.next_inspection.saturating_duration_since(Instant::now()));
-            let (mut has_news, mut has_new_routes) = (false, false);
+            let (mut has_news, mut has_new_routes, mut waiting) = (false, false, Vec::new());
             for event in first.into_iter().chain(events.try_iter()) {
                 has_news = true;
                 match event {
                     Event::Inputs => self.take(mailbox.take()),
                     Event::Links(change) => has_new_routes |= change == Change::DefaultRoutes,
                     Event::Pause(answer) => drop(answer.send(self.pause())),
+                    Event::Monitors(done) => waiting.push(done),
                 }
             }
             let is_due = self.keep_time();
             if !self.report.paused && (has_news || is_due) {
+                let _turn = self.observer.hold();
                 self.reconcile(has_new_routes || self.retry.is_some(), may_wait)?;
                 self.post();
             }
@@ -125,7 +140,9 @@ impl Reconciler {
         if is_housekeeping {
             self.next_housekeeping = now + HOUSEKEEPING;
         }
-        is_housekeeping || self.retry.is_some_and(|retry| retry <= Instant::now())
+        is_housekeeping
+            || self.inputs.has_expired()
+            || self.retry.is_some_and(|retry| retry <= Instant::now())
     }
 
     fn inspect(&mut self) {
@@ -145,7 +162,7 @@ impl Reconciler {
 
     fn links_are_as_applied(&mut self) -> bool {
         self.inputs.read_links(false).is_ok()
-            && self.inputs.desired().map(|desired| desired.uplinks).as_ref()
+            && self.inputs.desired(false).map(|desired| desired.uplinks).as_ref()
                 == self.applied.as_ref().map(|applied| &applied.uplinks)
     }
 
@@ -157,7 +174,7 @@ impl Reconciler {
             _ => {}
         }
         let is_retry = self.retry.take().is_some();
-        let outcome = match self.inputs.desired() {
+        let outcome = match self.inputs.desired(self.observer.is_monitored()) {
             Some(desired) if self.report.applies == 0 => Ok(self.start(desired)?),
             Some(desired) if is_retry || self.applied.as_ref() != Some(&desired) => {
                 self.apply_or_undo(desired)
@@ -188,7 +205,11 @@ impl Reconciler {
     fn apply_or_undo(&mut self, desired: Desired) -> Result<()> {
         let outcome = self.apply(desired.clone());
         if let (Err(_), Some(last_good)) = (&outcome, &self.applied) {
-            let undone = self.apply(Desired { plan: last_good.plan.clone(), ..desired });
+            let undone = self.apply(Desired {
+                plan: last_good.plan.clone(),
+                is_monitored: last_good.is_monitored,
+                ..desired
+            });
             undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
         }
         outcome
@@ -232,6 +253,9 @@ impl Reconciler {
         }
         self.report.revision.clone_from(&policies.revision);
         self.report.policies = policies.set.policy_names().into();
+        (self.report.dropping, self.report.auditing) =
+            (policies.set.has(Mode::Enforce), policies.set.has(Mode::Audit));
+        self.in_force = self.inputs.compiled().filter(|_| self.applied.is_some()).cloned();
     }
 
     fn accept<T>(&mut self, culprit: Culprit, outcome: Result<T>) -> Option<T> {
@@ -258,7 +282,7 @@ impl Reconciler {
     }
 
     fn remove(&mut self) -> Result<()> {
-        (self.report.enforcing, self.applied) = (false, None);
+        (self.report.enforcing, self.applied, self.in_force) = (false, None, None);
         self.report.interfaces.clear();
         self.post();
         self.enforcer.remove()
@@ -267,10 +291,7 @@ impl Reconciler {
     fn post(&self) {
         // A cluster whose only policy is refused has one all the same.
         let idle = self.report.idle && !self.report.rejected.contains_key(&Culprit::Policy);
-        self.board.post(
-            Report { idle, ..self.report.clone() },
-            self.applied.as_ref().map(|applied| applied.plan.clone()),
-        );
+        self.board.post(Report { idle, ..self.report.clone() }, self.in_force.clone());
     }
 }
 

@@ -1,26 +1,31 @@
-//! The socket in the state folder, by which `status` and `uninstall` reach the agent.
+//! The socket in the state folder, by which commands reach the agent. Only root can open it.
 //!
-//! A client sends one JSON request and closes its side. The agent answers with one JSON result.
+//! A client sends one JSON request and closes its side. The agent answers with one JSON result, and
+//! to a monitor with a line for each piece of [`News`] after that.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use rolewall_datapath::sample::Topic;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::backend::topic_name;
+use crate::observe::{Observer, Record};
 use crate::reconcile::Event;
 use crate::report::Board;
 
 const SOCKET: &str = "agent.sock";
 const PATIENCE: Duration = Duration::from_secs(10);
+const HEARTBEAT: Duration = Duration::from_secs(1);
 const LONGEST_REQUEST: u64 = 1024;
 
 #[derive(Serialize, Deserialize)]
@@ -29,6 +34,22 @@ pub enum Request {
     Status,
     Pause,
     Suggest,
+    Monitor,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum News {
+    Packet(Box<Record>),
+    /// How many packets were left out since the last such news. It also shows when the monitor has gone.
+    Missed(u64),
+}
+
+/// The parts of the agent that requests are for.
+pub struct Parts {
+    pub board: Board,
+    pub observer: Observer,
+    pub events: Sender<Event>,
 }
 
 pub struct Server {
@@ -58,32 +79,91 @@ impl Server {
         Ok(Self { listener, _lock: folder })
     }
 
-    pub fn serve(&self, board: &Board, events: &Sender<Event>) {
-        for client in self.listener.incoming() {
-            if let Err(error) = client.map_err(Into::into).and_then(|client| answer(&client, board, events)) {
-                tracing::debug!("a control request failed: {error:#}");
+    pub fn serve(&self, parts: &Parts) {
+        std::thread::scope(|scope| {
+            for client in self.listener.incoming().flatten() {
+                scope.spawn(move || {
+                    answer(&client, parts)
+                        .unwrap_or_else(|error| tracing::debug!("a control request ended: {error:#}"))
+                });
             }
+        });
+    }
+}
+
+impl Parts {
+    /// Returns once the reconcile loop has answered, or has dropped the sender.
+    fn tell<T>(&self, event: fn(Sender<T>) -> Event) -> Result<Option<T>> {
+        let (answer, answered) = mpsc::channel();
+        self.events.send(event(answer)).map_err(|_| anyhow!("the agent is stopping"))?;
+        Ok(answered.recv().ok())
+    }
+}
+
+fn answer(client: &UnixStream, parts: &Parts) -> Result<()> {
+    client.set_read_timeout(Some(PATIENCE))?;
+    match serde_json::from_reader(client.take(LONGEST_REQUEST))? {
+        Request::Status => reply(client, parts.board.read()),
+        Request::Pause => reply(client, parts.tell(Event::Pause)?.context("the agent is stopping")?),
+        Request::Suggest => reply(client, parts.observer.evidence()),
+        Request::Monitor => {
+            let ended = stream(client, parts);
+            parts.tell(Event::Monitors).and(ended)
         }
     }
 }
 
-fn answer(mut client: &UnixStream, board: &Board, events: &Sender<Event>) -> Result<()> {
-    client.set_read_timeout(Some(Duration::from_secs(1)))?;
-    client.set_write_timeout(Some(Duration::from_secs(1)))?;
-    let outcome = match serde_json::from_reader(client.take(LONGEST_REQUEST))? {
-        Request::Status => board.read().and_then(|report| Ok(serde_json::to_value(report)?)),
-        Request::Suggest => Err(anyhow!("this agent keeps no tally of audited packets")),
-        Request::Pause => {
-            let (answer, answered) = mpsc::channel();
-            events.send(Event::Pause(answer)).map_err(|_| anyhow!("the agent is stopping"))?;
-            answered.recv()?.map(|()| serde_json::Value::Null)
-        }
+fn stream(client: &UnixStream, parts: &Parts) -> Result<()> {
+    let (records, _lease) = parts.observer.monitor();
+    parts.tell(Event::Monitors)?;
+    let lost = || {
+        let lost =
+            parts.board.read()?.lost_events.into_iter().filter(|lost| lost.kind != topic_name(Topic::Log));
+        anyhow::Ok(lost.map(|lost| lost.count).sum::<u64>())
     };
-    Ok(client.write_all(&serde_json::to_vec(&outcome.map_err(|error| format!("{error:#}")))?)?)
+    let mut known = lost()?;
+    reply(client, Ok(()))?;
+    loop {
+        let beat = Instant::now() + HEARTBEAT;
+        while let Some(record) =
+            beat.checked_duration_since(Instant::now()).and_then(|left| records.recv_timeout(left).ok())
+        {
+            write_line(client, &News::Packet(record.into()))?;
+        }
+        let before = std::mem::replace(&mut known, lost()?);
+        write_line(client, &News::Missed(known.saturating_sub(before)))?;
+    }
+}
+
+fn reply(client: &UnixStream, outcome: Result<impl Serialize>) -> Result<()> {
+    write_line(client, &outcome.map_err(|error| format!("{error:#}")))
+}
+
+fn write_line(mut client: &UnixStream, value: &impl Serialize) -> Result<()> {
+    Ok(client.write_all((serde_json::to_string(value)? + "\n").as_bytes())?)
 }
 
 /// `None` if no agent is running.
 pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<Option<T>> {
+    Ok(converse(state_dir, request)?.map(|(answer, _)| answer))
+}
+
+pub fn no_agent(state_dir: &Path) -> String {
+    format!(
+        "no agent is running in {state_dir:?}, though its policy may be in force; start it, or set --state-dir"
+    )
+}
+
+/// Ends when the agent does.
+pub fn monitor(state_dir: &Path) -> Result<Option<impl Iterator<Item = News> + use<>>> {
+    let news = |((), rest)| serde_json::Deserializer::from_reader(rest).into_iter().map_while(Result::ok);
+    Ok(converse(state_dir, &Request::Monitor)?.map(news))
+}
+
+fn converse<T: DeserializeOwned>(
+    state_dir: &Path,
+    request: &Request,
+) -> Result<Option<(T, BufReader<UnixStream>)>> {
     let mut agent = match File::open(state_dir).and_then(|folder| UnixStream::connect(socket_in(&folder))) {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
             return Ok(None);
@@ -93,9 +173,10 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<O
     agent.set_read_timeout(Some(PATIENCE))?;
     agent.write_all(&serde_json::to_vec(request)?)?;
     agent.shutdown(Shutdown::Write)?;
-    let answer: Result<T, String> =
-        serde_json::from_reader(BufReader::new(agent)).context("the agent did not answer")?;
-    answer.map(Some).map_err(|message| anyhow!(message))
+    let (mut agent, mut line) = (BufReader::new(agent), String::new());
+    let answer =
+        agent.read_line(&mut line).and_then(|_| Ok(serde_json::from_str::<Result<T, String>>(&line)?));
+    Ok(Some((answer.context("the agent did not answer")?.map_err(anyhow::Error::msg)?, agent)))
 }
 
 /// Removes what a stopped agent left. The folder stays if it holds anything else.

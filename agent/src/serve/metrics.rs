@@ -23,10 +23,12 @@ pub fn render(report: Report) -> Result<String> {
 impl Collector for Report {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut out = Families(encoder);
-        let dropped = || self.counters.iter().filter(|counter| counter.reason.is_some());
+        let dropped = || self.counters.iter().filter(|counter| counter.reason.is_some() && !counter.audited);
+        let audited = self.counters.iter().filter(|counter| counter.audited).map(|c| (labels(c), c.packets));
         let allowed = || self.counters.iter().filter(|counter| counter.reason.is_none());
         out.counter("dropped_packets", "Packets dropped.", dropped().map(|c| (labels(c), c.packets)))?;
         out.counter("dropped_bytes", "IP bytes dropped.", dropped().map(|c| (labels(c), c.bytes)))?;
+        out.counter("audited_packets", "Packets that Audit policies would have dropped.", audited)?;
         out.counter(
             "allowed_packets",
             "Packets that a rule allowed.",
@@ -60,6 +62,17 @@ impl Collector for Report {
             [(vec![("revision", &*self.revision)], 1.0)],
         )?;
 
+        let modes = [("Enforce", self.dropping), ("Audit", self.auditing)];
+        out.gauge(
+            "mode",
+            "1 if some policy is in a mode.",
+            modes.map(|(mode, has)| (vec![("mode", mode)], flag(has))),
+        )?;
+        let lost = self
+            .lost_events
+            .iter()
+            .map(|lost| (vec![("kind", &*lost.kind), ("cause", &lost.cause)], lost.count));
+        out.counter("lost_events", "Packets that the log, monitor or suggest did not get.", lost)?;
         out.gauge("idle", "1 if the cluster has no policy.", [(vec![], flag(self.idle))])?;
 
         let watches =

@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 pub struct Policies {
     pub set: PolicySet,
+    pub sources: Vec<Source>,
     /// A digest of their text.
     pub revision: String,
     pub warnings: Diagnostics,
@@ -23,7 +24,7 @@ impl Policies {
         let (set, warnings) = PolicySet::parse(sources)?;
         let mut digest = Xxh3::new();
         sources.iter().for_each(|source| digest.update(source.text.as_bytes()));
-        Ok(Self { set, revision: format!("{:016x}", digest.digest()), warnings })
+        Ok(Self { set, sources: sources.into(), revision: format!("{:016x}", digest.digest()), warnings })
     }
 
     /// Only a cluster can have none.

@@ -163,6 +163,35 @@ impl<S: State> Flows<'_, S> {
         }
     }
 
+    /// Notes that a program after ours may send the datagram on to another address, whose answer we
+    /// will see before that program has put the node's back.
+    #[inline(always)]
+    pub fn note_admitted_remote_end(&self, packet: &Packet) {
+        let end = FlowKey::receiving(packet).remote_only();
+        if packet.kind == Kind::Datagram && self.touch(Table::Admitted, &end).is_none() {
+            self.insert(Table::Admitted, &end, Flow::OPEN);
+        }
+    }
+
+    /// Whether a packet that leaves goes in its flow's first direction. Inbound TCP and ICMP have no
+    /// entries here, so nftables stops what only poses as an answer to them.
+    #[inline(always)]
+    pub fn is_request(&self, packet: &Packet, beside_translator: bool) -> bool {
+        let key = FlowKey::sending(packet);
+        match packet.kind {
+            Kind::Syn | Kind::Query | Kind::Notice => true,
+            Kind::Answer | Kind::Error => false,
+            Kind::Datagram
+                if beside_translator && self.touch(Table::Admitted, &key.remote_only()).is_some() =>
+            {
+                false
+            }
+            kind => {
+                self.was_opened(&key) || kind == Kind::Datagram && self.touch(Table::Admitted, &key).is_none()
+            }
+        }
+    }
+
     /// Whether an arriving packet belongs to a flow that the node opened.
     #[inline(always)]
     pub fn note_reply(&self, packet: &Packet) -> bool {

@@ -4,108 +4,169 @@ use crate::flow::{Flows, State};
 use crate::frame::{self, End, Frame, Payload};
 use crate::layout::{COLLISION_PORTS, FIRST_TRANSLATED_PORT, FlowKey, Link, Outcome};
 use crate::packet::{self, Kind, Packet, Parsed};
+use crate::sample::Sample;
 use crate::tables::Tables;
-use crate::upkeep::is_upkeep;
+use crate::upkeep::{is_sent_upkeep, is_upkeep};
 
 /// In a new network namespace, such as a pod's.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// Passes uncounted.
-    Pass,
-    /// Is counted, with its IP length, and passes if the outcome allows it.
-    Count(Outcome, u32),
+/// Where outcomes are written down.
+pub trait Ledger {
+    fn count(&self, slot: u32, length: u32);
+    /// Runs [`crate::sample::take`].
+    fn sample(&self, packet: &Packet, outcome: Outcome, flags: u8);
 }
 
+/// Returns whether the frame passes.
 #[inline(always)]
-pub fn ingress<F, T>(frame: &F, link_index: u32, tables: &T, state: &impl State) -> Verdict
+pub fn ingress<F, T>(frame: &F, link_index: u32, tables: &T, state: &(impl State + Ledger)) -> bool
 where
     F: Frame + ?Sized,
     T: Tables + ?Sized,
 {
-    let link = tables.link(link_index);
+    let (header, link) = (tables.header(), tables.link(link_index));
     let (payload, has_own_mac) = frame::open(frame, link, End::Destination);
-    let (offset, is_ipv6) = match payload {
-        Payload::Ip { offset, is_ipv6 } => (offset, is_ipv6),
-        Payload::TooManyTags if has_own_mac => return Verdict::Count(Outcome::MALFORMED, 0),
-        _ => return Verdict::Pass,
-    };
-    // A frame to any other hardware address may be a guest's, and nftables judges the node's copy.
-    // One that is for the node's IP address all the same must not reach a CNI's program unjudged.
-    if !has_own_mac
-        && !packet::destination(frame, offset, is_ipv6).is_some_and(|to| tables.is_own(to, is_ipv6))
-    {
-        return Verdict::Pass;
-    }
     let mut packet = Packet::default();
-    match frame.parse(offset, is_ipv6, false, &mut packet) {
+    let parsed = match payload {
+        // A frame to any other hardware address may be a guest's, and nftables judges the node's copy.
+        // One that is for the node's IP address all the same must not reach a CNI's program unjudged.
+        Payload::Ip { offset, is_ipv6 }
+            if has_own_mac
+                || packet::destination(frame, offset, is_ipv6)
+                    .is_some_and(|to| tables.is_own(to, is_ipv6)) =>
+        {
+            frame.parse(offset, is_ipv6, false, &mut packet)
+        }
+        Payload::TooManyTags if has_own_mac => Parsed::Malformed,
+        _ => return true,
+    };
+    let verdict = Verdict::new(state, link, has_own_mac, 0);
+    match parsed {
         Parsed::Whole => {}
-        Parsed::LaterFragment => return Verdict::Pass,
-        Parsed::Malformed => return Verdict::Count(Outcome::MALFORMED, packet.length),
+        Parsed::LaterFragment => return true,
+        Parsed::Malformed => return verdict.on_malformed(&packet, header.ingress.malformed),
     }
 
-    let flows = Flows { state, lifetimes: &tables.header().lifetimes };
+    let flows = Flows { state, lifetimes: &header.lifetimes };
     if is_upkeep(&packet)
         || flows.note_reply(&packet)
         || is_about_allowed_flow(frame, &packet, tables, &flows)
     {
-        return Verdict::Pass;
+        return true;
     }
 
-    let outcome = tables.outcome(&tables.header().ingress, &packet);
-    if outcome.allows() {
-        flows.note_admitted(&packet);
-        if !has_own_mac || link.flags & Link::DROPS_ONLY != 0 {
-            return Verdict::Pass;
-        }
-    } else if may_be_translated_reply(&packet, tables, &flows) {
-        return Verdict::Pass;
+    let outcome = tables.outcome(&header.ingress.first, &packet);
+    if !outcome.allows() && may_be_translated_reply(&packet, tables, &flows) {
+        return true;
     }
-    Verdict::Count(outcome, packet.length)
+    if !verdict.on(&packet, outcome) {
+        return false;
+    }
+    flows.note_admitted(&packet);
+    if header.beside_translator != 0 && header.egress.stages != 0 {
+        flows.note_admitted_remote_end(&packet);
+    }
+    if header.ingress.stages > 1 && !may_be_translated_reply(&packet, tables, &flows) {
+        verdict.on(&packet, tables.outcome(&header.ingress.second, &packet));
+    }
+    true
 }
 
-/// Records the flows that the node opens.
+/// Returns whether the frame passes, and records the flows that the node opens.
 #[inline(always)]
-pub fn egress<F, T>(frame: &F, link_index: u32, tables: &T, state: &impl State)
+pub fn egress<F, T>(frame: &F, link_index: u32, tables: &T, state: &(impl State + Ledger)) -> bool
 where
     F: Frame + ?Sized,
     T: Tables + ?Sized,
 {
-    let (Payload::Ip { offset, is_ipv6 }, has_own_mac) =
-        frame::open(frame, tables.link(link_index), End::Source)
-    else {
-        return;
+    let (header, link) = (tables.header(), tables.link(link_index));
+    let (Payload::Ip { offset, is_ipv6 }, has_own_mac) = frame::open(frame, link, End::Source) else {
+        return true;
     };
     let mut packet = Packet::default();
-    if frame.parse(offset, is_ipv6, false, &mut packet) != Parsed::Whole {
-        return;
-    }
-    let flows = Flows { state, lifetimes: &tables.header().lifetimes };
+    let parsed = frame.parse(offset, is_ipv6, false, &mut packet);
     let is_own = || tables.is_own(packet.source, is_ipv6);
-    if !has_own_mac && !is_own() {
-        return;
+    if parsed == Parsed::LaterFragment || !has_own_mac && !is_own() {
+        return true;
     }
-    if !flows.note_sent(&packet) {
+    let (door, verdict) = (&header.egress, Verdict::new(state, link, has_own_mac, Sample::IS_EGRESS));
+    if parsed == Parsed::Malformed {
+        return door.stages == 0 || verdict.on_malformed(&packet, door.malformed);
+    }
+
+    let flows = Flows { state, lifetimes: &header.lifetimes };
+    let mut passes = true;
+    if door.stages != 0
+        && !is_sent_upkeep(&packet, is_own)
+        && flows.is_request(&packet, header.beside_translator != 0)
+    {
+        passes = verdict.on(&packet, tables.outcome(&door.first, &packet));
+        if passes && door.stages > 1 {
+            verdict.on(&packet, tables.outcome(&door.second, &packet));
+        }
+    }
+    // A connection that has been cut is still forgotten when the node closes it.
+    if passes || matches!(packet.kind, Kind::Fin | Kind::Reset) {
+        note_sent(&packet, tables, &flows);
+    }
+    passes
+}
+
+struct Verdict<'a, L> {
+    ledger: &'a L,
+    /// Otherwise nftables judges the packet in full as well, and counts it if it gets there.
+    counts_what_passes: bool,
+    flags: u8,
+}
+
+impl<'a, L: Ledger> Verdict<'a, L> {
+    #[inline(always)]
+    fn new(ledger: &'a L, link: &Link, has_own_mac: bool, flags: u8) -> Self {
+        Self { ledger, counts_what_passes: has_own_mac && link.flags & Link::DROPS_ONLY == 0, flags }
+    }
+
+    /// Returns whether the packet passes.
+    #[inline(always)]
+    fn on(&self, packet: &Packet, outcome: Outcome) -> bool {
+        if self.counts_what_passes || !outcome.passes() {
+            self.ledger.count(outcome.slot(), packet.length);
+            if outcome.is_sampled() {
+                self.ledger.sample(packet, outcome, self.flags);
+            }
+        }
+        outcome.passes()
+    }
+
+    #[inline(always)]
+    fn on_malformed(self, packet: &Packet, outcome: Outcome) -> bool {
+        Self { flags: self.flags | Sample::IS_MALFORMED, ..self }.on(packet, outcome)
+    }
+}
+
+#[inline(always)]
+fn note_sent(packet: &Packet, tables: &(impl Tables + ?Sized), flows: &Flows<'_, impl State>) {
+    let is_own = || tables.is_own(packet.source, packet.is_ipv6);
+    if !flows.note_sent(packet) {
         // Where conntrack was off, nothing tells the agent of a routed pod's connections but their ports.
         let is_from_client =
             packet.source_port >= FIRST_EPHEMERAL_PORT && packet.destination_port < FIRST_EPHEMERAL_PORT;
         if packet.kind == Kind::Segment
             && is_from_client
             && !is_own()
-            && state.now() < tables.header().adopts_until
+            && flows.state.now() < tables.header().adopts_until
         {
-            flows.adopt(&packet);
+            flows.adopt(packet);
         }
         return;
     }
     // A pod's flow is always noted, for the moments before the agent learns of a translator.
     let (is_own, beside_translator) = (is_own(), tables.header().beside_translator != 0);
     if beside_translator || !is_own {
-        flows.note_remote_end(&packet);
+        flows.note_remote_end(packet);
     }
     if beside_translator && is_own {
-        flows.note_local_end(&packet);
+        flows.note_local_end(packet);
     }
 }
 
@@ -127,7 +188,7 @@ where
     sent.source.high == packet.destination.high
         && sent.source.low == packet.destination.low
         && (flows.was_opened(&FlowKey::sending(&sent))
-            || may_be_answer && tables.outcome(&tables.header().ingress, &sent.reversed()).allows())
+            || may_be_answer && tables.outcome(&tables.header().ingress.first, &sent.reversed()).passes())
 }
 
 /// A program that runs after ours, such as Cilium's masquerade, makes flows that we never see.

@@ -7,8 +7,10 @@ use core::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::sample::Topic;
+
 /// Counters for two generations at the limit of rules, so that a new one never borrows a live one.
-pub const COUNTER_SLOTS: usize = 8300;
+pub const COUNTER_SLOTS: usize = 12_600;
 /// The block is this much longer than its capacity, so that a record fits at any masked offset.
 pub const BLOCK_MARGIN: usize = 64;
 /// Where Cilium's range for source NAT starts: just past the NodePorts.
@@ -30,12 +32,23 @@ pub struct Header {
     pub lifetimes: Lifetimes,
     /// eBPF has no instruction that finds a word's lowest set bit. See [`lowest_bit_hash`].
     pub lowest_bit: [u8; 64],
-    pub ingress: Rules,
+    pub ingress: Door,
+    pub egress: Door,
 }
 
 /// A distinct number below 64 for each position of the lowest set bit, by a de Bruijn sequence.
 pub const fn lowest_bit_hash(word: u64) -> usize {
     ((word & word.wrapping_neg()).wrapping_mul(0x03f7_9d71_b4cb_0a89) >> 58) as usize
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Door {
+    /// How many of the two stages are in use. What the first passes goes on to the second.
+    pub stages: u32,
+    pub malformed: Outcome,
+    pub first: Rules,
+    pub second: Rules,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -62,25 +75,42 @@ pub struct Class {
     pub needs_destination: u32,
 }
 
-/// A verdict and the slot of its counter. Zeroed memory reads as a drop.
+/// A verdict, the topics that its packets are sampled for, and the slot of its counter. Zeroed memory
+/// reads as a drop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Outcome(u32);
 
 impl Outcome {
-    /// Slot 0 is reserved for it.
-    pub const MALFORMED: Self = Self::new(0, false);
+    const PASSES: u32 = 8;
 
-    pub const fn new(slot: u32, allows: bool) -> Self {
-        Self(slot << 1 | allows as u32)
+    pub const fn new(slot: u32, passes: bool) -> Self {
+        Self(slot << 4 | if passes { Self::PASSES } else { 0 })
+    }
+
+    pub const fn sampled_for(self, topic: Topic) -> Self {
+        Self(self.0 | 1 << topic as u32)
     }
 
     pub const fn slot(self) -> u32 {
-        self.0 >> 1
+        self.0 >> 4
     }
 
+    pub const fn passes(self) -> bool {
+        self.0 & Self::PASSES != 0
+    }
+
+    /// It passes, and is not audited.
     pub const fn allows(self) -> bool {
-        self.0 & 1 != 0
+        self.0 & (Self::PASSES | 1 << Topic::Audit as u32) == Self::PASSES
+    }
+
+    pub const fn is_sampled(self) -> bool {
+        self.0 & (Self::PASSES - 1) != 0
+    }
+
+    pub const fn is_sampled_for(self, topic: Topic) -> bool {
+        self.0 & 1 << topic as u32 != 0
     }
 }
 
@@ -213,6 +243,14 @@ pub const PORT_MARK_ENTRIES: usize = 3 * 65536 / size_of::<PortMarks>();
 pub struct Counter {
     pub packets: u64,
     pub bytes: u64,
+}
+
+impl core::ops::Add for Counter {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { packets: self.packets + other.packets, bytes: self.bytes + other.bytes }
+    }
 }
 
 #[cfg(feature = "user")]

@@ -10,5 +10,6 @@ pub mod frame;
 pub mod judge;
 pub mod layout;
 pub mod packet;
+pub mod sample;
 pub mod tables;
 pub mod upkeep;

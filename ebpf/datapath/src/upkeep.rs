@@ -22,11 +22,33 @@ const IPV4_MULTICAST: RangeInclusive<u64> = 0xe000_0000..=0xefff_ffff;
 /// comes next, keeps it from going anywhere but to the node's own client.
 #[inline(always)]
 pub fn is_upkeep(packet: &Packet) -> bool {
-    let is_link_local = |address: Address| address.high >> 54 == 0xfe80 >> 6;
-    let is_among = |types: &[u8]| types.iter().any(|&known| u16::from(known) == packet.destination_port);
     match (packet.protocol, packet.is_ipv6) {
         (UDP, false) => packet.destination_port == DHCP_CLIENT && packet.source_port == DHCP_SERVER,
         (UDP, true) => packet.destination_port == DHCPV6_CLIENT && is_link_local(packet.destination),
+        _ => is_discovery(packet),
+    }
+}
+
+/// The same for what leaves.
+#[inline(always)]
+pub fn is_sent_upkeep(packet: &Packet, is_own: impl FnOnce() -> bool) -> bool {
+    let ports = (packet.source_port, packet.destination_port);
+    match (packet.protocol, packet.is_ipv6) {
+        (UDP, false) => ports == (DHCP_CLIENT, DHCP_SERVER) && (packet.source.low == 0 || is_own()),
+        (UDP, true) => ports == (DHCPV6_CLIENT, DHCPV6_SERVER) && (is_link_local(packet.source) || is_own()),
+        _ => is_discovery(packet),
+    }
+}
+
+#[inline(always)]
+fn is_link_local(address: Address) -> bool {
+    address.high >> 54 == 0xfe80 >> 6
+}
+
+#[inline(always)]
+fn is_discovery(packet: &Packet) -> bool {
+    let is_among = |types: &[u8]| types.iter().any(|&known| u16::from(known) == packet.destination_port);
+    match (packet.protocol, packet.is_ipv6) {
         (IGMP, false) => packet.hop_limit == 1 && IPV4_MULTICAST.contains(&packet.destination.low),
         (ICMPV6, true) if packet.hop_limit == 255 => {
             is_among(&DISCOVERY_TYPES) || is_among(&ROUTER_TYPES) && is_link_local(packet.source)

@@ -4,6 +4,7 @@
 #![no_main]
 
 mod frames;
+mod ledger;
 mod maps;
 
 use aya_ebpf::bindings::tcx_action_base::{TCX_DROP, TCX_NEXT};
@@ -11,7 +12,7 @@ use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use rolewall_datapath::frame::Frame;
-use rolewall_datapath::judge::{self, Verdict};
+use rolewall_datapath::judge;
 
 use crate::frames::{TcFrame, XdpFrame};
 use crate::maps::{Block, Maps};
@@ -51,23 +52,17 @@ pub fn rolewall_in(context: TcContext) -> i32 {
 #[inline(always)]
 pub fn rolewall_out(context: TcContext) -> i32 {
     let frame = TcFrame::new(&context);
-    if let Some(tables) = Block::current() {
-        judge::egress(&frame, frame.link_index(), &tables, &Maps);
+    match Block::current() {
+        Some(tables) if !judge::egress(&frame, frame.link_index(), &tables, &Maps) => TCX_DROP,
+        _ => TCX_NEXT,
     }
-    TCX_NEXT
 }
 
 #[inline(always)]
 fn passes(frame: &impl Frame, link_index: u32) -> bool {
     // The agent installs the tables before it attaches a program.
     let Some(tables) = Block::current() else { return false };
-    match judge::ingress(frame, link_index, &tables, &Maps) {
-        Verdict::Pass => true,
-        Verdict::Count(outcome, length) => {
-            maps::count(outcome.slot(), length);
-            outcome.allows()
-        }
-    }
+    judge::ingress(frame, link_index, &tables, &Maps)
 }
 
 /// The verifier refuses a program in which this can be reached.

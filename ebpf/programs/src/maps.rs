@@ -1,17 +1,15 @@
-//! The kernel's maps, behind the datapath's traits.
+//! The tables and the flows, behind the datapath's traits.
 
 #![expect(unsafe_code, reason = "map values are reached through raw pointers")]
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC};
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray};
-use aya_ebpf::helpers::generated::bpf_ktime_get_coarse_ns;
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap};
 use aya_ebpf::macros::btf_map;
 use bytemuck::Pod;
 use rolewall_datapath::flow::{State, Table};
-use rolewall_datapath::layout::{
-    BLOCK_MARGIN, COUNTER_SLOTS, Counter, Flow, FlowKey, Header, PORT_MARK_ENTRIES, PortMarks, ticks,
-};
+use rolewall_datapath::layout::{BLOCK_MARGIN, Flow, FlowKey, Header, PORT_MARK_ENTRIES, PortMarks, ticks};
+use rolewall_datapath::sample::Sampler;
 use rolewall_datapath::tables::Tables;
 
 /// Holds the current block. The agent makes this map itself, with the block's true size.
@@ -22,8 +20,6 @@ static TABLES: ArrayOfMaps<Array<u64, 1>, 1> = ArrayOfMaps::new();
 #[unsafe(no_mangle)]
 static OFFSET_MASK: Global<u32> = Global::new(0);
 
-#[btf_map]
-static COUNTERS: PerCpuArray<Counter, COUNTER_SLOTS> = PerCpuArray::new();
 #[btf_map]
 static OPENED: LruHashMap<FlowKey, Flow, 131_072> = LruHashMap::new();
 #[btf_map]
@@ -63,16 +59,6 @@ impl Tables for Block {
     }
 }
 
-#[inline(always)]
-pub fn count(slot: u32, length: u32) {
-    if let Some(counter) = COUNTERS.get_ptr_mut(slot) {
-        // SAFETY: the value is this core's, and the hooks run with soft interrupts off.
-        let counter = unsafe { &mut *counter };
-        counter.packets += 1;
-        counter.bytes += u64::from(length);
-    }
-}
-
 pub struct Maps;
 
 /// The maps differ in type, and the verifier wants each call to name one of them.
@@ -89,8 +75,7 @@ macro_rules! on_table {
 impl State for Maps {
     #[inline(always)]
     fn now(&self) -> u32 {
-        // SAFETY: the helper takes no arguments.
-        ticks(unsafe { bpf_ktime_get_coarse_ns() })
+        ticks(self.nanoseconds())
     }
 
     #[inline(always)]

@@ -11,11 +11,11 @@ use crate::document::Action;
 use crate::membership::{Group, Identity, Membership};
 use crate::names::Peer;
 use crate::nodes::Node;
-use crate::plan::{Door, Plan};
+use crate::plan::Plan;
 use crate::policy_set::{PolicySet, View};
 use crate::rule::DEFAULT_PRIORITY;
 use crate::series::{Direction, Reason, Series};
-use crate::sighting::{Part, Sighting};
+use crate::sighting::Sighting;
 use crate::span::{Span, Spans};
 
 /// The part of a family's addresses from which a name means "anyone". IPv6's whole internet is 2000::/3.
@@ -88,7 +88,7 @@ pub fn observe(
     let Some(view) = policies.views.last() else { return Vec::new() };
     let directory = Directory::new(view, nodes, identity);
     let observation = |(sample, packets): (Sighting, u64)| {
-        let series = audited_as(plan, &sample)?;
+        let series = plan.outcomes_of(&sample).into_iter().find(|series| series.is_audited)?;
         let is_passing_through =
             sample.direction == Direction::Ingress && !identity.addresses.contains(&sample.destination);
         Some(Observation {
@@ -105,16 +105,6 @@ pub fn observe(
         (sample.direction, sample.service, sample.source, sample.destination)
     });
     observations
-}
-
-fn audited_as<'a>(plan: &'a Plan, sample: &Sighting) -> Option<&'a Series> {
-    let doors = [Door::Ingress, Door::Sockets, Door::Egress].into_iter();
-    let outcomes =
-        doors.filter(|door| door.direction() == sample.direction).flat_map(|door| match sample.part {
-            Part::Malformed => plan.stages_at(door).map(|stage| &plan.series[stage.malformed]).collect(),
-            _ => plan.judge(door, Some(sample.source), Some(sample.destination), sample.service),
-        });
-    outcomes.take_while(|series| !series.drops()).find(|series| series.is_audited)
 }
 
 fn outranks_new_rules(view: &View, series: &Series) -> bool {

@@ -10,6 +10,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
+use crate::Counts;
 use crate::packets::{ICMP, ICMPV6, SCTP, TCP, UDP};
 
 /// Policies and Nodes. The first Node is the one that judges.
@@ -130,6 +131,25 @@ impl World {
         move |probe| Fate {
             enforced: has_enforce.then(|| enforced.judge(probe)),
             audited: has_audit.then(|| audited.judge(probe)),
+        }
+    }
+
+    /// Adds a packet of `length` bytes to the series that count it.
+    pub fn count(&self, probe: &Probe, fate: &Fate, length: u64, counts: &mut Counts) {
+        let is_counted = |verdict: &&Verdict| verdict.rule != "default" || verdict.reason.is_some();
+        fate.enforced.iter().filter(is_counted).for_each(|verdict| counts.add(&verdict.series(), 1, length));
+        let Some(audited) = fate.audited.as_ref().filter(is_counted).filter(|_| fate.passes()) else {
+            return;
+        };
+        let is_enforced_egress = |rule: &Rule| {
+            rule.policy != "c" && rule.is_egress && rule.has_expired != Some(true) && self.enforces(rule)
+        };
+        let is_alone = self.is_audit_only || probe.is_egress && !self.rules.iter().any(is_enforced_egress);
+        let logs = self.rules.iter().any(|rule| rule.name == audited.rule && rule.policy == "c" && rule.logs);
+        match audited.reason {
+            Some(_) => counts.add(&audited.series().replace('/', "~"), 1, 0),
+            None if is_alone || logs => counts.add(&audited.rule, 1, length),
+            None => {}
         }
     }
 

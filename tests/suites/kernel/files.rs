@@ -82,8 +82,8 @@ fn a_bad_edit_leaves_the_last_good_policy() {
         ("policy", &|| fs::remove_file(policy_file).unwrap(), "No such file"),
         (
             "policy",
-            &|| write(policy_file, EXAMPLE_POLICY.replace("spec:", "spec:\n  mode: Audit")),
-            "not supported",
+            &|| write(policy_file, EXAMPLE_POLICY.replace("spec:", "spec:\n  mode: Adit")),
+            "unknown value",
         ),
         (
             "policy",

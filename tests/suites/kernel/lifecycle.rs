@@ -120,8 +120,8 @@ fn a_start_that_fails_changes_nothing() {
         assert!(process.log().contains(message), "{}", process.log());
         assert_eq!(node.sh("nft list ruleset; ls /run/bpf"), before);
     };
-    let egress = format!("{EXAMPLE_POLICY}  egress: [{{name: out, to: [any], ports: [any]}}]\n");
-    assert_fails(node.agent(Backend::Auto).with_policy(&egress), "egress rules are not supported");
+    let egress = format!("{EXAMPLE_POLICY}  egress: [{{name: out, ports: [any]}}]\n");
+    assert_fails(node.agent(Backend::Auto).with_policy(&egress), "has no \"to\"");
     assert_fails(
         node.agent(Backend::Auto).with_arguments(&["--role=controler"]),
         "did you mean \"controller\"?",

@@ -1,7 +1,9 @@
 //! The built binary on a real kernel, over real sockets.
 
+mod audit;
 mod cases;
 mod devices;
+mod egress;
 mod encodings;
 mod files;
 mod flows;
@@ -12,4 +14,6 @@ mod mutations;
 mod nat;
 mod neighbours;
 mod oracle;
+mod profiles;
+mod samples;
 mod upkeep;

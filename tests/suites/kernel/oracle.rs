@@ -1,11 +1,13 @@
 //! Random policies and packets: the oracle, `explain` and the kernel must agree.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::process::Command;
+use std::time::Duration;
 
 use fastrand::Rng;
 use rolewall_lab::oracle::{Ports, Probe, Verdict, World};
-use rolewall_lab::packets::{ACK, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP, words};
+use rolewall_lab::packets::{ACK, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP, Wire, words};
 use rolewall_lab::traffic::ip;
 use rolewall_lab::*;
 
@@ -13,6 +15,10 @@ on_each_backend!(the_kernel_agrees_with_the_oracle);
 
 const OWN: [&str; 2] = ["10.0.0.1", "fd00::1"];
 const PROBES: usize = 400;
+/// A raw socket of this protocol sends packets as they are, through netfilter.
+const WHOLE_PACKETS: u8 = 255;
+/// Ends the data of each packet that leaves, with its number after it.
+const TAG: [u8; 2] = *b"rw";
 
 /// Notes each packet, by the number in its hardware source, as it leaves eBPF and as it leaves our
 /// nftables rules. Then it drops it, so that nothing answers.
@@ -32,9 +38,27 @@ fn cases() -> impl Iterator<Item = (u64, World, Vec<Probe>)> {
         // The largest fill many words of a bit set, and several tiers of nftables maps.
         let most_rules = if round % 20 == 19 { 2048 } else { [200, 30, 10, 1][round as usize % 4] };
         let world = World::random(&mut rng, &OWN.map(ip), most_rules);
-        let probes = (0..PROBES).map(|_| world.random_probe(&mut rng)).collect();
+        let probes = std::iter::repeat_with(|| world.random_probe(&mut rng))
+            .filter(is_sendable)
+            .take(PROBES)
+            .collect();
         (seed, world, probes)
     })
+}
+
+/// Whether the node can route it, and no packet in the other direction could make it a reply.
+fn is_sendable(probe: &Probe) -> bool {
+    let is_routable = |address| match address {
+        IpAddr::V4(address) => (1..224).contains(&address.octets()[0]),
+        IpAddr::V6(address) => address.to_bits() > 1,
+    };
+    let has_its_direction = match probe.protocol {
+        TCP | UDP | SCTP => true,
+        ICMP | ICMPV6 => !probe.is_egress || [8, 13, 128, 135, 200].contains(&probe.port),
+        portless => probe.is_egress == [47, 89, 112].contains(&portless),
+    };
+    let leaves = is_routable(probe.from) && is_routable(probe.to) && !OWN.map(ip).contains(&probe.to);
+    has_its_direction && (leaves || !probe.is_egress)
 }
 
 fn the_kernel_agrees_with_the_oracle(backend: Backend) {
@@ -44,10 +68,14 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
     node.cable("eth0", &sender, "eth0");
     node.address("eth0", &OWN);
     node.nft(WITNESS);
+    node.sh("ip neighbour add 169.254.0.1 lladdr 02:00:00:00:00:ee dev eth0; ip route add default via 169.254.0.1 dev eth0 onlink
+             ip neighbour add fe80::1 lladdr 02:00:00:00:00:ee dev eth0; ip route add default via fe80::1 dev eth0");
     let (wire, mac) = (sender.wire("eth0"), node.mac("eth0"));
+    let raw = ["0.0.0.0", "::"].map(|any| node.raw(any, WHOLE_PACKETS));
+    let far_ends = [0x0800, 0x86dd].map(|ethertype| sender.receiver("eth0", ethertype));
     let agent = node.agent(backend).with_arguments(&["--node-name=node-0", "--interface=eth0"]).start();
 
-    let mut reasons = BTreeSet::new();
+    let mut outcomes = BTreeSet::new();
     for (seed, world, probes) in cases() {
         // The agent reads the Nodes no later than a policy that was written after them.
         write(&agent.launch.nodes, world.nodes_text());
@@ -55,35 +83,58 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
         node.sh("nft 'flush set inet witness arrived; flush set inet witness passed'");
 
         let mut rng = Rng::with_seed(seed);
-        let (mut expected, mut allowed) = (agent.counts(), BTreeSet::new());
+        let (mut expected, mut passed, mut left) =
+            (agent.counts(), [BTreeSet::new(), BTreeSet::new()], BTreeSet::new());
+        let fate_of = world.views();
         for (number, probe) in probes.iter().enumerate() {
-            let mut frame = packet(probe, &mut rng).frame(mac);
-            frame[9..12].copy_from_slice(&[0xaa, (number >> 8) as u8, number as u8]);
-            wire.send(&frame);
-            let verdict = world.judge(probe);
-            expected.add(&verdict.series(), 1, frame.len() as u64 - 14);
-            allowed.extend(verdict.reason.is_none().then_some(number));
-            reasons.insert(verdict.reason);
+            let (packet, fate) = (packet(probe, number as u16, &mut rng), fate_of(probe));
+            if probe.is_egress {
+                // It fails if nftables drops the packet.
+                let _ = raw[usize::from(probe.to.is_ipv6())].0.send_to(&packet.bytes(), (probe.to, 0));
+                left.extend(received(&far_ends[usize::from(probe.to.is_ipv6())]));
+            } else {
+                let mut frame = packet.frame(mac);
+                frame[9..12].copy_from_slice(&[0xaa, (number >> 8) as u8, number as u8]);
+                wire.send(&frame);
+            }
+            world.count(probe, &fate, packet.bytes().len() as u64, &mut expected);
+            passed[usize::from(probe.is_egress)].extend(fate.passes().then_some(number));
+            outcomes.extend(fate.enforced.map(|verdict| (probe.is_egress, "enforced", verdict.reason)));
+            outcomes.extend(fate.audited.map(|verdict| (probe.is_egress, "audited", verdict.reason)));
         }
 
         let context = format!("seed {seed:#x}\n{}{}", world.policy_text(), world.nodes_text());
         agent.assert_counts(&expected, &context);
-        let sets = if backend == Backend::Nftables { &["passed"][..] } else { &["arrived", "passed"] };
-        for set in sets {
-            let wrong: Vec<_> =
-                witnessed(&node, set).symmetric_difference(&allowed).map(|&n| probes[n]).collect();
-            assert!(wrong.is_empty(), "{set} differs in {wrong:?}\n{context}");
+        left.extend(far_ends.iter().flat_map(received));
+        let mut witnesses =
+            vec![("left", left, &passed[1]), ("passed", witnessed(&node, "passed"), &passed[0])];
+        witnesses.extend(
+            (backend != Backend::Nftables).then(|| ("arrived", witnessed(&node, "arrived"), &passed[0])),
+        );
+        for (name, found, expected) in witnesses {
+            let wrong: Vec<_> = found.symmetric_difference(expected).map(|&n| probes[n]).collect();
+            assert!(wrong.is_empty(), "{name} differs in {wrong:?}\n{context}");
         }
     }
-    assert_eq!(reasons.len(), 4, "the cases are too few to meet every outcome");
+    // Four outcomes of ingress and two of egress, in each mode.
+    assert!(outcomes.len() >= rounds(12).clamp(4, 12), "the cases meet only {outcomes:?}");
 }
 
-fn packet(&Probe { from, to, protocol, port, .. }: &Probe, rng: &mut Rng) -> Packet {
+fn received(wire: &Wire) -> Vec<usize> {
+    let frames = std::iter::from_fn(|| wire.receive_within(Duration::ZERO));
+    let number = |frame: Vec<u8>| match frame[..] {
+        [.., r, w, high, low] if [r, w] == TAG => Some(u16::from_be_bytes([high, low]).into()),
+        _ => None,
+    };
+    frames.filter_map(number).collect()
+}
+
+fn packet(&Probe { is_egress, from, to, protocol, port }: &Probe, number: u16, rng: &mut Rng) -> Packet {
     // Lengths differ, so that the byte counts tell which packets were counted where.
-    let data = vec![0; rng.usize(8..400)];
+    let data = [vec![is_egress.into(); rng.usize(8..400)], TAG.into(), words(&[number])].concat();
     let ports = [rng.u16(1024..), port];
     match protocol {
-        TCP => Packet::tcp(from, to, ports, if rng.bool() { SYN } else { ACK }, &data),
+        TCP => Packet::tcp(from, to, ports, if is_egress || rng.bool() { SYN } else { ACK }, &data),
         UDP => Packet::udp(from, to, ports, &data),
         SCTP => Packet::new(from, to, SCTP, &[words(&ports), data].concat()),
         ICMP | ICMPV6 => Packet::icmp(from, to, [port as u8, 0], &data),
@@ -104,6 +155,7 @@ fn explain_agrees_with_the_oracle() {
     for (seed, world, probes) in cases() {
         write(&policy, world.policy_text());
         write(&nodes, world.nodes_text());
+        let fate_of = world.views();
         let spelt = probes.iter().filter_map(|probe| match (probe.protocol, probe.port) {
             (TCP | UDP | SCTP, 0) => None,
             (protocol @ (TCP | UDP | SCTP), port) => Some((probe, Ports::Range(protocol, port, port))),
@@ -123,17 +175,27 @@ fn explain_agrees_with_the_oracle() {
                 format!("--to={}", probe.to),
                 format!("--port={port}"),
             ]);
+            explain.args(probe.is_egress.then_some("--egress"));
             let output = explain.output().unwrap();
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
             let answer: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-            let text = |key| answer[key].as_str().map(String::from);
-            let verdict = Verdict {
-                policy: text("policy").unwrap(),
-                rule: text("rule").unwrap(),
-                reason: text("reason"),
+            let verdict = |of: &serde_json::Value| {
+                let text = |key| of[key].as_str().map(String::from);
+                Some(Verdict { policy: text("policy")?, rule: text("rule")?, reason: text("reason") })
             };
-            assert_eq!(verdict, world.judge(probe), "seed {seed:#x}, {probe:?}\n{}", world.policy_text());
-            assert_eq!(answer["verdict"], if verdict.reason.is_none() { "allow" } else { "drop" });
+            let (fate, context) =
+                (fate_of(probe), format!("seed {seed:#x}, {probe:?}\n{}", world.policy_text()));
+            assert_eq!(answer["verdict"], if fate.passes() { "allow" } else { "drop" }, "{context}");
+            let audited = fate.audited.clone().filter(|audited| fate.passes() && audited.reason.is_some());
+            assert_eq!(verdict(&answer["audit"]), audited, "{context}");
+            // Where no Enforce rule is about egress, the Audit rule that decides is named.
+            let is_undecided =
+                fate.enforced.as_ref().is_none_or(|first| probe.is_egress && first.rule == "default");
+            let named = verdict(&answer);
+            assert!(
+                named == fate.enforced || is_undecided && named == fate.audited,
+                "{named:?}, {fate:?}, {context}"
+            );
         }
     }
 }

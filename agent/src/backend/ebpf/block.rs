@@ -5,7 +5,9 @@ use std::net::IpAddr;
 
 use bytemuck::Zeroable;
 use rolewall_datapath::layout::{self, AddressTrie, Class, Entry, Header, Outcome, lowest_bit_hash};
-use rolewall_policy::{Addresses, Clause, ClauseSet, Partition, Rules, Service, Span, Spans};
+use rolewall_policy::{
+    Addresses, Clause, ClauseSet, Door, Partition, Plan, Rules, Series, Service, Span, Spans,
+};
 
 use super::trie::Writer;
 use crate::backend::Desired;
@@ -16,7 +18,10 @@ const ETHERNET_HEADER_LENGTH: u32 = 14;
 /// `slots` holds the counter of each of the plan's series.
 pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool, adopts_until: u32) -> Vec<u64> {
     let series = desired.plan.series.iter().zip(slots);
-    let outcomes: Vec<_> = series.map(|(series, &slot)| Outcome::new(slot, series.allows())).collect();
+    let outcome = |(series, &slot): (&Series, _)| {
+        desired.topics(series).fold(Outcome::new(slot, !series.drops()), Outcome::sampled_for)
+    };
+    let outcomes: Vec<_> = series.map(outcome).collect();
     let mut lowest_bit = [0; 64];
     (0..64).for_each(|bit| lowest_bit[lowest_bit_hash(1 << bit)] = bit);
 
@@ -29,7 +34,8 @@ pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool, adopts_u
         own: address_set(&mut writer, &desired.own_addresses),
         lifetimes: desired.lifetimes,
         lowest_bit,
-        ingress: rules(&mut writer, &desired.plan.stages[0].rules, &outcomes),
+        ingress: door(&mut writer, &desired.plan, Door::Ingress, &outcomes),
+        egress: door(&mut writer, &desired.plan, Door::Egress, &outcomes),
     };
     writer.overwrite_start(&header);
     writer.0
@@ -65,6 +71,17 @@ fn address_set(writer: &mut Writer, addresses: &[IpAddr]) -> AddressTrie {
     let set = &Partition::of_layers([&set].into_iter());
     let entry = |class: usize| if set.classes()[class].is_clear() { Entry::NO } else { Entry::YES };
     writer.address_trie(|family| set.within(family).map(move |(span, class)| (span.first, entry(class))))
+}
+
+fn door(writer: &mut Writer, plan: &Plan, door: Door, outcomes: &[Outcome]) -> layout::Door {
+    let mut lowered = layout::Door::zeroed();
+    for (stage, place) in plan.stages_at(door).zip([&mut lowered.first, &mut lowered.second]) {
+        *place = rules(writer, &stage.rules, outcomes);
+        lowered.stages += 1;
+    }
+    lowered.malformed =
+        plan.stages_at(door).next().map_or(lowered.malformed, |first| outcomes[first.malformed]);
+    lowered
 }
 
 fn rules(writer: &mut Writer, rules: &Rules, outcomes: &[Outcome]) -> layout::Rules {

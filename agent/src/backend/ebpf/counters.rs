@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, PerCpuValues};
-use rolewall_datapath::layout::{COUNTER_SLOTS, Counter, Outcome};
-use rolewall_policy::{Reason, Series};
+use rolewall_datapath::layout::{COUNTER_SLOTS, Counter};
+use rolewall_datapath::sample::LOSS_SLOTS;
+use rolewall_policy::Series;
 
 use super::pins::Pins;
 use crate::backend::series_key;
@@ -45,18 +46,15 @@ impl Counters {
     /// The slot of each of `series`. A new one starts at zero.
     pub fn assign(&mut self, series: &[Series]) -> Result<Vec<u32>> {
         let known = self.slots.iter().collect::<Result<std::collections::HashMap<_, _>, _>>()?;
-        let taken: HashSet<_> = known.values().copied().chain([Outcome::MALFORMED.slot()]).collect();
-        let mut free = (0..COUNTER_SLOTS as u32).filter(|slot| !taken.contains(slot));
+        let taken: HashSet<_> = known.values().copied().collect();
+        let mut free = (LOSS_SLOTS..COUNTER_SLOTS as u32).filter(|slot| !taken.contains(slot));
         let cores = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         let assign = |series: &Series| {
             let key = series_key(series);
             if let Some(&slot) = known.get(&key) {
                 return Ok(slot);
             }
-            let slot = match series.reason {
-                Some(Reason::Malformed) => Outcome::MALFORMED.slot(),
-                _ => free.next().context("there is no free counter")?,
-            };
+            let slot = free.next().context("there is no free counter")?;
             self.values.set(slot, PerCpuValues::try_from(vec![Counter::default(); cores])?, 0)?;
             self.slots.insert(key, slot, 0)?;
             Ok(slot)
@@ -71,11 +69,14 @@ impl Counters {
         Ok(keys.iter().filter(|key| !kept.contains(key)).try_for_each(|key| self.slots.remove(key))?)
     }
 
-    /// One count for each core.
-    pub fn read(&self, series: &Series) -> Result<Vec<Counter>> {
+    pub fn read(&self, series: &Series) -> Result<Counter> {
         match self.slots.get(&series_key(series), 0) {
-            Err(MapError::KeyNotFound) => Ok(Vec::new()),
-            slot => Ok(self.values.get(&slot?, 0)?.to_vec()),
+            Err(MapError::KeyNotFound) => Ok(Counter::default()),
+            slot => self.read_slot(slot?),
         }
+    }
+
+    pub fn read_slot(&self, slot: u32) -> Result<Counter> {
+        Ok(self.values.get(&slot, 0)?.iter().fold(Counter::default(), |sum, &core| sum + core))
     }
 }

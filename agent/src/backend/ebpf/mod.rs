@@ -7,6 +7,7 @@ mod flows;
 mod hooks;
 mod pins;
 mod programs;
+mod samples;
 mod sys;
 mod trie;
 
@@ -21,6 +22,7 @@ pub use self::hooks::{Hook, Side};
 use self::hooks::{Hooks, Occupancy};
 pub use self::pins::Pins;
 use self::programs::Programs;
+pub use self::samples::Ring;
 use super::{Desired, Health, existing};
 use crate::sources::links::{Framing, Link};
 
@@ -121,7 +123,7 @@ impl Ebpf {
         self.hooks.detach_all_but(&self.attached)?;
         if self.attached.is_empty() {
             self.programs = None;
-            flows::MAPS.iter().try_for_each(|(_, pin)| self.pins.remove(pin))?;
+            flows::MAPS.iter().chain([&samples::MAP]).try_for_each(|(_, pin)| self.pins.remove(pin))?;
         }
         Counters::open(&self.pins)?.map_or(Ok(()), |mut counters| counters.retain(series))
     }

@@ -10,7 +10,7 @@ use rolewall_datapath::layout::BLOCK_MARGIN;
 
 use super::pins::Pins;
 use super::sys::Cell;
-use super::{counters, flows};
+use super::{counters, flows, samples};
 
 const NEEDS: &str = "eBPF needs Linux 5.15, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
 const TABLES_PIN: &str = "tables";
@@ -38,7 +38,8 @@ impl Programs {
         let mask = (capacity - 1) as u32;
         let mut loader = EbpfLoader::new();
         loader.btf(None).override_global("OFFSET_MASK", &mask, true);
-        for (map, pin) in [("TABLES", TABLES_PIN), counters::MAP].into_iter().chain(flows::MAPS) {
+        for (map, pin) in [("TABLES", TABLES_PIN), counters::MAP, samples::MAP].into_iter().chain(flows::MAPS)
+        {
             loader.map_pin_path(map, pins.path(pin));
         }
         let object = loader.load(aya::include_bytes_aligned!(env!("ROLEWALL_PROGRAMS")));

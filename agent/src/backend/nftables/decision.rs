@@ -1,4 +1,4 @@
-//! A plan's rules as maps: by source, then by service, then, where it matters, by destination.
+//! A stage's rules as maps: by source, then by service, then, where it matters, by destination.
 //!
 //! The last step counts through a map of counters and not through a chain for each rule. Older
 //! kernels validate every path through verdict maps on each commit, and there would be one for each
@@ -8,13 +8,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use rolewall_policy::protocol::{WITH_PORTS, WITH_TYPES};
-use rolewall_policy::{
-    ALL_IPV4, ALL_IPV6, Addresses, ClauseSet, Partition, Plan, Rules, Series, SeriesId, Service, Span,
-};
+use rolewall_policy::{Addresses, ClauseSet, Partition, Rules, Series, SeriesId, Service, Span, Stage};
 
+use super::doors::admit_chain;
+use super::sampling::ending_chain;
 use super::section::{Range, Section};
 use super::syntax::{
-    DESTINATION_PORT, Family, Field, IPV4, IPV6, Name, PROTOCOL, Rule, Value, Verdict, rule,
+    DESTINATION_PORT, FAMILIES, Family, Field, IPV4, IPV6, Name, PROTOCOL, Rule, Value, Verdict, bits, rule,
 };
 
 /// Clauses are split into tiers, tried in turn, once their maps would hold more elements than this.
@@ -28,18 +28,12 @@ enum Target {
     Chain(Name),
 }
 
-/// Returns the chain that accepts or drops every packet. Allowed packets jump to `admit` before
-/// they are counted.
-pub fn lower(section: &mut Section, plan: &Plan, counters: &[Name], admit: &Name) -> Name {
-    let rules = &plan.stages[0].rules;
-    let mut lowering = Lowering {
-        section,
-        rules,
-        series: &plan.series,
-        counters,
-        admit,
-        destination_chains: HashMap::new(),
-    };
+/// Returns the chain that accepts or drops every packet. `counters` has one for each of `series`.
+pub fn lower(section: &mut Section, stage: &Stage, series: &[Series], counters: &[Name]) -> Name {
+    let (rules, admit) = (&stage.rules, admit_chain(stage.door));
+    section.awaited_chains.extend(admit.clone());
+    let mut lowering =
+        Lowering { section, rules, series, counters, admit, destination_chains: HashMap::new() };
     let mut chain = lowering.tier(0..rules.clauses.len());
 
     let fallbacks =
@@ -48,8 +42,11 @@ pub fn lower(section: &mut Section, plan: &Plan, counters: &[Name], admit: &Name
             (series != rules.otherwise).then_some(Target::Outcome(series))
         });
     chain.extend(lowering.by_service(&fallbacks));
-    chain.push(rule().count(&counters[rules.otherwise]).then(Verdict::Drop));
-    section.new_chain("ingress", chain)
+    chain.extend(
+        lowering.admit.iter().filter(|_| !series[rules.otherwise].drops()).map(|admit| rule().jump(admit)),
+    );
+    chain.push(rule().count(&counters[rules.otherwise]).then(lowering.ending(rules.otherwise)));
+    section.new_chain(stage.door.direction().name(), chain)
 }
 
 struct Lowering<'a> {
@@ -57,7 +54,8 @@ struct Lowering<'a> {
     rules: &'a Rules,
     series: &'a [Series],
     counters: &'a [Name],
-    admit: &'a Name,
+    /// What passes jumps there before it is counted.
+    admit: Option<Name>,
     destination_chains: HashMap<Vec<usize>, Name>,
 }
 
@@ -122,13 +120,13 @@ impl Lowering<'_> {
         targets: &Partition<IpAddr, Option<Target>>,
         side: fn(&Family) -> Field,
     ) -> Vec<Rule> {
-        let bits = |address| match address {
-            IpAddr::V4(address) => address.to_bits().into(),
-            IpAddr::V6(address) => address.to_bits(),
-        };
         let mut chain = Vec::new();
-        for (family, window) in [(&IPV4, ALL_IPV4), (&IPV6, ALL_IPV6)] {
-            chain.extend(self.dispatch(&rule().family(family), side(family), runs(targets, window, bits)));
+        for family in FAMILIES {
+            chain.extend(self.dispatch(
+                &rule().family(family),
+                side(family),
+                runs(targets, family.addresses, bits),
+            ));
         }
         chain
     }
@@ -156,27 +154,33 @@ impl Lowering<'_> {
 
     /// Rules that send a packet which passes `guard` to the target for its value of `field`.
     fn dispatch(&mut self, guard: &Rule, field: Field, runs: Vec<(Range, Target)>) -> Vec<Rule> {
-        let (mut allowed, mut dropped, mut passed_on) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut passing, mut by_ending, mut passed_on) =
+            (Vec::new(), BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (range, target) in runs {
             match target {
-                Target::Outcome(id) if self.series[id].allows() => {
-                    allowed.push((range, self.counters[id].clone()))
+                Target::Outcome(id) => {
+                    passing.extend((!self.series[id].drops()).then_some(range));
+                    by_ending.entry(self.ending(id)).or_default().push((range, self.counters[id].clone()));
                 }
-                Target::Outcome(id) => dropped.push((range, self.counters[id].clone())),
                 Target::Chain(chain) => passed_on.push((range, chain)),
             }
         }
         let mut chain = Vec::new();
-        if !allowed.is_empty() {
-            let ranges: Vec<_> = allowed.iter().map(|&(range, _)| range).collect();
-            chain.push(self.section.within(field, &ranges).jump(self.admit));
+        if let Some(admit) = self.admit.as_ref().filter(|_| !passing.is_empty()) {
+            chain.push(self.section.within(field, &passing).jump(admit));
         }
-        for (counters, verdict) in [(allowed, Verdict::Accept), (dropped, Verdict::Drop)] {
+        for (ending, counters) in by_ending {
             let counting = self.select(field, counters, Rule::count, Value::Counter, Rule::count_by);
-            chain.extend(counting.into_iter().map(|rule| rule.then(verdict.clone())));
+            chain.extend(counting.into_iter().map(|rule| rule.then(ending.clone())));
         }
         chain.extend(self.select(field, passed_on, Rule::jump, Value::Jump, Rule::verdict_by));
         chain.iter().map(|rule| guard.clone().and(rule)).collect()
+    }
+
+    fn ending(&mut self, id: SeriesId) -> Verdict {
+        let chain = ending_chain(&self.series[id]);
+        self.section.awaited_chains.extend(chain.clone());
+        chain.map_or(Verdict::Accept, Verdict::Goto)
     }
 
     /// Applies each range's named counter or chain: by a rule for each name if they are few, or

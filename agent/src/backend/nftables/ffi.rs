@@ -20,6 +20,7 @@ const NFT_OBJECT_COUNTER: u32 = 1;
 const NFT_SET_OBJECT: i32 = 0x40;
 const NFT_DYNSET_OP_DELETE: u32 = 2;
 const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
+const NFTA_FIB_F_SADDR: u32 = 1;
 const NFTA_FIB_F_DADDR: u32 = 2;
 /// `nft` packs the types of a key's parts into one number, this many bits each.
 const DATA_TYPE_BITS: u32 = 6;
@@ -125,6 +126,21 @@ impl Expr {
                     text(sys::NFTNL_EXPR_OBJREF_SET_NAME, map),
                 ],
             ),
+            Self::Limit { per_second, burst } => (
+                c"limit",
+                vec![
+                    (sys::NFTNL_EXPR_LIMIT_RATE, per_second.to_ne_bytes().into()),
+                    (sys::NFTNL_EXPR_LIMIT_UNIT, 1_u64.to_ne_bytes().into()),
+                    number(sys::NFTNL_EXPR_LIMIT_BURST, *burst),
+                ],
+            ),
+            Self::Log { group, prefix } => (
+                c"log",
+                vec![
+                    (sys::NFTNL_EXPR_LOG_GROUP, group.to_ne_bytes().into()),
+                    text(sys::NFTNL_EXPR_LOG_PREFIX, prefix),
+                ],
+            ),
             Self::Verdict(verdict) => (c"immediate", immediate(verdict)),
         }
     }
@@ -149,12 +165,12 @@ fn load(source: Source, length: u32, register: u32) -> (&'static CStr, Vec<Attri
                 (sys::NFTNL_EXPR_PAYLOAD_LEN, length),
             ]),
         ),
-        Source::DestinationType => (
+        Source::AddressType { of_source } => (
             c"fib",
             numbers(&[
                 (sys::NFTNL_EXPR_FIB_DREG, register),
                 (sys::NFTNL_EXPR_FIB_RESULT, NFT_FIB_RESULT_ADDRTYPE),
-                (sys::NFTNL_EXPR_FIB_FLAGS, NFTA_FIB_F_DADDR),
+                (sys::NFTNL_EXPR_FIB_FLAGS, if of_source { NFTA_FIB_F_SADDR } else { NFTA_FIB_F_DADDR }),
             ]),
         ),
     }

@@ -4,11 +4,13 @@ use rolewall_datapath::packet::{IGMP, SCTP, TCP, UDP};
 use rolewall_datapath::upkeep::{
     DHCP_CLIENT, DHCP_SERVER, DHCPV6_CLIENT, DHCPV6_SERVER, DISCOVERY_TYPES, MLD_TYPES, ROUTER_TYPES,
 };
+use rolewall_policy::{Direction, Mode, Stage};
 
+use super::answers;
 use super::section::Section;
 use super::syntax::{
-    BROADCAST, DESTINATION_PORT, DESTINATION_TYPE, Field, IPV4, IPV6, LOCAL, Name, Rule, SOURCE_PORT,
-    Verdict, rule, transport,
+    BROADCAST, DESTINATION_PORT, DESTINATION_TYPE, Field, IN_LINK, IPV4, IPV6, LOCAL, NO_LINK, Name, Rule,
+    SOURCE_PORT, Verdict, rule, transport,
 };
 use super::tracking::Tracking;
 
@@ -18,29 +20,66 @@ const DHCPV6_TYPE: Field = transport(8, 1);
 /// Advertise, reply and reconfigure.
 const DHCPV6_SERVER_TYPES: [u8; 3] = [2, 7, 10];
 
-/// Returns a chain that accepts or drops what needs no rule, and returns for the rest.
-pub fn preliminaries(section: &mut Section, tracking: &Tracking<'_>, malformed: &Name) -> Name {
-    let drop_malformed = rule().count(malformed).then(Verdict::Drop);
+/// Returns a chain that accepts or drops what needs no rule, and returns for the rest. `malformed`
+/// counts and ends a malformed packet.
+pub fn preliminaries(
+    section: &mut Section,
+    tracking: &Tracking<'_>,
+    stage: &Stage,
+    malformed: &Rule,
+) -> Name {
+    let (side, [tcp, udp, sctp, icmp4, icmp6, portless]) = match stage.door.direction() {
+        Direction::Ingress => (
+            "in",
+            [
+                tracking.tcp_replies(),
+                [tracking.datagram_replies(UDP), dhcp(stage.mode)].concat(),
+                tracking.datagram_replies(SCTP),
+                tracking.icmp_replies(section, &IPV4),
+                tracking.icmp_replies(section, &IPV6),
+                tracking.portless_replies(),
+            ],
+        ),
+        Direction::Egress => (
+            "out",
+            [
+                answers::tcp(),
+                [sent_dhcp(), answers::datagrams()].concat(),
+                answers::datagrams(),
+                answers::icmp_messages(&IPV4),
+                answers::icmp_messages(&IPV6),
+                answers::portless(),
+            ],
+        ),
+    };
+    let name = |stem| in_mode(&format!("{stem}_{side}"), stage.mode);
     // Loading a header's last byte fails if the packet is too short to hold it.
     let whole = |protocol, length: u32| rule().protocol(protocol).at_least(transport(length - 1, 1), [0]);
-
-    let udp = [tracking.datagram_replies(UDP), dhcp()].concat();
-    let icmp4 = tracking.icmp_replies(section, &IPV4);
-    let icmp6 = [ipv6_upkeep(), tracking.icmp_replies(section, &IPV6)].concat();
     let mut chain = vec![
-        whole(TCP, 20)
-            .at_least(TCP_HEADER_WORDS, [5 << 4])
-            .goto(&section.chain("tcp_in", tracking.tcp_replies())),
-        whole(UDP, 8).goto(&section.chain("udp_in", udp)),
-        whole(SCTP, 12).goto(&section.chain("sctp_in", tracking.datagram_replies(SCTP))),
-        whole(IPV4.icmp, 8).goto(&section.chain("icmp4_in", icmp4)),
-        whole(IPV6.icmp, 8).goto(&section.chain("icmp6_in", icmp6)),
+        whole(TCP, 20).at_least(TCP_HEADER_WORDS, [5 << 4]).goto(&section.chain(&name("tcp"), tcp)),
+        whole(UDP, 8).goto(&section.chain(&name("udp"), udp)),
+        whole(SCTP, 12).goto(&section.chain(&name("sctp"), sctp)),
+        whole(IPV4.icmp, 8).goto(&section.chain(&name("icmp4"), icmp4)),
+        whole(IPV6.icmp, 8).goto(&section.chain(&name("icmp6"), [ipv6_upkeep(), icmp6].concat())),
     ];
-    chain.extend([TCP, UDP, SCTP, IPV4.icmp, IPV6.icmp].map(|p| rule().protocol(p).and(&drop_malformed)));
+    chain.extend([TCP, UDP, SCTP, IPV4.icmp, IPV6.icmp].map(|p| rule().protocol(p).and(malformed)));
     let multicast = rule().masked(IPV4.destination, [0xf0, 0, 0, 0], [0xe0, 0, 0, 0]);
     chain.push(rule().family(&IPV4).protocol(IGMP).is(IPV4.hop_limit, [1]).and(&multicast).accept());
-    chain.extend(tracking.portless_replies());
-    section.chain("preliminaries", chain)
+    chain.extend(portless);
+    section.chain(&name("preliminaries"), chain)
+}
+
+/// The name of a chain that each mode has its own of.
+pub fn in_mode(name: &str, mode: Mode) -> String {
+    format!("{name}{}", if mode == Mode::Audit { "_audit" } else { "" })
+}
+
+fn sent_dhcp() -> Vec<Rule> {
+    let request = |(family, client, server): (_, u16, u16)| {
+        let own = rule().family(family).protocol(UDP).is(IN_LINK, NO_LINK.to_ne_bytes());
+        own.is(SOURCE_PORT, client.to_be_bytes()).is(DESTINATION_PORT, server.to_be_bytes()).accept()
+    };
+    [(&IPV4, DHCP_CLIENT, DHCP_SERVER), (&IPV6, DHCPV6_CLIENT, DHCPV6_SERVER)].map(request).into()
 }
 
 pub fn to_dhcp_client() -> Rule {
@@ -56,12 +95,13 @@ pub fn to_dhcpv6_client() -> Rule {
     port.and(&link_local(IPV6.destination))
 }
 
-fn dhcp() -> Vec<Rule> {
+fn dhcp(mode: Mode) -> Vec<Rule> {
+    let stop = if mode == Mode::Enforce { Verdict::Drop } else { Verdict::Accept };
     let mut chain = vec![
         to_dhcp_client().is(DESTINATION_TYPE, LOCAL).accept(),
         to_dhcp_client().is(DESTINATION_TYPE, BROADCAST).accept(),
         // An offer of an address that is not ours yet. The client's packet socket has had its copy.
-        to_dhcp_client().is(DHCP_COOKIE.0, DHCP_COOKIE.1).then(Verdict::Drop),
+        to_dhcp_client().is(DHCP_COOKIE.0, DHCP_COOKIE.1).then(stop),
         to_dhcpv6_client().is(SOURCE_PORT, DHCPV6_SERVER.to_be_bytes()).accept(),
     ];
     // Some servers and relays answer from any port.

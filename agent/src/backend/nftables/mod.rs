@@ -1,10 +1,16 @@
 //! The nftables backend. It is the whole firewall where eBPF cannot be, and beside eBPF it guards
 //! every link that eBPF does not cover.
 
+mod answers;
+mod beside_ebpf;
 mod decision;
 mod doors;
 mod ffi;
+mod flow_sets;
 mod judge;
+mod links;
+mod log;
+mod sampling;
 mod section;
 mod syntax;
 mod table;
@@ -15,19 +21,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rolewall_datapath::layout::Counter;
-use rolewall_policy::{Plan, Series};
+use rolewall_policy::{Mode, Plan, Series};
 
-use self::doors::{ADMIT, Doors, PREROUTING};
+use self::doors::{Doors, PREROUTING};
+use self::judge::in_mode;
+pub use self::log::Log;
+use self::sampling::loss_counter;
 use self::section::Section;
 use self::syntax::Name;
 use self::table::{Contents, Table};
 use self::tracking::Tracking;
 use super::existing::ExistingFlow;
-use super::{Coverage, Desired, series_key};
+use super::{Counts, Coverage, Desired, losses, series_key};
 
 const TABLE: &str = "rolewall";
-const NEEDS: &str = "the agent needs CAP_NET_ADMIN and a kernel with nf_tables, nft_ct and nft_fib_inet";
+const NEEDS: &str =
+    "the agent needs CAP_NET_ADMIN and a kernel with nf_tables, nft_ct, nft_fib_inet, nft_limit and nft_log";
 /// Far longer than a packet stays in the rules.
 const GRACE: Duration = Duration::from_millis(100);
 /// Under a stream of changes, we stop and wait for a sweep after this many.
@@ -49,7 +58,8 @@ pub struct Nftables {
 #[derive(Clone)]
 struct Decision {
     plan: Arc<Plan>,
-    chain: Name,
+    /// One for each of its stages.
+    chains: Vec<Name>,
     names: Vec<Name>,
     lengths: Vec<(Name, usize)>,
 }
@@ -75,9 +85,9 @@ impl Nftables {
     }
 
     pub fn is_enforcing(&self) -> Result<bool> {
-        self.table
-            .has_rules_in(PREROUTING)
-            .with_context(|| format!("cannot read our nftables table; {NEEDS}"))
+        let has = |mode| self.table.has_rules_in(&in_mode(PREROUTING, mode));
+        let found = has(Mode::Enforce).and_then(|enforces| Ok(enforces || has(Mode::Audit)?));
+        found.with_context(|| format!("cannot read our nftables table; {NEEDS}"))
     }
 
     /// Whether it still has all our rules. They are only counted when some table has changed.
@@ -105,7 +115,7 @@ impl Nftables {
         let generation = generations.max().unwrap_or(0) + 1;
 
         let tracking = Tracking(&desired.lifetimes).section(generation);
-        self.install(&tracking, &present, &Contents::default())?;
+        self.install(&tracking, &present, &[])?;
         let decision = match self.decision.clone().filter(|decision| decision.plan == desired.plan) {
             Some(decision) => decision,
             None => self.build_decision(&desired.plan, generation, &present)?,
@@ -116,17 +126,14 @@ impl Nftables {
     fn build_decision(&self, plan: &Arc<Plan>, generation: u64, present: &Contents) -> Result<Decision> {
         let counters: Vec<_> = plan.series.iter().map(counter_name).collect();
         let mut section = Section::new(generation);
-        let chain = decision::lower(&mut section, plan, &counters, &ADMIT.into());
-        let also = Contents {
-            chains: [ADMIT.into()].into(),
-            counters: counters.iter().cloned().collect(),
-            ..Contents::default()
-        };
-        self.install(&section, present, &also)?;
+        let lower = |stage| decision::lower(&mut section, stage, &plan.series, &counters);
+        let chains = plan.stages.iter().map(lower).collect();
+        section.counters.extend(counters);
+        self.install(&section, present, &[])?;
         Ok(Decision {
             plan: plan.clone(),
-            chain,
-            names: section.names().chain(counters).collect(),
+            chains,
+            names: section.names().collect(),
             lengths: section.lengths().collect(),
         })
     }
@@ -145,17 +152,13 @@ impl Nftables {
     /// Puts a prepared generation in force, in one transaction.
     pub fn switch(&mut self, prepared: Prepared, desired: &Desired, coverage: &Coverage) -> Result<()> {
         let Prepared { generation, decision, tracking } = prepared;
-        let doors = Doors {
-            uplinks: &desired.uplinks,
-            coverage,
-            tracking: &Tracking(&desired.lifetimes),
-            decision: &decision.chain,
-            malformed: &counter_name(&desired.plan.series[desired.plan.stages[0].malformed]),
-        };
-        let doors = doors.section(generation);
-        self.install(&doors, &self.contents()?, &Contents::default())?;
-        self.keep =
-            Some(doors.names().chain(tracking.names()).chain(decision.names.iter().cloned()).collect());
+        let (doors, present) =
+            (Doors::section(desired, coverage, &decision.chains, generation), self.contents()?);
+        let keep: HashSet<_> =
+            doors.names().chain(tracking.names()).chain(decision.names.iter().cloned()).collect();
+        let retired: Vec<_> = present.base_chains.difference(&keep).cloned().collect();
+        self.install(&doors, &present, &retired)?;
+        self.keep = Some(keep);
         self.lengths =
             doors.lengths().chain(tracking.lengths()).chain(decision.lengths.iter().cloned()).collect();
         self.decision = Some(decision);
@@ -185,29 +188,32 @@ impl Nftables {
         self.table.remove().with_context(|| format!("cannot delete our nftables table; {NEEDS}"))
     }
 
-    /// One counter for each of `series`.
-    pub fn counters(&self, series: &[Series]) -> Result<Vec<Counter>> {
+    pub fn counts(&self, series: &[Series]) -> Result<Counts> {
         let found = self.table.counters().context("cannot read the nftables counters")?;
-        Ok(series
-            .iter()
-            .map(|series| found.get(&counter_name(series)).copied().unwrap_or_default())
-            .collect())
+        let count = |name| found.get(&name).copied().unwrap_or_default();
+        Ok(Counts {
+            series: series.iter().map(counter_name).map(count).collect(),
+            lost: losses()
+                .map(|(topic, loss)| (topic, loss, count(loss_counter(topic, loss)).packets))
+                .collect(),
+        })
     }
 
     fn contents(&self) -> Result<Contents> {
         self.table.contents().context("cannot read our nftables table")
     }
 
-    fn install(&self, section: &Section, present: &Contents, also: &Contents) -> Result<()> {
+    fn install(&self, section: &Section, present: &Contents, retired: &[Name]) -> Result<()> {
         self.table
-            .install(section, present, also)
+            .install(section, present, retired)
             .with_context(|| format!("nftables refused our rules; {NEEDS}"))
     }
 }
 
 /// Readable in `nft list`, and the same for a series in every generation, so that it keeps its count.
 fn counter_name(series: &Series) -> Name {
-    let outcome = series.reason.map_or("allowed", |reason| reason.name());
+    let outcome =
+        if series.is_audited { "audited" } else { series.reason.map_or("allowed", |reason| reason.name()) };
     let words = outcome.chars().chain(['_']).chain(series.rule.chars().take(32));
     let words: String = words.map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
     format!("{words}_{:016x}", series_key(series)).into()

@@ -1,12 +1,18 @@
 //! A part of our table that is installed in one transaction.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 
-use super::syntax::{Chain, Element, Field, Name, Rule, Set, SetKind, Value, key, rule};
+use rolewall_policy::Spans;
+
+use super::syntax::{
+    Chain, Element, FAMILIES, Family, Field, Name, Rule, Set, SetKind, Value, bits, key, rule,
+};
 
 /// A range of a field's values, both ends included.
 pub type Range = (u128, u128);
 
+#[derive(Default)]
 pub struct Section {
     /// Starts the names that are new in each generation, so that one can be built beside another.
     prefix: String,
@@ -15,12 +21,14 @@ pub struct Section {
     pub sets: HashMap<Set, Name>,
     /// Sets that the kernel fills, and that outlive every generation.
     pub lasting_sets: Vec<(Name, Set)>,
+    /// Counters that its rules refer to, and chains of a later section that they do.
+    pub counters: HashSet<Name>,
+    pub awaited_chains: HashSet<Name>,
 }
 
 impl Section {
     pub fn new(generation: u64) -> Self {
-        let prefix = format!("g{generation}_");
-        Self { prefix, chains: Vec::new(), sets: HashMap::new(), lasting_sets: Vec::new() }
+        Self { prefix: format!("g{generation}_"), ..Self::default() }
     }
 
     /// The generation that a chain or a set belongs to.
@@ -34,7 +42,8 @@ impl Section {
     }
 
     pub fn names(&self) -> impl Iterator<Item = Name> {
-        self.chains.iter().map(|chain| &chain.name).chain(self.all_sets().map(|(name, _)| name)).cloned()
+        let sets = self.all_sets().map(|(name, _)| name);
+        self.chains.iter().map(|chain| &chain.name).chain(sets).chain(&self.counters).cloned()
     }
 
     /// How many rules each chain has.
@@ -42,10 +51,17 @@ impl Section {
         self.chains.iter().map(|chain| (chain.name.clone(), chain.rules.len()))
     }
 
-    /// A chain that keeps its name: installing the section replaces its rules.
+    /// A chain that keeps its name: installing the section replaces its rules. One that is asked for
+    /// twice is made once.
     pub fn chain(&mut self, name: &str, rules: Vec<Rule>) -> Name {
-        self.chains.push(Chain { name: name.into(), hook: None, rules });
+        if !self.has_chain(name) {
+            self.chains.push(Chain { name: name.into(), hook: None, rules });
+        }
         name.into()
+    }
+
+    pub fn has_chain(&self, name: &str) -> bool {
+        self.chains.iter().any(|chain| *chain.name == *name)
     }
 
     pub fn base_chain(&mut self, name: &str, hook: nftnl::Hook, priority: nftnl::Priority, rules: Vec<Rule>) {
@@ -53,7 +69,9 @@ impl Section {
     }
 
     pub fn new_chain(&mut self, purpose: &str, rules: Vec<Rule>) -> Name {
-        self.chain(&format!("{}{purpose}_{}", self.prefix, self.chains.len()), rules)
+        let name = Name::from(format!("{}{purpose}_{}", self.prefix, self.chains.len()));
+        self.chains.push(Chain { name: name.clone(), hook: None, rules });
+        name
     }
 
     /// The test that `fields` are one of `keys`, or `None` if nothing can pass it.
@@ -90,6 +108,16 @@ impl Section {
             [(first, last)] => rule().between(field, bytes(field, first), bytes(field, last)),
             _ => rule().is_in(&[field], &self.ranges("set", field, merged.iter().map(|&r| (r, Value::None)))),
         }
+    }
+
+    /// The test that `addresses` hold one end of a packet, once for each family that they have.
+    pub fn among(&mut self, end: fn(&Family) -> Field, addresses: &Spans<IpAddr>) -> Vec<Rule> {
+        let test = |family: &Family| {
+            let ranges: Vec<_> =
+                addresses.within(family.addresses).map(|span| (bits(span.first), bits(span.last))).collect();
+            (!ranges.is_empty()).then(|| rule().family(family).and(&self.within(end(family), &ranges)))
+        };
+        FAMILIES.into_iter().filter_map(test).collect()
     }
 
     /// A set or a map. It is a hash table if every range is a single key.

@@ -5,6 +5,8 @@
 use std::net::IpAddr;
 use std::rc::Rc;
 
+use rolewall_policy::{ALL_IPV4, ALL_IPV6, Span};
+
 pub type Name = Rc<str>;
 
 /// Something that a rule can load.
@@ -20,8 +22,14 @@ pub struct Field {
 pub enum Source {
     Meta(u32),
     Conntrack(u32),
-    Payload { header: u32, offset: u32 },
-    DestinationType,
+    Payload {
+        header: u32,
+        offset: u32,
+    },
+    /// What the routing tables take the source or the destination for.
+    AddressType {
+        of_source: bool,
+    },
 }
 
 mod data_type {
@@ -60,6 +68,7 @@ pub const fn transport(offset: u32, length: u32) -> Field {
 
 const NFT_META_SECPATH: i32 = 25;
 const NFT_META_IIFKIND: i32 = 26;
+const NFT_META_OIFKIND: i32 = 27;
 
 pub const IN_LINK: Field = meta(libc::NFT_META_IIF, 4, data_type::LINK_INDEX);
 pub const IN_LINK_NAME: Field = meta(libc::NFT_META_IIFNAME, 16, data_type::LINK_NAME);
@@ -67,12 +76,16 @@ pub const IN_LINK_TYPE: Field = meta(libc::NFT_META_IIFTYPE, 2, data_type::INTEG
 /// A rule that loads it fails on a link that has no kind, which is a physical one.
 pub const IN_LINK_KIND: Field = meta(NFT_META_IIFKIND, 16, data_type::LINK_NAME);
 pub const OUT_LINK: Field = meta(libc::NFT_META_OIF, 4, data_type::LINK_INDEX);
+pub const OUT_LINK_NAME: Field = meta(libc::NFT_META_OIFNAME, 16, data_type::LINK_NAME);
+pub const OUT_LINK_KIND: Field = meta(NFT_META_OIFKIND, 16, data_type::LINK_NAME);
 pub const MARK: Field = meta(libc::NFT_META_MARK, 4, data_type::INTEGER);
 pub const WAS_DECRYPTED: Field = meta(NFT_META_SECPATH, 1, data_type::INTEGER);
 pub const FAMILY: Field = meta(libc::NFT_META_NFPROTO, 1, data_type::INTEGER);
 pub const PROTOCOL: Field = meta(libc::NFT_META_L4PROTO, 1, data_type::PROTOCOL);
 pub const DESTINATION_MAC: Field = payload(libc::NFT_PAYLOAD_LL_HEADER, 0, 6, data_type::MAC);
-pub const DESTINATION_TYPE: Field = Field { source: Source::DestinationType, ..conntrack(0, 4) };
+pub const DESTINATION_TYPE: Field =
+    Field { source: Source::AddressType { of_source: false }, ..conntrack(0, 4) };
+pub const SOURCE_TYPE: Field = Field { source: Source::AddressType { of_source: true }, ..conntrack(0, 4) };
 pub const SOURCE_PORT: Field = Field { data_type: data_type::PORT, ..transport(0, 2) };
 pub const DESTINATION_PORT: Field = Field { data_type: data_type::PORT, ..transport(2, 2) };
 pub const TCP_FLAGS: Field = transport(13, 1);
@@ -100,6 +113,7 @@ pub const STATUS_DNAT: [u8; 4] = 32u32.to_ne_bytes();
 pub struct Family {
     pub version: u8,
     number: u8,
+    pub addresses: Span<IpAddr>,
     pub source: Field,
     pub destination: Field,
     pub hop_limit: Field,
@@ -110,6 +124,7 @@ pub struct Family {
 pub const IPV4: Family = Family {
     version: 4,
     number: libc::NFPROTO_IPV4 as u8,
+    addresses: ALL_IPV4,
     source: network(12, 4, data_type::IPV4),
     destination: network(16, 4, data_type::IPV4),
     hop_limit: network(8, 1, data_type::INTEGER),
@@ -119,6 +134,7 @@ pub const IPV4: Family = Family {
 pub const IPV6: Family = Family {
     version: 6,
     number: libc::NFPROTO_IPV6 as u8,
+    addresses: ALL_IPV6,
     source: network(8, 16, data_type::IPV6),
     destination: network(24, 16, data_type::IPV6),
     hop_limit: network(7, 1, data_type::INTEGER),
@@ -126,6 +142,13 @@ pub const IPV6: Family = Family {
     icmp_type: Field { data_type: data_type::ICMPV6_TYPE, ..transport(0, 1) },
 };
 pub const FAMILIES: [&Family; 2] = [&IPV4, &IPV6];
+
+pub fn bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    }
+}
 
 pub fn octets(address: IpAddr) -> Vec<u8> {
     match address {
@@ -153,7 +176,7 @@ pub fn padded(name: &str) -> Vec<u8> {
     bytes
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Verdict {
     Accept,
     Drop,
@@ -173,6 +196,8 @@ pub enum Expr {
     Delete(Name),
     Count(Name),
     CountByMap(Name),
+    Limit { per_second: u64, burst: u32 },
+    Log { group: u16, prefix: &'static str },
     Verdict(Verdict),
     VerdictByMap(Name),
 }
@@ -280,6 +305,15 @@ impl Rule {
     /// The rule fails if the map does not hold the key.
     pub fn count_by(self, field: Field, map: &Name) -> Self {
         self.load(&[field]).with(Expr::CountByMap(map.clone()))
+    }
+
+    pub fn limit(self, per_second: u64, burst: u32) -> Self {
+        self.with(Expr::Limit { per_second, burst })
+    }
+
+    /// Sends the packet to whoever listens to an nflog group.
+    pub fn log(self, group: u16, prefix: &'static str) -> Self {
+        self.with(Expr::Log { group, prefix })
     }
 
     pub fn verdict_by(self, field: Field, map: &Name) -> Self {

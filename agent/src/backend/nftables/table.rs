@@ -18,6 +18,7 @@ const TABLE_ATTRIBUTE: u16 = 1;
 const NFTA_GEN_ID: u16 = 1;
 const NFTA_RULE_CHAIN: u16 = 2;
 const NFTA_CHAIN_NAME: u16 = 3;
+const NFTA_CHAIN_HOOK: u16 = 4;
 const NFTA_SET_NAME: u16 = 2;
 const NFTA_OBJ_NAME: u16 = 2;
 const NFTA_OBJ_DATA: u16 = 4;
@@ -30,6 +31,8 @@ const GENERIC_HEADER: [u8; 4] = [libc::NFPROTO_INET as u8, 0, 0, 0];
 #[derive(Default)]
 pub struct Contents {
     pub chains: HashSet<Name>,
+    /// Those of the chains that are on a hook.
+    pub base_chains: HashSet<Name>,
     pub sets: HashSet<Name>,
     pub counters: HashSet<Name>,
 }
@@ -46,13 +49,12 @@ impl Table {
     }
 
     pub fn contents(&self) -> io::Result<Contents> {
-        let names = |message, attribute| {
-            let found = self.dump(message, &[])?;
-            io::Result::Ok(found.iter().filter_map(|object| name(object, attribute)).collect())
-        };
+        let (chains, sets) = (self.dump(libc::NFT_MSG_GETCHAIN, &[])?, self.dump(libc::NFT_MSG_GETSET, &[])?);
+        let on_hooks = chains.iter().filter(|chain| attribute(chain, NFTA_CHAIN_HOOK).is_some());
         Ok(Contents {
-            chains: names(libc::NFT_MSG_GETCHAIN, NFTA_CHAIN_NAME)?,
-            sets: names(libc::NFT_MSG_GETSET, NFTA_SET_NAME)?,
+            chains: chains.iter().filter_map(|chain| name(chain, NFTA_CHAIN_NAME)).collect(),
+            base_chains: on_hooks.filter_map(|chain| name(chain, NFTA_CHAIN_NAME)).collect(),
+            sets: sets.iter().filter_map(|set| name(set, NFTA_SET_NAME)).collect(),
             counters: self.counters()?.into_keys().collect(),
         })
     }
@@ -92,15 +94,18 @@ impl Table {
     }
 
     /// Adds what is missing of `section`, and replaces the rules of its chains, in one transaction.
-    /// `also` names chains and counters that its rules refer to.
-    pub fn install(&self, section: &Section, present: &Contents, also: &Contents) -> io::Result<()> {
+    /// It also empties the `retired` chains.
+    pub fn install(&self, section: &Section, present: &Contents, retired: &[Name]) -> io::Result<()> {
         let mut batch = Batch::new();
         batch.add(&self.table, MsgType::Add);
-        for counter in also.counters.difference(&present.counters) {
+        for counter in section.counters.difference(&present.counters) {
             batch.add(&ffi::Counter(counter), MsgType::Add);
         }
-        for chain in also.chains.difference(&present.chains) {
+        for chain in section.awaited_chains.difference(&present.chains) {
             batch.add(&self.chain(chain), MsgType::Add);
+        }
+        for chain in retired {
+            batch.add(&nftnl::Rule::new(&self.chain(chain)), MsgType::Del);
         }
         for definition in &section.chains {
             let mut chain = self.chain(&definition.name);

@@ -4,150 +4,22 @@
 //! marked NOTRACK, and TCP connections that it picked up midway and so may have backwards.
 
 use rolewall_datapath::layout::{FIRST_TRANSLATED_PORT, Lifetimes};
-use rolewall_datapath::packet::{
-    ACK, FIN, ICMP_ERRORS, ICMP_QUERIES, ICMPV6_QUERIES, RST, SCTP, SYN, TCP, UDP,
-};
+use rolewall_datapath::packet::{ACK, FIN, RST, SCTP, SYN, TCP, UDP};
 
+use super::flow_sets::{
+    ADMITTED, ADMITTED_PEERS, MASQUERADED, OPENED, OPENED_PEERS, SERVED, SETTLED, Table, View, icmp,
+    icmp_errors, per_family, queries, tcp_flags,
+};
 use super::section::Section;
 use super::syntax::{
-    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_PORT, Element, FAMILIES, Family, Field, IN_LINK, LOOPBACK,
-    NO_LINK, Name, OUT_LINK, PROTOCOL, REPLY, Rule, SOURCE_PORT, STATE_NEW, STATE_RELATED, STATE_UNTRACKED,
-    STATUS_CONFIRMED, STATUS_DNAT, STATUS_SNAT, Set, SetKind, TCP_FLAGS, Value, Verdict, key, octets, rule,
-    transport,
+    CT_DIRECTION, CT_STATE, CT_STATUS, Element, FAMILIES, Family, IN_LINK, LOOPBACK, NO_LINK, Name, OUT_LINK,
+    PROTOCOL, REPLY, Rule, SOURCE_PORT, STATE_NEW, STATE_RELATED, STATE_UNTRACKED, STATUS_CONFIRMED,
+    STATUS_DNAT, STATUS_SNAT, Set, SetKind, TCP_FLAGS, Value, Verdict, key, octets, rule,
 };
 use crate::backend::existing::{ExistingFlow, Origin};
 
 /// After source NAT, so that a flow is recorded as its replies will arrive.
-const POSTROUTING_PRIORITY: i32 = 300;
-
-/// One of our sets, in both families.
-#[derive(Clone, Copy)]
-struct Table {
-    name: &'static str,
-    shape: Shape,
-    capacity: u32,
-}
-
-#[derive(Clone, Copy)]
-enum Shape {
-    /// Local and remote address, protocol, local and remote port.
-    Ports,
-    /// Local and remote address, protocol.
-    Peers,
-    /// Local address and port.
-    Listener,
-}
-
-/// As in the eBPF flow tables: opened by the node, established TCP, and let in by a rule.
-const OPENED: Table = Table { name: "opened", shape: Shape::Ports, capacity: 262_144 };
-const SETTLED: Table = Table { name: "settled", ..OPENED };
-const ADMITTED: Table = Table { name: "admitted", shape: Shape::Ports, capacity: 65_536 };
-const OPENED_PEERS: Table = Table { name: "opened_peers", shape: Shape::Peers, capacity: 65_536 };
-const ADMITTED_PEERS: Table = Table { name: "admitted_peers", ..OPENED_PEERS };
-/// Datagram flows that left from a low port by source NAT, for as long as eBPF may remember them.
-const MASQUERADED: Table = Table { name: "masqueraded", ..ADMITTED };
-/// Where the node has accepted TCP connections. What arrives there is no reply, whatever conntrack says.
-const SERVED: Table = Table { name: "served", shape: Shape::Listener, capacity: 65_536 };
-
-/// Where to find a flow's ends in a packet.
-#[derive(Clone, Copy)]
-struct View {
-    version: u8,
-    local: Field,
-    remote: Field,
-    protocol: Field,
-    local_port: Field,
-    remote_port: Field,
-}
-
-impl View {
-    fn sending(family: &Family) -> Self {
-        let Family { version, source: local, destination: remote, .. } = *family;
-        Self {
-            version,
-            local,
-            remote,
-            protocol: PROTOCOL,
-            local_port: SOURCE_PORT,
-            remote_port: DESTINATION_PORT,
-        }
-    }
-
-    fn receiving(family: &Family) -> Self {
-        let Self { local, remote, local_port, remote_port, .. } = Self::sending(family);
-        Self {
-            local: remote,
-            remote: local,
-            local_port: remote_port,
-            remote_port: local_port,
-            ..Self::sending(family)
-        }
-    }
-
-    /// The packet that an ICMP error quotes, if it has no options or extension headers.
-    fn quoted(family: &Family) -> Self {
-        let (local, protocol, ports) = if family.version == 4 { (12, 9, 20) } else { (8, 6, 40) };
-        let (quoted, size) = (|offset, length| transport(8 + offset, length), family.source.length);
-        Self {
-            version: family.version,
-            local: quoted(local, size),
-            remote: quoted(local + size, size),
-            protocol: quoted(protocol, 1),
-            local_port: quoted(ports, 2),
-            remote_port: quoted(ports + 2, 2),
-        }
-    }
-
-    fn key(self, table: Table) -> Vec<Field> {
-        match table.shape {
-            Shape::Ports => vec![self.local, self.remote, self.protocol, self.local_port, self.remote_port],
-            Shape::Peers => vec![self.local, self.remote, self.protocol],
-            Shape::Listener => vec![self.local, self.local_port],
-        }
-    }
-
-    fn set(self, table: Table) -> Name {
-        format!("{}{}", table.name, self.version).into()
-    }
-
-    fn is_in(self, table: Table) -> Rule {
-        rule().is_in(&self.key(table), &self.set(table))
-    }
-
-    fn is_not_in(self, table: Table) -> Rule {
-        rule().is_not_in(&self.key(table), &self.set(table))
-    }
-
-    fn add(self, table: Table, seconds: u32) -> Rule {
-        rule().update(&self.key(table), &self.set(table), seconds)
-    }
-
-    fn renew(self, table: Table, seconds: u32) -> Rule {
-        self.is_in(table).and(&self.add(table, seconds))
-    }
-
-    fn shift(self, from: Table, to: Table, seconds: u32) -> Rule {
-        self.is_in(from).and(&self.add(to, seconds)).delete(&self.key(from), &self.set(from))
-    }
-}
-
-/// Each of `rules`, once for each family.
-fn per_family<const N: usize>(view: fn(&Family) -> View, rules: impl Fn(View) -> [Rule; N]) -> Vec<Rule> {
-    let guarded = |family: &Family| rules(view(family)).map(|body| rule().family(family).and(&body));
-    FAMILIES.into_iter().flat_map(guarded).collect()
-}
-
-fn tcp_flags(mask: u8, value: u8) -> Rule {
-    rule().protocol(TCP).masked(TCP_FLAGS, [mask], [value])
-}
-
-fn queries(family: &Family) -> &'static [(u8, u8)] {
-    if family.version == 4 { &ICMP_QUERIES } else { &ICMPV6_QUERIES }
-}
-
-fn icmp(family: &Family) -> Rule {
-    rule().family(family).protocol(family.icmp)
-}
+pub const POSTROUTING_PRIORITY: i32 = 300;
 
 pub struct Tracking<'a>(pub &'a Lifetimes);
 
@@ -287,10 +159,7 @@ impl Tracking<'_> {
         let errors = section.chain(&format!("icmp{}_error", family.version), errors);
 
         let of_type = |message_type| icmp(family).is(family.icmp_type, [message_type]);
-        let mut chain = match family.version {
-            4 => ICMP_ERRORS.map(|error| of_type(error).goto(&errors)).into(),
-            _ => vec![icmp(family).below(family.icmp_type, [128]).goto(&errors)],
-        };
+        let mut chain: Vec<_> = icmp_errors(family).into_iter().map(|error| error.goto(&errors)).collect();
         for &(_, answer) in queries(family) {
             chain.push(of_type(answer).is(CT_DIRECTION, REPLY).accept());
             chain.push(of_type(answer).and(&View::receiving(family).is_in(OPENED_PEERS)).accept());

@@ -1,0 +1,85 @@
+//! Sharing the work with eBPF, so that each packet is counted once.
+
+use rolewall_datapath::layout::{COLLISION_PORTS, FIRST_TRANSLATED_PORT};
+use rolewall_datapath::packet::{ACK, SCTP, SYN, TCP, UDP};
+
+use super::judge::{to_dhcp_client, to_dhcpv6_client};
+use super::section::Section;
+use super::syntax::{
+    CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES, IN_LINK, LOCAL, Name,
+    OUT_LINK, PROTOCOL, Rule, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED, TCP_FLAGS, Verdict,
+    WAS_DECRYPTED, rule,
+};
+use super::tracking::Tracking;
+use crate::backend::Coverage;
+
+impl Coverage {
+    /// The test for the packets that eBPF will judge as they leave.
+    pub(super) fn will_cover(&self, section: &mut Section) -> Option<Rule> {
+        let exits: Vec<_> = self.exits.iter().map(|index| vec![index.to_ne_bytes().into()]).collect();
+        section.one_of("ebpf_exits", &[OUT_LINK], &exits)
+    }
+
+    /// Tests for the very packets that eBPF has judged. They go by index and hardware address, so a
+    /// link that is re-created or readdressed falls back to being judged here.
+    pub(super) fn covered(&self, section: &mut Section) -> Vec<Rule> {
+        let (mut ethernet, mut bare) = (Vec::new(), Vec::new());
+        for (index, mac) in &self.links {
+            let index = index.to_ne_bytes().into();
+            match mac {
+                Some(mac) => ethernet.push(vec![index, mac.to_vec()]),
+                None => bare.push(vec![index]),
+            }
+        }
+        let ethernet = section.one_of("ebpf_links", &[IN_LINK, DESTINATION_MAC], &ethernet);
+        let tests = [
+            ethernet.map(|test| rule().ethernet().and(&test)),
+            section.one_of("ebpf_links", &[IN_LINK], &bare),
+        ];
+        tests.into_iter().flatten().map(|test| test.is(WAS_DECRYPTED, [0])).collect()
+    }
+
+    /// Accepts what eBPF's verdict settles, and returns for the rest: what eBPF may have passed as a
+    /// reply to a flow that has ended or that it cannot see, and, where no other program can have
+    /// translated it, the first packet of each flow to the node, in case our hook has been lost.
+    pub(super) fn second_look(&self, section: &mut Section, tracking: &Tracking<'_>) -> Name {
+        let low_port =
+            |protocol| rule().protocol(protocol).below(DESTINATION_PORT, FIRST_TRANSLATED_PORT.to_be_bytes());
+        let back = |rule: Rule| rule.then(Verdict::Return);
+        let mut chain = vec![
+            low_port(TCP).has(CT_STATUS, STATUS_CONFIRMED).accept(),
+            low_port(UDP).has(CT_STATUS, STATUS_CONFIRMED).has(CT_STATE, STATE_NEW).accept(),
+            back(to_dhcp_client()),
+            back(to_dhcpv6_client()),
+        ];
+        chain.extend(
+            tracking.was_masqueraded().iter().map(|test| back(rule().is_not(PROTOCOL, [TCP]).and(test))),
+        );
+        if self.beside_ingress_program {
+            let (first, last) =
+                (COLLISION_PORTS.start.to_be_bytes(), (COLLISION_PORTS.end - 1).to_be_bytes());
+            let may_be_reply = rule().protocol(TCP).between(DESTINATION_PORT, first, last).masked_not(
+                TCP_FLAGS,
+                [SYN | ACK],
+                [SYN],
+            );
+            chain.push(back(may_be_reply.is(DESTINATION_TYPE, LOCAL)));
+        }
+        for protocol in [TCP, UDP, SCTP] {
+            // A program after ours may have turned an allowed port into one that no rule names.
+            let settled =
+                if self.beside_ingress_program { rule() } else { rule().has(CT_STATE, STATE_UNTRACKED) };
+            chain.push(low_port(protocol).and(&settled).accept());
+        }
+        if self.beside_ingress_program {
+            chain.push(rule().protocol(TCP).masked(TCP_FLAGS, [SYN | ACK], [SYN]).accept());
+        }
+        let portless = [TCP, UDP, SCTP, FAMILIES[0].icmp, FAMILIES[1].icmp]
+            .into_iter()
+            .fold(rule(), |rule, protocol| rule.is_not(PROTOCOL, [protocol]));
+        chain.push(portless.has(CT_STATUS, STATUS_CONFIRMED).has(CT_STATE, STATE_NEW).accept());
+        // It may also have put a pod's address in place of the node's.
+        chain.push(rule().is_not(DESTINATION_TYPE, LOCAL).accept());
+        section.chain("second_look", chain)
+    }
+}

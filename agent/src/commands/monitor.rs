@@ -1,0 +1,115 @@
+//! `rolewall monitor`.
+
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
+use rolewall_policy::{Direction, Reason, Service};
+
+use super::{Format, Output, StateDir};
+use crate::observe::{Record, Verdict};
+use crate::serve::control::{self, News};
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    state: StateDir,
+    #[command(flatten)]
+    filters: Filters,
+    /// Exit after this many packets
+    #[arg(long, short = 'n', value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// A packet must meet each filter, by any one of its values.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Filters, each of which takes a list")]
+struct Filters {
+    #[arg(long, value_delimiter = ',')]
+    verdict: Vec<Verdict>,
+    /// The rule that the packet is charged to
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    rule: Vec<String>,
+    #[arg(long, value_delimiter = ',', value_parser = Reason::ALL.map(Reason::name))]
+    reason: Vec<String>,
+    #[arg(long, value_delimiter = ',', value_parser = [Direction::Ingress, Direction::Egress].map(Direction::name))]
+    direction: Vec<String>,
+    /// One port or protocol, such as 2379/tcp, ping or esp
+    #[arg(long, value_delimiter = ',', value_parser = |text: &str| Service::parse_one(text, false).map(|port| port.to_string()))]
+    port: Vec<String>,
+    /// The other end: an address, a CIDR, a Node, a role or a network
+    #[arg(long, value_delimiter = ',')]
+    peer: Vec<String>,
+}
+
+impl Filters {
+    fn pass(&self, record: &Record) -> bool {
+        fn among<T>(values: &[T], holds: impl Fn(&T) -> bool) -> bool {
+            values.is_empty() || values.iter().any(holds)
+        }
+        let address = if record.direction == Direction::Ingress { record.source } else { record.destination };
+        let is_peer = |peer: &String| {
+            let mut names = record.peer.node.iter().chain(&record.peer.roles).chain(&record.peer.networks);
+            let cidr = peer.parse::<IpNet>().ok().or_else(|| peer.parse::<IpAddr>().ok().map(IpNet::from));
+            cidr.is_some_and(|cidr| cidr.contains(&address)) || names.any(|name| name == peer)
+        };
+        among(&self.verdict, |verdict| *verdict == record.verdict)
+            && among(&self.rule, |rule| *rule == record.rule)
+            && among(&self.reason, |reason| record.reason.is_some_and(|own| own.name() == reason))
+            && among(&self.direction, |direction| direction == record.direction.name())
+            && among(&self.port, |port| *port == record.port)
+            && among(&self.peer, is_peer)
+    }
+}
+
+pub fn run(Arguments { state, filters, mut count, output }: Arguments) -> Result<ExitCode> {
+    let news = control::monitor(&state.state_dir)?.with_context(|| control::no_agent(&state.state_dir))?;
+    // With standard error closed, there is nobody to tell.
+    let note = |text: &str| drop(writeln!(io::stderr(), "{text}"));
+    note("Watching for dropped and audited packets.");
+    for news in news {
+        match news {
+            News::Missed(0) => {}
+            News::Missed(missed) => note(&format!("({missed} more packets came too fast to be shown)")),
+            News::Packet(record) if filters.pass(&record) => {
+                let line = if output.output == Format::Json {
+                    serde_json::to_string(&record)?
+                } else {
+                    as_text(&record)
+                };
+                count = count.map(|left| left - 1);
+                if writeln!(io::stdout(), "{line}").is_err() || count == Some(0) {
+                    return Ok(ExitCode::SUCCESS);
+                }
+            }
+            News::Packet(_) => {}
+        }
+    }
+    bail!("the agent has stopped; its policy stays in force")
+}
+
+fn as_text(record: &Record) -> String {
+    let Record { policy, rule, port, destination, .. } = record;
+    let source = match record.source_port {
+        0 => record.source.to_string(),
+        port => SocketAddr::new(record.source, port).to_string(),
+    };
+    let peer = Some(record.peer.to_string()).filter(|peer| !peer.is_empty());
+    let peer = peer.map(|peer| format!(" ({peer})")).unwrap_or_default();
+    let ends = match record.direction {
+        Direction::Ingress => format!("{source}{peer} > {destination}"),
+        Direction::Egress => format!("{source} > {destination}{peer}"),
+    };
+    format!(
+        "{:.3} {:5} {:7} {ends} {port} {}: {policy}{}{rule}",
+        record.time,
+        record.verdict.name(),
+        record.direction.name(),
+        record.reason.map_or("", Reason::name),
+        if policy.is_empty() { "" } else { "/" },
+    )
+}

@@ -1,0 +1,151 @@
+//! Handing sampled packets to the log, to monitors, and to the tally that `suggest` reads.
+
+mod record;
+
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rolewall_datapath::sample::{Loss, Topic};
+use rolewall_policy::{Evidence, Tally, observe};
+
+pub use self::record::{Record, Verdict};
+use crate::backend::{Samples, loss_name, topic_name};
+use crate::reconcile::Compiled;
+use crate::report::Board;
+
+const INTERVAL: Duration = Duration::from_millis(100);
+/// How far a monitor may fall behind before it misses packets.
+const BACKLOG: usize = 4096;
+
+#[derive(Clone)]
+pub struct Observer(Arc<Shared>);
+
+struct Shared {
+    board: Board,
+    reader: Mutex<Reader>,
+    monitors: AtomicUsize,
+    is_held: AtomicUsize,
+}
+
+struct Reader {
+    samples: Samples,
+    tally: Tally,
+    monitors: Vec<SyncSender<Record>>,
+    /// What was in force at the last reading, and may have sampled some of this one's packets.
+    earlier: Option<Compiled>,
+}
+
+/// Takes one from a count when it is dropped.
+pub struct Lease(Observer, fn(&Shared) -> &AtomicUsize);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.1(&self.0.0).fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+impl Observer {
+    pub fn open(pin_dir: &Path, board: Board) -> Self {
+        let reader = Reader {
+            samples: Samples::open(pin_dir),
+            tally: Tally::default(),
+            monitors: Vec::new(),
+            earlier: None,
+        };
+        Self(Arc::new(Shared { board, reader: reader.into(), monitors: 0.into(), is_held: 0.into() }))
+    }
+
+    /// Never ends.
+    pub fn run(&self) {
+        loop {
+            std::thread::sleep(INTERVAL);
+            if self.0.is_held.load(Ordering::SeqCst) == 0 {
+                drop(self.read());
+            }
+        }
+    }
+
+    /// Leaves samples unread while the kernel may be ahead of the board.
+    pub fn hold(&self) -> Lease {
+        self.lease(|shared| &shared.is_held)
+    }
+
+    pub fn is_monitored(&self) -> bool {
+        self.0.monitors.load(Ordering::SeqCst) > 0
+    }
+
+    /// The drops and audited packets from now on.
+    pub fn monitor(&self) -> (Receiver<Record>, Lease) {
+        let (sender, records) = mpsc::sync_channel(BACKLOG);
+        self.read().monitors.push(sender);
+        (records, self.lease(|shared| &shared.monitors))
+    }
+
+    pub fn evidence(&self) -> Result<Evidence> {
+        let Compiled { policies, nodes, identity, plan } =
+            self.0.board.in_force().context("no policy is in force")?;
+        let report = self.0.board.read()?;
+        let (samples, overflow): (Vec<_>, _) = {
+            let tally = &self.read().tally;
+            (tally.samples().collect(), tally.overflow())
+        };
+        let unsampled = report.lost_events.iter().find(|lost| {
+            (&*lost.kind, &*lost.cause) == (topic_name(Topic::Audit), loss_name(Loss::Overflow))
+        });
+        Ok(Evidence {
+            missed: overflow + unsampled.map_or(0, |lost| lost.count),
+            node: report.node,
+            policies: policies.sources.clone(),
+            observations: observe(samples, &policies.set, &nodes, &identity, &plan),
+        })
+    }
+
+    fn lease(&self, count: fn(&Shared) -> &AtomicUsize) -> Lease {
+        count(&self.0).fetch_add(1, Ordering::SeqCst);
+        Lease(self.clone(), count)
+    }
+
+    /// Brings the reader up to date.
+    fn read(&self) -> MutexGuard<'_, Reader> {
+        let mut reader = self.0.reader.lock().unwrap_or_else(PoisonError::into_inner);
+        match self.0.board.in_force().map(|in_force| reader.read(in_force)) {
+            Some(Ok(unread)) => self.0.board.note_unread_events(unread),
+            Some(Err(error)) => tracing::debug!("{error:#}"),
+            None => {}
+        }
+        reader
+    }
+}
+
+impl Reader {
+    /// Returns how many packets someone has missed.
+    fn read(&mut self, in_force: Compiled) -> Result<u64> {
+        let (samples, mut unread) = self.samples.drain()?;
+        let earlier = self.earlier.replace(in_force.clone());
+        for (topic, packet) in samples {
+            let mut plans = [&in_force].into_iter().chain(&earlier);
+            let Some(record) = plans.find_map(|compiled| Record::new(topic, &packet, compiled)) else {
+                unread += 1;
+                continue;
+            };
+            match topic {
+                Topic::Log => {
+                    record.log();
+                    continue;
+                }
+                Topic::Audit => self.tally.note(&packet, &record.peer),
+                Topic::Drop => {}
+            }
+            self.monitors.retain(|monitor| {
+                let sent = monitor.try_send(record.clone());
+                unread += u64::from(matches!(sent, Err(TrySendError::Full(_))));
+                !matches!(sent, Err(TrySendError::Disconnected(_)))
+            });
+        }
+        Ok(unread)
+    }
+}

@@ -1,0 +1,171 @@
+//! Telling the agent of packets, at a rate that no flood can raise.
+//!
+//! Each topic has two allowances. The first is for any packet. The second is kept for packets unlike
+//! those lately sampled, so that one busy flow cannot hide the others.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::layout::{Address, Outcome};
+use crate::packet::Packet;
+
+/// For how long a sample stands for others like it.
+pub const MEMORY_SECONDS: u32 = 10;
+/// How many recent samples are remembered.
+pub const MEMORY_SIZE: usize = 16_384;
+/// Room for every allowance's burst at once.
+pub const RING_BYTES: usize = 512 << 10;
+const SECOND: u64 = 1_000_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Topic {
+    /// A match of a rule that has `log`.
+    Log,
+    Audit,
+    /// Only while someone is watching.
+    Drop,
+}
+
+/// Why a packet gave no sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// One like it did.
+    Repeat,
+    Overflow,
+}
+
+/// In samples a second. A burst may take two seconds' worth.
+#[derive(Clone, Copy)]
+pub struct Rate(pub u64);
+
+impl Rate {
+    pub const fn burst(self) -> u64 {
+        2 * self.0
+    }
+}
+
+impl Topic {
+    pub const ALL: [Self; 3] = [Self::Log, Self::Audit, Self::Drop];
+
+    /// For any packet, and for new kinds.
+    pub const fn rates(self) -> [Rate; 2] {
+        match self {
+            Self::Log => [Rate(10), Rate(20)],
+            Self::Audit => [Rate(100), Rate(1000)],
+            Self::Drop => [Rate(100), Rate(200)],
+        }
+    }
+
+    /// The first counters are these.
+    pub const fn loss_slot(self, loss: Loss) -> u32 {
+        2 * self as u32 + loss as u32
+    }
+}
+
+pub const LOSS_SLOTS: u32 = 2 * Topic::ALL.len() as u32;
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Sample {
+    pub source: Address,
+    pub destination: Address,
+    pub source_port: u16,
+    pub destination_port: u16,
+    pub protocol: u8,
+    /// A [`crate::packet::Kind`].
+    pub kind: u8,
+    /// A [`Topic`].
+    pub topic: u8,
+    pub flags: u8,
+}
+
+impl Sample {
+    pub const IS_IPV6: u8 = 1;
+    pub const IS_EGRESS: u8 = 2;
+    pub const IS_MALFORMED: u8 = 4;
+
+    #[inline(always)]
+    pub fn new(packet: &Packet, topic: Topic, flags: u8) -> Self {
+        Self {
+            source: packet.source,
+            destination: packet.destination,
+            source_port: packet.source_port,
+            destination_port: packet.destination_port,
+            protocol: packet.protocol,
+            kind: packet.kind as u8,
+            topic: topic as u8,
+            flags: flags | u8::from(packet.is_ipv6),
+        }
+    }
+
+    /// The same for packets between the same addresses, to the same service.
+    #[inline(always)]
+    fn likeness(&self) -> u64 {
+        let service =
+            u64::from(self.topic) << 24 | u64::from(self.protocol) << 16 | u64::from(self.destination_port);
+        let mix = |hash: u64, word: u64| (hash.rotate_left(32) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let addresses = mix(
+            mix(mix(mix(0, self.source.high), self.source.low), self.destination.high),
+            self.destination.low,
+        );
+        mix(addresses, service)
+    }
+}
+
+/// A likeness, and until when it is recent, in nanoseconds.
+pub type Memory = [u64; 2];
+/// For each of a topic's rates, when its allowance will be whole again, in nanoseconds.
+pub type Debts = [u64; 2];
+
+/// Cores that race for the same memory or debt cost no more than a sample each.
+pub trait Sampler {
+    fn nanoseconds(&self) -> u64;
+    fn with_books<R>(
+        &self,
+        topic: Topic,
+        place: u32,
+        act: impl FnOnce(&mut Debts, &mut Memory) -> R,
+    ) -> Option<R>;
+    /// Returns whether there was room.
+    fn send(&self, sample: &Sample) -> bool;
+    fn count_loss(&self, slot: u32);
+}
+
+#[inline(always)]
+pub fn take(packet: &Packet, outcome: Outcome, flags: u8, sampler: &impl Sampler) {
+    // Spelt out, so that each rate is a constant.
+    take_for(Topic::Log, packet, outcome, flags, sampler);
+    take_for(Topic::Audit, packet, outcome, flags, sampler);
+    take_for(Topic::Drop, packet, outcome, flags, sampler);
+}
+
+#[inline(always)]
+fn take_for(topic: Topic, packet: &Packet, outcome: Outcome, flags: u8, sampler: &impl Sampler) {
+    if !outcome.is_sampled_for(topic) {
+        return;
+    }
+    let (sample, now) = (Sample::new(packet, topic, flags), sampler.nanoseconds());
+    let likeness = sample.likeness();
+    let place = (likeness >> (u64::BITS - MEMORY_SIZE.ilog2())) as u32;
+    let loss = sampler.with_books(topic, place, |[any, new], memory| {
+        let ([any_rate, new_rate], is_recent) = (topic.rates(), memory[0] == likeness && now < memory[1]);
+        if (spend(any, any_rate, now) || !is_recent && spend(new, new_rate, now)) && sampler.send(&sample) {
+            *memory = [likeness, now + u64::from(MEMORY_SECONDS) * SECOND];
+            return None;
+        }
+        Some(if is_recent { Loss::Repeat } else { Loss::Overflow })
+    });
+    if let Some(Some(loss)) = loss {
+        sampler.count_loss(topic.loss_slot(loss));
+    }
+}
+
+#[inline(always)]
+fn spend(whole_at: &mut u64, rate: Rate, now: u64) -> bool {
+    let price = SECOND / rate.0;
+    let later = (*whole_at).max(now) + price;
+    let has_room = later <= now + price * rate.burst();
+    if has_room {
+        *whole_at = later;
+    }
+    has_room
+}

@@ -1,0 +1,86 @@
+//! The counters and the samples, behind the datapath's traits.
+
+#![expect(unsafe_code, reason = "map values are reached through raw pointers")]
+
+use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
+use aya_ebpf::btf_maps::{Array, PerCpuArray, RingBuf};
+use aya_ebpf::helpers::generated::bpf_ktime_get_coarse_ns;
+use aya_ebpf::macros::btf_map;
+use rolewall_datapath::judge::Ledger;
+use rolewall_datapath::layout::{COUNTER_SLOTS, Counter, Outcome};
+use rolewall_datapath::packet::Packet;
+use rolewall_datapath::sample::{self, Debts, MEMORY_SIZE, Memory, RING_BYTES, Sample, Sampler, Topic};
+
+use crate::maps::Maps;
+
+#[btf_map]
+static COUNTERS: PerCpuArray<Counter, COUNTER_SLOTS> = PerCpuArray::new();
+#[btf_map]
+static SAMPLES: RingBuf<Sample, RING_BYTES> = RingBuf::new();
+#[btf_map]
+static DEBTS: Array<Debts, { Topic::ALL.len() }> = Array::new();
+#[btf_map]
+static MEMORIES: Array<Memory, MEMORY_SIZE> = Array::new();
+
+impl Ledger for Maps {
+    #[inline(always)]
+    fn count(&self, slot: u32, length: u32) {
+        if let Some(counter) = COUNTERS.get_ptr_mut(slot) {
+            // SAFETY: the value is this core's, and the hooks run with soft interrupts off.
+            let counter = unsafe { &mut *counter };
+            counter.packets += 1;
+            counter.bytes += u64::from(length);
+        }
+    }
+
+    #[inline(always)]
+    fn sample(&self, packet: &Packet, outcome: Outcome, flags: u8) {
+        // SAFETY: it is a reference.
+        core::hint::black_box(unsafe { take_sample(packet, bytemuck::cast(outcome), flags) });
+    }
+}
+
+/// A global function, which the verifier checks once, and which must return a number.
+///
+/// # Safety
+/// `packet` must be valid or null.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub unsafe extern "C" fn take_sample(packet: *const Packet, outcome: u32, flags: u8) -> u32 {
+    // SAFETY: the caller vouches for it.
+    if let Some(packet) = unsafe { packet.as_ref() } {
+        sample::take(packet, bytemuck::cast(outcome), flags, &Maps);
+    }
+    core::hint::black_box(0)
+}
+
+impl Sampler for Maps {
+    #[inline(always)]
+    fn nanoseconds(&self) -> u64 {
+        // SAFETY: the helper takes no arguments.
+        unsafe { bpf_ktime_get_coarse_ns() }
+    }
+
+    #[inline(always)]
+    fn with_books<R>(
+        &self,
+        topic: Topic,
+        place: u32,
+        act: impl FnOnce(&mut Debts, &mut Memory) -> R,
+    ) -> Option<R> {
+        let (debts, memory) = (DEBTS.get_ptr_mut(topic as u32)?, MEMORIES.get_ptr_mut(place)?);
+        // SAFETY: both stay mapped while the program runs, and any bytes are valid in them.
+        Some(unsafe { act(&mut *debts, &mut *memory) })
+    }
+
+    /// The agent looks ten times a second, so a sample wakes nobody.
+    #[inline(always)]
+    fn send(&self, sample: &Sample) -> bool {
+        SAMPLES.output(sample, BPF_RB_NO_WAKEUP.into()).is_ok()
+    }
+
+    #[inline(always)]
+    fn count_loss(&self, slot: u32) {
+        self.count(slot, 0);
+    }
+}

@@ -1,0 +1,81 @@
+//! The built-in profiles over real sockets.
+
+use std::collections::{BTreeSet, HashMap};
+
+use rolewall_lab::packets::{TCP, UDP};
+use rolewall_lab::profiles::{ADMIN, BOOTSTRAP, Case, TABLES, Table};
+use rolewall_lab::*;
+
+use crate::audit::start_expiring;
+
+on_each_backend!(
+    the_profile_typhoon_holds,
+    the_profile_kops_holds,
+    the_profile_gke_holds,
+    the_bootstrap_profile_expires
+);
+
+fn the_profile_typhoon_holds(backend: Backend) {
+    run("typhoon", backend);
+}
+
+fn the_profile_kops_holds(backend: Backend) {
+    run("kops", backend);
+}
+
+fn the_profile_gke_holds(backend: Backend) {
+    run("gke", backend);
+}
+
+fn init(host: &Host, profile: &str) -> (&'static Table, String) {
+    let table = TABLES.iter().find(|table| table.init.starts_with(profile)).unwrap();
+    (table, host.sh(&format!("{} init {}", binary().display(), table.init)))
+}
+
+fn run(profile: &str, backend: Backend) {
+    let lab = Lab::new();
+    let (table, policy) = init(&lab.switch, profile);
+    let mut hosts = HashMap::new();
+    for addresses in table.cases.iter().flat_map(|case| [case.from, case.to]) {
+        hosts.entry(addresses).or_insert_with(|| {
+            let host = lab.machine("host", addresses);
+            host.sh("ip route add default dev eth0; ip -6 route add default dev eth0");
+            host
+        });
+    }
+    // One agent at a time, so that no case is judged at both ends.
+    for node in table.cases.iter().map(|case| case.node).collect::<BTreeSet<_>>() {
+        let launch =
+            hosts[&node].agent(backend).with_policy(&policy).with_arguments(&["--listen=127.0.0.1:9790"]);
+        let agent = launch.start();
+        let cases = table.cases.iter().filter(|case| case.node == node);
+        for (&Case { from, to, port, series, .. }, family) in cases.flat_map(|case| [(case, 0), (case, 1)]) {
+            let (before, is_open) = (agent.counts(), !series.contains('/'));
+            let context = format!("{port} from {} to {}", from[family], to[family]);
+            match port.split_once('/') {
+                None => assert_eq!(hosts[&from].pings(to[family], is_open), is_open, "{context}"),
+                Some((number, protocol)) => {
+                    let dial = hosts[&from].dial(&hosts[&to], to[family], number.parse().unwrap());
+                    let dial = dial.listening_on(to[family]).over(if protocol == "udp" { UDP } else { TCP });
+                    if is_open { dial.assert_open() } else { dial.assert_closed() }
+                }
+            }
+            let counted: Vec<_> = agent.counts().since(&before).0.into_keys().collect();
+            assert_eq!(counted.concat(), series, "{context}");
+        }
+        agent.kill().uninstall();
+    }
+}
+
+fn the_bootstrap_profile_expires(backend: Backend) {
+    let lab = Lab::new();
+    let (node, admin) = (lab.machine("bootstrap", BOOTSTRAP), lab.machine("admin", ADMIN));
+    let (_, policy) = init(&node, "openshift");
+    let tomorrow = policy.split("expires: ").nth(1).unwrap().split([',', '}', '\n']).next().unwrap().trim();
+    let agent = start_expiring(&node.agent(backend), |time| policy.replace(tomorrow, time));
+    agent.after(|| [22, 10250, 19531].map(|port| admin.dial(&node, BOOTSTRAP[0], port).assert_open()));
+    for own in BOOTSTRAP {
+        admin.dial(&node, own, 22).assert_open();
+        [10250, 19531].into_iter().for_each(|port| admin.dial(&node, own, port).assert_closed());
+    }
+}
