@@ -24,7 +24,7 @@
     addresses:
     - address: $IPV4
       type: InternalIP
-    - address: $IPV6
+    - address: "$IPV6"
       type: InternalIP
     - address: $NAME
       type: Hostname

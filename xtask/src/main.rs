@@ -71,9 +71,7 @@ fn main() -> Result<()> {
         Task::Manifests => manifests::run(&sh, built(&sh)?.path_of("LAB_BINARY")?, false),
         Task::Lint => lint::run(&sh),
         Task::Bench { parts } if in_lab => bench::run(&parts),
-        Task::Bench { parts } if parts == [bench::Part::Commands] => {
-            bench::commands::run(built(&sh)?.path_of("LAB_BINARY")?)
-        }
+        Task::Bench { parts } if parts == [bench::Part::Commands] => again_in_lab(built(&sh)?),
         Task::Bench { .. } => {
             setup::for_lab(&sh, &["nftables", "xdp-tools"])?;
             again_in_lab(Artifacts::binary(&sh)?.with_programs(&sh)?)

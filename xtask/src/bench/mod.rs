@@ -1,7 +1,7 @@
 //! `cargo xtask bench`: what a packet costs on each backend, beside peers and floors in the same run,
 //! and how long the commands take on a large cluster.
 
-pub mod commands;
+mod commands;
 mod contenders;
 mod flood;
 mod programs;
@@ -26,6 +26,17 @@ pub enum Part {
 /// With no `parts`, all of them.
 pub fn run(parts: &[Part]) -> Result<()> {
     let wants = |part| parts.is_empty() || parts.contains(&part);
+    let processor = std::fs::read_to_string("/proc/cpuinfo")?;
+    let processor = processor.lines().find_map(|line| line.strip_prefix("model name")).unwrap_or_default();
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    println!("Linux {} on {}", kernel.trim(), processor.trim_start_matches(['\t', ':', ' ']));
+    if wants(Part::Programs) || wants(Part::Flood) {
+        packets(wants)?;
+    }
+    if wants(Part::Commands) { commands::run(&binary()) } else { Ok(()) }
+}
+
+fn packets(wants: impl Fn(Part) -> bool) -> Result<()> {
     let lab = Lab::new();
     let contenders = contenders::all(&lab);
     // A veth does its receiver's work on the sender's core, so one clock covers both.
@@ -33,21 +44,13 @@ pub fn run(parts: &[Part]) -> Result<()> {
     core.set(sched_getcpu()?)?;
     sched_setaffinity(Pid::from_raw(0), &core)?;
 
-    let processor = std::fs::read_to_string("/proc/cpuinfo")?;
-    let processor = processor.lines().find_map(|line| line.strip_prefix("model name")).unwrap_or_default();
-    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    println!("Linux {} on {}", kernel.trim(), processor.trim_start_matches(['\t', ':', ' ']));
     println!(
         "Each figure is nanoseconds a packet: the median of interleaved rounds ± half their interquartile range."
     );
     if wants(Part::Programs) {
         programs::run(&contenders)?;
     }
-    if wants(Part::Flood) {
-        flood::run(&contenders)?;
-    }
-    drop(contenders);
-    if wants(Part::Commands) { commands::run(&binary()) } else { Ok(()) }
+    if wants(Part::Flood) { flood::run(&contenders) } else { Ok(()) }
 }
 
 /// One case's timings, for each contender that takes part.
