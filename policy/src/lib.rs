@@ -25,6 +25,7 @@ mod selector;
 mod series;
 mod service;
 mod sighting;
+mod skim;
 mod span;
 mod stage;
 mod suggest;

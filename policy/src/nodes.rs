@@ -11,6 +11,7 @@ use serde_saphyr::Spanned;
 use crate::address::parse_prefix;
 use crate::diagnostic::{Diagnostic, Diagnostics, Place, Source};
 use crate::limits::MAX_NODES;
+use crate::skim::skim_nodes;
 use crate::yaml::{self, empty_if_null};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -93,6 +94,12 @@ struct Address {
 
 /// Reads what `kubectl get nodes -o yaml` or `-o json` prints. Also returns warnings.
 pub fn parse_nodes(source: &Source) -> Result<(Vec<Node>, Diagnostics), Diagnostics> {
+    // Skimming is only a short cut. The whole text has the last word on what is an error.
+    let skimmed = skim_nodes(&source.text).map(|text| Source { name: source.name.clone(), text });
+    skimmed.and_then(|skimmed| parse(&skimmed).ok()).map_or_else(|| parse(source), Ok)
+}
+
+fn parse(source: &Source) -> Result<(Vec<Node>, Diagnostics), Diagnostics> {
     let mut reader =
         Reader { file: source.name.as_str().into(), names: HashSet::new(), warnings: Diagnostics::default() };
     let documents = yaml::documents::<Object>(source)?;

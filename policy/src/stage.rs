@@ -1,6 +1,7 @@
 //! Turning one direction's rules into clauses, and charging each drop.
 
 use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -27,9 +28,19 @@ pub(crate) struct StageBuilder<'a, 'n> {
     fallbacks: Vec<(Spans<Service>, SeriesId)>,
     /// The services that have a fallback: no later decision can reach them.
     settled: Spans<Service>,
-    groups: IndexSet<Arc<Spans<IpAddr>>>,
+    groups: IndexSet<Shared>,
     /// By group, and whether it leaves out the node's own addresses.
     group_ids: HashMap<(Group, bool), usize>,
+}
+
+/// A group of addresses. It can hold every Node, so only its size and its start are hashed.
+#[derive(PartialEq, Eq)]
+struct Shared(Arc<Spans<IpAddr>>);
+
+impl Hash for Shared {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.0.len(), self.0.iter().next()).hash(state);
+    }
 }
 
 impl<'a, 'n> StageBuilder<'a, 'n> {
@@ -80,7 +91,12 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
         self.charge(Addresses::Any, &[Span::ALL].into_iter().collect(), otherwise);
 
         let Self { door, mode, clauses, fallbacks, groups, .. } = self;
-        let rules = Rules { clauses, fallbacks, otherwise, groups: groups.into_iter().collect() };
+        let rules = Rules {
+            clauses,
+            fallbacks,
+            otherwise,
+            groups: groups.into_iter().map(|group| group.0).collect(),
+        };
         Stage { door, mode, rules, malformed }
     }
 
@@ -124,10 +140,12 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
             let leaves_out_own = is_destination && peer == Peer::Pods;
             let intern = || {
                 let all = self.membership.addresses(group);
-                self.groups.insert_full(if leaves_out_own { all.without(self.own).into() } else { all }).0
+                self.groups
+                    .insert_full(Shared(if leaves_out_own { all.without(self.own).into() } else { all }))
+                    .0
             };
             let id = *self.group_ids.entry((group, leaves_out_own)).or_insert_with(intern);
-            if self.groups[id].covers(Span::ALL) {
+            if self.groups[id].0.covers(Span::ALL) {
                 return Addresses::Any;
             }
             ids.push(id);

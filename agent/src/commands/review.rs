@@ -6,6 +6,7 @@ use rolewall_policy::{Change, Description, Only, Reach};
 use serde::Serialize;
 
 use super::print;
+use super::style::printable;
 
 /// A longer cell of a text table wraps, or one long list would pad every row to its length.
 const WIDEST_CELL: u16 = 72;
@@ -90,8 +91,4 @@ fn code_span(text: &str) -> String {
     let backticks = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     let (fence, space) = ("`".repeat(backticks + 1), if backticks > 0 { " " } else { "" });
     format!("{fence}{space}{}{space}{fence}", printable(text).replace('|', "\\|"))
-}
-
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }

@@ -29,7 +29,8 @@ pub fn complement(set: &Set) -> Set {
 pub struct Atoms<K> {
     /// They cover the space, in order. Each has its atom.
     runs: Vec<(Span<K>, usize)>,
-    count: usize,
+    /// For each atom, its first run and its last.
+    extents: Vec<(usize, usize)>,
 }
 
 impl<K: Key> Atoms<K> {
@@ -39,15 +40,20 @@ impl<K: Key> Atoms<K> {
         K: 'a,
     {
         let partition = Partition::of_layers(layers);
-        Self { runs: partition.within(Span::ALL).collect(), count: partition.classes().len() }
+        let runs: Vec<_> = partition.within(Span::ALL).collect();
+        let mut extents = vec![(usize::MAX, 0); partition.classes().len()];
+        for (index, &(_, atom)) in runs.iter().enumerate() {
+            extents[atom] = (extents[atom].0.min(index), index);
+        }
+        Self { runs, extents }
     }
 
     pub fn count(&self) -> usize {
-        self.count
+        self.extents.len()
     }
 
     pub fn none(&self) -> Set {
-        Set::with_capacity(self.count)
+        Set::with_capacity(self.count())
     }
 
     pub fn runs(&self) -> &[(Span<K>, usize)] {
@@ -69,7 +75,9 @@ impl<K: Key> Atoms<K> {
     }
 
     pub fn spans(&self, set: &Set) -> impl Iterator<Item = Span<K>> {
-        let stretches = self.runs.chunk_by(|one, next| set[one.1] == set[next.1]);
+        let extent = set.ones().map(|atom| self.extents[atom]).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        let runs = extent.map(|(first, last)| &self.runs[first..=last]).unwrap_or_default();
+        let stretches = runs.chunk_by(|one, next| set[one.1] == set[next.1]);
         let inside = stretches.filter(|runs| set[runs[0].1]);
         inside.map(|runs| Span { first: runs[0].0.first, last: runs[runs.len() - 1].0.last })
     }

@@ -63,6 +63,15 @@ struct Cover {
     cost: usize,
 }
 
+/// One way to describe a set.
+struct Phrase {
+    /// Included names that reach outside it.
+    bases: Vec<usize>,
+    include: Cover,
+    except: Cover,
+    cost: usize,
+}
+
 impl<'a> Vocabulary<'a> {
     /// Of two names for one set, the earlier is used.
     pub fn new(mut names: Vec<Name>, spell: impl Fn(&Set, usize) -> Option<Vec<Word>> + 'a) -> Self {
@@ -83,38 +92,53 @@ impl<'a> Vocabulary<'a> {
         self.known[set].clone()
     }
 
-    /// A plain list, or a list that holds too much and exceptions to it.
-    fn shortest(&self, set: &Set, mut limit: usize) -> Option<Description> {
-        let (mut best, mut unnamed) = (None, set.clone());
-        if let Some(plain) = self.cover(set, set, limit) {
-            (limit, unnamed) = (plain.cost, plain.rest.clone());
-            best = Some(Description { include: self.words(plain), except: Vec::new() });
+    /// Starts from a plain list, and takes in names that hold too much for as long as that shortens it.
+    fn shortest(&self, set: &Set, limit: usize) -> Option<Description> {
+        let mut best = self.phrase(set, Vec::new(), limit);
+        while let Some(shorter) = self.shorter(set, best.as_ref(), limit) {
+            best = Some(shorter);
         }
-        for (base, name) in self.names.iter().enumerate() {
-            let may_help = !name.set.is_disjoint(&unnamed) || set.is_subset(&name.set);
-            if limit > name.words.len() + 1
+        let Phrase { bases, mut include, except, .. } = best?;
+        include.names.extend(bases);
+        Some(Description { include: self.words(include), except: self.words(except) })
+    }
+
+    /// The best phrase with one base more than `last`, if it is better.
+    fn shorter(&self, set: &Set, last: Option<&Phrase>, limit: usize) -> Option<Phrase> {
+        let (bases, unnamed, mut limit) =
+            last.map_or((&[][..], set, limit), |last| (&last.bases[..], &last.include.rest, last.cost));
+        let mut best = None;
+        for (index, name) in self.names.iter().enumerate() {
+            let may_help = !name.set.is_disjoint(unnamed) || bases.is_empty() && set.is_subset(&name.set);
+            if limit > bases.len() + name.words.len() + 1
                 && may_help
                 && !name.set.is_subset(set)
-                && let Some((include, except)) = self.with_exceptions(set, base, limit)
+                && let Some(phrase) = self.phrase(set, [bases, &[index]].concat(), limit)
             {
-                limit = include.cost + except.cost;
-                best = Some(Description { include: self.words(include), except: self.words(except) });
+                limit = phrase.cost;
+                best = Some(phrase);
             }
         }
         best
     }
 
-    /// Starts from the name `base`, takes away what is too much, and adds what is missing.
-    fn with_exceptions(&self, set: &Set, base: usize, limit: usize) -> Option<(Cover, Cover)> {
-        let Name { words, set: base_set } = &self.names[base];
-        let room = limit - words.len();
-        let except = self.cover(&without(base_set, set), &complement(set), room)?;
-        let mut allowed = set | base_set;
-        except.names.iter().for_each(|&name| allowed.union_with(&self.names[name].set));
-        let mut include = self.cover(&without(set, base_set), &allowed, room - except.cost)?;
-        include.names.push(base);
-        include.cost += words.len();
-        Some((include, except))
+    /// Takes away what `bases` hold too much, and adds what they miss, at a cost below `limit`.
+    fn phrase(&self, set: &Set, bases: Vec<usize>, limit: usize) -> Option<Phrase> {
+        let (held, base_cost) = (self.union(&bases), self.cost(&bases));
+        let except = self.cover(&without(&held, set), &complement(set), limit.checked_sub(base_cost)?)?;
+        let allowed = &(set | &held) | &self.union(&except.names);
+        let include = self.cover(&without(set, &held), &allowed, limit - base_cost - except.cost)?;
+        Some(Phrase { cost: base_cost + include.cost + except.cost, bases, include, except })
+    }
+
+    fn union(&self, names: &[usize]) -> Set {
+        let mut union = Set::new();
+        names.iter().for_each(|&name| union.union_with(&self.names[name].set));
+        union
+    }
+
+    fn cost(&self, names: &[usize]) -> usize {
+        names.iter().map(|&name| self.names[name].words.len()).sum()
     }
 
     /// Covers `needed` at a cost below `limit`, with names that lie wholly in `allowed`.
@@ -134,8 +158,7 @@ impl<'a> Vocabulary<'a> {
         let mut best = self.completed(names.clone(), rest, limit)?;
         for name in names.into_iter().rev() {
             let others: Vec<_> = best.names.iter().copied().filter(|&other| other != name).collect();
-            let mut rest = needed.clone();
-            others.iter().for_each(|&other| rest.difference_with(&self.names[other].set));
+            let rest = without(needed, &self.union(&others));
             let cannot_gain = best.words.is_empty() && !rest.is_clear() && self.names[name].words.len() == 1;
             if !cannot_gain
                 && let Some(shorter) = self.completed(others, rest, best.cost.min(limit))
@@ -150,8 +173,7 @@ impl<'a> Vocabulary<'a> {
     /// At a cost of `limit` or more, its words may be cut short.
     fn completed(&self, names: Vec<usize>, rest: Set, limit: usize) -> Option<Cover> {
         let words = if rest.is_clear() { Vec::new() } else { (self.spell)(&rest, limit)? };
-        let named: usize = names.iter().map(|&name| self.names[name].words.len()).sum();
-        let cost = named + words.iter().map(|word| word.cost).sum::<usize>();
+        let cost = self.cost(&names) + words.iter().map(|word| word.cost).sum::<usize>();
         Some(Cover { names, rest, words, cost })
     }
 

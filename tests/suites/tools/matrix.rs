@@ -1,4 +1,4 @@
-use rolewall_lab::EXAMPLE_POLICY;
+use rolewall_lab::{EXAMPLE_POLICY, scale};
 use serde_json::json;
 
 use crate::Desk;
@@ -70,6 +70,8 @@ fn rows_are_what_is_left_after_denies_priorities_and_expiry() {
         {name: b, from: [10.1.2.3], ports: [22/tcp], action: deny},
         {name: c, from: [office], ports: [22/tcp], action: deny, priority: 1001},
         {name: d, from: [10.0.0.0/8], ports: [80/tcp]},
+        {name: i, from: [office, 192.168.0.0/16], ports: [8080/tcp]},
+        {name: j, from: [10.1.0.9, 192.168.0.9], ports: [8080/tcp], action: deny},
         {name: e, from: [any], ports: [23/tcp], expires: 2001-01-01T00:00:00Z},
         {name: f, from: [any], to: [192.0.2.0/24], ports: [443/tcp], forwardOnly: true},
         {name: g, from: ['fd00::/8'], to: [office], ports: [53/udp]}],
@@ -77,6 +79,7 @@ fn rows_are_what_is_left_after_denies_priorities_and_expiry() {
     let expected = [
         "every node | ingress | office except 10.1.2.3 | any | 22/tcp",
         "every node | ingress | 10.0.0.0/8 | any | 80/tcp",
+        "every node | ingress | office, 192.168.0.0/16 except 10.1.0.9, 192.168.0.9 | any | 8080/tcp",
         "every node | ingress (forwarded) | any | 192.0.2.0/24 | 443/tcp",
         "every node | egress | any | any | any except 25/tcp",
     ];
@@ -121,4 +124,43 @@ fn a_name_stays_text_in_markdown() {
     desk.write("odd.yaml", EXAMPLE_POLICY.replace("office", "'`a|b` <i> @c'"));
     let markdown = desk.run("matrix --policy odd.yaml --output markdown").out;
     assert!(markdown.contains("| ingress | `` `a\\|b` <i> @c `` | `any` |"), "{markdown}");
+}
+
+#[test]
+fn what_kubelets_report_besides_addresses_changes_nothing() {
+    let desk = Desk::new();
+    // What is left of each CIDR shows which addresses were read.
+    let spec = "ingress: [{name: a, from: [100.64.0.0/31], ports: [22/tcp]},
+        {name: b, from: [nodes], ports: [22/tcp], action: deny}, {name: c, from: [172.16.0.0/24], ports: [80/tcp]},
+        {name: d, from: [pods], ports: [80/tcp], action: deny}]";
+    desk.write("other.yaml", document("p", spec));
+    let expected = [
+        "every node | ingress | 100.64.0.1 | any | 22/tcp",
+        "every node | ingress | 172.16.0.128/25 | any | 80/tcp",
+    ];
+
+    let full = scale::nodes_in_full(3);
+    let status =
+        json!({"images": [{"names": ["a"]}], "addresses": [{"type": "InternalIP", "address": "100.64.0.0"}]});
+    let node = json!({"metadata": {"name": "a"}, "spec": {"podCIDR": "172.16.0.0/25"}, "status": status});
+    let two_spaces = format!("{:#}", json!({"kind": "List", "items": [node]}));
+    let indent = |line: &str| format!("{}{line}\n", &line[..line.len() - line.trim_start().len()]);
+    // An anchor in a field that is never read may be used in one that is.
+    let anchored = scale::nodes_in_full(1).replace("architecture: amd64", "architecture: &a amd64");
+    let anchored = anchored.replace("resourceVersion: \"\"", "resourceVersion: *a");
+    for nodes in [scale::nodes(3), full.clone(), two_spaces.lines().map(indent).collect(), anchored] {
+        desk.write("nodes.yaml", &nodes);
+        assert_eq!(
+            lines(&desk.run("matrix --policy other.yaml --nodes nodes.yaml").out),
+            expected,
+            "{nodes}"
+        );
+    }
+
+    let twice = full.replace("name: node-2", "name: node-1");
+    let line =
+        twice.lines().enumerate().filter(|(_, line)| line.starts_with("- apiVersion")).last().unwrap().0 + 1;
+    desk.write("nodes.yaml", twice);
+    let error = desk.run("matrix --policy other.yaml --nodes nodes.yaml").err;
+    assert!(error.starts_with(&format!("nodes.yaml:{line}:")) && error.contains("twice"), "{error}");
 }
