@@ -12,11 +12,9 @@ mod serve;
 mod sources;
 mod uplinks;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use rolewall_policy::Diagnostics;
 
 use crate::commands::{
     agent, check, controller, diff, explain, generate, init, matrix, monitor, roll_out, status, suggest,
@@ -33,6 +31,9 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Enforce a policy on this node, and follow changes to it
+    #[command(
+        after_help = "Example:\n  rolewall agent --policy /etc/rolewall/policy.yaml --nodes /etc/rolewall/nodes.yaml"
+    )]
     Agent(agent::Arguments),
     /// Print a ready policy for a kind of cluster
     #[command(
@@ -40,14 +41,22 @@ enum Command {
     )]
     Init(init::Arguments),
     /// Find errors in policies
+    #[command(after_help = "Example:\n  rolewall check policy.yaml --nodes nodes.yaml --strict")]
     Check(check::Arguments),
     /// Say what becomes of one packet, and why
+    #[command(
+        after_help = "Examples:\n  rolewall explain --node controller-a --from worker-a --port 2379/tcp\n  \
+        rolewall explain --policy policy.yaml --role worker --egress --to 192.0.2.1 --port 53/udp"
+    )]
     Explain(explain::Arguments),
     /// Show who may reach which ports on each role
+    #[command(after_help = "Example:\n  rolewall matrix --policy policy.yaml --output markdown")]
     Matrix(matrix::Arguments),
     /// Show what a change of policy opens and closes
+    #[command(after_help = "Example:\n  rolewall diff old.yaml new.yaml --nodes nodes.yaml --exit-code")]
     Diff(diff::Arguments),
     /// Show the local agent's state and counters
+    #[command(after_help = "Example:\n  rolewall status --watch")]
     Status(status::Arguments),
     /// Print the policies, with rules added that admit what was audited
     #[command(after_help = "Example:\n  rolewall suggest controller-a.json worker-a.json > policy.yaml")]
@@ -55,12 +64,16 @@ enum Command {
     /// Show the packets that the local agent drops or audits, as it does
     Monitor(monitor::Arguments),
     /// Stop enforcing, remove every trace, and pause a running agent
+    #[command(after_help = "Example:\n  rolewall uninstall")]
     Uninstall(uninstall::Arguments),
     /// Keep the status of the cluster's policies up to date
+    #[command(after_help = "Example:\n  rolewall controller --log-format json")]
     Controller(controller::Arguments),
     /// Print a shell's completion script
+    #[command(after_help = "Example:\n  rolewall completions bash > /etc/bash_completion.d/rolewall")]
     Completions { shell: clap_complete::Shell },
     /// Print the CustomResourceDefinition of RolePolicy
+    #[command(after_help = "Example:\n  rolewall crd | kubectl apply -f -")]
     Crd,
     /// Print the JSON Schema of a policy file, for editors
     #[command(after_help = "Example:\n  rolewall schema > policy.schema.json")]
@@ -89,9 +102,7 @@ fn main() -> ExitCode {
         Command::RollOut(arguments) => roll_out::run(arguments),
     };
     outcome.unwrap_or_else(|error| {
-        let prefix = if error.is::<Diagnostics>() { "" } else { "error: " };
-        // With standard error closed, the status is all that we can give.
-        let _ = writeln!(io::stderr(), "{prefix}{error:#}");
+        commands::print_error(&error);
         ExitCode::FAILURE
     })
 }

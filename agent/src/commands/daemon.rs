@@ -1,8 +1,9 @@
 //! What the commands that keep running share: a log, and stopping on a signal.
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::process::ExitCode;
 
+use anstream::{AutoStream, ColorChoice};
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Level, error, info};
@@ -47,7 +48,7 @@ impl Daemon {
             .with_target(false)
             .log_internal_errors(false);
         let lines = match self.log_format {
-            Format::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
+            Format::Text => lines.with_ansi(AutoStream::choice(&io::stderr()) != ColorChoice::Never).boxed(),
             Format::Json => lines.json().flatten_event(true).boxed(),
         };
         // The libraries repeat our errors, and warn of each netlink attribute that is newer than they are.

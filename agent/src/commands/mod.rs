@@ -21,8 +21,10 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use rolewall_policy::Diagnostics;
 use serde::Serialize;
 
+use self::style::{BAD, CAUTION, paint};
 use crate::serve::http::Endpoint;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -80,4 +82,20 @@ fn print_more(text: &str) -> Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         written => written.map(|()| true).context("cannot write to standard output"),
     }
+}
+
+pub fn print_error(error: &anyhow::Error) {
+    match error.downcast_ref::<Diagnostics>() {
+        Some(all) => all.iter().for_each(|found| print_aside(&style::diagnostic(found))),
+        None => print_aside(&format!("{}: {error:#}", paint(BAD, "error"))),
+    }
+}
+
+fn print_warning(text: &str) {
+    print_aside(&format!("{}: {text}", paint(CAUTION, "warning")));
+}
+
+/// With standard error closed, the exit status is all that we can give.
+fn print_aside(text: &str) {
+    let _ = writeln!(anstream::stderr(), "{text}");
 }

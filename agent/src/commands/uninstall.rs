@@ -1,12 +1,11 @@
 //! `rolewall uninstall`.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 
 use super::daemon::Daemon;
-use super::{Listen, PinDir, StateDir, print};
+use super::{Listen, PinDir, StateDir, print, print_warning};
 use crate::backend::{Choice, Enforcer};
 use crate::report::{Board, Report};
 use crate::serve::control::{self, Request};
@@ -36,7 +35,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     match paused {
         Ok(Some(())) => outcome += " The agent is paused until it is restarted.",
         Ok(None) => control::remove(state_dir),
-        Err(error) => writeln!(io::stderr(), "warning: the agent may not be paused, so stop it: {error:#}")?,
+        Err(error) => print_warning(&format!("the agent may not be paused, so stop it: {error:#}")),
     }
     print(&outcome)?;
     if !arguments.stay {

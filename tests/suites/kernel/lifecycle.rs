@@ -97,9 +97,7 @@ fn status_and_metrics_describe_the_node() {
         (&json!("controller-a"), &json!({"name": "controller", "held": true, "members": 1}))
     );
     let text = agent.launch.run("status", &[]);
-    let rows: Vec<_> =
-        text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
-    assert!(rows.contains(&"cluster etcd drop (source-not-allowed) 2 140".into()), "{text}");
+    assert_eq!(etcd_rows(&text), [["2", "0", "140"]], "{text}");
 
     let log = agent.process.log();
     let lines: Vec<serde_json::Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
@@ -108,6 +106,42 @@ fn status_and_metrics_describe_the_node() {
     let mut unanswered = agent.kill().command("status", &[]);
     assert_eq!(unanswered.wait().code(), Some(1));
     assert!(unanswered.log().contains("no agent is running"));
+}
+
+/// What follows the count of allowed packets in each row of the rule `etcd`.
+fn etcd_rows(text: &str) -> Vec<Vec<String>> {
+    let rows = text.lines().map(|line| line.split_whitespace().map(String::from).collect::<Vec<_>>());
+    let of_etcd = rows.filter(|row| row.len() >= 7 && row[..3] == ["cluster", "etcd", "ingress"]);
+    of_etcd.map(|row| row[4..].to_vec()).collect()
+}
+
+#[test]
+fn a_watch_of_status_outlives_the_agent() {
+    let scene = Scene::new();
+    let agent = scene.node.agent(Backend::Auto).start();
+    let watch = |output| agent.launch.command("status", &["--watch".into(), format!("--output={output}")]);
+    let (text, json) = (watch("text"), watch("json"));
+    wait_until("both have begun", || text.log().contains("enforcing") && json.log().contains("enforcing"));
+    let launch = agent.kill();
+    wait_until("both miss the agent", || {
+        [&text, &json].iter().all(|w| w.log().contains("no agent is running"))
+    });
+
+    let _agent = launch.start();
+    let etcd =
+        || rows(&text.log()).into_iter().filter(|row| row.starts_with("cluster etcd ")).collect::<Vec<_>>();
+    let before = etcd().len();
+    wait_until("it is back", || etcd().len() > before);
+    scene.assert_protected();
+    wait_until("the drops are over", || etcd().last().unwrap() == "cluster etcd ingress 0 2 0 140 0 0 0");
+    let has_drop_rate = |row: &String| !["0", "-"].contains(&row.split(' ').nth(8).unwrap());
+    assert!(etcd().iter().any(has_drop_rate) && !text.log().contains('\x1b'), "{}", text.log());
+
+    let log = json.log();
+    let whole_lines = log.rsplit_once('\n').unwrap().0.lines();
+    let objects: Vec<serde_json::Value> =
+        whole_lines.map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(objects.last().unwrap()["enforcing"], true);
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod prometheus;
 mod reach;
 mod schema;
 mod suggest;
+mod terminal;
 mod warnings;
 mod watches;
 

@@ -1,0 +1,70 @@
+//! `rolewall status --watch`.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::as_text;
+use super::counters::Counters;
+use crate::commands::style::{BAD, paint, printable};
+use crate::commands::{Format, print_more};
+use crate::report::Report;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+/// Ends when nobody reads. An agent that does not answer may be restarting, and is asked again.
+pub fn run(first: Report, ask: impl Fn() -> Result<Report>, format: Format) -> Result<()> {
+    let can_redraw = io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+    let (mut answer, mut earlier) = (Ok(first), None);
+    loop {
+        let is_read = match (format, &answer) {
+            (Format::Json, Ok(report)) => print_more(&serde_json::to_string(report)?),
+            (Format::Json, Err(error)) => print_more(&json!({"error": format!("{error:#}")}).to_string()),
+            (Format::Text, _) if can_redraw => redraw(&frame(&answer, &mut earlier)),
+            (Format::Text, _) => print_more(&(frame(&answer, &mut earlier) + "\n")),
+        };
+        if !is_read? {
+            return Ok(());
+        }
+        std::thread::sleep(INTERVAL);
+        answer = ask();
+    }
+}
+
+/// Takes its rates from `earlier`, and leaves its own counters there.
+fn frame(answer: &Result<Report>, earlier: &mut Option<(Counters, Instant)>) -> String {
+    let body = match answer {
+        Ok(report) => {
+            let counters = Counters::of(report);
+            let table = counters.table_with_rates(earlier.as_ref().map(|(then, at)| (then, at.elapsed())));
+            *earlier = Some((counters, Instant::now()));
+            as_text(report, &table)
+        }
+        Err(error) => format!("{}: {}", paint(BAD, "waiting"), printable(&format!("{error:#}"))),
+    };
+    format!("{}\n{body}", Timestamp::now().strftime("%FT%TZ"))
+}
+
+/// In place of the last frame, and cut to the screen so that its top stays in view.
+fn redraw(frame: &str) -> Result<bool> {
+    const CLEAR_AND_DO_NOT_WRAP: &[u8] = b"\x1b[H\x1b[J\x1b[?7l";
+    const WRAP: &[u8] = b"\x1b[?7h";
+
+    let height = terminal_size::terminal_size_of(io::stdout()).map(|(_, height)| usize::from(height.0));
+    let mut lines: Vec<_> = frame.lines().map(String::from).collect();
+    // The cursor takes the last row.
+    if let Some(height) = height.filter(|&height| lines.len() >= height) {
+        let cut = lines.split_off(height.saturating_sub(2));
+        lines.push(format!("({} more lines)", cut.len()));
+    }
+    // These are no colour, so they go around `print`, which drops them under NO_COLOR.
+    let mut screen = io::stdout();
+    screen.write_all(CLEAR_AND_DO_NOT_WRAP)?;
+    let is_read = print_more(&lines.join("\n"));
+    screen.write_all(WRAP)?;
+    screen.flush()?;
+    is_read
+}
