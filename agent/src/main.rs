@@ -62,6 +62,7 @@ enum Command {
     #[command(after_help = "Example:\n  rolewall suggest controller-a.json worker-a.json > policy.yaml")]
     Suggest(suggest::Arguments),
     /// Show the packets that the local agent drops or audits, as it does
+    #[command(after_help = "Example:\n  rolewall monitor --output json")]
     Monitor(monitor::Arguments),
     /// Stop enforcing, remove every trace, and pause a running agent
     #[command(after_help = "Example:\n  rolewall uninstall")]

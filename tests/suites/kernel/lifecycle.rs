@@ -98,6 +98,7 @@ fn status_and_metrics_describe_the_node() {
     );
     let text = agent.launch.run("status", &[]);
     assert_eq!(etcd_rows(&text), [["2", "0", "140"]], "{text}");
+    assert!(text.contains("mode:      Enforce\n"), "{text}");
 
     let log = agent.process.log();
     let lines: Vec<serde_json::Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
@@ -128,13 +129,12 @@ fn a_watch_of_status_outlives_the_agent() {
     });
 
     let _agent = launch.start();
-    let etcd =
-        || rows(&text.log()).into_iter().filter(|row| row.starts_with("cluster etcd ")).collect::<Vec<_>>();
+    let etcd = || etcd_rows(&text.log());
     let before = etcd().len();
     wait_until("it is back", || etcd().len() > before);
     scene.assert_protected();
-    wait_until("the drops are over", || etcd().last().unwrap() == "cluster etcd ingress 0 2 0 140 0 0 0");
-    let has_drop_rate = |row: &String| !["0", "-"].contains(&row.split(' ').nth(8).unwrap());
+    wait_until("the drops are over", || etcd().last().is_some_and(|row| row[0] == "2" && row[4] == "0.0"));
+    let has_drop_rate = |row: &Vec<String>| row[4].parse().is_ok_and(|rate: f64| rate > 0.0);
     assert!(etcd().iter().any(has_drop_rate) && !text.log().contains('\x1b'), "{}", text.log());
 
     let log = json.log();

@@ -86,6 +86,8 @@ fn a_closed_pipe_changes_no_exit_status() {
         ("diff policy.yaml policy.yaml", 0),
         ("completions bash", 0),
         ("crd", 0),
+        ("schema", 0),
+        ("init kubeadm --network admins=10.20.8.0/24", 0),
         ("check nodes.yaml", 1),
         ("check absent.yaml", 1),
         ("status --state-dir absent", 1),

@@ -71,7 +71,7 @@ impl Counters {
             let rate = |column: usize| {
                 let (earlier, elapsed) = earlier?;
                 let more = counts.packets()[column].checked_sub(earlier.0.get(rule)?.packets()[column])?;
-                Some(format!("{:.0}", more as f64 / elapsed.as_secs_f64()))
+                Some(format!("{:.1}", more as f64 / elapsed.as_secs_f64()))
             };
             let rates = (0..RATE_COLUMNS.len()).map(|column| rate(column).unwrap_or("-".into()));
             row(rule, counts).into_iter().chain(rates).collect()
