@@ -1,8 +1,13 @@
-use rolewall_lab::EXAMPLE_POLICY;
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::process::Command;
+
+use rolewall_lab::{EXAMPLE_POLICY, Lab, binary, write};
 use serde_json::json;
 
 use crate::Desk;
 use crate::matrix::{document, lines};
+use crate::watches::{answer, page};
 
 const NOTHING: &str = "Nothing opens or closes.\n";
 
@@ -137,4 +142,36 @@ fn a_side_may_be_a_folder_and_bad_input_is_no_empty_diff() {
         assert!(outcome.status == status && outcome.err.contains(message), "{arguments}: {}", outcome.err);
         assert_eq!(outcome.out, "");
     }
+}
+
+#[test]
+fn the_cluster_may_be_the_old_side() {
+    let host = Lab::new().bare_host("desk");
+    let server = host.enter(|| TcpListener::bind("127.0.0.1:8080")).unwrap();
+    std::thread::spawn(move || {
+        // It is asked once for the policies and once for the Nodes.
+        for stream in server.incoming().take(2).map(Result::unwrap) {
+            let head =
+                BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
+            let is_for_nodes = head.collect::<Vec<_>>()[0].contains("/nodes?");
+            let spec = json!({"ingress": [{"name": "a", "from": ["10.0.0.0/31"], "ports": ["22/tcp"]}]});
+            let policies = json!({"metadata": {"resourceVersion": "1"}, "items": [{"metadata": {"name": "p"}, "spec": spec}]});
+            answer(stream, 200, if is_for_nodes { page("a", "10.0.0.1", "") } else { policies });
+        }
+    });
+    let config = json!({
+        "clusters": [{"name": "c", "cluster": {"server": "http://127.0.0.1:8080"}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "current-context": "c",
+    });
+    write(&host.folder.join("kubeconfig"), config.to_string());
+    write(
+        &host.folder.join("new.yaml"),
+        document("p", "ingress: [{name: a, from: [nodes], ports: [22/tcp]}]"),
+    );
+    let mut command = Command::new(binary());
+    command.args(["diff", "--cluster", "new.yaml"]).env_clear().env("KUBECONFIG", "kubeconfig");
+    let output = host.enter(|| command.current_dir(&host.folder).output()).unwrap();
+    let found = lines(&String::from_utf8_lossy(&output.stdout));
+    assert_eq!(found, ["closes | every node | ingress | 10.0.0.0 | any | 22/tcp"], "{output:?}");
 }

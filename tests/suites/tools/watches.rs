@@ -37,11 +37,11 @@ impl Script {
     }
 }
 
-fn answer(mut stream: TcpStream, status: u16, body: Value) {
+pub fn answer(mut stream: TcpStream, status: u16, body: Value) {
     writeln!(stream, "HTTP/1.1 {status} X\r\nConnection: close\r\n\r\n{body}").unwrap();
 }
 
-fn page(name: &str, address: &str, next: &str) -> Value {
+pub fn page(name: &str, address: &str, next: &str) -> Value {
     let addresses =
         json!([{"type": "InternalIP", "address": "no address"}, {"type": "InternalIP", "address": address}]);
     let node = json!({"metadata": {"name": name}, "status": {"addresses": addresses}});
