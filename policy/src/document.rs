@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_saphyr::{Location, Spanned};
 
 use crate::diagnostic::{Diagnostic, Place, Source};
+use crate::lifelines::Lifeline;
 use crate::limits::MAX_NAME_BYTES;
 use crate::schema::{EgressRule, IngressRule, NameOrPrefix, Ports, Prefix, check};
 use crate::selector::Selector;
@@ -118,24 +119,15 @@ pub(crate) struct Spec {
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "flow_maps")]
     pub egress: Vec<Rule>,
-    /// Lifelines that the policy may cut. It has no effect in this version.
-    #[serde(rename = "allowLockout", skip_serializing_if = "Option::is_none")]
-    _allow_lockout: Option<Vec<Lifeline>>,
+    /// Lifelines that the policy may cut. An agent refuses a policy that cuts any other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_lockout: Option<Vec<Lifeline>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Mode {
     Enforce,
     Audit,
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-enum Lifeline {
-    Api,
-    Kubelet,
-    Etcd,
-    Ssh,
 }
 
 /// A node has the role if its Node matches the selector, or one of its addresses lies in cidrs.

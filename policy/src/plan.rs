@@ -64,6 +64,22 @@ impl Plan {
         }
         outcomes
     }
+
+    /// A plan that judges this one service alike, and quickly.
+    pub(crate) fn narrowed(&self, direction: Direction, service: Service) -> Self {
+        let narrow = |stage: &Stage| {
+            let Rules { clauses, groups, .. } = &stage.rules;
+            let rules = Rules {
+                clauses: clauses.iter().filter(|clause| clause.services.contains(service)).cloned().collect(),
+                fallbacks: Vec::new(),
+                otherwise: stage.rules.fallback(service),
+                groups: groups.clone(),
+            };
+            Stage { rules, ..*stage }
+        };
+        let stages = self.stages.iter().filter(|stage| stage.door.direction() == direction).map(narrow);
+        Self { roles: Vec::new(), series: self.series.clone(), stages: stages.collect(), ..*self }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -129,17 +145,24 @@ pub type ClauseSet = FixedBitSet;
 
 impl Rules {
     fn judge(&self, from: Option<IpAddr>, to: Option<IpAddr>, service: Service) -> SeriesId {
-        let holds = |addresses: &Addresses, address: Option<IpAddr>| match addresses {
+        let clause = self.clauses.iter().find(|clause| {
+            clause.services.contains(service) && self.holds(&clause.from, from) && self.holds(&clause.to, to)
+        });
+        clause.map_or_else(|| self.fallback(service), |clause| clause.series)
+    }
+
+    pub(crate) fn holds(&self, addresses: &Addresses, address: Option<IpAddr>) -> bool {
+        match addresses {
             Addresses::Any => true,
             Addresses::In(groups) => {
                 address.is_some_and(|a| groups.iter().any(|&g| self.groups[g].contains(a)))
             }
-        };
-        let clause = self.clauses.iter().find(|clause| {
-            clause.services.contains(service) && holds(&clause.from, from) && holds(&clause.to, to)
-        });
-        let fallback = || self.fallbacks.iter().find(|(services, _)| services.contains(service));
-        clause.map(|clause| clause.series).or_else(|| Some(fallback()?.1)).unwrap_or(self.otherwise)
+        }
+    }
+
+    fn fallback(&self, service: Service) -> SeriesId {
+        let fallback = self.fallbacks.iter().find(|(services, _)| services.contains(service));
+        fallback.map_or(self.otherwise, |&(_, series)| series)
     }
 
     /// Every outcome that it can give, some more than once.

@@ -1,9 +1,10 @@
 //! All policies, validated and merged.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::diagnostic::{Diagnostics, Place, Source};
 use crate::document::{self, Mode, Policy};
+use crate::lifelines::Lifeline;
 use crate::limits::{MAX_POLICY_BYTES, MAX_RULES_PER_NODE};
 use crate::names::{Definitions, Resolver};
 use crate::rule::Rule;
@@ -25,6 +26,8 @@ pub(crate) struct View {
     pub definitions: Definitions,
     /// In order of precedence: by rank, by policy name, as written.
     pub rules: Vec<Rule>,
+    /// What its policies list in `allowLockout`.
+    pub may_cut: BTreeSet<Lifeline>,
 }
 
 impl PolicySet {
@@ -40,7 +43,9 @@ impl PolicySet {
             let seen: Vec<_> = policies.iter().filter(|p| mode == Mode::Audit || p.mode() == mode).collect();
             let mut resolver = Resolver::new(mode, &audited, diagnostics);
             let rules = resolve(&mut resolver, &seen);
-            views.push(View { mode, place, definitions: resolver.definitions, rules });
+            let may_cut =
+                seen.iter().flat_map(|policy| policy.spec.allow_lockout.iter().flatten()).copied().collect();
+            views.push(View { mode, place, definitions: resolver.definitions, rules, may_cut });
             diagnostics = resolver.diagnostics;
         }
         if diagnostics.has_errors() {

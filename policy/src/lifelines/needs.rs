@@ -1,0 +1,189 @@
+//! Which lifelines one machine has.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::{IpAddr, SocketAddr};
+
+use super::machines::{API_PORT, CONTROL_PLANE, Cluster, ETCD, Machine, labelled};
+use super::{Facts, Lifeline};
+use crate::series::Direction;
+use crate::service::{Service, protocol};
+
+pub const SSH_PORT: u16 = 22;
+pub const ETCD_CLIENT_PORT: u16 = 2379;
+pub const ETCD_PEER_PORT: u16 = 2380;
+pub const KUBELET_PORT: u16 = 10250;
+
+/// One port that must stay open in one direction.
+pub struct Need<'a> {
+    pub lifeline: Lifeline,
+    pub direction: Direction,
+    pub port: u16,
+    /// This machine's end. Any one of them will do.
+    pub local: Vec<IpAddr>,
+    pub peers: Peers<'a>,
+}
+
+pub enum Peers<'a> {
+    Each(Vec<Machine<'a>>),
+    /// Any one source will do.
+    Anyone {
+        except: Vec<IpAddr>,
+    },
+}
+
+impl Need<'_> {
+    pub fn service(&self) -> Service {
+        Service { protocol: protocol::TCP, port: self.port }
+    }
+
+    pub fn machines(&self) -> &[Machine<'_>] {
+        match &self.peers {
+            Peers::Each(machines) => machines,
+            Peers::Anyone { .. } => &[],
+        }
+    }
+}
+
+/// In the order of the lifelines.
+pub fn of<'a>(facts: &Facts, cluster: &Cluster<'a>) -> Vec<Need<'a>> {
+    let mut survey = Survey { facts, cluster, needs: Vec::new() };
+    let is_api_server = survey.api();
+    survey.kubelet(is_api_server);
+    survey.etcd();
+    survey.ssh();
+    survey.needs
+}
+
+struct Survey<'s, 'a> {
+    facts: &'s Facts,
+    cluster: &'s Cluster<'a>,
+    needs: Vec<Need<'a>>,
+}
+
+impl<'a> Survey<'_, 'a> {
+    /// Returns whether an API server is here.
+    fn api(&mut self) -> bool {
+        let Self { facts, cluster, .. } = *self;
+        let own = || facts.api_servers.iter().filter(|endpoint| facts.addresses.contains(&endpoint.ip()));
+        let usual = facts.listens_on(API_PORT).then_some(API_PORT);
+        let served: BTreeSet<_> = own().map(SocketAddr::port).chain(usual).collect();
+        for &port in &served {
+            let mut local = facts.listening_at(port);
+            // It is only restarting.
+            if local.is_empty() {
+                local.extend(own().map(SocketAddr::ip));
+            }
+            self.add(Lifeline::Api, Direction::Ingress, port, local, cluster.nodes.iter().map(Machine::from));
+        }
+        if facts.reads_cluster || facts.listens_on(KUBELET_PORT) {
+            for port in cluster.api_servers.iter().map(|server| server.port).collect::<BTreeSet<_>>() {
+                let servers = cluster.api_servers.iter().filter(|server| server.port == port);
+                self.outbound(Lifeline::Api, port, servers.map(|server| server.destination()));
+            }
+        }
+        !served.is_empty()
+    }
+
+    fn kubelet(&mut self, is_api_server: bool) {
+        self.inbound(Lifeline::Kubelet, KUBELET_PORT, self.api_servers());
+        if is_api_server {
+            self.outbound(Lifeline::Kubelet, KUBELET_PORT, self.cluster.nodes.iter().map(Machine::from));
+        }
+    }
+
+    fn etcd(&mut self) {
+        let Self { facts, cluster, .. } = *self;
+        self.inbound(Lifeline::Etcd, ETCD_CLIENT_PORT, self.api_servers());
+        if !facts.listens_on(ETCD_PEER_PORT) {
+            return;
+        }
+        let is_ours = |label: &&str| facts.node.as_ref().is_some_and(|node| node.labels.contains_key(*label));
+        let label = [ETCD, CONTROL_PLANE].into_iter().find(is_ours);
+        let mut peers: Vec<_> =
+            label.into_iter().flat_map(|label| labelled(cluster.nodes, label)).map(Machine::from).collect();
+        let mut known: HashSet<_> = peers.iter().flat_map(|peer| peer.addresses.iter().copied()).collect();
+        let dialled = facts.open(Direction::Egress).filter(|(_, remote)| remote.port() == ETCD_PEER_PORT);
+        let dialled: BTreeSet<_> = dialled.map(|(_, remote)| remote.ip()).collect();
+        peers.extend(dialled.into_iter().filter(|&address| known.insert(address)).map(Machine::from));
+        self.inbound(Lifeline::Etcd, ETCD_PEER_PORT, peers.clone());
+        self.outbound(Lifeline::Etcd, ETCD_PEER_PORT, peers);
+    }
+
+    fn ssh(&mut self) {
+        let local = self.facts.listening_at(SSH_PORT);
+        if !local.is_empty() {
+            let claimed = self.facts.node.iter().flat_map(|node| &node.addresses);
+            let except = self.facts.addresses.iter().chain(claimed).copied().collect();
+            let (lifeline, peers) = (Lifeline::Ssh, Peers::Anyone { except });
+            self.needs.push(Need { lifeline, direction: Direction::Ingress, port: SSH_PORT, local, peers });
+        }
+    }
+
+    /// Each once, though it may be behind several endpoints.
+    fn api_servers(&self) -> Vec<Machine<'a>> {
+        let mut machines: Vec<_> =
+            self.cluster.api_servers.iter().map(|server| server.machine.clone()).collect();
+        machines.sort_by_key(|machine| machine.name);
+        machines.dedup();
+        machines
+    }
+
+    fn inbound(&mut self, lifeline: Lifeline, port: u16, from: impl IntoIterator<Item = Machine<'a>>) {
+        self.add(lifeline, Direction::Ingress, port, self.facts.listening_at(port), from);
+    }
+
+    fn outbound(&mut self, lifeline: Lifeline, port: u16, to: impl IntoIterator<Item = Machine<'a>>) {
+        self.add(lifeline, Direction::Egress, port, self.facts.addresses.clone(), to);
+    }
+
+    fn add(
+        &mut self,
+        lifeline: Lifeline,
+        direction: Direction,
+        port: u16,
+        local: Vec<IpAddr>,
+        machines: impl IntoIterator<Item = Machine<'a>>,
+    ) {
+        let is_this_one = |machine: &Machine<'_>| match (machine.name, &self.facts.node) {
+            (Some(name), Some(node)) => name == node.name,
+            _ => machine.addresses.iter().any(|address| self.facts.addresses.contains(address)),
+        };
+        if !local.is_empty() {
+            let peers = Peers::Each(machines.into_iter().filter(|machine| !is_this_one(machine)).collect());
+            self.needs.push(Need { lifeline, direction, port, local, peers });
+        }
+    }
+}
+
+impl Facts {
+    fn listens_on(&self, port: u16) -> bool {
+        !self.listening_at(port).is_empty()
+    }
+
+    /// Where others can reach `port`. An IPv6 wildcard takes IPv4 too.
+    fn listening_at(&self, port: u16) -> Vec<IpAddr> {
+        let mut addresses = BTreeSet::new();
+        for listener in self.listeners.iter().filter(|listener| listener.port() == port) {
+            let bound = listener.ip().to_canonical();
+            if bound.is_unspecified() {
+                addresses.extend(self.addresses.iter().filter(|own| bound.is_ipv6() || own.is_ipv4()));
+            } else if !bound.is_loopback() {
+                addresses.insert(bound);
+            }
+        }
+        addresses.into_iter().collect()
+    }
+
+    /// The connections with other machines that began in `direction`. The remote port says nothing of
+    /// that, as an outsider chooses it.
+    pub(super) fn open(&self, direction: Direction) -> impl Iterator<Item = (SocketAddr, SocketAddr)> {
+        let served: HashSet<_> = self.listeners.iter().map(SocketAddr::port).collect();
+        let plain = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
+        let all = self.connections.iter().map(move |&(local, remote)| (plain(local), plain(remote)));
+        all.filter(move |(local, remote)| {
+            served.contains(&local.port()) == (direction == Direction::Ingress)
+                && !remote.ip().is_loopback()
+                && !self.addresses.contains(&remote.ip())
+        })
+    }
+}
