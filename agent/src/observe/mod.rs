@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rolewall_datapath::sample::{Loss, Topic};
-use rolewall_policy::{Evidence, Tally, observe};
+use rolewall_policy::{Direction, Door, Evidence, Part, Sighting, Tally, observe};
 
 pub use self::record::{Record, Verdict};
 use crate::backend::{Samples, loss_name, topic_name};
@@ -126,6 +126,9 @@ impl Reader {
     fn read(&mut self, in_force: Compiled) -> Result<u64> {
         let (samples, mut unread) = self.samples.drain()?;
         let earlier = self.earlier.replace(in_force.clone());
+        if earlier.as_ref().is_some_and(|earlier| earlier.policies.revision != in_force.policies.revision) {
+            self.tally = tally_of(self.tally.samples(), &in_force);
+        }
         for (topic, packet) in samples {
             let mut plans = [&in_force].into_iter().chain(&earlier);
             let Some(record) = plans.find_map(|compiled| Record::new(topic, &packet, compiled)) else {
@@ -148,4 +151,20 @@ impl Reader {
         }
         Ok(unread)
     }
+}
+
+/// Keeps what is still audited as it enters or leaves, which makes room for the rest.
+fn tally_of(
+    samples: impl IntoIterator<Item = (Sighting, u64)>,
+    Compiled { policies, nodes, plan, .. }: &Compiled,
+) -> Tally {
+    let mut tally = Tally::default();
+    for (packet, count) in samples.into_iter().filter(|(packet, _)| packet.part != Part::Malformed) {
+        let door = if packet.direction == Direction::Ingress { Door::Ingress } else { Door::Egress };
+        let outcomes = plan.judge(door, Some(packet.source), Some(packet.destination), packet.service);
+        if outcomes.iter().any(|series| series.is_audited) {
+            tally.note_many(&packet, &policies.set.whois(packet.peer(), nodes), count);
+        }
+    }
+    tally
 }

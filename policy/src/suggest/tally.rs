@@ -63,6 +63,10 @@ struct Kind {
 impl Tally {
     /// `whois` is that of the sighting's peer.
     pub fn note(&mut self, sighting: &Sighting, whois: &Whois) {
+        self.note_many(sighting, whois, 1);
+    }
+
+    pub fn note_many(&mut self, sighting: &Sighting, whois: &Whois, packets: u64) {
         let names = [&whois.roles[..], &whois.networks].concat();
         let class = Class { direction: sighting.direction, is_node: whois.node.is_some(), names };
         let is_stranger = class.direction == Direction::Ingress && !class.is_node && class.names.is_empty();
@@ -76,7 +80,7 @@ impl Tally {
         if *used < ROOM || self.classes.contains_key(&class) {
             let samples = self.classes.entry(class).or_default();
             let before = samples.held;
-            is_counted = samples.count(Kind::of(sighting, whois), sighting, &share);
+            is_counted = samples.count(Kind::of(sighting, whois), sighting, packets, &share);
             *used += samples.held - before;
         }
         self.overflow += u64::from(!is_counted && !is_stranger);
@@ -95,7 +99,7 @@ impl Tally {
 
 impl Samples {
     /// False if the kind is new and has no room.
-    fn count(&mut self, kind: Kind, sighting: &Sighting, share: &Share) -> bool {
+    fn count(&mut self, kind: Kind, sighting: &Sighting, packets: u64, share: &Share) -> bool {
         let peer = sighting.peer();
         let has_room = self.held < share.of_all && self.held_by.get(&peer).is_none_or(|&n| n < share.of_one);
         if !has_room && !self.by_kind.contains_key(&kind) {
@@ -104,11 +108,11 @@ impl Samples {
         let witnesses = self.by_kind.entry(kind).or_default();
         match witnesses.iter().position(|(sample, _)| sample.peer() == peer) {
             None if has_room && witnesses.len() < WITNESSES => {
-                witnesses.push((*sighting, 1));
+                witnesses.push((*sighting, packets));
                 *self.held_by.entry(peer).or_default() += 1;
                 self.held += 1;
             }
-            known => witnesses[known.unwrap_or(0)].1 += 1,
+            known => witnesses[known.unwrap_or(0)].1 += packets,
         }
         true
     }
