@@ -1,6 +1,5 @@
 //! `rolewall monitor`.
 
-use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 
@@ -8,7 +7,8 @@ use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use rolewall_policy::{Direction, Reason, Service};
 
-use super::{Format, Output, StateDir};
+use super::style::{BAD, CAUTION, paint};
+use super::{Format, Output, StateDir, print_aside, print_more};
 use crate::observe::{Record, Verdict};
 use crate::serve::control::{self, News};
 
@@ -68,13 +68,13 @@ impl Filters {
 
 pub fn run(Arguments { state, filters, mut count, output }: Arguments) -> Result<ExitCode> {
     let news = control::monitor(&state.state_dir)?.with_context(|| control::no_agent(&state.state_dir))?;
-    // With standard error closed, there is nobody to tell.
-    let note = |text: &str| drop(writeln!(io::stderr(), "{text}"));
-    note("Watching for dropped and audited packets.");
+    print_aside("Watching for dropped and audited packets.");
     for news in news {
         match news {
             News::Missed(0) => {}
-            News::Missed(missed) => note(&format!("({missed} more packets came too fast to be shown)")),
+            News::Missed(missed) => {
+                print_aside(&format!("({missed} more packets came too fast to be shown)"))
+            }
             News::Packet(record) if filters.pass(&record) => {
                 let line = if output.output == Format::Json {
                     serde_json::to_string(&record)?
@@ -82,7 +82,7 @@ pub fn run(Arguments { state, filters, mut count, output }: Arguments) -> Result
                     as_text(&record)
                 };
                 count = count.map(|left| left - 1);
-                if writeln!(io::stdout(), "{line}").is_err() || count == Some(0) {
+                if !print_more(&line)? || count == Some(0) {
                     return Ok(ExitCode::SUCCESS);
                 }
             }
@@ -105,9 +105,12 @@ fn as_text(record: &Record) -> String {
         Direction::Egress => format!("{source} > {destination}{peer}"),
     };
     format!(
-        "{:.3} {:5} {:7} {ends} {port} {}: {policy}{}{rule}",
+        "{:.3} {} {:7} {ends} {port} {}: {policy}{}{rule}",
         record.time,
-        record.verdict.name(),
+        paint(
+            if record.verdict == Verdict::Drop { BAD } else { CAUTION },
+            format!("{:5}", record.verdict.name())
+        ),
         record.direction.name(),
         record.reason.map_or("", Reason::name),
         if policy.is_empty() { "" } else { "/" },

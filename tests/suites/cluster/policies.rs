@@ -39,7 +39,8 @@ pub fn the_api_server_refuses_what_it_can(site: &mut Site) {
 
 pub fn status_and_commands_describe_the_policies(site: &mut Site) {
     let cluster = &site.cluster;
-    let misspelt = "{roles: {storage: {nodeSelector: {matchLabels: {node-restriction.kubernetes.io/stroage: ssd}}}}}";
+    let misspelt =
+        "{roles: {storage: {nodeSelector: {matchLabels: {node-restriction.kubernetes.io/stroage: ssd}}}}}";
     cluster.apply(&extra_policy(misspelt));
     cluster.run("kubectl wait --for condition=Accepted --timeout 60s rolepolicies --all");
     let table = cluster.run("kubectl get rolepolicies");

@@ -54,7 +54,11 @@ fn is_sendable(probe: &Probe) -> bool {
     };
     let has_its_direction = match probe.protocol {
         TCP | UDP | SCTP => true,
-        ICMP | ICMPV6 => !probe.is_egress || [8, 13, 128, 135, 200].contains(&probe.port),
+        // eBPF leaves to nftables any answer from a host that a pod has asked.
+        ICMP | ICMPV6 if probe.is_egress => {
+            [8, 13, 128, 135, 200].contains(&probe.port) && OWN.map(ip).contains(&probe.from)
+        }
+        ICMP | ICMPV6 => true,
         portless => probe.is_egress == [47, 89, 112].contains(&portless),
     };
     let leaves = is_routable(probe.from) && is_routable(probe.to) && !OWN.map(ip).contains(&probe.to);

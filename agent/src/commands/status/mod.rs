@@ -38,9 +38,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 }
 
 fn ask(state_dir: &Path) -> Result<Report> {
-    control::ask(state_dir, &Request::Status)?.with_context(|| {
-        format!("no agent is running in {state_dir:?}, though its policy may be in force; start it, or set --state-dir")
-    })
+    control::ask(state_dir, &Request::Status)?.with_context(|| control::no_agent(state_dir))
 }
 
 fn as_text(report: &Report, counters: &str) -> String {
