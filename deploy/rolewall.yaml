@@ -69,8 +69,8 @@ spec:
             description: Who may reach what on the nodes. What no rule allows is dropped.
             properties:
               allowLockout:
-                description: Lifelines that the policy may cut. It has no effect in
-                  this version.
+                description: Lifelines that the policy may cut. An agent refuses a
+                  policy that cuts any other.
                 items:
                   enum:
                   - api
@@ -481,7 +481,6 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rolewall
 subjects:
   - {kind: ServiceAccount, name: rolewall-controller, namespace: "rolewall"}
 ---
-# Events about an object that has no namespace go in the default one.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -491,7 +490,22 @@ metadata:
     app.kubernetes.io/component: agent
     app.kubernetes.io/name: rolewall
 rules:
+  # Where the API servers are, for the lock-out guard.
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+  # Events about an object that has no namespace go in the default one.
   - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: rolewall-controller
+  namespace: default
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/name: rolewall
+rules:
+  # Where the API servers are, for the lock-out guard.
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -504,6 +518,18 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: rolewall-agent}
 subjects:
   - {kind: ServiceAccount, name: rolewall-agent, namespace: "rolewall"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: rolewall-controller
+  namespace: default
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/name: rolewall
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: rolewall-controller}
+subjects:
+  - {kind: ServiceAccount, name: rolewall-controller, namespace: "rolewall"}
 ---
 apiVersion: apps/v1
 kind: DaemonSet

@@ -10,7 +10,8 @@ use serde::Serialize;
 
 use super::Output;
 use super::style::{self, BAD, GOOD, paint};
-use crate::sources::{self, files::Files};
+use crate::kubernetes::block_on;
+use crate::sources::{self, cluster, files::Files};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -46,7 +47,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if let Ok(policies) = &policies {
         (findings.policies, findings.rules) = (policies.set.policy_names().into(), policies.set.rule_count());
         let nodes = nodes.as_ref().and_then(|nodes| Some(&nodes.as_ref().ok()?.list[..]));
-        findings.warnings = policies.set.warnings(nodes, Timestamp::now());
+        let api_servers =
+            if files.policies.is_empty() { block_on(cluster::api_servers())? } else { Vec::new() };
+        findings.warnings = policies.set.warnings(nodes, &api_servers, Timestamp::now());
     }
     let of_nodes = nodes.map(|nodes| nodes.map(|nodes| nodes.warnings));
     for found in [policies.map(|policies| policies.warnings)].into_iter().chain(of_nodes) {

@@ -1,6 +1,7 @@
 //! `rolewall controller`: keeps each policy's status up to date. Enforcement does not depend on it.
 
 use std::cell::RefCell;
+use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use tokio::sync::Notify;
 use super::daemon::Daemon;
 use crate::kubernetes::objects::{Metadata, NodeObject, PolicyObject};
 use crate::kubernetes::watch::{self, Resource};
-use crate::kubernetes::{Access, Api, status};
+use crate::kubernetes::{Access, Api, endpoints, status};
 use crate::sources::Policies;
 
 /// However fast Nodes come and go, a policy is written no more often than this.
@@ -61,13 +62,15 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
             changed.notify_one();
         };
         let write = async {
+            let mut api_servers = Vec::new();
             loop {
                 let _ = tokio::time::timeout(LONGEST_REST, changed.notified()).await;
                 let (Some(policies), Some(nodes)) = (policies.borrow().clone(), nodes.borrow().clone())
                 else {
                     continue;
                 };
-                if let Err(error) = write_statuses(&api, &policies, &nodes).await {
+                api_servers = endpoints::api_servers(&api).await.unwrap_or(api_servers);
+                if let Err(error) = write_statuses(&api, &policies, &nodes, &api_servers).await {
                     tracing::warn!("cannot write a policy's status: {error:#}");
                     changed.notify_one();
                 }
@@ -84,9 +87,14 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
 }
 
 /// Goes on after an error, and returns the first.
-async fn write_statuses(api: &Api, policies: &[PolicyObject], nodes: &[Node]) -> Result<()> {
+async fn write_statuses(
+    api: &Api,
+    policies: &[PolicyObject],
+    nodes: &[Node],
+    api_servers: &[SocketAddr],
+) -> Result<()> {
     let merged = Policies::parse(&policies.iter().map(PolicyObject::source).collect::<Vec<_>>());
-    let review = merged.as_ref().map(|merged| status::Review::new(merged, nodes));
+    let review = merged.as_ref().map(|merged| status::Review::new(merged, nodes, api_servers));
     let mut outcome = Ok(());
     for policy in policies {
         let Some(status) = status::correction(policy, &review) else { continue };

@@ -35,7 +35,9 @@ pub async fn announce(api: &Api, node: &str, mut refusals: watch::Receiver<Strin
 async fn send(api: &Api, node: &str, refusal: &str) -> Result<()> {
     let List { items } = api.request(PolicyObject::requests().list(&ListParams::default())?).await?;
     let is_named = |policy: &&PolicyObject| {
-        refusal.starts_with(&(PolicyObject::source_name(&policy.metadata.name) + ":"))
+        let name = &policy.metadata.name;
+        refusal.starts_with(&(PolicyObject::source_name(name) + ":"))
+            || refusal.contains(&format!("of policy {name:?}"))
     };
     let Some(policy) = items.iter().find(is_named).or(items.first()).map(|policy| &policy.metadata) else {
         return Ok(());

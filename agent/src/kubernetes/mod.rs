@@ -1,11 +1,13 @@
 //! Talking to the API server.
 
 pub mod crd;
+pub mod endpoints;
 pub mod events;
 pub mod objects;
 pub mod status;
 pub mod watch;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -45,33 +47,58 @@ impl Access {
         let mut configs: Vec<_> = self.api_servers.iter().map(other).collect();
         // Or all nodes would fall back on the same one.
         fastrand::shuffle(&mut configs);
-        let clients = [usual].into_iter().chain(configs).map(Client::try_from).collect::<Result<_, _>>();
-        Ok(Api {
-            clients: clients.context("cannot use the cluster's credentials")?,
-            current: AtomicUsize::new(0),
-        })
+        configs.insert(0, usual);
+        let address = ApiAddress { all: configs.iter().map(first_hop).collect(), current: Arc::default() };
+        let clients = configs.into_iter().map(Client::try_from).collect::<Result<_, _>>();
+        Ok(Api { clients: clients.context("cannot use the cluster's credentials")?, address })
+    }
+}
+
+/// The host and port that a client connects to.
+fn first_hop(config: &Config) -> String {
+    let url = config.proxy_url.as_ref().unwrap_or(&config.cluster_url);
+    let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
+    format!("{}:{port}", url.host().unwrap_or_default())
+}
+
+/// Follows an [`Api`] as it changes server.
+#[derive(Clone)]
+pub struct ApiAddress {
+    /// One for each client.
+    all: Arc<[String]>,
+    current: Arc<AtomicUsize>,
+}
+
+impl ApiAddress {
+    /// As `host:port`.
+    pub fn get(&self) -> String {
+        self.all[self.current.load(Ordering::Relaxed)].clone()
     }
 }
 
 pub struct Api {
     clients: Vec<Client>,
-    current: AtomicUsize,
+    address: ApiAddress,
 }
 
 impl Api {
+    pub fn address(&self) -> ApiAddress {
+        self.address.clone()
+    }
+
     /// The one that last got an answer.
     pub fn client(&self) -> &Client {
-        &self.clients[self.current.load(Ordering::Relaxed)]
+        &self.clients[self.address.current.load(Ordering::Relaxed)]
     }
 
     /// Tries each address in turn until one works, even if it refuses the request.
     pub async fn request<T: DeserializeOwned>(&self, request: Request) -> Result<T, kube::Error> {
-        let start = self.current.load(Ordering::Relaxed);
+        let start = self.address.current.load(Ordering::Relaxed);
         let mut index = start;
         loop {
             let outcome = self.clients[index].request(request.clone()).await;
             if outcome.is_ok() || matches!(&outcome, Err(kube::Error::Api(status)) if status.code < 500) {
-                self.current.store(index, Ordering::Relaxed);
+                self.address.current.store(index, Ordering::Relaxed);
                 return outcome;
             }
             index = (index + 1) % self.clients.len();

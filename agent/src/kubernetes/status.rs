@@ -1,5 +1,7 @@
 //! What each policy's `status` should say. One controller writes it, however many nodes there are.
 
+use std::net::SocketAddr;
+
 use jiff::Timestamp;
 use rolewall_policy::{Census, Diagnostic, Diagnostics, Node, Severity};
 use schemars::JsonSchema;
@@ -62,9 +64,9 @@ pub struct Review<'a> {
 }
 
 impl<'a> Review<'a> {
-    pub fn new(policies: &'a Policies, nodes: &'a [Node]) -> Self {
-        let warnings =
-            policies.warnings.iter().cloned().chain(policies.set.warnings(Some(nodes), Timestamp::now()));
+    pub fn new(policies: &'a Policies, nodes: &'a [Node], api_servers: &[SocketAddr]) -> Self {
+        let found = policies.set.warnings(Some(nodes), api_servers, Timestamp::now());
+        let warnings = policies.warnings.iter().cloned().chain(found);
         Self { roles: policies.set.census(nodes).collect(), warnings: warnings.collect() }
     }
 }

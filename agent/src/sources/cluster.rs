@@ -1,12 +1,16 @@
 //! Policies and Nodes from the API server.
 
+use std::cell::Cell;
+use std::net::SocketAddr;
+
 use anyhow::{Result, ensure};
 use rolewall_policy::MAX_NODES;
+use tokio::sync::Notify;
 
 use super::{Nodes, Policies, Update};
 use crate::kubernetes::objects::{NodeObject, PolicyObject};
 use crate::kubernetes::watch::{self, Objects, Resource};
-use crate::kubernetes::{Access, Api};
+use crate::kubernetes::{Access, Api, endpoints};
 use crate::report::Board;
 
 pub async fn read_once() -> Result<(Result<Policies>, Result<Nodes>)> {
@@ -15,26 +19,43 @@ pub async fn read_once() -> Result<(Result<Policies>, Result<Nodes>)> {
     Ok((policies(&listed.0.0), nodes(&listed.1.0)))
 }
 
+/// Empty if they cannot be read.
+pub async fn api_servers() -> Result<Vec<SocketAddr>> {
+    Ok(endpoints::api_servers(&Access::default().connect().await?).await.unwrap_or_default())
+}
+
 /// Never ends. With `wants_nodes` false, they come from a file.
 pub async fn follow(api: &Api, wants_nodes: bool, board: &Board, send: impl Fn(Update)) {
+    let (newest, changed) = (Cell::new(None), Notify::new());
     let follow_policies = watch::follow::<PolicyObject>(
         api,
         |objects| {
             let policies = policies(objects);
             let last_accepted = policies.is_err().then(|| last_accepted(objects)).flatten();
-            send(Update { policies: Some(policies), last_accepted, nodes: None });
+            newest.set(Some(Update { policies: Some(policies), last_accepted, ..Update::default() }));
+            changed.notify_one();
         },
         |is_up| board.note_watch(PolicyObject::PLURAL, is_up),
     );
+    // The guard judges new policies by where the API servers are now.
+    let send_policies = async {
+        loop {
+            changed.notified().await;
+            let api_servers = endpoints::api_servers(api).await;
+            if let Some(update) = newest.take() {
+                send(Update { api_servers, ..update });
+            }
+        }
+    };
     let follow_nodes = watch::follow::<NodeObject>(
         api,
         |objects| send(Update { nodes: Some(nodes(objects)), ..Update::default() }),
         |is_up| board.note_watch(NodeObject::PLURAL, is_up),
     );
     if wants_nodes {
-        tokio::join!(follow_policies, follow_nodes);
+        tokio::join!(follow_policies, send_policies, follow_nodes);
     } else {
-        follow_policies.await;
+        tokio::join!(follow_policies, send_policies);
     }
 }
 

@@ -5,6 +5,7 @@ pub mod files;
 pub mod follow;
 pub mod links;
 
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
@@ -46,6 +47,8 @@ pub struct Update {
     /// With invalid policies, the ones that the rest of the cluster enforces.
     pub last_accepted: Option<Policies>,
     pub nodes: Option<Result<Nodes>>,
+    /// The endpoints of the `kubernetes` Service. They come with a cluster's policies, if they can be read.
+    pub api_servers: Option<Vec<SocketAddr>>,
 }
 
 /// Holds only the newest of each input, so that a busy loop builds up no backlog.
@@ -59,6 +62,7 @@ impl Mailbox {
             (held.policies, held.last_accepted) = (new.policies, new.last_accepted);
         }
         held.nodes = new.nodes.or(held.nodes.take());
+        held.api_servers = new.api_servers.or(held.api_servers.take());
     }
 
     pub fn take(&self) -> Update {

@@ -25,24 +25,28 @@ metadata:
   labels:
     {{- include "rolewall.labels" (list $ $component) | nindent 4 }}
 {{ include "rolewall.binding" (list $ $component "ClusterRole") }}
-{{- end }}
 ---
-# Events about an object that has no namespace go in the default one.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: rolewall-agent
+  name: rolewall-{{ $component }}
   namespace: default
   labels:
-    {{- include "rolewall.labels" (list . "agent") | nindent 4 }}
+    {{- include "rolewall.labels" (list $ $component) | nindent 4 }}
 rules:
+  # Where the API servers are, for the lock-out guard.
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+  {{- if eq $component "agent" }}
+  # Events about an object that has no namespace go in the default one.
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: rolewall-agent
+  name: rolewall-{{ $component }}
   namespace: default
   labels:
-    {{- include "rolewall.labels" (list . "agent") | nindent 4 }}
-{{ include "rolewall.binding" (list . "agent" "Role") }}
+    {{- include "rolewall.labels" (list $ $component) | nindent 4 }}
+{{ include "rolewall.binding" (list $ $component "Role") }}
+{{- end }}

@@ -62,12 +62,14 @@ pub struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(nodes: &'a [Node], endpoints: &[SocketAddr]) -> Self {
+    /// With no `endpoints`, the control-plane Nodes are taken to serve on `usual_port`.
+    pub fn new(nodes: &'a [Node], endpoints: &[SocketAddr], usual_port: u16) -> Self {
         // A kubelet can claim any address, but cannot give its Node this label. So only these own endpoints.
         let control_plane: Vec<_> = labelled(nodes, CONTROL_PLANE).collect();
         let mut api_servers = Vec::new();
         if endpoints.is_empty() {
-            let usual = |&node: &&'a Node| ApiServer { machine: node.into(), endpoint: None, port: API_PORT };
+            let usual =
+                |&node: &&'a Node| ApiServer { machine: node.into(), endpoint: None, port: usual_port };
             api_servers.extend(control_plane.iter().map(usual));
         }
         for endpoint in endpoints {

@@ -7,6 +7,7 @@ mod breach;
 mod connections;
 mod machines;
 mod needs;
+mod offline;
 mod trial;
 
 use std::net::{IpAddr, SocketAddr};
@@ -15,7 +16,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::breach::Breach;
-use self::machines::Cluster;
+use self::machines::{API_PORT, Cluster};
 use self::needs::Need;
 use self::trial::Trial;
 use crate::document::Mode;
@@ -94,7 +95,7 @@ pub fn guard(
     nodes: &[Node],
     facts: &Facts,
 ) -> Findings {
-    let needs = needs::of(facts, &Cluster::new(nodes, &facts.api_servers));
+    let needs = needs::of(facts, &Cluster::new(nodes, &facts.api_servers, API_PORT));
     let mut findings = Findings::default();
     for view in &policies.views {
         let cuts =

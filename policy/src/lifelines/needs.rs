@@ -13,6 +13,10 @@ pub const ETCD_CLIENT_PORT: u16 = 2379;
 pub const ETCD_PEER_PORT: u16 = 2380;
 pub const KUBELET_PORT: u16 = 10250;
 
+pub fn tcp(port: u16) -> Service {
+    Service { protocol: protocol::TCP, port }
+}
+
 /// One port that must stay open in one direction.
 pub struct Need<'a> {
     pub lifeline: Lifeline,
@@ -33,7 +37,7 @@ pub enum Peers<'a> {
 
 impl Need<'_> {
     pub fn service(&self) -> Service {
-        Service { protocol: protocol::TCP, port: self.port }
+        tcp(self.port)
     }
 
     pub fn machines(&self) -> &[Machine<'_>] {

@@ -7,6 +7,8 @@ mod members;
 mod rules;
 mod symbol;
 
+use std::net::SocketAddr;
+
 use jiff::Timestamp;
 
 use crate::diagnostic::{Diagnostic, Diagnostics};
@@ -17,9 +19,15 @@ use crate::rule::Rule;
 
 impl PolicySet {
     /// In the order of the files. Some need the `nodes`, and are left out while those are unknown.
-    pub fn warnings(&self, nodes: Option<&[Node]>, now: Timestamp) -> Vec<Diagnostic> {
+    pub fn warnings(
+        &self,
+        nodes: Option<&[Node]>,
+        api_servers: &[SocketAddr],
+        now: Timestamp,
+    ) -> Vec<Diagnostic> {
         let mut found = self.warnings_of_no_members(nodes);
         found.extend(self.mixed_modes());
+        found.extend(self.lifeline_warnings(nodes, api_servers, now));
         for view in &self.views {
             found.extend(some(rules::exposing(view, now)));
             found.extend(some(rules::expired(view, now)));

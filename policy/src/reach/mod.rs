@@ -22,6 +22,7 @@ use serde::Serialize;
 pub use self::diff::diff;
 pub use self::matrix::matrix;
 pub use self::vocabulary::Description;
+pub(crate) use self::witnesses::Witnesses;
 use crate::series::Direction;
 
 const EVERY_NODE: &str = "every node";

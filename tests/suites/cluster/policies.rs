@@ -103,7 +103,9 @@ pub fn the_agents_can_change_nothing(site: &mut Site) {
     };
     let reads = ["nodes [list watch]", "rolepolicies.rolewall.dev [list watch]"];
     assert_eq!(rights("agent", "kube-system"), reads);
-    assert_eq!(rights("agent", "default"), ["events [create]", reads[0], reads[1]]);
+    let api_servers = "endpointslices.discovery.k8s.io [kubernetes] [get]";
+    assert_eq!(rights("agent", "default"), [api_servers, "events [create]", reads[0], reads[1]]);
+    assert_eq!(rights("controller", "default")[..3], [api_servers, reads[0], reads[1]]);
     assert_eq!(
         rights("controller", "kube-system"),
         [reads[0], reads[1], "rolepolicies.rolewall.dev/status [patch]"]

@@ -4,7 +4,7 @@ use rolewall_lab::{EXAMPLE_NODES, EXAMPLE_POLICY};
 
 use crate::Desk;
 
-const WITH_NODES: &str = "check policy.yaml --nodes nodes.yaml";
+pub const WITH_NODES: &str = "check policy.yaml --nodes nodes.yaml";
 const HEAD: &str = "apiVersion: rolewall.dev/v1alpha1\nkind: RolePolicy\nmetadata: {name: trial}\n";
 const CONTROLLER_CIDRS: &str = "      cidrs: [10.20.0.0/28, \"fd20::/124\"]\n";
 const WORKER_CIDRS: &str = "      cidrs: [10.20.1.0/24, \"fd20::1:0/112\"]\n";
@@ -25,7 +25,7 @@ fn warnings(desk: &Desk, command: &str, policy: &str) -> Vec<String> {
 
 /// `expected` holds where each warning points, and some of its words.
 #[track_caller]
-fn assert_warns(desk: &Desk, command: &str, policy: &str, expected: &[(&str, &str)]) {
+pub fn assert_warns(desk: &Desk, command: &str, policy: &str, expected: &[(&str, &str)]) {
     let found = warnings(desk, command, policy);
     let fits = |(found, (place, words)): (&String, &(&str, &str))| {
         found.starts_with(&format!("{place}> ")) && found.contains(words) && found.contains("; ")
@@ -226,7 +226,13 @@ fn the_profiles_given_their_cidrs_have_no_warnings() {
             let key = format!("\n    {role}:\n");
             policy = policy.replace(&key, &format!("{key}      cidrs: [10.20.{number}.0/24]\n"));
         }
-        assert_warns(&desk, "check policy.yaml", &policy.replace("1970-", "2999-"), &[]);
+        let policy = policy.replace("1970-", "2999-").replace("admins: []", "admins: [10.20.8.0/24]");
+        assert_warns(&desk, "check policy.yaml", &policy, &[]);
+        // GKE's control plane has no Nodes.
+        if !policy.contains("name: gke") {
+            let found = warnings(&desk, WITH_NODES, &policy);
+            assert!(found.iter().all(|found| !found.contains("lifeline")), "{found:#?}");
+        }
     }
 }
 
