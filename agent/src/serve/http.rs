@@ -1,21 +1,42 @@
-//! `/metrics`, `/healthz` and `/readyz`.
+//! `/metrics`, `/healthz` and `/readyz`, at a bounded cost whatever the clients do.
 
-use std::net::{AddrParseError, SocketAddr};
+use std::cmp::Reverse;
+use std::net::{AddrParseError, IpAddr, SocketAddr};
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use axum::Router;
+use axum::body::Bytes;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use axum::routing::get;
+use axum::serve::Listener;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use nix::sys::socket::{setsockopt, sockopt};
 use prometheus_client::encoding::prometheus_text;
-use tokio::net::TcpListener;
-use tokio::sync::Mutex;
+use tokio::io;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::task::JoinHandle;
 
 use super::metrics;
+use crate::kubernetes::block_on;
 use crate::report::Board;
+
+const MOST_CONNECTIONS: usize = 64;
+const MOST_RENDERINGS: usize = 4;
+/// For a request's headers, and for each of a socket's queues, which count as the agent's memory.
+const BUFFER_BYTES: usize = 64 << 10;
+/// To send a request, and again to read the reply. A scrape may wait this long for slow readers, and
+/// Prometheus gives it twice as long.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Addresses to try in turn.
 #[derive(Clone, Debug)]
@@ -33,29 +54,133 @@ impl FromStr for Endpoint {
 
 pub async fn listen(Endpoint(addresses): Endpoint) -> Result<TcpListener> {
     let listener = TcpListener::bind(&addresses[..]).await;
-    listener.with_context(|| format!("cannot listen on {}; choose another with --listen", addresses[0]))
+    let listener = listener
+        .with_context(|| format!("cannot listen on {}; choose another with --listen", addresses[0]))?;
+    setsockopt(&listener, sockopt::SndBuf, &BUFFER_BYTES)?;
+    setsockopt(&listener, sockopt::RcvBuf, &BUFFER_BYTES)?;
+    Ok(listener)
 }
 
+/// On a thread of its own, so that the clients and the caller's other work never hold each other up.
 pub async fn serve(listener: TcpListener, board: Board) -> Result<()> {
+    let (listener, (report_end, end)) = (listener.into_std()?, oneshot::channel());
+    thread::spawn(move || report_end.send(block_on(accept(listener, routes(board)))));
+    end.await.context("the HTTP server stopped")?
+}
+
+fn routes(board: Board) -> Router {
     let readiness = board.clone();
     let ready = async move || match readiness.is_ready() {
         true => (StatusCode::OK, "ok\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not enforcing\n"),
     };
-    let turn = Arc::new(Mutex::new(board));
-    let routes = Router::new()
-        .route("/healthz", get("ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(move || scrape(turn)));
-    axum::serve(listener, routes).await.context("the HTTP server stopped")
+    let room = Arc::new(Semaphore::new(MOST_RENDERINGS));
+    let renderer = Arc::new(Mutex::new(Renderer { board, room, latest: Weak::new() }));
+    let metrics = async move || match scrape(renderer).await {
+        Ok(body) => {
+            ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], Bytes::from_owner(body)).into_response()
+        }
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")).into_response(),
+    };
+    Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready)).route("/metrics", get(metrics))
 }
 
-/// One at a time, so that many clients cost no more threads than one.
-async fn scrape(turn: Arc<Mutex<Board>>) -> Response {
-    let board = turn.lock_owned().await;
-    let rendered = tokio::task::spawn_blocking(move || metrics::render(board.read()?)).await;
-    match rendered.unwrap_or_else(|error| Err(error.into())) {
-        Ok(text) => ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text).into_response(),
-        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")).into_response(),
+struct Connection {
+    peer: IpAddr,
+    task: JoinHandle<()>,
+}
+
+/// A new connection takes the place of an old one, so that idle sockets lock nobody out.
+async fn accept(listener: std::net::TcpListener, routes: Router) -> Result<()> {
+    let (mut listener, mut open) = (TcpListener::from_std(listener)?, Vec::<Connection>::new());
+    loop {
+        let (stream, peer) = Listener::accept(&mut listener).await;
+        open.retain(|connection| !connection.task.is_finished());
+        if open.len() == MOST_CONNECTIONS {
+            let Connection { task, .. } = open.remove(least_deserving(&open));
+            task.abort();
+            // Until then, it holds its descriptor.
+            let _ = task.await;
+        }
+        let task = tokio::spawn(converse(stream, routes.clone()));
+        open.push(Connection { peer: peer.ip().to_canonical(), task });
     }
+}
+
+/// The oldest of the peer that has the most. Loopback goes last, since the kubelet probes from there.
+fn least_deserving(open: &[Connection]) -> usize {
+    let claim = |&index: &usize| {
+        let peer = open[index].peer;
+        (peer.is_loopback(), Reverse(open.iter().filter(|other| other.peer == peer).count()))
+    };
+    (0..open.len()).min_by_key(claim).unwrap_or(0)
+}
+
+/// One request and its reply.
+async fn converse(mut stream: TcpStream, routes: Router) {
+    // Or the kernel would keep an unread reply long after we have closed the socket.
+    let _ = stream.set_zero_linger();
+    let (routes, replied) = (TowerToHyperService::new(routes), Notify::new());
+    let service = service_fn(|request| async {
+        let reply = routes.call(request).await;
+        replied.notify_one();
+        reply
+    });
+    let exchange = async {
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(BUFFER_BYTES);
+        // With vectored writes, hyper makes no copy of a body.
+        http.keep_alive(false).writev(true);
+        if http.serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
+            // The client closes first, or it would lose the end of the reply.
+            let _ = io::copy(&mut stream, &mut io::sink()).await;
+        }
+    };
+    let too_slow = async {
+        replied.notified().await;
+        tokio::time::sleep(PATIENCE).await;
+    };
+    tokio::select! {
+        () = exchange => {}
+        () = too_slow => {}
+    }
+}
+
+struct Renderer {
+    board: Board,
+    room: Arc<Semaphore>,
+    latest: Weak<Rendering>,
+}
+
+struct Rendering {
+    started: Instant,
+    text: String,
+    _room: OwnedSemaphorePermit,
+}
+
+/// Keeps a rendering until it has been sent.
+struct Body(Arc<Rendering>);
+
+impl AsRef<[u8]> for Body {
+    fn as_ref(&self) -> &[u8] {
+        self.0.text.as_bytes()
+    }
+}
+
+/// One rendering is made at a time, and all who asked before it started share it.
+async fn scrape(renderer: Arc<Mutex<Renderer>>) -> Result<Body> {
+    let asked = Instant::now();
+    let mut renderer = renderer.lock_owned().await;
+    if let Some(fresh) = renderer.latest.upgrade().filter(|latest| latest.started > asked) {
+        return Ok(Body(fresh));
+    }
+    let room = renderer.room.clone().acquire_owned().await?;
+    let render = move || {
+        let started = Instant::now();
+        let text = metrics::render(renderer.board.read()?)?;
+        let rendering = Arc::new(Rendering { started, text, _room: room });
+        renderer.latest = Arc::downgrade(&rendering);
+        Ok(Body(rendering))
+    };
+    tokio::task::spawn_blocking(render).await?
 }

@@ -2,6 +2,7 @@
 
 mod audit;
 mod cases;
+mod clients;
 mod devices;
 mod egress;
 mod encodings;
