@@ -1,6 +1,7 @@
 //! Data flows one way: [`sources`], [`reconcile`], [`backend`]. Counters flow back out by [`serve`].
 
 mod backend;
+mod boot_unit;
 mod commands;
 mod identity;
 mod kubernetes;
@@ -82,6 +83,9 @@ enum Command {
     /// Patch a DaemonSet, and wait until every node runs the result
     #[command(hide = true)]
     RollOut(roll_out::Arguments),
+    /// Install or remove the systemd unit that runs a copy of this program at boot
+    #[command(hide = true)]
+    BootUnit(commands::boot_unit::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -101,6 +105,7 @@ fn main() -> ExitCode {
         Command::Crd => generate::crd(),
         Command::Schema => generate::schema(),
         Command::RollOut(arguments) => roll_out::run(arguments),
+        Command::BootUnit(arguments) => commands::boot_unit::run(arguments),
     };
     outcome.unwrap_or_else(|error| {
         commands::print_error(&error);

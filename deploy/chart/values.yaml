@@ -28,6 +28,7 @@ agent:
   backend: auto
   interfaces: []
   port: 9790
+  restoreAtBoot: false
   nodeSelector: {kubernetes.io/os: linux}
   podAnnotations: {}
   maxUnavailable: 10%

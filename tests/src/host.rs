@@ -36,6 +36,10 @@ impl Lab {
         mount(Some("bpf"), "/run/bpf", MsFlags::empty());
         // Whatever a peer of ours pins in the usual place must not outlive the lab either.
         mount(Some("bpf"), "/sys/fs/bpf", MsFlags::empty());
+        // `uninstall` looks there.
+        if Path::new("/etc/systemd/system").exists() {
+            mount(Some("tmpfs"), "/etc/systemd/system", MsFlags::empty());
+        }
 
         let switch = Host::new("switch");
         switch.set("ipv6/conf/default/disable_ipv6", "1");

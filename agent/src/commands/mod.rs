@@ -1,6 +1,7 @@
 //! A module for each command, and the options that several share.
 
 pub mod agent;
+pub mod boot_unit;
 pub mod check;
 pub mod controller;
 mod daemon;
@@ -39,6 +40,13 @@ struct PinDir {
     /// The folder in bpffs that keeps eBPF programs and maps alive
     #[arg(long, value_name = "DIR", env = "ROLEWALL_PIN_DIR", default_value = "/sys/fs/bpf/rolewall")]
     pin_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+struct UnitDir {
+    /// Where the chart puts the systemd unit that restores the policy at boot
+    #[arg(long, value_name = "DIR", env = "ROLEWALL_UNIT_DIR", default_value = "/etc/systemd/system")]
+    unit_dir: PathBuf,
 }
 
 #[derive(Clone, Debug, clap::Args)]

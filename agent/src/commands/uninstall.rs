@@ -5,8 +5,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::daemon::Daemon;
-use super::{Listen, PinDir, StateDir, print, print_warning};
+use super::{Listen, PinDir, StateDir, UnitDir, print, print_warning};
 use crate::backend::{Choice, Enforcer};
+use crate::boot_unit;
 use crate::report::{Board, Report};
 use crate::serve::control::{self, Request};
 use crate::serve::http;
@@ -17,6 +18,8 @@ pub struct Arguments {
     state: StateDir,
     #[command(flatten)]
     pins: PinDir,
+    #[command(flatten)]
+    units: UnitDir,
     /// Then keep running and answer as ready, which lets a DaemonSet do this on every node
     #[arg(long)]
     stay: bool,
@@ -31,6 +34,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     // First, or it would repair what we remove. One that hangs finds the request when it wakes.
     let paused = control::ask::<()>(state_dir, &Request::Pause);
     Enforcer::open(&arguments.pins.pin_dir, Choice::Auto)?.remove()?;
+    boot_unit::remove(state_dir, &arguments.units.unit_dir)?;
     let mut outcome = "Nothing is enforced now.".to_owned();
     match paused {
         Ok(Some(())) => outcome += " The agent is paused until it is restarted.",

@@ -4,10 +4,15 @@ spec:
     rollingUpdate: {maxUnavailable: 100%}
   template:
     spec:
+      initContainers: null
       containers:
         - name: agent
-          args: [uninstall, --stay, --state-dir=/host/state/rolewall]
+          args: [uninstall, --stay, --state-dir=/host/state/rolewall, --unit-dir=/host/etc/systemd/system]
+          volumeMounts: [{name: units, mountPath: /host/etc}]
       volumes:
         # The folder above, since a mount point cannot be removed from within.
         - name: state
           hostPath: {path: /var/lib, type: Directory}
+        # Not every host has /etc/systemd, and the pod must start on all.
+        - name: units
+          hostPath: {path: /etc, type: Directory}

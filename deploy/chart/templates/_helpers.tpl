@@ -74,3 +74,14 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ last . }}, name: rolewal
 subjects:
   - {kind: ServiceAccount, name: rolewall-{{ index . 1 }}, namespace: {{ include "rolewall.namespace" (first .) }}}
 {{- end }}
+
+{{/* install, remove or nothing. A release that has never had the unit gets no access to the host's units. */}}
+{{- define "rolewall.bootUnit" -}}
+{{- $wanted := toString .Values.agent.restoreAtBoot }}
+{{- $running := lookup "apps/v1" "DaemonSet" (.Values.namespace.name | default .Release.Namespace) "rolewall-agent" }}
+{{- $hadIt := false }}
+{{- range dig "spec" "template" "spec" "initContainers" (list) $running }}
+  {{- $hadIt = or $hadIt (eq .name "boot-unit") }}
+{{- end }}
+{{- if eq $wanted "true" }}install{{ else if or $hadIt (eq $wanted "remove") }}remove{{ end }}
+{{- end }}

@@ -1,4 +1,5 @@
 {{- $agent := .Values.agent }}
+{{- $bootUnit := include "rolewall.bootUnit" . }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -26,6 +27,16 @@ spec:
       nodeSelector: {{ toJson $agent.nodeSelector }}
       tolerations: [{operator: Exists}]
       terminationGracePeriodSeconds: 5
+      {{- with $bootUnit }}
+      initContainers:
+        - name: boot-unit
+          args: [boot-unit, {{ . }}, --state-dir=/host/state, --unit-dir=/host/units]
+          {{- include "rolewall.container" (list $ 0 (list)) | nindent 10 }}
+          resources: {{ toJson $agent.resources }}
+          volumeMounts:
+            - {name: state, mountPath: /host/state}
+            - {name: units, mountPath: /host/units}
+      {{- end }}
       containers:
         - name: agent
           args: [agent]
@@ -56,3 +67,6 @@ spec:
         - {name: state, hostPath: {path: /var/lib/rolewall, type: DirectoryOrCreate}}
         # If no bpffs is mounted there, the agent uses nftables. Mounting one would take CAP_SYS_ADMIN.
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
+        {{- if $bootUnit }}
+        - {name: units, hostPath: {path: /etc/systemd/system, type: Directory}}
+        {{- end }}

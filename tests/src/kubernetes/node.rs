@@ -125,7 +125,12 @@ impl Node {
             "root=/proc/{unshare}/root
              {{ nft list tables; ip -d link; tc filter show dev eth0 ingress; ls $root/sys/fs/bpf $root/var/lib; }} |
                  grep -E 'rolewall|xdp' || true"
-        ))
+        )) + &self.boot_files()
+    }
+
+    /// The boot unit, the link that enables it, and the program that it runs.
+    pub fn boot_files(&self) -> String {
+        self.host.sh("find node/systemd -name 'rolewall*'; ls node/lib/rolewall/boot/*/rolewall 2>/dev/null | tail -n 1")
     }
 }
 

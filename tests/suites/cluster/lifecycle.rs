@@ -43,7 +43,7 @@ pub fn an_upgrade_neither_leaks_nor_loses(site: &mut Site) {
     std::thread::scope(|scope| {
         let upgrade = scope.spawn(|| {
             cluster.run(&format!(
-                "{HELM} upgrade rolewall deploy/chart {settings} --set agent.maxUnavailable=2"
+                "{HELM} upgrade rolewall deploy/chart {settings} --set agent.maxUnavailable=2,agent.restoreAtBoot=true"
             ));
             cluster.run("kubectl -n kube-system rollout status daemonset/rolewall-agent --timeout 90s");
         });
@@ -60,6 +60,19 @@ pub fn an_upgrade_neither_leaks_nor_loses(site: &mut Site) {
     assert!(pods().lines().all(|pod| !pods_before.contains(pod)) && probes > 100);
     assert_eq!(drops(), drops_before.map(|before| before + probes));
     eprintln!("     {probes} probes of each kind at each node");
+}
+
+/// Leaves it on, for `helm uninstall` to remove.
+pub fn the_boot_unit_follows_its_value(site: &mut Site) {
+    let boot_files = || site.cluster.nodes().map(|node| node.boot_files().lines().count());
+    assert_eq!(boot_files(), [3, 3]);
+    for (is_on, count) in [(false, 0), (true, 3)] {
+        site.cluster.run(&format!(
+            "{HELM} upgrade rolewall deploy/chart --reuse-values --set agent.restoreAtBoot={is_on}
+             kubectl -n kube-system rollout status daemonset/rolewall-agent --timeout 90s"
+        ));
+        assert_eq!(boot_files(), [count; 2]);
+    }
 }
 
 pub fn deleting_the_last_policy_removes_enforcement(site: &mut Site) {

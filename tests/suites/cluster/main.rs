@@ -72,6 +72,7 @@ fn the_chart_protects_a_real_cluster() {
         failures::a_bad_object_leaves_the_last_good_policy,
         monitoring::each_panel_has_data,
         lifecycle::an_upgrade_neither_leaks_nor_loses,
+        lifecycle::the_boot_unit_follows_its_value,
         failures::an_outage_leaves_the_last_good_policy,
         lifecycle::deleting_the_last_policy_removes_enforcement,
         lifecycle::helm_uninstall_leaves_nothing,

@@ -1,4 +1,4 @@
-//! A Debian package with a systemd unit, for machines outside Kubernetes.
+//! A Debian package with systemd units, for machines outside Kubernetes.
 
 use std::path::{Path, PathBuf};
 
@@ -7,11 +7,12 @@ use xshell::{Shell, cmd};
 
 use super::{DOCS, VERSION, architecture, install};
 
-const FILES: [(&str, &str); 4] = [
+const FILES: [(&str, &str); 5] = [
     ("postinst", "DEBIAN/postinst"),
     ("prerm", "DEBIAN/prerm"),
     ("default", "etc/default/rolewall"),
     ("rolewall.service", "lib/systemd/system/rolewall.service"),
+    ("rolewall-restore.service", "lib/systemd/system/rolewall-restore.service"),
 ];
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "usr/share/bash-completion/completions/rolewall"),

@@ -1,0 +1,127 @@
+//! The unit that runs `restore` at boot, on a host that has no package of ours.
+//!
+//! It runs a copy of this program, and is skipped if that is gone.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+const NAME: &str = "rolewall-restore.service";
+const PACKAGED_UNIT: &str = include_str!("../../deploy/debian/rolewall-restore.service");
+const PACKAGED_PROGRAM: &str = "/usr/bin/rolewall";
+/// Tells our unit from one that the host's owner wrote.
+const HEADER: &str = "# Written by rolewall's chart. `rolewall uninstall` removes it.\n";
+const WANTS: &str = "multi-user.target.wants";
+
+/// In the state folder. It holds a link to the copy in use, which is in one of two slots.
+const COPIES: &str = "boot";
+const CURRENT: &str = "current";
+const SLOTS: [&str; 2] = ["a", "b"];
+const CURRENT_ON_HOST: &str = "/var/lib/rolewall/boot/current";
+
+/// Writes nothing where all is in place, so that a full disk does not keep a pod from starting again.
+pub fn install(state_dir: &Path, unit_dir: &Path) -> Result<()> {
+    let unit = unit_dir.join(NAME);
+    let is_free = unit.symlink_metadata().is_err() || is_ours(&unit);
+    ensure!(is_free, "the host has a {NAME} of its own; remove it, or turn agent.restoreAtBoot off");
+    let copies = state_dir.join(COPIES);
+    copy(&program_files()?, &copies).with_context(|| format!("cannot copy the program to {copies:?}"))?;
+    enable(unit_dir)
+        .with_context(|| format!("cannot write {unit:?}; if it is read-only, turn agent.restoreAtBoot off"))
+}
+
+/// Leaves the .deb's unit alone.
+pub fn remove(state_dir: &Path, unit_dir: &Path) -> Result<()> {
+    let (unit, link, copies) = (unit_dir.join(NAME), unit_dir.join(WANTS).join(NAME), state_dir.join(COPIES));
+    // The link goes first, so that the unit never finds half a copy.
+    let removed = if_present(fs::remove_file(copies.join(CURRENT)));
+    removed
+        .and_then(|()| if_present(fs::remove_dir_all(&copies)))
+        .with_context(|| format!("cannot remove {copies:?}"))?;
+    if is_ours(&unit) {
+        let removed = if_present(fs::remove_file(link)).and_then(|()| fs::remove_file(&unit));
+        removed.with_context(|| format!("cannot remove {unit:?}"))?;
+    }
+    Ok(())
+}
+
+fn is_ours(unit: &Path) -> bool {
+    fs::read_to_string(unit).is_ok_and(|text| text.starts_with(HEADER))
+}
+
+/// This program, its loader and its libraries, each with its name in the copy.
+fn program_files() -> Result<Vec<(String, PathBuf)>> {
+    let program = std::env::current_exe()?;
+    // As `ldd` does. Unlike /proc/self/maps, it gives the names that the loader will look for.
+    let listing = Command::new(&program).env("LD_TRACE_LOADED_OBJECTS", "1").output()?;
+    ensure!(listing.status.success(), "cannot list the libraries of {program:?}; build it with glibc");
+    let file = |line: &str| {
+        let (file, _address) = line.trim().rsplit_once(" (")?;
+        let (name, path) = file.split_once(" => ").unwrap_or((file, file));
+        path.starts_with('/')
+            .then(|| (if name.starts_with('/') { "loader" } else { name }.into(), path.into()))
+    };
+    let listing = String::from_utf8(listing.stdout)?;
+    Ok(listing.lines().filter_map(file).chain([("rolewall".into(), program)]).collect())
+}
+
+fn copy(files: &[(String, PathBuf)], copies: &Path) -> io::Result<()> {
+    let current = copies.join(CURRENT);
+    let is_copied = |(name, from): &(String, PathBuf)| {
+        fs::read(current.join(name)).is_ok_and(|copy| fs::read(from).is_ok_and(|original| original == copy))
+    };
+    let [mut old, mut new] = SLOTS;
+    if fs::read_link(&current).is_ok_and(|slot| slot == Path::new(new)) {
+        (old, new) = (new, old);
+    }
+    let folder = copies.join(new);
+    if_present(fs::remove_dir_all(&folder))?;
+    if files.iter().all(is_copied) {
+        return Ok(());
+    }
+    fs::create_dir_all(&folder)?;
+    for (name, from) in files {
+        fs::copy(from, folder.join(name))?;
+        sync(&folder.join(name))?;
+    }
+    sync(&folder)?;
+    replace(&current, |draft| symlink(new, draft))?;
+    if_present(fs::remove_dir_all(copies.join(old)))
+}
+
+fn enable(unit_dir: &Path) -> io::Result<()> {
+    let loader = format!("{CURRENT_ON_HOST}/loader");
+    let start = format!("ExecStart={loader} --library-path {CURRENT_ON_HOST} {CURRENT_ON_HOST}/rolewall");
+    let text = PACKAGED_UNIT.replace(&format!("ExecStart={PACKAGED_PROGRAM}"), &start);
+    let text = HEADER.to_owned() + &text.replace(PACKAGED_PROGRAM, &loader);
+    let (unit, link) = (unit_dir.join(NAME), unit_dir.join(WANTS).join(NAME));
+    if !fs::read_to_string(&unit).is_ok_and(|present| present == text) {
+        replace(&unit, |draft| fs::write(draft, text).and_then(|()| sync(draft)))?;
+    }
+    if link.symlink_metadata().is_err() {
+        fs::create_dir_all(unit_dir.join(WANTS))?;
+        replace(&link, |draft| symlink(Path::new("..").join(NAME), draft))?;
+    }
+    Ok(())
+}
+
+/// After a crash, `path` is either as it was or as `make` left it.
+fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    if_present(fs::remove_file(&draft))?;
+    make(&draft)?;
+    fs::rename(&draft, path)?;
+    path.parent().map_or(Ok(()), sync)
+}
+
+fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+fn if_present(removal: io::Result<()>) -> io::Result<()> {
+    removal.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
