@@ -1,0 +1,34 @@
+//! Any text is refused or compiles, and a policy that is written back means the same.
+
+#![no_main]
+
+use std::sync::LazyLock;
+
+use jiff::Timestamp;
+use libfuzzer_sys::fuzz_target;
+use rolewall_policy::{Identity, Node, PolicySet, Proposal, Source, compile, parse_nodes};
+
+const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
+
+static NODES: LazyLock<Vec<Node>> =
+    LazyLock::new(|| parse_nodes(&source(include_str!("../../examples/nodes.yaml"))).unwrap().0);
+
+fn source(text: &str) -> Source {
+    Source { name: "input".into(), text: text.into() }
+}
+
+fuzz_target!(|text: &str| {
+    let sources = vec![source(text)];
+    let read = match PolicySet::parse(&sources) {
+        Ok((read, _)) => read,
+        Err(errors) => return assert!(errors.to_string().starts_with("input:")),
+    };
+    read.warnings(Some(&NODES), NOW);
+
+    // With nothing observed, a proposal is the policies as they are.
+    let written = Proposal::new(Vec::new(), Some(sources)).expect("it can be written back").yaml;
+    let (reread, _) = PolicySet::parse(&[source(&written)]).expect(&written);
+    for node in NODES.iter().map(Identity::from) {
+        assert_eq!(compile(&read, &NODES, &node, NOW), compile(&reread, &NODES, &node, NOW), "{written}");
+    }
+});
