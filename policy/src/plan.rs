@@ -160,6 +160,18 @@ impl Rules {
         }
     }
 
+    /// The groups on the `side` of each clause that has one.
+    pub(crate) fn groups_of(
+        &self,
+        side: impl Fn(&Clause) -> Option<&Addresses>,
+    ) -> impl Iterator<Item = &Spans<IpAddr>> {
+        let groups = self.clauses.iter().filter_map(side).flat_map(|addresses| match addresses {
+            Addresses::Any => &[][..],
+            Addresses::In(groups) => groups,
+        });
+        groups.map(|&group| &*self.groups[group])
+    }
+
     fn fallback(&self, service: Service) -> SeriesId {
         let fallback = self.fallbacks.iter().find(|(services, _)| services.contains(service));
         fallback.map_or(self.otherwise, |&(_, series)| series)

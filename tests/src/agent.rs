@@ -48,6 +48,10 @@ pub fn in_audit_mode(policy: &str) -> String {
     policy.replacen("\nspec:\n", "\nspec:\n  mode: Audit\n", 1)
 }
 
+pub fn allowing_lockout(policy: &str, lifeline: &str) -> String {
+    policy.replacen("\nspec:\n", &format!("\nspec:\n  allowLockout: [{lifeline}]\n"), 1)
+}
+
 /// How to start an agent.
 #[derive(Clone)]
 pub struct Launch {

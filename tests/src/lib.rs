@@ -18,7 +18,7 @@ pub mod traffic;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use agent::{Agent, Backend, Launch, egress_policy, in_audit_mode, policy};
+pub use agent::{Agent, Backend, Launch, allowing_lockout, egress_policy, in_audit_mode, policy};
 pub use cluster::*;
 pub use host::{Host, Lab, Process};
 pub use metrics::{Count, Counts, Metrics};

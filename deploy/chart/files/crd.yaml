@@ -34,7 +34,9 @@ spec:
             description: Who may reach what on the nodes. What no rule allows is dropped.
             properties:
               allowLockout:
-                description: Lifelines that the policy may cut. An agent refuses a policy that cuts any other.
+                description: >-
+                  Lifelines that the policy may cut. An agent refuses a policy that cuts any
+                  other.
                 items:
                   enum:
                   - api

@@ -5,8 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::machines::{API_PORT, CONTROL_PLANE, Cluster, ETCD, Machine, labelled};
 use super::{Facts, Lifeline};
+use crate::address::parse_prefix;
 use crate::series::Direction;
 use crate::service::{Service, protocol};
+use crate::span::{Span, Spans};
 
 pub const SSH_PORT: u16 = 22;
 pub const ETCD_CLIENT_PORT: u16 = 2379;
@@ -15,6 +17,12 @@ pub const KUBELET_PORT: u16 = 10250;
 
 pub fn tcp(port: u16) -> Service {
     Service { protocol: protocol::TCP, port }
+}
+
+/// No other machine can connect from these.
+pub fn no_sources() -> Spans<IpAddr> {
+    let prefixes = ["0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", "::/127", "::ffff:0:0/96", "ff00::/8"];
+    prefixes.into_iter().filter_map(parse_prefix).map(Span::from).collect()
 }
 
 /// One port that must stay open in one direction.
@@ -31,7 +39,7 @@ pub enum Peers<'a> {
     Each(Vec<Machine<'a>>),
     /// Any one source will do.
     Anyone {
-        except: Vec<IpAddr>,
+        except: Spans<IpAddr>,
     },
 }
 
@@ -117,7 +125,15 @@ impl<'a> Survey<'_, 'a> {
         let local = self.facts.listening_at(SSH_PORT);
         if !local.is_empty() {
             let claimed = self.facts.node.iter().flat_map(|node| &node.addresses);
-            let except = self.facts.addresses.iter().chain(claimed).copied().collect();
+            let except = self
+                .facts
+                .addresses
+                .iter()
+                .chain(claimed)
+                .copied()
+                .map(Span::one)
+                .chain(no_sources().iter())
+                .collect();
             let (lifeline, peers) = (Lifeline::Ssh, Peers::Anyone { except });
             self.needs.push(Need { lifeline, direction: Direction::Ingress, port: SSH_PORT, local, peers });
         }

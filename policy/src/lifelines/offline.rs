@@ -1,7 +1,7 @@
 //! The guard's test with no machine to look at: it assumes the usual listeners.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use jiff::Timestamp;
 
@@ -15,13 +15,17 @@ use crate::diagnostic::Diagnostic;
 use crate::document::Mode;
 use crate::membership::Identity;
 use crate::nodes::Node;
-use crate::plan::{Addresses, Plan};
+use crate::plan::Plan;
 use crate::policy_set::PolicySet;
 use crate::reach::Witnesses;
 use crate::series::Direction;
+use crate::span::Span;
 
 const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
+/// For a machine whose addresses are unknown. They are from the ranges for documentation.
+const SOMEWHERE: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 1))];
 
 impl PolicySet {
     /// What agents are likely to refuse: for each port and direction, the first machine that loses it.
@@ -105,6 +109,7 @@ impl Rehearsal<'_> {
     fn try_roles(&mut self, whole: &PolicySet) {
         let witnesses = Witnesses::new(&[whole]);
         let mut compiler = Compiler::new(self.policies, &witnesses.nodes, self.now);
+        let except = needs::no_sources().without(&witnesses.addresses().map(Span::one).collect());
         for (whom, identity) in stand_ins(whole, &witnesses) {
             let Ok(plan) = compiler.compile(&identity) else { continue };
             let mut ports = vec![(Lifeline::Ssh, SSH_PORT)];
@@ -114,7 +119,7 @@ impl Rehearsal<'_> {
             }
             let local: Vec<_> = identity.addresses.iter().copied().chain(destinations(&plan)).collect();
             let need = |(lifeline, port)| {
-                let peers = Peers::Anyone { except: Vec::new() };
+                let peers = Peers::Anyone { except: except.clone() };
                 Need { lifeline, direction: Direction::Ingress, port, local: local.clone(), peers }
             };
             self.judge(&whom, &ports.into_iter().map(need).collect::<Vec<_>>(), &plan);
@@ -163,7 +168,7 @@ fn stand_ins(policies: &PolicySet, witnesses: &Witnesses) -> BTreeMap<String, Id
                 let in_cidrs = policies.sample_addresses(&role.name, &[]);
                 let identity = Identity {
                     labels: node.map(|node| node.labels.clone()),
-                    addresses: if in_cidrs.is_empty() { witnesses.surroundings.clone() } else { in_cidrs },
+                    addresses: if in_cidrs.is_empty() { SOMEWHERE.into() } else { in_cidrs },
                     roles: vec![role.name.clone()],
                 };
                 stand_ins.insert(format!("on role {:?}", role.name), identity);
@@ -171,7 +176,7 @@ fn stand_ins(policies: &PolicySet, witnesses: &Witnesses) -> BTreeMap<String, Id
         }
     }
     if stand_ins.is_empty() {
-        let identity = Identity { addresses: witnesses.surroundings.clone(), ..Identity::default() };
+        let identity = Identity { addresses: SOMEWHERE.into(), ..Identity::default() };
         stand_ins.insert("on every node".into(), identity);
     }
     stand_ins
@@ -179,14 +184,7 @@ fn stand_ins(policies: &PolicySet, witnesses: &Witnesses) -> BTreeMap<String, Id
 
 /// An address of each group that a rule is for. A machine whose address is unknown may have any of them.
 fn destinations(plan: &Plan) -> BTreeSet<IpAddr> {
-    let mut addresses = BTreeSet::new();
-    for stage in plan.stages.iter().filter(|stage| stage.door.direction() == Direction::Ingress) {
-        for clause in &stage.rules.clauses {
-            let Addresses::In(groups) = &clause.to else { continue };
-            addresses.extend(
-                groups.iter().filter_map(|&group| Some(stage.rules.groups[group].iter().next()?.first)),
-            );
-        }
-    }
-    addresses
+    let stages = plan.stages.iter().filter(|stage| stage.door.direction() == Direction::Ingress);
+    let groups = stages.flat_map(|stage| stage.rules.groups_of(|clause| Some(&clause.to)));
+    groups.filter_map(|group| Some(group.iter().next()?.first)).collect()
 }

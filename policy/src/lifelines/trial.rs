@@ -4,17 +4,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::machines::Machine;
 use super::needs::{Need, Peers};
-use crate::address::{ALL_IPV4, ALL_IPV6, parse_prefix};
+use crate::address::{ALL_IPV4, ALL_IPV6};
 use crate::document::Mode;
-use crate::plan::Plan;
+use crate::plan::{Clause, Door, Plan};
 use crate::series::{Direction, Series};
 use crate::sighting::{Part, Sighting};
-use crate::span::{Span, Spans};
+use crate::span::Spans;
 
-/// No other machine can connect from these.
-const NO_SOURCES: [&str; 6] =
-    ["0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", "::/127", "::ffff:0:0/96", "ff00::/8"];
-/// Where no source gets through, a message shows one from the ranges for documentation.
+/// From the ranges for documentation.
 const STRANGERS: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1))];
 
@@ -51,7 +48,8 @@ impl<'a> Trial<'a> {
             return None;
         }
         let mut first = None;
-        for &peer in machine.map_or(&STRANGERS[..], |machine| &machine.addresses) {
+        let examples = if machine.is_none() { self.example_sources() } else { Vec::new() };
+        for &peer in machine.map_or(&examples[..], |machine| &machine.addresses) {
             for &local in self.need.local.iter().filter(|local| local.is_ipv4() == peer.is_ipv4()) {
                 let packet = self.packet(local, peer);
                 first.get_or_insert((packet, self.stop(&packet, mode)?));
@@ -73,11 +71,21 @@ impl<'a> Trial<'a> {
         self.plan.outcomes_of(packet).into_iter().find(|outcome| stops(outcome, mode))
     }
 
+    /// First one that a rule means to let in, as what stops that one is the likeliest fault.
+    fn example_sources(&self) -> Vec<IpAddr> {
+        let Peers::Anyone { except } = &self.need.peers else { return Vec::new() };
+        let allows = |clause: &Clause| self.plan.series[clause.series].allows();
+        let stages = self.plan.stages.iter().rev().filter(|stage| stage.door == Door::Ingress);
+        let mut meant = stages
+            .flat_map(|stage| stage.rules.groups_of(move |clause| allows(clause).then_some(&clause.from)));
+        let first = meant.find_map(|group| Some(group.without(except).iter().next()?.first));
+        first.into_iter().chain(STRANGERS).collect()
+    }
+
     fn admits_anyone(&self, local: IpAddr, mode: Mode) -> bool {
         let Peers::Anyone { except } = &self.need.peers else { return false };
         let family = if local.is_ipv4() { ALL_IPV4 } else { ALL_IPV6 };
-        let no_sources = NO_SOURCES.into_iter().filter_map(parse_prefix).map(Span::from);
-        let mut stopped: Vec<_> = no_sources.chain(except.iter().copied().map(Span::one)).collect();
+        let mut stopped: Vec<_> = except.iter().collect();
         for rules in self.plan.stages.iter().map(|stage| &stage.rules) {
             let clauses =
                 (0..rules.clauses.len()).filter(|&at| rules.holds(&rules.clauses[at].to, Some(local)));

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::policies::extra_policy;
 use crate::{Site, site_policy};
 
-const REJECTED: &str = "rolewall_rejected{source=\"policy\"}";
+pub const REJECTED: &str = "rolewall_rejected{source=\"policy\"}";
 
 pub fn a_bad_object_leaves_the_last_good_policy(site: &mut Site) {
     let cluster = &site.cluster;

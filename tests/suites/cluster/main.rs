@@ -2,6 +2,7 @@
 
 mod failures;
 mod lifecycle;
+mod lifelines;
 mod membership;
 mod monitoring;
 mod policies;
@@ -70,6 +71,7 @@ fn the_chart_protects_a_real_cluster() {
         membership::nodes_change_verdicts,
         membership::a_claim_gains_nothing_and_takes_nothing,
         failures::a_bad_object_leaves_the_last_good_policy,
+        lifelines::a_policy_that_cuts_the_api_server_is_refused,
         monitoring::each_panel_has_data,
         lifecycle::an_upgrade_neither_leaks_nor_loses,
         lifecycle::the_boot_unit_follows_its_value,

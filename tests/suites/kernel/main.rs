@@ -10,6 +10,7 @@ mod files;
 mod flows;
 mod icmp;
 mod lifecycle;
+mod lifelines;
 mod mix;
 mod mutations;
 mod nat;

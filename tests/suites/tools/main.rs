@@ -5,6 +5,7 @@ mod diff;
 mod explain;
 mod init;
 mod install;
+mod lifelines;
 mod matrix;
 mod packages;
 mod prometheus;

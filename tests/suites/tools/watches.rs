@@ -48,13 +48,10 @@ pub fn page(name: &str, address: &str, next: &str) -> Value {
     json!({"metadata": {"resourceVersion": "7", "continue": next}, "items": [node]})
 }
 
-#[test]
-fn only_whole_lists_are_applied() {
-    let Scene { node, friend, stranger, .. } = &Scene::new();
-    let server = Script(node.enter(|| TcpListener::bind("127.0.0.1:8080")).unwrap());
-    socket2::SockRef::from(&server.0).set_read_timeout(Some(PATIENCE)).unwrap();
+/// An agent that reads from the API server at `url`.
+pub fn agent_of_cluster(node: &Host, url: &str) -> Agent {
     let config = json!({
-        "clusters": [{"name": "c", "cluster": {"server": "http://127.0.0.1:8080"}}],
+        "clusters": [{"name": "c", "cluster": {"server": url}}],
         "contexts": [{"name": "c", "context": {"cluster": "c"}}],
         "current-context": "c",
     });
@@ -66,7 +63,15 @@ fn only_whole_lists_are_applied() {
         "agent",
         "--state-dir=state",
     ]);
-    let agent = Agent { process, launch: node.agent(Backend::Auto) };
+    Agent { process, launch: node.agent(Backend::Auto) }
+}
+
+#[test]
+fn only_whole_lists_are_applied() {
+    let Scene { node, friend, stranger, .. } = &Scene::new();
+    let server = Script(node.enter(|| TcpListener::bind("127.0.0.1:8080")).unwrap());
+    socket2::SockRef::from(&server.0).set_read_timeout(Some(PATIENCE)).unwrap();
+    let agent = agent_of_cluster(node, "http://127.0.0.1:8080");
 
     let held = &mut Vec::new();
     let gone = json!({"kind": "Status", "status": "Failure", "code": 410, "reason": "Expired", "message": "too old"});

@@ -1,0 +1,149 @@
+//! The lock-out guard, with real listeners.
+
+use std::net::TcpListener;
+
+use rolewall_lab::traffic::at;
+use rolewall_lab::*;
+
+const REJECTED: &str = "rolewall_rejected{source=\"policy\"}";
+const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane: \"\"";
+/// It shows whether the policy that holds it is in force.
+const MARKER: &str = "name: marker, from: [any], ports: [7000/tcp]";
+
+on_each_backend!(the_last_good_policy_stays_and_follows_membership);
+
+/// A node with every lifeline. The friend is a second controller.
+struct Guarded {
+    scene: Scene,
+    _listeners: [TcpListener; 5],
+}
+
+impl Guarded {
+    fn new() -> Self {
+        let scene = Scene::new();
+        let listen = |port| scene.node.enter(|| TcpListener::bind(at("::", port))).unwrap();
+        Self { _listeners: [22, 2379, 2380, 6443, 10250].map(listen), scene }
+    }
+
+    fn launch(&self, backend: Backend) -> Launch {
+        self.scene.node.agent(backend).with_nodes(&nodes(&[]))
+    }
+}
+
+/// The example's, the second controller, and more by name, labels and address.
+fn nodes(more: &[(&str, &str, &str)]) -> String {
+    let node = |(name, labels, address): &(&str, &str, &str)| {
+        let status = format!("{{addresses: [{{type: InternalIP, address: {address}}}]}}");
+        format!("---\n{{kind: Node, metadata: {{name: {name}, labels: {{{labels}}}}}, status: {status}}}\n")
+    };
+    let all = [("controller-b", CONTROL_PLANE, JOINER[0])].iter().chain(more).map(node);
+    EXAMPLE_NODES.to_owned() + &all.collect::<String>()
+}
+
+fn denying(port: u16) -> String {
+    policy(&[MARKER, &format!("name: no, action: deny, from: [any], ports: [{port}/tcp]")])
+}
+
+fn wait_for_lockout(agent: &Agent, lifeline: &str, mode: &str) {
+    let series = format!("rolewall_lockout{{lifeline=\"{lifeline}\",mode=\"{mode}\"}}");
+    wait_until(&series, || agent.metrics().0.get(&series) == Some(&1.0));
+}
+
+fn assert_refuses(agent: &Agent, policy: &str, lifeline: &str) {
+    write(&agent.launch.policy, policy);
+    wait_for_lockout(agent, lifeline, "Enforce");
+    wait_until("it is refused", || agent.metrics().get(REJECTED) == 1.0);
+}
+
+#[test]
+fn each_lifeline_is_guarded_until_it_is_waived() {
+    let guarded = Guarded::new();
+    let (Scene { node, friend, .. }, agent) = (&guarded.scene, guarded.launch(Backend::Auto).start());
+    for (lifeline, port) in [("ssh", 22), ("api", 6443), ("kubelet", 10250), ("etcd", 2379), ("etcd", 2380)] {
+        assert_refuses(&agent, &denying(port), lifeline);
+        let (cut, packet) = (format!("cuts lifeline {lifeline} "), format!("to 10.20.0.1 on {port}/tcp"));
+        for text in [agent.process.log(), agent.launch.run("status", &[])] {
+            let says_all =
+                |line: &str| [&cut, &packet, "allowLockout"].iter().all(|part| line.contains(part));
+            assert!(text.lines().any(says_all), "{text}");
+        }
+        assert_eq!(friend.reaches(CONTROLLER[0], port), lifeline != "ssh");
+        friend.dial(node, CONTROLLER[0], 7000).assert_closed();
+
+        agent.set_policy(&allowing_lockout(&denying(port), lifeline));
+        assert!(!friend.reaches(CONTROLLER[0], port) && agent.metrics().get(REJECTED) == 0.0);
+        agent.set_policy(EXAMPLE_POLICY);
+    }
+    // A waiver does not outlive its policy.
+    agent.set_policy(&allowing_lockout(&denying(22), "ssh"));
+    assert_refuses(&agent, &denying(22), "ssh");
+}
+
+#[test]
+fn a_port_that_listens_only_on_loopback_is_no_lifeline() {
+    let Scene { node, .. } = &Scene::new();
+    let _listener = node.enter(|| TcpListener::bind("127.0.0.1:22")).unwrap();
+    node.agent(Backend::Auto).start().set_policy(&denying(22));
+}
+
+fn the_last_good_policy_stays_and_follows_membership(backend: Backend) {
+    let guarded = Guarded::new();
+    let (Scene { friend, stranger, .. }, agent) = (&guarded.scene, guarded.launch(backend).start());
+    assert_refuses(&agent, &denying(2379), "etcd");
+    assert!(friend.reaches(CONTROLLER[0], 2379));
+    // The guard opens nothing.
+    assert!([22, 2379, 2380, 10250].iter().all(|&port| !stranger.reaches(CONTROLLER[0], port)));
+
+    agent.after(|| write(&agent.launch.nodes, nodes(&[("controller-c", CONTROL_PLANE, OUTSIDER[0])])));
+    assert!(stranger.reaches(CONTROLLER[0], 2379) && agent.metrics().get(REJECTED) == 1.0);
+}
+
+#[test]
+fn losing_its_label_does_not_close_a_running_etcd() {
+    let guarded = Guarded::new();
+    let Scene { friend, stranger, .. } = &guarded.scene;
+    let by_label_alone = EXAMPLE_POLICY.replace("cidrs: [10.20.0.0/28, \"fd20::/124\"]", "");
+    let agent = guarded.launch(Backend::Auto).with_policy(&by_label_alone).start();
+    let unlabelled = |more| nodes(more).replacen(CONTROL_PLANE, "", 1);
+
+    write(&agent.launch.nodes, unlabelled(&[]));
+    wait_for_lockout(&agent, "etcd", "Enforce");
+    assert!(friend.reaches(CONTROLLER[0], 2379) && !stranger.reaches(CONTROLLER[0], 2379));
+
+    write(&agent.launch.nodes, unlabelled(&[("controller-c", CONTROL_PLANE, OUTSIDER[0])]));
+    wait_until("the old roles follow the Nodes", || stranger.reaches(CONTROLLER[0], 2379));
+}
+
+#[test]
+fn neither_an_outsider_nor_an_odd_node_holds_up_a_change() {
+    let guarded = Guarded::new();
+    let Scene { node, stranger, .. } = &guarded.scene;
+    let agent = guarded.launch(Backend::Auto).start();
+    let for_the_lan = |rules| policy(rules).replace("[any], ports: [6443", "[10.20.0.0/18], ports: [6443");
+
+    let _connection = stranger.enter(|| std::net::TcpStream::connect(at(CONTROLLER[0], 6443))).unwrap();
+    agent.set_policy(&for_the_lan(&[]));
+    let warnings = agent.status()["warnings"].to_string();
+    assert!(warnings.contains("from 10.20.99.1 on 6443/tcp"), "{warnings}");
+
+    agent.after(|| write(&agent.launch.nodes, nodes(&[("odd", "", "203.0.113.9")])));
+    agent.set_policy(&for_the_lan(&[MARKER]));
+    stranger.dial(node, CONTROLLER[0], 7000).assert_open();
+    assert_eq!(agent.metrics().get(REJECTED), 0.0);
+
+    // Nor does it keep an agent from starting afresh.
+    let launch = agent.kill();
+    launch.uninstall();
+    let agent = launch.start();
+    assert!(agent.status()["warnings"].to_string().contains("odd") && !stranger.reaches(CONTROLLER[0], 6443));
+}
+
+#[test]
+fn audit_reports_what_would_be_refused() {
+    let guarded = Guarded::new();
+    let agent = guarded.launch(Backend::Auto).start();
+    agent.set_policy(&in_audit_mode(&denying(22)));
+    wait_for_lockout(&agent, "ssh", "Audit");
+    assert!(agent.process.log().contains("would cut lifeline ssh"));
+    assert!(agent.metrics().get(REJECTED) == 0.0 && guarded.scene.stranger.reaches(CONTROLLER[0], 22));
+}

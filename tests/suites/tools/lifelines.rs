@@ -1,0 +1,130 @@
+//! The lock-out guard in `check`, and with an API server that is no Node.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::mpsc::{self, Sender};
+
+use rolewall_lab::traffic::at;
+use rolewall_lab::*;
+use serde_json::{Value, json};
+
+use crate::Desk;
+use crate::warnings::{WITH_NODES, assert_warns};
+use crate::watches::{agent_of_cluster, answer, page};
+
+const ALONE: &str = "check policy.yaml";
+
+fn denying(port: u16, from: &str) -> String {
+    policy(&[&format!("name: no, action: deny, from: [{from}], ports: [{port}/tcp]")])
+}
+
+#[test]
+fn check_names_the_lifeline_the_packet_and_the_fix() {
+    let desk = Desk::new();
+    let second = "  - metadata: {name: controller-b, labels: {node-role.kubernetes.io/control-plane: \"\"}}
+    status: {addresses: [{type: InternalIP, address: 10.20.0.2}]}\nkind: List";
+    desk.write("nodes.yaml", EXAMPLE_NODES.replace("kind: List", second));
+    let egress =
+        |port| egress_policy(&[], &[&format!("name: no, action: deny, to: [any], ports: [{port}/tcp]")]);
+    for (policy, lifeline, words) in [
+        (
+            denying(22, "10.20.8.0/24, \"fd20::8:0/112\"").replace("[office]", "[office, 127.0.0.1]"),
+            "ssh",
+            "from every source",
+        ),
+        (denying(6443, "worker"), "api", "from Node \"worker-a\" and 1 more: a packet from 10.20.1.1 to"),
+        (denying(10250, "controller"), "kubelet", "from 10.20.0.2 to 10.20.0.1 on 10250/tcp"),
+        (denying(2379, "10.20.0.2"), "etcd", "from: [\"10.20.0.2\"], ports: [2379/tcp]"),
+        (denying(2380, "10.20.0.2"), "etcd", "2380/tcp"),
+        (egress(6443), "api", "the egress rule"),
+        (egress(10250), "kubelet", "to: [nodes]"),
+        (egress(2380), "etcd", "to Node \"controller-b\""),
+    ] {
+        let cuts = format!("cuts lifeline {lifeline} ");
+        for words in [words, &cuts, "rule \"no\" of policy \"cluster\" denies it"] {
+            assert_warns(&desk, WITH_NODES, &policy, &[("no", words)]);
+        }
+        assert_warns(&desk, WITH_NODES, &in_audit_mode(&policy), &[("no", "would cut lifeline")]);
+        assert_warns(&desk, WITH_NODES, &allowing_lockout(&policy, lifeline), &[]);
+    }
+    // One family is enough.
+    assert_warns(&desk, WITH_NODES, &denying(6443, "10.20.1.0/24"), &[]);
+    // As on kOps.
+    assert_warns(&desk, WITH_NODES, &EXAMPLE_POLICY.replace("6443/tcp", "443/tcp"), &[]);
+}
+
+#[test]
+fn with_no_nodes_check_finds_ports_that_are_closed_to_all() {
+    let desk = Desk::new();
+    let without = |rule: &str| {
+        let lines = EXAMPLE_POLICY.lines().filter(|line| !line.contains(&format!("{{name: {rule},")));
+        lines.collect::<Vec<_>>().join("\n")
+    };
+    for (rule, lifeline) in [("ssh", "ssh"), ("apiserver", "api"), ("kubelet", "kubelet")] {
+        assert_warns(&desk, ALONE, &without(rule), &[("cluster", &format!("cuts lifeline {lifeline} "))]);
+    }
+    let for_some = EXAMPLE_POLICY.replace("name: ssh,", "name: ssh, roles: [controller],");
+    assert_warns(&desk, ALONE, &for_some, &[("cluster", "on role \"worker\"")]);
+    assert_warns(&desk, ALONE, &EXAMPLE_POLICY.replace("name: ssh,", "name: ssh, to: [10.9.0.0/16],"), &[]);
+}
+
+fn policy_object(version: &str, egress: Value) -> Value {
+    json!({"metadata": {"name": "p", "resourceVersion": version}, "spec": {"egress": egress}})
+}
+
+/// An API server whose endpoint is `JOINER`. It hands the watches on policies over to the test.
+fn serve(listener: TcpListener, watches: Sender<TcpStream>) {
+    let mut held = Vec::new();
+    for mut stream in listener.incoming().map_while(Result::ok) {
+        let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let asks_for = |part| head.first().is_some_and(|line| line.contains(part));
+        if asks_for("watch=true") {
+            write!(stream, "HTTP/1.1 200 X\r\nConnection: close\r\n\r\n").unwrap();
+            if asks_for("/nodes?") { held.push(stream) } else { drop(watches.send(stream)) }
+        } else if asks_for("/nodes?") {
+            answer(stream, 200, page("own", CONTROLLER[0], ""));
+        } else if asks_for("/endpointslices/kubernetes") {
+            answer(
+                stream,
+                200,
+                json!({"endpoints": [{"addresses": [JOINER[0]]}], "ports": [{"port": 8443}]}),
+            );
+        } else if asks_for("/rolepolicies") {
+            answer(
+                stream,
+                200,
+                json!({"metadata": {"resourceVersion": "1"}, "items": [policy_object("1", json!([]))]}),
+            );
+        }
+    }
+}
+
+#[test]
+fn the_endpoint_is_guarded_and_the_way_to_its_load_balancer_is_rolled_back() {
+    let Scene { node, friend, stranger: balancer, .. } = &Scene::new();
+    let listener = balancer.enter(|| TcpListener::bind(at(OUTSIDER[0], 8080))).unwrap();
+    // Which ends its thread.
+    socket2::SockRef::from(&listener).set_read_timeout(Some(PATIENCE)).unwrap();
+    let (sender, watches) = mpsc::channel();
+    std::thread::spawn(move || serve(listener, sender));
+    let agent = agent_of_cluster(node, &format!("http://{}:8080", OUTSIDER[0]));
+    let mut watch = watches.recv_timeout(PATIENCE).unwrap();
+    wait_until("it is ready", || agent.is_ready());
+
+    let mut deny = |version, port: &str| {
+        let egress = json!([{"name": "no", "action": "deny", "to": ["any"], "ports": [port]}]);
+        writeln!(watch, "{}", json!({"type": "MODIFIED", "object": policy_object(version, egress)})).unwrap();
+    };
+    deny("2", "8443/tcp");
+    wait_until("it is refused", || agent.process.log().contains("lifeline api to 10.20.0.2"));
+    node.dial(friend, JOINER[0], 8443).assert_open();
+
+    deny("3", "8080/tcp");
+    wait_until("it is rolled back", || agent.process.log().contains("rolled back"));
+    wait_until("the way is open again", || node.reaches(OUTSIDER[0], 8080));
+    assert_eq!(agent.metrics().get("rolewall_rejected{source=\"policy\"}"), 1.0);
+
+    agent.after_revising(|| deny("4", "25/tcp"));
+    node.dial(friend, JOINER[0], 25).assert_closed();
+}
