@@ -23,7 +23,7 @@ fuzz_target!(|text: &str| {
         Ok((read, _)) => read,
         Err(errors) => return assert!(errors.to_string().starts_with("input:")),
     };
-    read.warnings(Some(&NODES), NOW);
+    read.warnings(Some(&NODES), &[], NOW);
 
     // With nothing observed, a proposal is the policies as they are.
     let written = Proposal::new(Vec::new(), Some(sources)).expect("it can be written back").yaml;

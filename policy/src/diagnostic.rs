@@ -52,13 +52,23 @@ impl Place {
             file: self.file.to_string(),
             line,
             column,
-            message: message.into(),
+            message: abridged(message.into()),
         }
     }
 
     pub fn warning(&self, message: impl Into<String>) -> Diagnostic {
         Diagnostic { severity: Severity::Warning, ..self.error(message) }
     }
+}
+
+/// A message may quote a value of megabytes. Its start names the cause, and its end the fix.
+fn abridged(message: String) -> String {
+    const KEPT: usize = 1000;
+    if message.len() <= 2 * KEPT {
+        return message;
+    }
+    let (head, tail) = (message.floor_char_boundary(KEPT), message.ceil_char_boundary(message.len() - KEPT));
+    format!("{}…{}", &message[..head], &message[tail..])
 }
 
 impl fmt::Display for Place {
@@ -129,7 +139,9 @@ impl std::error::Error for Diagnostics {}
 
 /// "did you mean …?", if one of `known` is near enough to `typed`.
 pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
-    let typed = typed.to_lowercase();
+    // Comparing takes the square of the length, and nobody types a longer word.
+    const LONGEST: usize = 64;
+    let typed = (typed.len() <= LONGEST).then(|| typed.to_lowercase())?;
     let furthest = (typed.len() / 3).max(1);
     let similar = known.into_iter().filter(|name| name.len().abs_diff(typed.len()) <= furthest);
     let distances = similar.map(|name| (strsim::osa_distance(&typed, &name.to_lowercase()), name));

@@ -245,7 +245,9 @@ fn collect(file: &Arc<str>, object: Spanned<Object>, policies: &mut Vec<Policy>)
             let missing = |field| at(object.referenced).error(format!("the policy has no {field}; add it"));
             let Metadata { name, labels, annotations } = metadata;
             let name = name.ok_or_else(|| missing("metadata.name"))?;
-            let spec = spec.ok_or_else(|| missing("spec"))?;
+            let mut spec = spec.ok_or_else(|| missing("spec"))?;
+            // A list has room for four at least, and there may be a network for each prefix.
+            spec.networks.0.iter_mut().flat_map(|(_, list)| list).for_each(Vec::shrink_to_fit);
             policies.push(Policy { file: file.clone(), name, labels, annotations, spec });
             Ok(())
         }

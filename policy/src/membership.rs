@@ -4,10 +4,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use fixedbitset::FixedBitSet;
+
 use crate::address::{ALL_IPV4, ALL_IPV6};
 use crate::names::{Definitions, Peer, Role};
 use crate::nodes::Node;
 use crate::policy_set::PolicySet;
+use crate::roster::Roster;
 use crate::span::{Span, Spans};
 
 /// The node that a plan is compiled for.
@@ -41,12 +44,9 @@ impl Role {
             || self.covers(&node.addresses)
     }
 
-    pub(crate) fn member_count(&self, nodes: &[Node]) -> usize {
-        nodes.iter().filter(|node| self.selects(&node.labels) || self.covers(&node.addresses)).count()
-    }
-
-    fn addresses(&self, nodes: &[Node], skipping: &HashSet<IpAddr>) -> Spans<IpAddr> {
-        let lent = nodes.iter().filter(|node| self.selects(&node.labels)).flat_map(|node| &node.addresses);
+    /// Its `cidrs`, and the addresses of those `nodes` that are `selected`.
+    fn addresses(&self, nodes: &[Node], selected: &FixedBitSet, skipping: &HashSet<IpAddr>) -> Spans<IpAddr> {
+        let lent = selected.ones().flat_map(|position| &nodes[position].addresses);
         let lent = lent.filter(|address| !skipping.contains(address)).copied().map(Span::one);
         self.cidrs.iter().chain(lent).collect()
     }
@@ -66,17 +66,21 @@ impl PolicySet {
     }
 
     pub fn census<'a>(&'a self, nodes: &'a [Node]) -> impl Iterator<Item = Census<'a>> {
-        self.roles().map(|role| Census {
+        let roster = Roster::new(self.roles(), nodes);
+        self.roles().map(move |role| Census {
             policy: &role.policy,
             role: &role.name,
-            members: role.member_count(nodes),
+            members: roster.member_count(role),
         })
     }
 
     /// An address of each family that a node of `role` might have.
     pub fn sample_addresses(&self, role: &str, nodes: &[Node]) -> Vec<IpAddr> {
         let role = self.roles().find(|known| known.name == role);
-        let addresses = role.map(|role| role.addresses(nodes, &HashSet::new())).unwrap_or_default();
+        let addresses = role.map(|role| {
+            role.addresses(nodes, &Roster::new([role], nodes).selected_by(role), &HashSet::new())
+        });
+        let addresses = addresses.unwrap_or_default();
         [ALL_IPV4, ALL_IPV6]
             .iter()
             .filter_map(|&family| Some(addresses.within(family).next()?.first))
@@ -98,6 +102,9 @@ pub(crate) enum Group {
     RoleWithoutContested(usize),
 }
 
+/// A role's selected Nodes, its `cidrs`, and whether it leaves out contested addresses.
+type Makeup<'a> = (FixedBitSet, &'a Spans<IpAddr>, bool);
+
 /// What one view's names come to among some Nodes. It works each answer out once.
 pub(crate) struct Membership<'a> {
     definitions: &'a Definitions,
@@ -105,7 +112,10 @@ pub(crate) struct Membership<'a> {
     contested: HashSet<IpAddr>,
     /// By role.
     pub member_counts: Vec<usize>,
+    roster: Roster<'a>,
     known: HashMap<Group, Arc<Spans<IpAddr>>>,
+    /// Roles that come to the same share their addresses.
+    alike: HashMap<Makeup<'a>, Arc<Spans<IpAddr>>>,
 }
 
 impl<'a> Membership<'a> {
@@ -113,12 +123,30 @@ impl<'a> Membership<'a> {
         let mut claimed = HashSet::new();
         let addresses = nodes.iter().flat_map(|node| node.addresses.iter().copied());
         let contested = addresses.filter(|&address| !claimed.insert(address)).collect();
-        let member_counts = definitions.roles.iter().map(|role| role.member_count(nodes)).collect();
-        Self { definitions, nodes, contested, member_counts, known: HashMap::new() }
+        let roster = Roster::new(&definitions.roles, nodes);
+        let member_counts = definitions.roles.iter().map(|role| roster.member_count(role)).collect();
+        Self {
+            definitions,
+            nodes,
+            contested,
+            member_counts,
+            roster,
+            known: HashMap::new(),
+            alike: HashMap::new(),
+        }
     }
 
     pub fn addresses(&mut self, group: Group) -> Arc<Spans<IpAddr>> {
-        let Self { definitions: Definitions { roles, networks, pods }, nodes, contested, .. } = self;
+        let Self {
+            definitions: Definitions { roles, networks, pods }, nodes, contested, roster, alike, ..
+        } = self;
+        let mut of_role = |role: &'a Role, skipping: &HashSet<_>| {
+            let makeup = (roster.selected_by(role), &role.cidrs, !skipping.is_empty());
+            alike
+                .entry(makeup)
+                .or_insert_with_key(|(selected, ..)| role.addresses(nodes, selected, skipping).into())
+                .clone()
+        };
         let work_out = || match (group, pods) {
             (Group::Peer(Peer::Any), _) => Arc::new([Span::ALL].into_iter().collect()),
             (Group::Peer(Peer::Nodes), _) => {
@@ -129,9 +157,9 @@ impl<'a> Membership<'a> {
             (Group::Peer(Peer::Pods), None) => {
                 Arc::new(nodes.iter().flat_map(|node| &node.pod_cidrs).map(|&cidr| cidr.into()).collect())
             }
-            (Group::Peer(Peer::Role(role)), _) => roles[role].addresses(nodes, &HashSet::new()).into(),
+            (Group::Peer(Peer::Role(role)), _) => of_role(&roles[role], &HashSet::new()),
             (Group::Peer(Peer::Network(network)), _) => networks[network].addresses.clone(),
-            (Group::RoleWithoutContested(role), _) => roles[role].addresses(nodes, contested).into(),
+            (Group::RoleWithoutContested(role), _) => of_role(&roles[role], contested),
         };
         self.known.entry(group).or_insert_with(work_out).clone()
     }

@@ -13,6 +13,9 @@ use crate::limits::{MAX_NAME_BYTES, MAX_PREFIXES};
 use crate::selector::Selector;
 use crate::span::{Span, Spans};
 
+/// With more, finding what a misspelt name meant would take seconds.
+const MOST_NAMES_TO_SEARCH: usize = 1000;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Role {
     pub name: String,
@@ -71,15 +74,26 @@ impl<'a> Resolver<'a> {
         self.diagnostics.push(place.error(message));
     }
 
+    /// Whether more errors would go unreported.
+    pub fn has_seen_enough(&self) -> bool {
+        self.diagnostics.is_full_of(Severity::Error)
+    }
+
     pub fn define(&mut self, policy: &'a Policy) {
         let (audited, yields) = (self.audited, policy.mode() != self.mode);
         let stands = |name: &Text| !(yields && audited.contains(name.value.as_str()));
         for (name, role) in policy.spec.roles.0.iter().filter(|(name, _)| stands(name)) {
+            if self.has_seen_enough() {
+                return;
+            }
             self.claim(policy, name, Peer::Role(self.definitions.roles.len()));
             let role = self.role(policy, name, role.as_ref());
             self.definitions.roles.push(role);
         }
         for (name, prefixes) in policy.spec.networks.0.iter().filter(|(name, _)| stands(name)) {
+            if self.has_seen_enough() {
+                return;
+            }
             let addresses = self.prefixes(policy, prefixes.iter().flatten()).into();
             let network = Network { name: Some(name.value.clone()), place: policy.place(name), addresses };
             if name.value == "pods" {
@@ -149,10 +163,12 @@ impl<'a> Resolver<'a> {
     }
 
     fn undefined(&mut self, policy: &Policy, name: &Text, kind: &str, fits: impl Fn(Peer) -> bool) {
-        if self.diagnostics.is_full_of(Severity::Error) {
+        if self.has_seen_enough() {
             return;
         }
-        let known = self.names.iter().filter(|(_, (peer, _))| fits(*peer)).map(|(name, _)| *name);
+        let is_searchable = self.names.len() <= MOST_NAMES_TO_SEARCH;
+        let known = self.names.iter().take_while(|_| is_searchable);
+        let known = known.filter(|(_, (peer, _))| fits(*peer)).map(|(name, _)| *name);
         let fix = match self.audited.contains(name.value.as_str()) {
             true => "only an Audit policy defines it, which an Enforce policy cannot see".into(),
             false => {
@@ -210,6 +226,9 @@ impl<'a> Resolver<'a> {
     }
 
     fn prefix(&mut self, place: Place, text: &str) -> Option<Span<IpAddr>> {
+        if self.prefixes > MAX_PREFIXES || self.has_seen_enough() {
+            return None;
+        }
         self.prefixes += 1;
         if self.prefixes == MAX_PREFIXES + 1 {
             self.error(place.clone(), format!("the policies are past the limit of {MAX_PREFIXES} prefixes"));

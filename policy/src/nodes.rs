@@ -1,11 +1,13 @@
 //! The cluster's Nodes, cut down to what decides membership.
 
 use std::collections::{BTreeMap, HashSet};
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use serde::Deserialize;
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
 
 use crate::address::parse_prefix;
@@ -62,7 +64,38 @@ struct Object {
     spec: Spec,
     #[serde(default, deserialize_with = "empty_if_null")]
     status: Status,
-    items: Option<Vec<Spanned<Object>>>,
+    items: Option<Items>,
+}
+
+/// Reading stops at the limit, so that a longer list costs no more.
+struct Items(Vec<Spanned<Object>>);
+
+impl<'de> Deserialize<'de> for Items {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Items {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of Nodes")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(item) = items.next_element()? {
+            if self.0.len() == MAX_NODES {
+                return Err(de::Error::custom(too_many()));
+            }
+            self.0.push(item);
+        }
+        Ok(self)
+    }
+}
+
+fn too_many() -> String {
+    format!("the list is past the limit of {MAX_NODES} Nodes")
 }
 
 #[derive(Default, Deserialize)]
@@ -110,7 +143,7 @@ fn parse(source: &Source) -> Result<(Vec<Node>, Diagnostics), Diagnostics> {
     for mut document in documents {
         // `kubectl` prints `kind` after `items`, so a list cut short has none.
         match (document.value.kind.as_deref(), document.value.items.take()) {
-            (Some("List" | "NodeList"), Some(items)) => {
+            (Some("List" | "NodeList"), Some(Items(items))) => {
                 for item in items {
                     nodes.push(reader.node(item)?);
                 }
@@ -148,7 +181,7 @@ impl Reader {
             return Err(place.error(format!("Node {name:?} is listed twice; remove one")));
         }
         if self.names.len() > MAX_NODES {
-            return Err(place.error(format!("the list is past the limit of {MAX_NODES} Nodes")));
+            return Err(place.error(too_many()));
         }
 
         let labels = metadata.labels.into_iter().map(|(key, value)| (key, value.unwrap_or_default()));

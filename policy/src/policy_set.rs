@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::diagnostic::{Diagnostics, Place, Source};
 use crate::document::{self, Mode, Policy};
+use crate::extent::Extent;
 use crate::lifelines::Lifeline;
-use crate::limits::{MAX_POLICY_BYTES, MAX_RULES_PER_NODE};
+use crate::limits::{MAX_NAME_BYTES, MAX_POLICY_BYTES, MAX_RULES_PER_NODE};
 use crate::names::{Definitions, Resolver};
 use crate::rule::Rule;
 
@@ -71,6 +72,10 @@ impl PolicySet {
 
 fn resolve<'a>(resolver: &mut Resolver<'a>, policies: &[&'a Policy]) -> Vec<Rule> {
     check_unique(resolver, "policy", policies.iter().map(|&policy| (policy, &policy.name)));
+    // Each rule and role gets a copy of its policy's name.
+    if policies.iter().any(|policy| policy.name.value.len() > MAX_NAME_BYTES) {
+        return Vec::new();
+    }
     policies.iter().for_each(|policy| resolver.define(policy));
     let (mut rules, mut load) = (Vec::new(), RuleLoad::default());
     for &policy in policies {
@@ -93,13 +98,14 @@ fn resolve<'a>(resolver: &mut Resolver<'a>, policies: &[&'a Policy]) -> Vec<Rule
 pub(crate) fn parse_documents(sources: &[Source]) -> Result<Vec<Policy>, Diagnostics> {
     let mut diagnostics = Diagnostics::default();
     let mut policies = Vec::new();
-    let mut bytes = 0;
+    let (mut bytes, mut extent) = (0, Extent::default());
     for source in sources {
         bytes += source.text.len();
         if bytes > MAX_POLICY_BYTES {
             let message = format!("the policies are past the limit of {} MiB", MAX_POLICY_BYTES >> 20);
             return Err(Place::start_of(&source.name).error(message).into());
         }
+        extent.admit(source)?;
         match document::parse(source) {
             Ok(parsed) => policies.extend(parsed),
             Err(error) => diagnostics.push(error),

@@ -104,6 +104,7 @@ fn services(resolver: &mut Resolver<'_>, policy: &Policy, rule: &document::Rule)
     for entry in resolver.optional(policy, "ports", &rule.ports).into_iter().flatten() {
         match parse_ports(&entry.value) {
             Ok(spans) => services.extend(spans),
+            Err(_) if resolver.has_seen_enough() => break,
             Err(message) => resolver.error(policy.place(entry), message),
         }
     }

@@ -53,7 +53,28 @@ enum Operator {
     DoesNotExist,
 }
 
+/// A Node must have the label `key`, with one of `values` if there are any; or else must not.
+pub(crate) struct Condition<'a> {
+    pub key: &'a str,
+    pub values: Option<Vec<&'a str>>,
+    pub is_needed: bool,
+}
+
 impl Selector {
+    pub fn conditions(&self) -> impl Iterator<Item = Condition<'_>> {
+        let labels = self.match_labels.iter().map(|(key, value)| Condition {
+            key,
+            values: Some(vec![value.as_deref().unwrap_or_default()]),
+            is_needed: true,
+        });
+        labels.chain(self.match_expressions.iter().map(|written| {
+            let Requirement { key, operator, values } = &written.value;
+            let has_values = matches!(operator, Operator::In | Operator::NotIn);
+            let values = has_values.then(|| values.iter().map(String::as_str).collect());
+            Condition { key, values, is_needed: matches!(operator, Operator::In | Operator::Exists) }
+        }))
+    }
+
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         let has_label = |(key, value): (&String, &Option<String>)| {
             labels.get(key).map(String::as_str) == Some(value.as_deref().unwrap_or_default())
@@ -79,15 +100,9 @@ impl Selector {
 
     /// The labels that a Node must have, and those that can only count against it.
     pub fn needed_and_barred_labels(&self) -> (Vec<&str>, Vec<&str>) {
-        let (mut needed, mut barred) =
-            (Vec::from_iter(self.match_labels.keys().map(String::as_str)), Vec::new());
-        for Requirement { key, operator, .. } in self.match_expressions.iter().map(|written| &written.value) {
-            match operator {
-                Operator::In | Operator::Exists => needed.push(key),
-                Operator::NotIn | Operator::DoesNotExist => barred.push(key.as_str()),
-            }
-        }
-        (needed, barred)
+        let keys =
+            |is_needed| self.conditions().filter(|c| c.is_needed == is_needed).map(|c| c.key).collect();
+        (keys(true), keys(false))
     }
 }
 

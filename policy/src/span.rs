@@ -100,6 +100,7 @@ impl<K: Key> FromIterator<Span<K>> for Spans<K> {
             }
             joins
         });
+        spans.shrink_to_fit();
         Self(spans)
     }
 }

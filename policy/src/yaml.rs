@@ -5,21 +5,29 @@ use std::marker::PhantomData;
 
 use serde::de::{DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{Error, Location, MessageFormatter, Spanned, UserMessageFormatter};
 
 use crate::diagnostic::{Diagnostic, Place, Source, suggestion};
 use crate::document::made;
+use crate::limits::{MAX_ALIASED_VALUES, MAX_ANCHORS, MAX_DEPTH, MAX_MAPPINGS, MAX_MERGED_KEYS};
 
 /// Every document of `source` that is not empty.
 pub(crate) fn documents<T: DeserializeOwned>(source: &Source) -> Result<Vec<Spanned<T>>, Diagnostic> {
-    // The file's size is limited already. These budgets only have to stop what aliases multiply.
+    // The file's size is limited already. These budgets have to stop what aliases multiply.
     let most = source.text.len() + 1_000_000;
     let options = serde_saphyr::options! {
         with_snippet: false,
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIASED_VALUES },
         budget: serde_saphyr::budget! {
             max_events: most,
             max_nodes: most,
-            max_documents: most,
+            max_documents: MAX_MAPPINGS,
+            max_depth: MAX_DEPTH,
+            max_anchors: MAX_ANCHORS,
+            max_aliases: MAX_ALIASED_VALUES,
+            max_merge_keys: MAX_MERGED_KEYS,
+            max_recorded_anchor_events: MAX_ALIASED_VALUES,
             max_total_scalar_bytes: most + (16 << 20),
             enforce_alias_anchor_ratio: false,
         },
@@ -30,6 +38,8 @@ pub(crate) fn documents<T: DeserializeOwned>(source: &Source) -> Result<Vec<Span
         // Text pasted from a web page has them, and no editor shows them.
         let message = if line.contains('\u{a0}') {
             "the line has a no-break space; type a plain one".into()
+        } else if line.starts_with("```") {
+            "the line is a Markdown fence; remove it".into()
         } else {
             describe(&error)
         };
@@ -56,8 +66,36 @@ fn describe(error: &Error) -> String {
         Error::NullIntoString { .. } => "the value is missing; write one, or remove the entry".into(),
         Error::InvalidScalar { ty: "i64", .. } => "expected a whole number".into(),
         Error::AliasError { error, .. } => describe(error),
-        _ => UserMessageFormatter.format_message(error).into_owned(),
+        Error::Budget { breach, .. } => past_budget(breach),
+        Error::AliasReplayLimitExceeded { .. } => too_many_aliases(),
+        _ => match UserMessageFormatter.format_message(error) {
+            // The scanner looks ahead, and meets its own limit on brackets first.
+            message if message.contains("recursion limit") => too_deep(),
+            message => message.into_owned(),
+        },
     }
+}
+
+fn past_budget(breach: &BudgetBreach) -> String {
+    match breach {
+        BudgetBreach::Depth { .. } => too_deep(),
+        BudgetBreach::Documents { .. } => {
+            format!("the file is past the limit of {MAX_MAPPINGS} YAML documents")
+        }
+        BudgetBreach::Anchors { .. } => format!("the file is past the limit of {MAX_ANCHORS} anchors"),
+        BudgetBreach::MergeKeys { .. } => {
+            format!("the file is past the limit of {MAX_MERGED_KEYS} merges with <<")
+        }
+        _ => too_many_aliases(),
+    }
+}
+
+fn too_deep() -> String {
+    format!("the nesting is past the limit of {MAX_DEPTH} levels; look for a bracket that is not closed")
+}
+
+fn too_many_aliases() -> String {
+    "the file's anchors and aliases expand to too much; use fewer, or smaller ones".into()
 }
 
 /// For a key whose empty value can only mean "none".

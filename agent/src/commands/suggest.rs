@@ -1,7 +1,7 @@
 //! `rolewall suggest`.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -47,12 +47,15 @@ pub fn run(Arguments { files, policies, state, output }: Arguments) -> Result<Ex
 
 /// A file may hold the output of several nodes, one after another.
 fn read(path: &Path) -> Result<Vec<Evidence>> {
-    let reader: Box<dyn Read> = match path.as_os_str() == "-" {
+    let mut reader: Box<dyn Read> = match path.as_os_str() == "-" {
         true => Box::new(io::stdin()),
         false => Box::new(File::open(path).with_context(|| format!("cannot read {path:?}"))?),
     };
     let fix = "save what `rolewall suggest --output json` prints on a node";
-    let all = serde_json::Deserializer::from_reader(BufReader::new(reader)).into_iter();
+    let mut bytes = Vec::new();
+    reader.read_to_end(&mut bytes).with_context(|| format!("cannot read {path:?}"))?;
+    let text = encoding_rs::UTF_8.decode(&bytes).0;
+    let all = serde_json::Deserializer::from_str(&text).into_iter();
     let all: Vec<_> =
         all.collect::<Result<_, _>>().map_err(|error| anyhow!("cannot read {path:?}: {error}; {fix}"))?;
     ensure!(!all.is_empty(), "{path:?} is empty; {fix}");

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use fixedbitset::FixedBitSet;
 use jiff::Timestamp;
 
 use super::cover::{Cover, Shape};
@@ -11,6 +12,7 @@ use crate::document::Action;
 use crate::names::{Peer, Role};
 use crate::nodes::Node;
 use crate::policy_set::View;
+use crate::roster::Roster;
 use crate::rule::Rule;
 use crate::series::Direction;
 use crate::service::Service;
@@ -25,9 +27,9 @@ const CONTROLLER: &str = "controller";
 /// A rule that admits only some to a port that joining takes.
 type Gate<'a> = (&'a Rule, Service);
 
-pub fn without_cidrs(
-    view: &View,
-    nodes: Option<&[Node]>,
+pub fn without_cidrs<'a>(
+    view: &'a View,
+    nodes: Option<&'a [Node]>,
     now: Timestamp,
 ) -> impl Iterator<Item = Diagnostic> {
     let roles = &view.definitions.roles;
@@ -35,8 +37,10 @@ pub fn without_cidrs(
     let gates = if roles.iter().any(lacks_cidrs) { gates(view, now) } else { BTreeMap::new() };
     let all_cidrs: Spans<_> = roles.iter().flat_map(|role| role.cidrs.iter()).collect();
     // These would not have been among `nodes` before they had a Node.
-    let is_outside = |node: &&Node| !node.addresses.iter().any(|&address| all_cidrs.contains(address));
-    let outsiders: Option<Vec<_>> = nodes.map(|nodes| nodes.iter().filter(is_outside).collect());
+    let is_outside = |node: &Node| !node.addresses.iter().any(|&address| all_cidrs.contains(address));
+    let outsiders: Option<FixedBitSet> =
+        nodes.map(|nodes| (0..nodes.len()).filter(|&at| is_outside(&nodes[at])).collect());
+    let roster = Roster::new(roles, nodes.unwrap_or_default());
 
     roles.iter().enumerate().filter(move |(_, role)| lacks_cidrs(role)).filter_map(move |(index, role)| {
         let gate = |key| {
@@ -44,7 +48,7 @@ pub fn without_cidrs(
             gates.get(&(key, false)).or(wide)
         };
         let has_outsiders =
-            || outsiders.as_ref().is_none_or(|nodes| nodes.iter().any(|node| role.selects(&node.labels)));
+            || outsiders.as_ref().is_none_or(|outsiders| !outsiders.is_disjoint(&roster.selected_by(role)));
         let (rule, port) = gate(Some(index)).or_else(|| gate(None).filter(|_| has_outsiders()))?;
         Some(role.place.warning(format!(
             "role {:?} has no cidrs, so rule {:?} keeps a joining machine from {port} until it has a Node; \

@@ -7,22 +7,24 @@ use crate::membership::{Group, Membership};
 use crate::names::Peer;
 use crate::nodes::Node;
 use crate::policy_set::View;
+use crate::roster::Roster;
 use crate::rule::Rule;
 
-pub fn empty_roles(view: &View, nodes: Option<&[Node]>) -> impl Iterator<Item = Diagnostic> {
+pub fn empty_roles<'a>(view: &'a View, nodes: Option<&'a [Node]>) -> impl Iterator<Item = Diagnostic> {
     let enforcing: HashSet<_> = view.rules.iter().flat_map(|rule| rule.roles.iter().flatten()).collect();
     let own = view.definitions.roles.iter().enumerate().filter(|(_, role)| role.mode == view.mode);
+    let roster = Roster::new(&view.definitions.roles, nodes.unwrap_or_default());
     own.filter_map(move |(index, role)| {
         let name = &role.name;
         let message = if role.selector.is_some() {
-            let is_unmatched = !nodes?.iter().any(|node| role.selects(&node.labels));
+            let is_unmatched = nodes.is_some() && roster.selected_by(role).is_clear();
             is_unmatched.then(|| format!("the selector of role {name:?} matches no Node; check its labels"))
         } else if role.cidrs.is_empty() {
             Some(format!("role {name:?} has no members: its cidrs are empty; list its addresses"))
         } else {
             // A role that is only a peer may well stand for machines outside the cluster.
-            let nodes = nodes.filter(|nodes| !nodes.is_empty() && enforcing.contains(&index))?;
-            let is_empty = !nodes.iter().any(|node| role.covers(&node.addresses));
+            nodes.filter(|nodes| !nodes.is_empty() && enforcing.contains(&index))?;
+            let is_empty = roster.covered_by(role).is_clear();
             is_empty.then(|| format!("role {name:?} has rules, but no Node lies in its cidrs; check them"))
         };
         Some(role.place.warning(message?))
@@ -38,21 +40,24 @@ pub fn empty_pods(view: &View, nodes: Option<&[Node]>) -> Option<Diagnostic> {
     )))
 }
 
-pub fn against_the_selector(view: &View, nodes: &[Node]) -> impl Iterator<Item = Diagnostic> {
-    view.own_roles().filter(|role| role.selector.is_some() && !role.cidrs.is_empty()).filter_map(|role| {
-        let mut rejected =
-            nodes.iter().filter(|node| role.covers(&node.addresses) && !role.selects(&node.labels));
-        let first = &rejected.next()?.name;
-        let more = match rejected.count() {
-            0 => String::new(),
-            count => format!(" and {count} more"),
-        };
-        Some(role.place.warning(format!(
-            "the cidrs of role {:?} give it to Node {first:?}{more}, which its selector rejects; \
+pub fn against_the_selector<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<Item = Diagnostic> {
+    let roster = Roster::new(view.own_roles(), nodes);
+    view.own_roles().filter(|role| role.selector.is_some() && !role.cidrs.is_empty()).filter_map(
+        move |role| {
+            let (covered, selected) = (roster.covered_by(role), roster.selected_by(role));
+            let mut rejected = covered.difference(&selected);
+            let first = &nodes[rejected.next()?].name;
+            let more = match rejected.count() {
+                0 => String::new(),
+                count => format!(" and {count} more"),
+            };
+            Some(role.place.warning(format!(
+                "the cidrs of role {:?} give it to Node {first:?}{more}, which its selector rejects; \
              narrow the cidrs, or mend the labels",
-            role.name
-        )))
-    })
+                role.name
+            )))
+        },
+    )
 }
 
 pub fn pods_among_nodes(view: &View, nodes: &[Node]) -> Option<Diagnostic> {

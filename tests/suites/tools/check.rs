@@ -25,6 +25,7 @@ fn each_error_gives_its_place_and_the_fix() {
         ("10.20.8.0/24", "10.20.8.0/33", "10.20", "not an address or a CIDR"),
         ("10.20.8.0/24", "010.20.8.0/24", "010", "not an address or a CIDR"),
         ("apiVersion: ", "apiVersion:\u{a0}", "apiVersion", "no-break space"),
+        ("# What", "```yaml\n# What", "```", "Markdown fence"),
         ("priority: 0", "priority: 65536", "65536", "from 0 to 65535"),
         ("action: deny", "action: denied", "denied", "deny"),
         ("name: web", "name: ssh", "ssh", "policy.yaml:22:"),
@@ -109,26 +110,31 @@ fn text_from_a_file_cannot_steer_the_terminal() {
 }
 
 #[test]
-fn input_past_a_limit_is_refused_by_name() {
+fn what_kubectl_prints_means_the_same() {
     let desk = Desk::new();
-    let rules: String =
-        (0..2049).map(|n| format!("    - {{name: r{n}, from: [any], ports: [1/tcp]}}\n")).collect();
-    let prefixes = vec!["10.0.0.1"; 200_001].join(", ");
-    let nodes = vec!["{metadata: {name: nX}}"; 10_001]
-        .iter()
-        .zip(0..)
-        .map(|(node, n)| node.replace('X', &format!("{n}")))
-        .collect::<Vec<_>>();
-    for (file, text, limit) in [
-        ("policy.yaml", format!("{EXAMPLE_POLICY}{rules}"), "2048 rules"),
-        ("policy.yaml", EXAMPLE_POLICY.replace("10.20.8.0/24", &prefixes), "200000 prefixes"),
-        ("policy.yaml", "#".repeat((8 << 20) + 1), "8 MiB"),
-        ("nodes.yaml", format!("{{kind: List, items: [{}]}}", nodes.join(",")), "10000 Nodes"),
-    ] {
-        desk.write("policy.yaml", EXAMPLE_POLICY);
-        desk.write(file, text);
-        let outcome = desk.run("check policy.yaml --nodes nodes.yaml");
-        assert!(outcome.status == 1 && (outcome.out + &outcome.err).contains(limit), "{limit}");
+    let matrix = || desk.run("matrix --policy policy.yaml").out;
+    let (expected, mut object) = (matrix(), desk.as_kubectl_reads("policy.yaml"));
+    let fields = json!({"f:spec": {".": {}, "f:ingress": {"k:{\"name\":\"ssh\"}": {".": {}, "f:from": {}}}}});
+    object["metadata"] = json!({
+        "name": "cluster", "generation": 2, "resourceVersion": "412", "creationTimestamp": "2026-01-01T00:00:00Z",
+        "annotations": {"kubectl.kubernetes.io/last-applied-configuration": format!("{object}\n")},
+        "managedFields": [{"manager": "kubectl", "operation": "Update", "fieldsType": "FieldsV1", "fieldsV1": fields}],
+    });
+    object["status"] = json!({"conditions": [{"type": "Accepted", "status": "True", "message": ""}]});
+    desk.write("object.json", object.to_string());
+    let yaml =
+        desk.sh("kubectl patch --local -f object.json --type merge -p {} -o yaml --show-managed-fields").out;
+    let items = yaml.trim_end().replace('\n', "\n  ");
+    let list =
+        json!({"apiVersion": "v1", "items": [object], "kind": "List", "metadata": {"resourceVersion": ""}});
+    let lists = [
+        format!("apiVersion: v1\nitems:\n- {items}\nkind: List\nmetadata:\n  resourceVersion: \"\"\n"),
+        format!("{list:#}"),
+    ];
+    assert!(yaml.contains("fieldsV1") && expected.contains("2379"));
+    for text in lists.into_iter().chain([yaml]) {
+        desk.write("policy.yaml", &text);
+        assert_eq!(matrix(), expected, "{text}");
     }
 }
 

@@ -6,6 +6,7 @@ mod explain;
 mod init;
 mod install;
 mod lifelines;
+mod limits;
 mod matrix;
 mod packages;
 mod prometheus;

@@ -247,3 +247,14 @@ fn doubts_and_bad_input_are_named() {
         assert!(outcome.status == status && outcome.err.contains(message), "{arguments}: {}", outcome.err);
     }
 }
+
+#[test]
+fn a_report_that_windows_saved_means_the_same() {
+    let desk = Desk::new();
+    let text = format!("\u{feff}{:#}", report(&audited(), &[seen(WORKER, POD, 9100)])).replace('\n', "\r\n");
+    desk.write("utf-16.json", text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    desk.write("utf-8.json", text);
+    for file in ["utf-8.json", "utf-16.json"] {
+        assert!(desk.run(&format!("suggest {file}")).out.contains("9100/tcp"), "{file}");
+    }
+}
