@@ -27,6 +27,11 @@ impl Claims {
         self.node_name.clone().unwrap_or_else(host_name)
     }
 
+    /// Whether a Node that this machine once had can still be its own.
+    pub fn may_be(&self, node: &Node) -> bool {
+        self.node_name.as_ref().is_none_or(|name| *name == node.name)
+    }
+
     pub fn node<'a>(&self, nodes: &'a [Node], links: &Links) -> Option<&'a Node> {
         let name = self.name();
         nodes.iter().find(|node| node.name == name).or_else(|| {
@@ -51,7 +56,7 @@ impl Claims {
     }
 }
 
-fn machine_addresses(links: &Links) -> Vec<IpAddr> {
+pub fn machine_addresses(links: &Links) -> Vec<IpAddr> {
     links.values().filter(|link| link.name != SERVICE_ADDRESSES).flat_map(Link::routable_addresses).collect()
 }
 

@@ -11,6 +11,7 @@ mod reconcile;
 mod report;
 mod serve;
 mod sources;
+mod state;
 mod uplinks;
 
 use std::process::ExitCode;
@@ -18,8 +19,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    agent, check, controller, diff, explain, generate, init, matrix, monitor, roll_out, status, suggest,
-    uninstall,
+    agent, check, controller, diff, explain, generate, init, matrix, monitor, restore, roll_out, status,
+    suggest, uninstall,
 };
 
 #[derive(Parser)]
@@ -65,6 +66,9 @@ enum Command {
     /// Show the packets that the local agent drops or audits, as it does
     #[command(after_help = "Example:\n  rolewall monitor --output json")]
     Monitor(monitor::Arguments),
+    /// Enforce the last good state and exit, as at boot
+    #[command(after_help = "Example:\n  rolewall restore")]
+    Restore(restore::Arguments),
     /// Stop enforcing, remove every trace, and pause a running agent
     #[command(after_help = "Example:\n  rolewall uninstall")]
     Uninstall(uninstall::Arguments),
@@ -99,6 +103,7 @@ fn main() -> ExitCode {
         Command::Status(arguments) => status::run(arguments),
         Command::Suggest(arguments) => suggest::run(arguments),
         Command::Monitor(arguments) => monitor::run(arguments),
+        Command::Restore(arguments) => restore::run(arguments),
         Command::Uninstall(arguments) => uninstall::run(arguments),
         Command::Controller(arguments) => controller::run(arguments),
         Command::Completions { shell } => generate::completions(shell, Arguments::command()),

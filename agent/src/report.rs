@@ -1,15 +1,14 @@
 //! What the agent says of itself, to `status` and to Prometheus.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use rolewall_policy::Series;
+use rolewall_policy::{Lifeline, Series};
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{self, FlowTable, Placement, loss_name, topic_name};
+use crate::backend::{FlowTable, Meter, Placement, loss_name, topic_name};
 use crate::reconcile::Compiled;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -33,6 +32,10 @@ pub struct Report {
     /// Why the newest input from a source is not in force.
     pub rejected: BTreeMap<Culprit, String>,
     pub rejections: BTreeMap<Culprit, u64>,
+    /// The lifelines that the newest change would cut, and those that the Audit policies would.
+    pub lockouts: BTreeSet<Lifeline>,
+    pub audited_lockouts: BTreeSet<Lifeline>,
+    pub warnings: Vec<String>,
     pub updates: u64,
     pub applies: u64,
     pub repairs: u64,
@@ -64,16 +67,19 @@ pub enum Culprit {
     Policy,
     Nodes,
     Kernel,
+    /// The state folder.
+    State,
 }
 
 impl Culprit {
-    pub const ALL: [Self; 3] = [Self::Policy, Self::Nodes, Self::Kernel];
+    pub const ALL: [Self; 4] = [Self::Policy, Self::Nodes, Self::Kernel, Self::State];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Policy => "policy",
             Self::Nodes => "nodes",
             Self::Kernel => "kernel",
+            Self::State => "state",
         }
     }
 }
@@ -106,6 +112,10 @@ struct Posted {
     report: Report,
     in_force: Option<Compiled>,
     unread_events: u64,
+    /// Why the state is not saved, and each file that could not be read.
+    saving_error: Option<String>,
+    unreadable_state: Vec<String>,
+    state_errors: u64,
     watches: BTreeMap<String, WatchReport>,
     flow_tables: Vec<FlowTable>,
 }
@@ -114,12 +124,12 @@ struct Posted {
 #[derive(Clone)]
 pub struct Board {
     posted: Arc<Mutex<Posted>>,
-    pin_dir: PathBuf,
+    meter: Meter,
 }
 
 impl Board {
-    pub fn new(pin_dir: PathBuf) -> Self {
-        Self { posted: Arc::default(), pin_dir }
+    pub fn new(meter: Meter) -> Self {
+        Self { posted: Arc::default(), meter }
     }
 
     fn posted(&self) -> MutexGuard<'_, Posted> {
@@ -140,6 +150,22 @@ impl Board {
         self.posted().unread_events += count;
     }
 
+    pub fn note_saving(&self, outcome: Result<()>) {
+        let (mut posted, message) = (self.posted(), outcome.err().map(|error| format!("{error:#}")));
+        if let Some(message) = message.as_ref().filter(|_| message != posted.saving_error) {
+            tracing::error!("a reboot would bring back an older state: {message}");
+            posted.state_errors += 1;
+        }
+        posted.saving_error = message;
+    }
+
+    pub fn note_unreadable_state(&self, error: &anyhow::Error) {
+        tracing::error!("{error:#}");
+        let mut posted = self.posted();
+        posted.unreadable_state.push(format!("{error:#}"));
+        posted.state_errors += 1;
+    }
+
     /// A watch starts as down, which is no error.
     pub fn note_watch(&self, resource: &str, up: bool) {
         let note =
@@ -150,7 +176,7 @@ impl Board {
     /// Never ends. A walk of full tables takes a second, which no scrape or change should wait for.
     pub fn tend_flow_tables(&self) {
         for round in 1.. {
-            match backend::tend_flow_tables(&self.pin_dir) {
+            match self.meter.tend_flow_tables() {
                 Ok(tables) => self.posted().flow_tables = tables,
                 Err(error) => tracing::warn!("{error:#}"),
             }
@@ -166,13 +192,25 @@ impl Board {
 
     /// With the counters as they are in the kernel now.
     pub fn read(&self) -> Result<Report> {
-        let Posted { report, in_force, unread_events, watches, flow_tables } = self.posted().clone();
+        let Posted {
+            report,
+            in_force,
+            unread_events,
+            saving_error,
+            unreadable_state,
+            state_errors,
+            watches,
+            flow_tables,
+        } = self.posted().clone();
         let mut report = Report { watches, flow_tables, ..report };
+        report.rejected.extend(saving_error.map(|message| (Culprit::State, message)));
+        report.rejections.insert(Culprit::State, state_errors);
+        report.warnings.extend(unreadable_state);
         let Some(Compiled { plan, .. }) = in_force else { return Ok(report) };
         for role in &plan.roles {
             report.roles.push(RoleReport { name: role.name.clone(), held: role.held, members: role.members });
         }
-        let counts = backend::counts(&self.pin_dir, &plan.series)?;
+        let counts = self.meter.read(&plan.series)?;
         let lost =
             counts.lost.iter().map(|&(topic, loss, count)| (topic_name(topic), loss_name(loss), count));
         for (kind, cause, count) in lost.chain([("any", "reader", unread_events)]) {

@@ -27,6 +27,13 @@ pub struct Uplinks {
     pub bridge_macs: Vec<[u8; 6]>,
 }
 
+impl Uplinks {
+    /// Each entrance's name and hardware address.
+    pub fn entrance_ids(&self) -> Vec<(String, Option<[u8; 6]>)> {
+        self.entrances.iter().map(|entrance| (entrance.link.name.clone(), entrance.mac)).collect()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entrance {
     pub link: Link,
@@ -65,6 +72,10 @@ impl Chooser {
             remembered_names: BTreeSet::new(),
             remembered_indices: BTreeSet::new(),
         }
+    }
+
+    pub fn remembering(self, names: &[String]) -> Self {
+        Self { remembered_names: names.iter().cloned().collect(), ..self }
     }
 
     pub fn choose(&mut self, links: &Links, clues: &Clues<'_>) -> Uplinks {

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
+use serde::{Deserialize, Serialize};
 
 use crate::address::{ALL_IPV4, ALL_IPV6};
 use crate::names::{Definitions, Peer, Role};
@@ -13,8 +14,8 @@ use crate::policy_set::PolicySet;
 use crate::roster::Roster;
 use crate::span::{Span, Spans};
 
-/// The node that a plan is compiled for.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+/// The node that a plan is compiled for. The agent's saved state holds it as it is serialised.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
     /// The labels of its Node, if it has one.
     pub labels: Option<BTreeMap<String, String>>,

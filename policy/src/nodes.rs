@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use serde::de::{self, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_saphyr::Spanned;
 
 use crate::address::parse_prefix;
@@ -16,7 +16,9 @@ use crate::limits::MAX_NODES;
 use crate::skim::skim_nodes;
 use crate::yaml::{self, empty_if_null};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+/// The agent's saved state holds it as it is serialised.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Node {
     pub name: String,
     pub labels: BTreeMap<String, String>,

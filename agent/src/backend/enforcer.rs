@@ -1,13 +1,11 @@
 //! Changing eBPF and nftables in an order that leaves no gap.
 
-use std::path::Path;
-
 use anyhow::Result;
 
-use super::ebpf::{Ebpf, Pins};
+use super::ebpf::Ebpf;
 use super::nftables::Nftables;
 use super::placement::{Choice, Placement, Placer};
-use super::{Desired, Health, existing};
+use super::{Desired, Health, Meter, existing};
 
 pub struct Enforcer {
     nftables: Nftables,
@@ -17,22 +15,34 @@ pub struct Enforcer {
 
 impl Enforcer {
     /// Changes nothing yet.
-    pub fn open(pin_dir: &Path, choice: Choice) -> Result<Self> {
-        let ebpf = Ebpf::open(Pins(pin_dir.into()))?;
-        Ok(Self { nftables: Nftables::open()?, ebpf, placer: Placer::new(choice) })
+    pub fn open(meter: &Meter, choice: Choice) -> Result<Self> {
+        let ebpf = Ebpf::open(meter.pins.clone())?;
+        let nftables = Nftables::open(meter.nftables.clone())?;
+        Ok(Self { nftables, ebpf, placer: Placer::new(choice) })
     }
 
     pub fn is_installed(&self) -> Result<bool> {
         self.nftables.is_enforcing()
     }
 
+    /// Whether what is in force was applied with `stamp` among its stamps.
+    pub fn bears(&self, stamp: &str) -> Result<bool> {
+        self.nftables.bears(stamp)
+    }
+
     /// eBPF and nftables each switch in one step. Between the two, a packet passes if both states
     /// allow it and is dropped if neither does. After an error, apply the last good state again.
-    pub fn apply(&mut self, desired: &Desired) -> Result<Vec<Placement>> {
+    /// If it `has_failed` before, eBPF is only switched once nftables is known to follow.
+    pub fn apply(&mut self, desired: &Desired, has_failed: bool) -> Result<Vec<Placement>> {
+        self.ebpf.pin_again().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         let was_installed = self.is_installed()?;
         // This is the step that may be refused for its size, so it comes before anything is in force.
         let prepared = self.nftables.prepare(desired)?;
+        if has_failed {
+            self.nftables.rehearse(&prepared, desired)?;
+        }
         let (placements, coverage) = self.placer.place(&mut self.ebpf, desired);
+        self.ebpf.finish(desired)?;
         if !was_installed {
             self.nftables.adopt(desired, &existing::find(&desired.own_addresses)?)?;
         }
@@ -41,10 +51,12 @@ impl Enforcer {
         Ok(placements)
     }
 
-    pub fn health(&mut self) -> Result<Health> {
+    /// Looking at the hooks too takes ten times as long.
+    pub fn health(&mut self, with_hooks: bool) -> Result<Health> {
         match self.nftables.is_whole()? {
-            true => self.ebpf.health(),
-            false => Ok(Health::Damaged("rules were taken from our nftables table, or added to it")),
+            true if with_hooks => self.ebpf.health(),
+            true => Ok(Health::Whole),
+            false => Ok(Health::Damaged("our nftables table was changed or deleted")),
         }
     }
 

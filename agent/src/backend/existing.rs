@@ -90,6 +90,11 @@ pub fn find(own: &[IpAddr]) -> Result<Vec<ExistingFlow>> {
     Ok(flows.into_values().collect())
 }
 
+/// The local and remote end of each. A listener's remote port is 0.
+pub fn tcp_sockets() -> Result<Vec<(SocketAddr, SocketAddr)>> {
+    sockets(TCP).context("cannot list the open sockets; load tcp_diag")
+}
+
 fn is_local(own: &HashSet<IpAddr>, address: &SocketAddr) -> bool {
     address.ip().is_loopback() || own.contains(&address.ip())
 }

@@ -10,7 +10,8 @@ use super::{Coverage, Desired};
 use crate::sources::links::{Framing, Link};
 use crate::uplinks::Entrance;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
 pub enum Choice {
     Auto,
     Xdp,

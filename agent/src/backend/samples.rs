@@ -1,16 +1,16 @@
 //! The packets that eBPF and nftables have sampled.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::path::Path;
 
 use anyhow::Result;
 use rolewall_datapath::layout::Address;
 use rolewall_datapath::packet::{ICMP, ICMPV6, Kind};
-use rolewall_datapath::sample::{Sample, Topic};
+use rolewall_datapath::sample::{Loss, Sample, Topic};
 use rolewall_policy::{Direction, Part, Service, Sighting};
 
-use super::ebpf::{Pins, Ring};
-use super::nftables::Log;
+use super::Meter;
+use super::ebpf::Ring;
+use super::nftables::{Log, Nftables};
 
 pub struct Samples {
     ring: Ring,
@@ -18,9 +18,18 @@ pub struct Samples {
 }
 
 impl Samples {
-    pub fn open(pin_dir: &Path) -> Self {
-        let log = Log::open().inspect_err(|error| tracing::warn!("{error:#}")).ok();
-        Self { ring: Ring::new(Pins(pin_dir.into())), log }
+    /// `None` if another process has them. A node has one reader of samples, whatever folders it is
+    /// given, so this is also the lock that keeps two agents apart.
+    pub fn open(meter: &Meter) -> Result<Option<Self>> {
+        // This tells a lack of privilege from the lock, which give the same error.
+        Nftables::open(meter.nftables.clone())?.is_enforcing()?;
+        let log = match Log::open() {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::EBUSY)) => return Ok(None),
+            log => log.inspect_err(|error| {
+                tracing::warn!("nftables can give no samples; load nfnetlink_log: {error}")
+            }),
+        };
+        Ok(Some(Self { ring: Ring::new(meter.pins.clone()), log: log.ok() }))
     }
 
     /// All since the last call. Also returns how many did not fit in the socket meanwhile.
@@ -52,5 +61,20 @@ fn sighting(sample: &Sample) -> Sighting {
             () if is(&[Kind::Reset, Kind::Answer, Kind::Error]) => Part::Response,
             () => Part::Either,
         },
+    }
+}
+
+pub fn topic_name(topic: Topic) -> &'static str {
+    match topic {
+        Topic::Log => "log",
+        Topic::Audit => "audit",
+        Topic::Drop => "drop",
+    }
+}
+
+pub fn loss_name(loss: Loss) -> &'static str {
+    match loss {
+        Loss::Repeat => "repeat",
+        Loss::Overflow => "overflow",
     }
 }

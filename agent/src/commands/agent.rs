@@ -4,23 +4,25 @@ use std::future::pending;
 use std::process::ExitCode;
 use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use glob::Pattern;
 use tokio::sync::{oneshot, watch};
 
 use super::daemon::Daemon;
 use super::{Listen, PinDir, StateDir};
-use crate::backend::{Choice, Enforcer};
+use crate::backend::{Choice, Enforcer, Meter, Samples};
 use crate::identity::Claims;
-use crate::kubernetes::{Access, events};
+use crate::kubernetes::{Access, Api, events};
 use crate::observe::Observer;
-use crate::reconcile::{Event, Inputs, Reconciler};
+use crate::reconcile::{Event, Inputs, Network, Outlets, Reconciler};
 use crate::report::Board;
 use crate::serve::{control, http};
 use crate::sources::files::Files;
 use crate::sources::follow::Follower;
 use crate::sources::{Mailbox, Update, cluster, links};
+use crate::state::{Options, Saved, Store};
 use crate::uplinks::Chooser;
 
 #[derive(Debug, clap::Args)]
@@ -54,7 +56,13 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 async fn serve(arguments: Arguments) -> Result<()> {
     let Arguments { files, access, claims, backend, interfaces, listen, state, pins, .. } = arguments;
     let (wake, wakings) = mpsc::channel();
-    let (mailbox, board) = (Mailbox::default(), Board::new(pins.pin_dir.clone()));
+    let (meter, store) = (Meter::new(&pins.pin_dir), Store(state.state_dir));
+    let (mailbox, board) = (Mailbox::default(), Board::new(meter.clone()));
+    let samples = take_node(&meter).await?;
+    let control = control::Server::bind(&store.0)?;
+    let saved = store.read_or_set_aside(|saved: Saved| Ok((saved.compile()?, saved)));
+    let saved = saved.inspect_err(|error| board.note_unreadable_state(error)).ok().flatten();
+
     let send = {
         let (mailbox, wake) = (mailbox.clone(), wake.clone());
         move |update| {
@@ -68,12 +76,11 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let api = if files.policies.is_empty() { Some(access.connect().await?) } else { None };
     let wants_nodes = api.is_some() && files.nodes.is_none();
     if !wants_nodes {
-        follow_files(&files, send.clone())?;
+        follow_files(&files, saved.is_some(), send.clone())?;
     }
 
-    let control = control::Server::bind(&state.state_dir)?;
     let listener = http::listen(listen.listen).await?;
-    let observer = Observer::open(&pins.pin_dir, board.clone());
+    let observer = Observer::new(samples, board.clone(), store.clone());
     let parts = control::Parts { board: board.clone(), observer: observer.clone(), events: wake };
     let (flows_board, reader) = (board.clone(), observer.clone());
     thread::spawn(move || control.serve(&parts));
@@ -82,14 +89,17 @@ async fn serve(arguments: Arguments) -> Result<()> {
 
     let node_name = claims.name();
     let ((refuse, refusals), (report_end, end)) = (watch::channel(String::new()), oneshot::channel());
-    let inputs = Inputs::new(claims, Chooser::new(interfaces, backend.names_ebpf()))?;
-    let (loop_board, may_wait) = (board.clone(), api.is_some());
-    thread::spawn(move || {
-        let run = |enforcer| {
-            Reconciler::new(inputs, enforcer, loop_board, observer, refuse).run(&mailbox, &wakings, may_wait)
-        };
-        report_end.send(Enforcer::open(&pins.pin_dir, backend).and_then(run))
-    });
+    let options = Options { backend, interfaces: interfaces.iter().map(ToString::to_string).collect() };
+    let inputs =
+        Inputs::new(claims, Network::new(Chooser::new(interfaces, backend.names_ebpf()))?, api.is_some());
+    let outlets = Outlets { board: board.clone(), observer, refusals: refuse, store, options };
+    let api_address = api.as_ref().map(Api::address);
+    let reconcile = move || {
+        let mut reconciler = Reconciler::new(inputs, Enforcer::open(&meter, backend)?, outlets, api_address);
+        saved.map_or(Ok(()), |(compiled, saved)| reconciler.resume(saved, compiled))?;
+        reconciler.run(&mailbox, &wakings)
+    };
+    thread::spawn(move || report_end.send(reconcile()));
 
     let follow_cluster = async {
         let Some(api) = &api else { return pending().await };
@@ -105,11 +115,26 @@ async fn serve(arguments: Arguments) -> Result<()> {
     }
 }
 
-/// Fails if the files are bad from the start.
-fn follow_files(files: &Files, send: impl Fn(Update) + Send + 'static) -> Result<()> {
+/// `restore`, or an agent that was killed, may need a moment to let go.
+async fn take_node(meter: &Meter) -> Result<Samples> {
+    for _ in 0..20 {
+        if let Some(samples) = Samples::open(meter)? {
+            return Ok(samples);
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    bail!("another agent is running on this node, or another program has nflog group 9790; stop it first")
+}
+
+/// Fails if the files are bad from the start, unless there is a saved state to go on with.
+fn follow_files(files: &Files, has_saved_state: bool, send: impl Fn(Update) + Send + 'static) -> Result<()> {
     let mut follower = Follower::new(files.clone());
-    let policies = (!files.policies.is_empty()).then(|| files.read_policies()).transpose()?;
-    send(Update { policies: policies.map(Ok), nodes: Some(Ok(files.read_nodes()?)), ..Update::default() });
+    let (mut policies, mut nodes) =
+        ((!files.policies.is_empty()).then(|| files.read_policies()), files.read_nodes());
+    if !has_saved_state {
+        (policies, nodes) = (policies.transpose()?.map(Ok), Ok(nodes?));
+    }
+    send(Update { policies, nodes: Some(nodes), ..Update::default() });
     thread::spawn(move || {
         loop {
             send(follower.next_update());

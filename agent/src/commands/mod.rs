@@ -11,6 +11,7 @@ pub mod generate;
 pub mod init;
 pub mod matrix;
 pub mod monitor;
+pub mod restore;
 mod review;
 pub mod roll_out;
 pub mod status;
@@ -30,7 +31,7 @@ use crate::serve::http::Endpoint;
 
 #[derive(Clone, Debug, clap::Args)]
 struct StateDir {
-    /// Where the agent keeps its control socket
+    /// Where the agent keeps its saved state and its control socket
     #[arg(long, value_name = "DIR", env = "ROLEWALL_STATE_DIR", default_value = "/var/lib/rolewall")]
     state_dir: PathBuf,
 }

@@ -2,15 +2,16 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::daemon::Daemon;
 use super::{Listen, PinDir, StateDir, UnitDir, print, print_warning};
-use crate::backend::{Choice, Enforcer};
+use crate::backend::{Choice, Enforcer, Meter, Samples};
 use crate::boot_unit;
 use crate::report::{Board, Report};
 use crate::serve::control::{self, Request};
 use crate::serve::http;
+use crate::state::Store;
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -33,11 +34,16 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let state_dir = &arguments.state.state_dir;
     // First, or it would repair what we remove. One that hangs finds the request when it wakes.
     let paused = control::ask::<()>(state_dir, &Request::Pause);
-    Enforcer::open(&arguments.pins.pin_dir, Choice::Auto)?.remove()?;
+    let meter = Meter::new(&arguments.pins.pin_dir);
+    let cleared = Store(state_dir.clone()).clear(true);
+    Enforcer::open(&meter, Choice::Auto)?.remove().and(cleared)?;
     boot_unit::remove(state_dir, &arguments.units.unit_dir)?;
     let mut outcome = "Nothing is enforced now.".to_owned();
     match paused {
         Ok(Some(())) => outcome += " The agent is paused until it is restarted.",
+        Ok(None) if Samples::open(&meter)?.is_none() => bail!(
+            "an agent with another state folder is running, and will put the policy back; give its --state-dir"
+        ),
         Ok(None) => control::remove(state_dir),
         Err(error) => print_warning(&format!("the agent may not be paused, so stop it: {error:#}")),
     }
@@ -45,7 +51,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if !arguments.stay {
         return Ok(ExitCode::SUCCESS);
     }
-    let board = Board::new(arguments.pins.pin_dir);
+    let board = Board::new(meter);
     board.post(Report { uninstalled: true, ..Report::default() }, None);
     arguments.daemon.run(async { http::serve(http::listen(arguments.listen.listen).await?, board).await })
 }

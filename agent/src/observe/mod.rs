@@ -2,7 +2,6 @@
 
 mod record;
 
-use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -16,8 +15,11 @@ pub use self::record::{Record, Verdict};
 use crate::backend::{Samples, loss_name, topic_name};
 use crate::reconcile::Compiled;
 use crate::report::Board;
+use crate::state::{Audited, Store};
 
 const INTERVAL: Duration = Duration::from_millis(100);
+/// How many readings pass between looks at whether the tally has new kinds of packet to be saved.
+const READINGS_TO_A_SAVE: usize = 10;
 /// How far a monitor may fall behind before it misses packets.
 const BACKLOG: usize = 4096;
 
@@ -26,6 +28,7 @@ pub struct Observer(Arc<Shared>);
 
 struct Shared {
     board: Board,
+    store: Store,
     reader: Mutex<Reader>,
     monitors: AtomicUsize,
     is_held: AtomicUsize,
@@ -34,6 +37,8 @@ struct Shared {
 struct Reader {
     samples: Samples,
     tally: Tally,
+    /// An earlier agent's tally, until there is a plan to sort it by.
+    saved: Option<Vec<(Sighting, u64)>>,
     monitors: Vec<SyncSender<Record>>,
     /// What was in force at the last reading, and may have sampled some of this one's packets.
     earlier: Option<Compiled>,
@@ -49,22 +54,31 @@ impl Drop for Lease {
 }
 
 impl Observer {
-    pub fn open(pin_dir: &Path, board: Board) -> Self {
-        let reader = Reader {
-            samples: Samples::open(pin_dir),
-            tally: Tally::default(),
-            monitors: Vec::new(),
-            earlier: None,
-        };
-        Self(Arc::new(Shared { board, reader: reader.into(), monitors: 0.into(), is_held: 0.into() }))
+    pub fn new(samples: Samples, board: Board, store: Store) -> Self {
+        let saved = store.read_or_set_aside(|audited: Audited| Ok(audited.samples));
+        let saved = saved.inspect_err(|error| board.note_unreadable_state(error)).ok().flatten();
+        let reader = Reader { samples, saved, tally: Tally::default(), monitors: Vec::new(), earlier: None };
+        Self(Arc::new(Shared { board, store, reader: reader.into(), monitors: 0.into(), is_held: 0.into() }))
     }
 
     /// Never ends.
     pub fn run(&self) {
+        let mut saved_kinds = 0;
         loop {
-            std::thread::sleep(INTERVAL);
-            if self.0.is_held.load(Ordering::SeqCst) == 0 {
-                drop(self.read());
+            for _ in 0..READINGS_TO_A_SAVE {
+                std::thread::sleep(INTERVAL);
+                if self.0.is_held.load(Ordering::SeqCst) == 0 {
+                    drop(self.read());
+                }
+            }
+            let samples: Vec<_> = self.reader().tally.samples().collect();
+            let kinds = samples.len();
+            // A full disk is reported where the policy is saved.
+            if kinds != saved_kinds
+                && self.0.board.in_force().is_some()
+                && self.0.store.write(&Audited { samples }).is_ok()
+            {
+                saved_kinds = kinds;
             }
         }
     }
@@ -86,7 +100,7 @@ impl Observer {
     }
 
     pub fn evidence(&self) -> Result<Evidence> {
-        let Compiled { policies, nodes, identity, plan } =
+        let Compiled { policies, nodes, identity, plan, .. } =
             self.0.board.in_force().context("no policy is in force")?;
         let report = self.0.board.read()?;
         let (samples, overflow): (Vec<_>, _) = {
@@ -99,7 +113,7 @@ impl Observer {
         Ok(Evidence {
             missed: overflow + unsampled.map_or(0, |lost| lost.count),
             node: report.node,
-            policies: policies.sources.clone(),
+            policies: policies.sources.to_vec(),
             observations: observe(samples, &policies.set, &nodes, &identity, &plan),
         })
     }
@@ -109,9 +123,13 @@ impl Observer {
         Lease(self.clone(), count)
     }
 
+    fn reader(&self) -> MutexGuard<'_, Reader> {
+        self.0.reader.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Brings the reader up to date.
     fn read(&self) -> MutexGuard<'_, Reader> {
-        let mut reader = self.0.reader.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reader = self.reader();
         match self.0.board.in_force().map(|in_force| reader.read(in_force)) {
             Some(Ok(unread)) => self.0.board.note_unread_events(unread),
             Some(Err(error)) => tracing::debug!("{error:#}"),
@@ -128,6 +146,9 @@ impl Reader {
         let earlier = self.earlier.replace(in_force.clone());
         if earlier.as_ref().is_some_and(|earlier| earlier.policies.revision != in_force.policies.revision) {
             self.tally = tally_of(self.tally.samples(), &in_force);
+        }
+        if let Some(saved) = self.saved.take() {
+            self.tally = tally_of(saved, &in_force);
         }
         for (topic, packet) in samples {
             let mut plans = [&in_force].into_iter().chain(&earlier);

@@ -1,157 +1,201 @@
 //! The last good policies and Nodes, and what they come to on this machine.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use anyhow::Result;
-use jiff::Timestamp;
-use rolewall_policy::{Identity, Node, Plan, compile};
+use anyhow::{Result, bail};
+use rolewall_policy::{Facts, Findings, Identity, Node, guard};
 use tracing::warn;
 
-use crate::backend::{self, Desired};
-use crate::identity::{Claims, own_addresses};
+use super::{Compiled, Network};
+use crate::backend::{Desired, tcp_sockets};
+use crate::identity::{Claims, machine_addresses};
 use crate::sources::Policies;
-use crate::sources::links::{self, Links};
-use crate::uplinks::{Chooser, Clues};
-
-/// A plan, and what it was made of.
-#[derive(Clone)]
-pub struct Compiled {
-    pub policies: Arc<Policies>,
-    pub nodes: Arc<[Node]>,
-    pub identity: Identity,
-    pub plan: Arc<Plan>,
-}
-
-impl Compiled {
-    fn new(policies: &Arc<Policies>, nodes: &Arc<[Node]>, identity: &Identity) -> Result<Self> {
-        // With no policy there are no roles either, whatever `--role` says.
-        let identity = if policies.is_empty() { Identity::default() } else { identity.clone() };
-        let plan = compile(&policies.set, nodes, &identity, Timestamp::now())?.into();
-        Ok(Self { policies: policies.clone(), nodes: nodes.clone(), identity, plan })
-    }
-}
 
 pub struct Inputs {
+    pub network: Network,
     claims: Claims,
-    chooser: Chooser,
-    links: Links,
-    default_routes: BTreeSet<u32>,
+    /// `None` with files.
+    pub api_servers: Option<Vec<SocketAddr>>,
     /// `None` until there has been a whole list.
     nodes: Option<Arc<[Node]>>,
     /// This machine's Node as it last was. Deleting it must not close the ports of a running etcd.
     node: Option<Node>,
-    /// Policies that are valid, but that have not compiled for this machine.
+    /// Policies that are valid, but that this machine has not taken.
     candidate: Option<Arc<Policies>>,
     good: Option<Compiled>,
+    origin: Origin,
     /// Whom the plan was compiled for, or `None` if policies or Nodes have changed since.
     compiled_for: Option<Identity>,
+    /// What the lock-out guard made of the last change.
+    pub findings: Findings,
     /// Those that hold now, and so have been logged.
     warnings: BTreeSet<String>,
 }
 
+/// Where the last good policies came from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    Source,
+    Saved,
+    /// The kernel holds newer ones, so these are only for the guard to compare with.
+    SavedTooLongAgo,
+}
+
 impl Inputs {
-    pub fn new(claims: Claims, chooser: Chooser) -> Result<Self> {
-        let (links, default_routes) = (links::links()?, links::default_route_links()?);
-        let (nodes, node, candidate, good, compiled_for, warnings) = Default::default();
-        Ok(Self {
+    pub fn new(claims: Claims, network: Network, reads_cluster: bool) -> Self {
+        let (nodes, node, candidate, good, compiled_for, findings, warnings) = Default::default();
+        let (api_servers, origin) = (reads_cluster.then(Vec::new), Origin::Saved);
+        Self {
+            network,
             claims,
-            chooser,
-            links,
-            default_routes,
+            api_servers,
             nodes,
             node,
             candidate,
             good,
+            origin,
             compiled_for,
+            findings,
             warnings,
-        })
+        }
     }
 
-    pub fn offer_policies(&mut self, policies: Option<Policies>) {
-        (self.candidate, self.compiled_for) = (policies.map(Arc::new), None);
+    /// Starts from a saved state. Of its policies and its Nodes, only what is current is put in force.
+    pub fn resume(
+        &mut self,
+        saved: Compiled,
+        node: Option<Node>,
+        [policies_are_current, nodes_are_current]: [bool; 2],
+    ) {
+        self.nodes = nodes_are_current.then(|| saved.nodes.clone());
+        self.origin = if policies_are_current { Origin::Saved } else { Origin::SavedTooLongAgo };
+        (self.good, self.node) = (Some(saved), node.filter(|node| self.claims.may_be(node)));
+    }
+
+    pub fn offer_policies(&mut self, policies: Option<Arc<Policies>>) {
+        (self.candidate, self.compiled_for, self.findings.refused) = (policies, None, Vec::new());
     }
 
     pub fn set_nodes(&mut self, nodes: Vec<Node>) {
         (self.nodes, self.compiled_for) = (Some(nodes.into()), None);
     }
 
+    /// Goes back to earlier policies, which then follow the Nodes as before.
+    pub fn roll_back(&mut self, earlier: Compiled) {
+        (self.good, self.compiled_for) = (Some(earlier), None);
+    }
+
+    /// A listener may have gone since the guard refused a change.
+    pub fn reconsider(&mut self) {
+        self.compiled_for.take_if(|_| !self.findings.refused.is_empty());
+    }
+
     pub fn has_nodes(&self) -> bool {
         self.nodes.as_ref().is_some_and(|nodes| !nodes.is_empty())
     }
 
-    pub fn read_links(&mut self, with_routes: bool) -> Result<()> {
-        if with_routes {
-            self.default_routes = links::default_route_links()?;
-        }
-        self.links = links::links()?;
-        Ok(())
+    pub fn has_taken_policies(&self) -> bool {
+        self.origin == Origin::Source
     }
 
     pub fn node(&self) -> Option<&Node> {
         self.node.as_ref()
     }
 
-    /// `None` until some have compiled.
-    pub fn policies(&self) -> Option<&Policies> {
-        self.good.as_ref().map(|good| &*good.policies)
-    }
-
-    pub fn compiled(&self) -> Option<&Compiled> {
+    pub fn last_good(&self) -> Option<&Compiled> {
         self.good.as_ref()
     }
 
-    /// Whether a rule of the plan has.
-    pub fn has_expired(&self) -> bool {
-        self.good.as_ref().and_then(|good| good.plan.valid_until).is_some_and(|end| end <= Timestamp::now())
+    /// What should be in force, once that is known.
+    pub fn compiled(&self) -> Option<&Compiled> {
+        self.good.as_ref().filter(|_| self.origin != Origin::SavedTooLongAgo && self.nodes.is_some())
     }
 
-    /// `None` if there was nothing new to compile. After an error, the last good policies still
-    /// follow the Nodes if they can.
-    pub fn compile(&mut self) -> Option<Result<()>> {
-        let nodes = self.nodes.as_ref()?;
-        self.node = self.claims.node(nodes, &self.links).cloned().or(self.node.take());
-        let identity = self.claims.identity(self.node.as_ref(), nodes, &self.links);
-        if self.compiled_for.as_ref() == Some(&identity) && !self.has_expired() {
-            return None;
-        }
-        let outcome = match self.candidate.as_ref().map(|policies| Compiled::new(policies, nodes, &identity))
-        {
-            Some(Ok(compiled)) => {
-                (self.candidate, self.good) = (None, Some(compiled));
-                Ok(())
-            }
-            refused => refused
-                .transpose()
-                .and(self.good.as_mut().map_or(Ok(()), |good| renew(good, nodes, &identity))),
-        };
-        self.compiled_for = Some(identity);
-        self.warn_of_membership();
-        Some(outcome)
+    pub fn has_expired(&self) -> bool {
+        self.compiled().is_some_and(Compiled::has_expired)
     }
 
     /// `None` if there is nothing to enforce.
-    pub fn desired(&mut self, is_monitored: bool) -> Option<Desired> {
-        let Compiled { policies, plan, .. } = self.good.as_ref().filter(|good| !good.policies.is_empty())?;
-        let node = self.node.as_ref();
-        let clues = Clues {
-            default_routes: &self.default_routes,
-            is_node_address: &|address| node.is_some_and(|node| node.addresses.contains(&address)),
-            is_in_a_role: &|address| policies.set.is_in_a_role(address),
-        };
-        let uplinks = self.chooser.choose(&self.links, &clues);
-        let own_addresses = own_addresses(&self.links, &uplinks);
-        Some(Desired {
-            plan: plan.clone(),
-            uplinks,
-            own_addresses,
-            lifetimes: backend::lifetimes(),
-            is_monitored,
+    pub fn desired(&mut self) -> Option<Desired> {
+        let compiled = self.compiled().filter(|compiled| !compiled.policies.is_empty())?.clone();
+        Some(self.network.desired(&compiled, self.node.as_ref()))
+    }
+
+    /// `None` if there was nothing new to compile. It takes as much of what is new as it can: after an
+    /// error, the last good policies or roles still follow the Nodes.
+    pub fn compile(&mut self) -> Option<Result<()>> {
+        let (nodes, links) = (self.nodes.clone()?, &self.network.links);
+        self.node = self.claims.node(&nodes, links).cloned().or(self.node.take());
+        let identity = self.claims.identity(self.node.as_ref(), &nodes, links);
+        if self.compiled_for.as_ref() == Some(&identity) && !self.has_expired() {
+            return None;
+        }
+        let good = self.good.clone();
+        let enforced = good.as_ref().filter(|good| !good.policies.is_empty());
+        let old_identity = enforced.map(|good| &good.identity).filter(|&old| *old != identity);
+        let choices = self.candidate.clone().into_iter().chain(good.iter().map(|good| good.policies.clone()));
+        let attempts = choices.flat_map(|policies| {
+            [&identity].into_iter().chain(old_identity).map(move |who| (policies.clone(), who))
+        });
+
+        let mut outcome = Ok(());
+        self.findings.refused.clear();
+        for (policies, identity) in attempts {
+            match Compiled::new(&policies, &nodes, identity).and_then(|new| self.pass_guard(new, enforced)) {
+                Ok(new) => {
+                    if self.candidate.take_if(|candidate| Arc::ptr_eq(candidate, &policies)).is_some() {
+                        self.origin = Origin::Source;
+                    }
+                    self.good = Some(new);
+                    break;
+                }
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
+        }
+        self.compiled_for = Some(identity);
+        self.log_new_warnings();
+        Some(outcome)
+    }
+
+    fn pass_guard(&mut self, new: Compiled, good: Option<&Compiled>) -> Result<Compiled> {
+        let is_known =
+            |good: &Compiled| Arc::ptr_eq(&good.policies, &new.policies) && good.roles() == new.roles();
+        if good.is_some_and(is_known) {
+            return Ok(new);
+        }
+        let before = good.and_then(|good| Compiled::new(&good.policies, &new.nodes, &good.identity).ok());
+        let before = before.as_ref().map(|before| (&before.policies.set, &*before.plan));
+        let findings = guard((&new.policies.set, &new.plan), before, &new.nodes, &self.facts()?);
+        if findings.refused.is_empty() {
+            self.findings = Findings { refused: std::mem::take(&mut self.findings.refused), ..findings };
+            return Ok(new);
+        }
+        let messages: Vec<_> = findings.refused.iter().map(|cut| cut.message.clone()).collect();
+        self.findings.refused.extend(findings.refused);
+        bail!("{}", messages.join("\n"))
+    }
+
+    fn facts(&self) -> Result<Facts> {
+        let (listeners, connections): (Vec<_>, _) =
+            tcp_sockets()?.into_iter().partition(|(_, remote)| remote.port() == 0);
+        Ok(Facts {
+            node: self.node.clone(),
+            addresses: machine_addresses(&self.network.links),
+            listeners: listeners.into_iter().map(|(local, _)| local).collect(),
+            connections,
+            api_servers: self.api_servers.clone().unwrap_or_default(),
+            reads_cluster: self.api_servers.is_some(),
         })
     }
 
-    fn warn_of_membership(&mut self) {
-        let (Some(policies), Some(nodes)) = (self.policies(), &self.nodes) else { return };
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.warnings.iter()
+    }
+
+    fn log_new_warnings(&mut self) {
+        let Some(Compiled { policies, nodes, .. }) = &self.good else { return };
         let mut warnings: BTreeSet<_> =
             policies.set.warnings_of_no_members(Some(nodes)).iter().map(ToString::to_string).collect();
         if !nodes.is_empty() && self.node().is_none() {
@@ -159,17 +203,9 @@ impl Inputs {
                 "this machine is not among the Nodes, so no selector gives it a role; see --node-name".into(),
             );
         }
+        warnings.extend(self.findings.would_refuse.iter().map(|cut| cut.message.clone()));
+        warnings.extend(self.findings.warnings.iter().cloned());
         warnings.difference(&self.warnings).for_each(|warning| warn!("{warning}"));
         self.warnings = warnings;
     }
-}
-
-/// If the node's new roles are refused, it keeps the old ones, and rules still expire.
-fn renew(good: &mut Compiled, nodes: &Arc<[Node]>, identity: &Identity) -> Result<()> {
-    let (renewed, outcome) = match Compiled::new(&good.policies, nodes, identity) {
-        Ok(renewed) => (renewed, Ok(())),
-        Err(error) => (Compiled::new(&good.policies, nodes, &good.identity)?, Err(error)),
-    };
-    *good = renewed;
-    outcome
 }

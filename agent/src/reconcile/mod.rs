@@ -1,26 +1,40 @@
 //! The one loop that changes the kernel.
 
+mod compiled;
 mod inputs;
+mod kernel;
+mod network;
+mod probe;
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use rolewall_policy::{Diagnostics, Mode};
+use rolewall_policy::{Cut, Diagnostics, Lifeline, Mode};
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
-pub use self::inputs::{Compiled, Inputs};
-use crate::backend::{Desired, Enforcer, Health, Placement};
+pub use self::compiled::Compiled;
+pub use self::inputs::Inputs;
+use self::kernel::Kernel;
+pub use self::network::Network;
+use self::probe::Probe;
+use crate::backend::{Desired, Enforcer, Health};
+use crate::kubernetes::ApiAddress;
 use crate::observe::Observer;
 use crate::report::{Board, Culprit, Report};
 use crate::sources::links::Change;
-use crate::sources::{Mailbox, Nodes, Update};
+use crate::sources::{Mailbox, Nodes, Policies, Update};
+use crate::state::{Options, Saved, Saver, Store};
 
-/// How often we check that the kernel still holds what we put there. tcx hooks send no events.
-const INSPECTION: Duration = Duration::from_millis(100);
+/// How often we check that the kernel still holds our nftables table. The hooks, which send no events,
+/// are checked at every fifth time.
+const INSPECTION: Duration = Duration::from_millis(20);
+const HOOK_INSPECTION: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(3);
-/// How often we read conntrack's timeouts again.
+/// How often we read conntrack's timeouts again, and think again about what the guard has refused.
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
 
 pub enum Event {
@@ -33,69 +47,95 @@ pub enum Event {
     Monitors(Sender<()>),
 }
 
+/// Whom the loop tells of what it does.
+pub struct Outlets {
+    pub board: Board,
+    pub observer: Observer,
+    /// Gets each new reason for refusing a policy.
+    pub refusals: watch::Sender<String>,
+    pub store: Store,
+    pub options: Options,
+}
+
 pub struct Reconciler {
     inputs: Inputs,
-    enforcer: Enforcer,
-    board: Board,
-    refusals: watch::Sender<String>,
+    kernel: Kernel,
+    outlets: Outlets,
+    saver: Saver,
+    /// `None` with files.
+    api_address: Option<ApiAddress>,
     report: Report,
-    applied: Option<Desired>,
     in_force: Option<Compiled>,
-    observer: Observer,
-    /// While it is so, a plan that compiles does not clear the rejection.
-    has_unreadable_policy: bool,
+    /// The newest policies are unreadable or were rolled back, so a plan that compiles clears no rejection.
+    has_lost_newest: bool,
+    has_rolled_back: bool,
     /// When to apply again though nothing has changed.
     retry: Option<Instant>,
-    next_inspection: Instant,
-    next_housekeeping: Instant,
+    /// When each of these is next due.
+    inspection: Instant,
+    hook_inspection: Instant,
+    housekeeping: Instant,
 }
 
 impl Reconciler {
-    /// Each new reason for refusing a policy is sent to `refusals`.
     pub fn new(
         inputs: Inputs,
         enforcer: Enforcer,
-        board: Board,
-        observer: Observer,
-        refusals: watch::Sender<String>,
+        outlets: Outlets,
+        api_address: Option<ApiAddress>,
     ) -> Self {
+        let now = Instant::now();
         Self {
             inputs,
-            enforcer,
-            board,
-            refusals,
+            kernel: Kernel::new(enforcer),
+            saver: Saver::start(outlets.store.clone(), outlets.board.clone()),
+            outlets,
+            api_address,
             report: Report {
                 rejections: Culprit::ALL.map(|culprit| (culprit, 0)).into(),
                 ..Report::default()
             },
-            applied: None,
             in_force: None,
-            observer,
-            has_unreadable_policy: false,
-            retry: None,
-            next_inspection: Instant::now(),
-            next_housekeeping: Instant::now() + HOUSEKEEPING,
+            has_lost_newest: false,
+            has_rolled_back: false,
+            retry: Some(now),
+            inspection: now,
+            hook_inspection: now,
+            housekeeping: now + HOUSEKEEPING,
         }
     }
 
-    /// Only ends if it cannot start. With `may_wait`, a policy that does not compile is no such case.
-    pub fn run(mut self, mailbox: &Mailbox, events: &Receiver<Event>, may_wait: bool) -> Result<()> {
+    /// A state whose saving failed or was cut short may be older than what the kernel holds.
+    pub fn resume(&mut self, saved: Saved, compiled: Compiled) -> Result<()> {
+        let enforcer = &self.kernel.enforcer;
+        let stands = !enforcer.is_installed()? || self.outlets.store.is_on_trial();
+        let [policies, plan] = &saved.stamps;
+        self.inputs.resume(
+            compiled,
+            saved.node,
+            [stands || enforcer.bears(policies)?, stands || enforcer.bears(plan)?],
+        );
+        Ok(())
+    }
+
+    /// Only ends if it cannot start.
+    pub fn run(mut self, mailbox: &Mailbox, events: &Receiver<Event>) -> Result<()> {
         loop {
-            let first = events.recv_timeout(self.next_inspection.saturating_duration_since(Instant::now()));
-            let (mut has_news, mut has_new_routes, mut waiting) = (false, false, Vec::new());
+            let first = events.recv_timeout(self.inspection.saturating_duration_since(Instant::now()));
+            let (mut has_news, mut link_changes, mut waiting) = (false, Vec::new(), Vec::new());
             for event in first.into_iter().chain(events.try_iter()) {
                 has_news = true;
                 match event {
                     Event::Inputs => self.take(mailbox.take()),
-                    Event::Links(change) => has_new_routes |= change == Change::DefaultRoutes,
+                    Event::Links(change) => link_changes.push(change),
                     Event::Pause(answer) => drop(answer.send(self.pause())),
                     Event::Monitors(done) => waiting.push(done),
                 }
             }
             let is_due = self.keep_time();
             if !self.report.paused && (has_news || is_due) {
-                let _turn = self.observer.hold();
-                self.reconcile(has_new_routes || self.retry.is_some(), may_wait)?;
+                let _turn = self.outlets.observer.hold();
+                self.reconcile(link_changes.contains(&Change::DefaultRoutes))?;
                 self.post();
             }
         }
@@ -103,16 +143,18 @@ impl Reconciler {
 
     fn take(&mut self, update: Update) {
         self.report.updates += 1;
+        self.inputs.api_servers = update.api_servers.or(self.inputs.api_servers.take());
         if let Some(policies) = update.policies {
             let policies = self.accept(Culprit::Policy, policies);
             policies.iter().for_each(|policies| log_warnings(&policies.warnings));
-            self.has_unreadable_policy = policies.is_none();
-            let stand_in = update.last_accepted.filter(|_| self.inputs.policies().is_none());
-            self.inputs.offer_policies(policies.or(stand_in));
+            (self.has_lost_newest, self.has_rolled_back) = (policies.is_none(), false);
+            let stand_in = update.last_accepted.filter(|_| !self.inputs.has_taken_policies());
+            self.inputs.offer_policies(policies.or(stand_in).map(Arc::new));
         }
         // `kubectl get nodes` prints an empty list when its request is refused.
         let is_credible = |nodes: Nodes| {
-            ensure!(!nodes.list.is_empty() || !self.inputs.has_nodes(), "the list of Nodes has become empty");
+            let is_empty = nodes.list.is_empty() && nodes.were_asked_for;
+            ensure!(!is_empty || !self.inputs.has_nodes(), "the list of Nodes has become empty");
             Ok(nodes)
         };
         let nodes = update.nodes.map(|nodes| nodes.and_then(is_credible));
@@ -125,33 +167,32 @@ impl Reconciler {
     /// Does what is done by the clock. Returns whether it is time to reconcile.
     fn keep_time(&mut self) -> bool {
         let now = Instant::now();
-        if now < self.next_inspection {
+        let is_due = |next: &mut Instant, interval| (*next <= now).then(|| *next = now + interval).is_some();
+        if !is_due(&mut self.inspection, INSPECTION) || self.report.paused {
             return false;
         }
-        self.next_inspection = now + INSPECTION;
-        if self.report.paused {
-            return false;
+        if self.kernel.is_whole || self.retry.is_none() && self.kernel.applied.is_some() {
+            let with_hooks = is_due(&mut self.hook_inspection, HOOK_INSPECTION);
+            self.inspect(with_hooks);
         }
-        self.enforcer.sweep().unwrap_or_else(|error| warn!("{error:#}"));
-        if self.retry.is_none() && self.applied.is_some() {
-            self.inspect();
+        let is_retry = self.retry.is_some_and(|retry| retry <= Instant::now());
+        if !is_retry {
+            self.kernel.enforcer.sweep().unwrap_or_else(|error| warn!("{error:#}"));
         }
-        let is_housekeeping = now >= self.next_housekeeping;
+        let is_housekeeping = is_due(&mut self.housekeeping, HOUSEKEEPING);
         if is_housekeeping {
-            self.next_housekeeping = now + HOUSEKEEPING;
+            self.inputs.reconsider();
         }
-        is_housekeeping
-            || self.inputs.has_expired()
-            || self.retry.is_some_and(|retry| retry <= Instant::now())
+        is_retry || is_housekeeping || self.inputs.has_expired()
     }
 
-    fn inspect(&mut self) {
-        match self.enforcer.health() {
+    fn inspect(&mut self, with_hooks: bool) {
+        match self.kernel.enforcer.health(with_hooks) {
             Ok(Health::Whole) => return,
             Ok(Health::Damaged(what)) if self.links_are_as_applied() => {
                 warn!("repairing: {what}");
                 self.report.repairs += 1;
-                self.report.enforcing = false;
+                self.kernel.is_whole = false;
                 self.post();
             }
             // An uplink that has gone is no damage, and its hooks cannot be inspected.
@@ -161,101 +202,115 @@ impl Reconciler {
     }
 
     fn links_are_as_applied(&mut self) -> bool {
-        self.inputs.read_links(false).is_ok()
-            && self.inputs.desired(false).map(|desired| desired.uplinks).as_ref()
-                == self.applied.as_ref().map(|applied| &applied.uplinks)
+        self.inputs.network.read_again(false).is_ok()
+            && self.inputs.desired().map(|desired| desired.uplinks).as_ref()
+                == self.kernel.applied.as_ref().map(|applied| &applied.uplinks)
     }
 
-    fn reconcile(&mut self, with_routes: bool, may_wait: bool) -> Result<()> {
-        let links = self.inputs.read_links(with_routes);
+    fn reconcile(&mut self, has_new_routes: bool) -> Result<()> {
+        let is_retry = self.retry.take().is_some();
+        let links = self.inputs.network.read_again(has_new_routes || is_retry);
+        let earlier = self.inputs.last_good().cloned();
         match self.inputs.compile() {
-            Some(Err(error)) if !may_wait && self.report.applies == 0 => return Err(error),
-            Some(compiled) if !self.has_unreadable_policy => drop(self.accept(Culprit::Policy, compiled)),
+            Some(Err(error)) if self.api_address.is_none() && self.inputs.last_good().is_none() => {
+                return Err(error);
+            }
+            Some(compiled) if !self.has_lost_newest => drop(self.accept(Culprit::Policy, compiled)),
             _ => {}
         }
-        let is_retry = self.retry.take().is_some();
-        let outcome = match self.inputs.desired(self.observer.is_monitored()) {
-            Some(desired) if self.report.applies == 0 => Ok(self.start(desired)?),
-            Some(desired) if is_retry || self.applied.as_ref() != Some(&desired) => {
-                self.apply_or_undo(desired)
-            }
-            None if self.inputs.policies().is_some() && !self.report.idle => self.go_idle(),
-            _ => Ok(()),
-        };
-        if outcome.is_ok() {
-            self.describe_inputs();
+
+        let probe = self.probe_before(earlier.as_ref())?;
+        let mut outcome = self.converge(is_retry, earlier.as_ref())?;
+        if let Some(probe) = probe.filter(|probe| outcome.is_ok() && !probe.still_connects()) {
+            outcome = self.roll_back(earlier, &probe)?;
         }
-        let outcome = outcome.and(links).and_then(|()| named_backend_runs(&self.report.interfaces));
+        if outcome.is_ok() {
+            self.note_what_is_in_force();
+        }
+        let outcome = outcome.and(links).and_then(|()| self.kernel.named_backend_runs());
         if self.accept(Culprit::Kernel, outcome).is_none() {
             self.retry = Some(Instant::now() + RETRY);
         }
         Ok(())
     }
 
-    /// If it fails on a node that had no policy, it leaves none.
-    fn start(&mut self, desired: Desired) -> Result<()> {
-        let was_installed = self.enforcer.is_installed()?;
-        let outcome = self.apply(desired).and_then(|()| named_backend_runs(&self.report.interfaces));
-        if outcome.is_err() && !was_installed {
-            self.enforcer.remove().unwrap_or_else(|error| warn!("{error:#}"));
+    /// Makes the kernel hold what the inputs come to. The outer error is one that the agent cannot start with.
+    fn converge(&mut self, is_retry: bool, earlier: Option<&Compiled>) -> Result<Result<()>> {
+        let is_monitored = self.outlets.observer.is_monitored();
+        let Some(desired) = self.inputs.desired().map(|desired| Desired { is_monitored, ..desired }) else {
+            if self.inputs.compiled().is_none() || self.report.idle {
+                return Ok(Ok(()));
+            }
+            info!("there is no policy, so nothing is enforced");
+            return Ok(self.remove().inspect(|()| self.report.idle = true));
+        };
+        self.report.idle = false;
+        if self.kernel.applies == 0 {
+            let (network, enforcer) = (&mut self.inputs.network, &self.kernel.enforcer);
+            let earlier = earlier.filter(|earlier| enforcer.bears(&earlier.stamps[0]).unwrap_or(false));
+            return self.kernel.start(desired, || Some(network.desired(earlier?, None))).map(Ok);
         }
-        outcome
+        let is_news = is_retry || self.kernel.applied.as_ref() != Some(&desired);
+        Ok(if is_news { self.kernel.apply_or_undo(desired) } else { Ok(()) })
     }
 
-    fn apply_or_undo(&mut self, desired: Desired) -> Result<()> {
-        let outcome = self.apply(desired.clone());
-        if let (Err(_), Some(last_good)) = (&outcome, &self.applied) {
-            let undone = self.apply(Desired {
-                plan: last_good.plan.clone(),
-                is_monitored: last_good.is_monitored,
-                ..desired
-            });
-            undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
-        }
-        outcome
+    /// `None` unless new policies are about to be put in force, and could be rolled back.
+    fn probe_before(&self, earlier: Option<&Compiled>) -> Result<Option<Probe>> {
+        let (Some(address), Some(Compiled { policies, .. })) = (&self.api_address, self.inputs.compiled())
+        else {
+            return Ok(None);
+        };
+        let is_new = match earlier {
+            Some(earlier) => earlier.policies.revision != policies.revision,
+            None => !self.kernel.enforcer.is_installed()?,
+        };
+        let may_cut = !policies.set.has(Mode::Enforce) || policies.set.may_cut(Lifeline::Api);
+        let probe = (is_new && !may_cut).then(|| Probe::find(&address.get())).flatten();
+        Ok(probe.inspect(|_| self.outlets.store.set_on_trial(true)))
     }
 
-    fn go_idle(&mut self) -> Result<()> {
-        info!("the cluster has no policy, so nothing is enforced");
-        self.remove()?;
-        self.report.idle = true;
-        Ok(())
+    fn roll_back(&mut self, earlier: Option<Compiled>, probe: &Probe) -> Result<Result<()>> {
+        let Some(tried) = self.inputs.last_good().cloned() else { return Ok(Ok(())) };
+        let nothing = || Compiled::new(&Policies::parse(&[])?.into(), &tried.nodes, &tried.identity);
+        self.inputs.roll_back(earlier.map_or_else(nothing, Ok)?);
+        drop(self.inputs.compile());
+        let outcome = self.converge(false, None)?;
+        if outcome.is_ok() && !probe.still_connects() {
+            warn!("the API server is out of reach under the earlier policy too, so the new one stands");
+            self.inputs.roll_back(tried);
+            return self.converge(false, None);
+        }
+        self.has_lost_newest = true;
+        let message = format!(
+            "rolled back: the new policy cut the lifeline api, as no connection to {} could be made under \
+             it; allow that in egress, or add api to allowLockout",
+            probe.0
+        );
+        self.has_rolled_back = true;
+        self.accept::<()>(Culprit::Policy, Err(anyhow!(message)));
+        Ok(outcome)
     }
 
-    fn apply(&mut self, desired: Desired) -> Result<()> {
-        let started = Instant::now();
-        (self.report.enforcing, self.report.idle) = (false, false);
-        let placements = self.enforcer.apply(&desired)?;
-        for Placement { name, backend, reason, .. } in
-            placements.iter().filter(|new| !self.report.interfaces.contains(new))
-        {
-            info!(interface = name, backend = backend.name(), reason, "uplink");
-        }
-        if placements.is_empty() && (self.applied.is_none() || !self.report.interfaces.is_empty()) {
-            warn!("no uplink was found, so only what is addressed to the node is judged; see --interface");
-        }
-        self.report.enforcing = named_backend_runs(&placements).is_ok();
-        self.report.interfaces = placements;
-        self.report.applies += 1;
-        self.report.last_apply_seconds = started.elapsed().as_secs_f64();
-        let held = desired.plan.roles.iter().filter(|role| role.held).map(|role| role.name.as_str());
-        let roles = held.collect::<Vec<_>>().join(",");
-        info!(roles, milliseconds = started.elapsed().as_millis() as u64, "applied");
-        self.applied = Some(desired);
-        Ok(())
-    }
-
-    fn describe_inputs(&mut self) {
-        let Some(policies) = self.inputs.policies() else { return };
+    fn note_what_is_in_force(&mut self) {
+        let Some(compiled) = self.inputs.compiled() else { return };
+        let policies = &compiled.policies;
+        let is_revised = self.report.revision != policies.revision;
         self.report.node = self.inputs.node().map(|node| node.name.clone());
-        if self.report.revision != policies.revision && !policies.is_empty() {
+        if is_revised && !policies.is_empty() {
             info!(revision = policies.revision, node = self.report.node, "enforcing");
         }
         self.report.revision.clone_from(&policies.revision);
         self.report.policies = policies.set.policy_names().into();
         (self.report.dropping, self.report.auditing) =
             (policies.set.has(Mode::Enforce), policies.set.has(Mode::Audit));
-        self.in_force = self.inputs.compiled().filter(|_| self.applied.is_some()).cloned();
+
+        self.in_force = self.kernel.applied.as_ref().map(|_| compiled.clone());
+        if let Some(applied) = self.kernel.applied.as_ref() {
+            self.saver.save(Saved::new(compiled, self.inputs.node(), applied, &self.outlets.options));
+        }
+        if is_revised || self.has_rolled_back {
+            self.outlets.store.set_on_trial(false);
+        }
     }
 
     fn accept<T>(&mut self, culprit: Culprit, outcome: Result<T>) -> Option<T> {
@@ -268,7 +323,7 @@ impl Reconciler {
                 }
                 *self.report.rejections.entry(culprit).or_default() += 1;
                 if self.report.rejected.insert(culprit, message.clone()).as_ref() != Some(&message) {
-                    self.refusals.send_replace(message);
+                    self.outlets.refusals.send_replace(message);
                 }
             }
         }
@@ -282,24 +337,34 @@ impl Reconciler {
     }
 
     fn remove(&mut self) -> Result<()> {
-        (self.report.enforcing, self.applied, self.in_force) = (false, None, None);
-        self.report.interfaces.clear();
+        (self.kernel.is_whole, self.in_force) = (false, None);
         self.post();
-        self.enforcer.remove()
+        self.saver.clear();
+        let removed = self.kernel.remove();
+        self.post();
+        removed
     }
 
     fn post(&self) {
-        // A cluster whose only policy is refused has one all the same.
-        let idle = self.report.idle && !self.report.rejected.contains_key(&Culprit::Policy);
-        self.board.post(Report { idle, ..self.report.clone() }, self.in_force.clone());
+        let (kernel, findings) = (&self.kernel, &self.inputs.findings);
+        let lifelines = |cuts: &[Cut]| cuts.iter().map(|cut| cut.lifeline).collect::<BTreeSet<_>>();
+        let report = Report {
+            // A cluster whose only policy is refused has one all the same.
+            idle: self.report.idle && !self.report.rejected.contains_key(&Culprit::Policy),
+            enforcing: kernel.is_whole,
+            interfaces: kernel.placements.clone(),
+            applies: kernel.applies,
+            last_apply_seconds: kernel.last_apply_seconds,
+            lockouts: lifelines(&findings.refused)
+                .into_iter()
+                .chain(self.has_rolled_back.then_some(Lifeline::Api))
+                .collect(),
+            audited_lockouts: lifelines(&findings.would_refuse),
+            warnings: self.inputs.warnings().cloned().collect(),
+            ..self.report.clone()
+        };
+        self.outlets.board.post(report, self.in_force.clone());
     }
-}
-
-fn named_backend_runs(placements: &[Placement]) -> Result<()> {
-    let Some(Placement { name, reason, .. }) = placements.iter().find(|placement| placement.failed) else {
-        return Ok(());
-    };
-    Err(anyhow!("the backend cannot run on {name:?} ({reason}); use --backend auto"))
 }
 
 fn log_warnings(warnings: &Diagnostics) {

@@ -7,6 +7,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
+use rolewall_policy::Lifeline;
 
 use crate::report::{CounterReport, Culprit, Report};
 
@@ -73,6 +74,14 @@ impl Collector for Report {
             .iter()
             .map(|lost| (vec![("kind", &*lost.kind), ("cause", &lost.cause)], lost.count));
         out.counter("lost_events", "Packets that the log, monitor or suggest did not get.", lost)?;
+        let cuts = [("Enforce", &self.lockouts), ("Audit", &self.audited_lockouts)].into_iter().flat_map(
+            |(mode, cut)| {
+                Lifeline::ALL.map(|lifeline| {
+                    (vec![("lifeline", lifeline.name()), ("mode", mode)], flag(cut.contains(&lifeline)))
+                })
+            },
+        );
+        out.gauge("lockout", "1 while a change is refused for cutting a lifeline, or would be.", cuts)?;
         out.gauge("idle", "1 if the cluster has no policy.", [(vec![], flag(self.idle))])?;
 
         let watches =

@@ -70,5 +70,5 @@ fn last_accepted(objects: &Objects<PolicyObject>) -> Option<Policies> {
 
 fn nodes(objects: &Objects<NodeObject>) -> Result<Nodes> {
     ensure!(objects.len() <= MAX_NODES, "the cluster is past the limit of {MAX_NODES} Nodes");
-    Ok(Nodes { list: objects.values().cloned().collect(), ..Nodes::default() })
+    Ok(Nodes { list: objects.values().cloned().collect(), were_asked_for: true, ..Nodes::default() })
 }

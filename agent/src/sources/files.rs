@@ -45,7 +45,7 @@ impl Files {
         let source = read(path, MAX_NODE_LIST_BYTES)?;
         let (list, warnings) =
             parse_nodes(&source.with_context(|| format!("{path:?} is past the limit of {limit} MiB"))?)?;
-        Ok(Nodes { list, warnings })
+        Ok(Nodes { list, were_asked_for: true, warnings })
     }
 
     /// Each once, however many names lead to it.

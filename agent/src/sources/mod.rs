@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 pub struct Policies {
     pub set: PolicySet,
-    pub sources: Vec<Source>,
+    pub sources: Arc<[Source]>,
     /// A digest of their text.
     pub revision: String,
     pub warnings: Diagnostics,
@@ -37,6 +37,8 @@ impl Policies {
 #[derive(Default)]
 pub struct Nodes {
     pub list: Vec<Node>,
+    /// False if the agent has policy files and no list of Nodes.
+    pub were_asked_for: bool,
     pub warnings: Diagnostics,
 }
 

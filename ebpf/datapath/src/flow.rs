@@ -3,7 +3,7 @@
 use crate::layout::{Address, Flow, FlowKey, Lifetimes};
 use crate::packet::{Kind, Packet, SCTP, TCP, UDP};
 
-/// Three tables, so that a flood into one cannot push flows out of another.
+/// Several tables, so that a flood into one cannot push flows out of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Table {
     /// Flows that the node opened. The least recently used make room.
@@ -11,6 +11,8 @@ pub enum Table {
     /// The node's established TCP connections. Nothing is evicted; when it is full they stay in
     /// `Opened`.
     Settled,
+    /// The same for the host's own sockets once `Settled` is full, as pods can make it.
+    Reserved,
     /// Inbound flows other than TCP, so that the node's answer is not taken for a request.
     Admitted,
 }
@@ -96,7 +98,7 @@ pub struct Flows<'a, S> {
 impl<S: State> Flows<'_, S> {
     /// Notes a packet that leaves. Returns whether it opened a flow, or renewed a flow of datagrams.
     #[inline(always)]
-    pub fn note_sent(&self, packet: &Packet) -> bool {
+    pub fn note_sent(&self, packet: &Packet, is_from_host: bool) -> bool {
         let key = FlowKey::sending(packet);
         match packet.kind {
             Kind::Syn | Kind::Query => {}
@@ -117,7 +119,7 @@ impl<S: State> Flows<'_, S> {
             }
             Kind::Answer | Kind::Error | Kind::Notice => return false,
         }
-        self.open(&key, Flow::OPENING);
+        self.open(&key, if is_from_host { Flow::OPENING_FOR_HOST } else { Flow::OPENING });
         true
     }
 
@@ -159,6 +161,7 @@ impl<S: State> Flows<'_, S> {
         } else if packet.kind == Kind::Syn && self.state.is_marked(key.port_mark()) {
             // An earlier outbound connection on the same ports must not shelter this one.
             self.state.remove(Table::Settled, &key);
+            self.state.remove(Table::Reserved, &key);
             self.state.remove(Table::Opened, &key);
         }
     }
@@ -205,8 +208,8 @@ impl<S: State> Flows<'_, S> {
         let Some((table, phase)) = self.find(&key) else { return false };
         match (packet.kind, table) {
             // The reset may be forged, so the flow keeps its lifetime and only becomes evictable.
-            (Kind::Reset, Table::Settled) => self.unsettle(&key, phase),
-            (Kind::Segment, Table::Opened) if phase != Flow::CLOSING => self.settle(&key),
+            (Kind::Reset, Table::Settled | Table::Reserved) => self.unsettle(&key, phase),
+            (Kind::Segment, Table::Opened) if phase != Flow::CLOSING => self.settle(&key, phase),
             _ => {}
         }
         true
@@ -224,8 +227,10 @@ impl<S: State> Flows<'_, S> {
     }
 
     #[inline(always)]
-    fn settle(&self, key: &FlowKey) {
-        if self.insert(Table::Settled, key, Flow::OPEN) {
+    fn settle(&self, key: &FlowKey, phase: u32) {
+        if self.insert(Table::Settled, key, Flow::OPEN)
+            || phase == Flow::OPENING_FOR_HOST && self.insert(Table::Reserved, key, Flow::OPEN)
+        {
             self.state.remove(Table::Opened, key);
         } else {
             self.insert(Table::Opened, key, Flow::OPEN);
@@ -236,9 +241,10 @@ impl<S: State> Flows<'_, S> {
     fn unsettle(&self, key: &FlowKey, phase: u32) {
         self.insert(Table::Opened, key, phase);
         self.state.remove(Table::Settled, key);
+        self.state.remove(Table::Reserved, key);
     }
 
-    /// Where an outbound flow is, and its phase. A flow moves between the two tables by entering
+    /// Where an outbound flow is, and its phase. A flow moves between tables by entering
     /// one before it leaves the other, so looking in the first again cannot miss it.
     #[inline(always)]
     fn find(&self, key: &FlowKey) -> Option<(Table, u32)> {
@@ -246,7 +252,10 @@ impl<S: State> Flows<'_, S> {
         if key.protocol != u16::from(TCP) {
             return within(Table::Opened);
         }
-        within(Table::Settled).or_else(|| within(Table::Opened)).or_else(|| within(Table::Settled))
+        within(Table::Settled)
+            .or_else(|| within(Table::Opened))
+            .or_else(|| within(Table::Settled))
+            .or_else(|| within(Table::Reserved))
     }
 
     /// Renews a flow that has not expired.

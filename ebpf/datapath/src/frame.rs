@@ -21,6 +21,11 @@ pub trait Frame {
     /// The frame's length if the kernel has coalesced it, when an IP length of 0 means "over 64 KiB".
     fn coalesced_length(&self) -> Option<u32>;
 
+    /// Whether it is about to leave, and came in by no link.
+    fn is_from_host(&self) -> bool {
+        false
+    }
+
     /// The programs make this a function of its own, which the verifier then follows only once.
     fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
         packet::parse(self, offset, is_ipv6, is_quoted, packet)

@@ -108,7 +108,7 @@ where
     }
     // A connection that has been cut is still forgotten when the node closes it.
     if passes || matches!(packet.kind, Kind::Fin | Kind::Reset) {
-        note_sent(&packet, tables, &flows);
+        note_sent(&packet, frame.is_from_host(), tables, &flows);
     }
     passes
 }
@@ -145,9 +145,14 @@ impl<'a, L: Ledger> Verdict<'a, L> {
 }
 
 #[inline(always)]
-fn note_sent(packet: &Packet, tables: &(impl Tables + ?Sized), flows: &Flows<'_, impl State>) {
+fn note_sent(
+    packet: &Packet,
+    is_from_host: bool,
+    tables: &(impl Tables + ?Sized),
+    flows: &Flows<'_, impl State>,
+) {
     let is_own = || tables.is_own(packet.source, packet.is_ipv6);
-    if !flows.note_sent(packet) {
+    if !flows.note_sent(packet, is_from_host) {
         // Where conntrack was off, nothing tells the agent of a routed pod's connections but their ports.
         let is_from_client =
             packet.source_port >= FIRST_EPHEMERAL_PORT && packet.destination_port < FIRST_EPHEMERAL_PORT;

@@ -227,6 +227,8 @@ impl Flow {
     pub const OPENING: u32 = 0;
     pub const OPEN: u32 = 1;
     pub const CLOSING: u32 = 2;
+    /// Opening, from one of the host's own sockets.
+    pub const OPENING_FOR_HOST: u32 = 3;
 }
 
 /// A tick is a little over a second, so a lifetime counted in ticks is never too short.

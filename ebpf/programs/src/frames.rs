@@ -103,6 +103,11 @@ impl Frame for TcFrame<'_> {
     fn coalesced_length(&self) -> Option<u32> {
         (self.fields().gso_size != 0).then_some(self.fields().len)
     }
+
+    #[inline(always)]
+    fn is_from_host(&self) -> bool {
+        self.fields().ingress_ifindex == 0
+    }
 }
 
 /// Makes the parser a global function. The verifier checks one by itself, and not again for each

@@ -25,6 +25,8 @@ static OPENED: LruHashMap<FlowKey, Flow, 131_072> = LruHashMap::new();
 #[btf_map]
 static SETTLED: HashMap<FlowKey, Flow, 262_144, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
 #[btf_map]
+static RESERVED: HashMap<FlowKey, Flow, 32_768, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+#[btf_map]
 static ADMITTED: LruHashMap<FlowKey, Flow, 65_536> = LruHashMap::new();
 #[btf_map]
 static PORT_MARKS: Array<PortMarks, PORT_MARK_ENTRIES> = Array::new();
@@ -67,6 +69,7 @@ macro_rules! on_table {
         match $table {
             Table::Opened => OPENED.$method($($argument),*),
             Table::Settled => SETTLED.$method($($argument),*),
+            Table::Reserved => RESERVED.$method($($argument),*),
             Table::Admitted => ADMITTED.$method($($argument),*),
         }
     };

@@ -15,8 +15,18 @@ use crate::uplinks::Entrance;
 
 const ETHERNET_HEADER_LENGTH: u32 = 14;
 
-/// `slots` holds the counter of each of the plan's series.
-pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool, adopts_until: u32) -> Vec<u64> {
+/// What the tables hold beside the desired state.
+pub struct Settings {
+    /// The counter of each of the plan's series.
+    pub slots: Vec<u32>,
+    pub beside_translator: bool,
+    pub adopts_until: u32,
+    /// Not until the flow tables can tell answers from requests.
+    pub judges_egress: bool,
+}
+
+pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
+    let &Settings { ref slots, beside_translator, adopts_until, judges_egress } = settings;
     let series = desired.plan.series.iter().zip(slots);
     let outcome = |(series, &slot): (&Series, _)| {
         desired.topics(series).fold(Outcome::new(slot, !series.drops()), Outcome::sampled_for)
@@ -27,7 +37,7 @@ pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool, adopts_u
 
     let mut writer = Writer::default();
     writer.push(&[Header::zeroed()]);
-    let header = Header {
+    let mut header = Header {
         links: links(&mut writer, &desired.uplinks.entrances),
         beside_translator: beside_translator.into(),
         adopts_until,
@@ -37,6 +47,9 @@ pub fn lower(desired: &Desired, slots: &[u32], beside_translator: bool, adopts_u
         ingress: door(&mut writer, &desired.plan, Door::Ingress, &outcomes),
         egress: door(&mut writer, &desired.plan, Door::Egress, &outcomes),
     };
+    if !judges_egress {
+        header.egress.stages = 0;
+    }
     writer.overwrite_start(&header);
     writer.0
 }

@@ -44,7 +44,13 @@ impl Clsact {
         })
     }
 
-    pub fn attach(&self, link: &Link, side: Side, program: &mut SchedClassifier) -> Result<()> {
+    pub fn attach(
+        &self,
+        link: &Link,
+        side: Side,
+        program: &mut SchedClassifier,
+        keeps_old: bool,
+    ) -> Result<()> {
         self.add_qdisc(link)?;
         let filters = self.filters(link.index, side)?;
         let mut ours = filters.iter().filter(|filter| filter.our_program.is_some());
@@ -53,7 +59,7 @@ impl Clsact {
 
         let handle = present.map(|filter| u32::from(filter.message.header.handle));
         let (attached, superseded) = match handle {
-            Some(handle) if filters[0].our_program.is_some() => {
+            Some(handle) if filters[0].our_program.is_some() && !keeps_old => {
                 let filter = SchedClassifierLink::attached(
                     &link.name,
                     side.attach_type(),
@@ -74,15 +80,16 @@ impl Clsact {
             attached.context("cannot add a tc filter; another kind of filter may hold priority 1")?;
         // Dropping it would delete the filter.
         std::mem::forget(program.take_link(attached)?);
-        superseded.map_or(Ok(()), |filter| self.delete(filter))
+        superseded.filter(|_| !keeps_old).map_or(Ok(()), |filter| self.delete(filter))
     }
 
     pub fn detach_all_but(&self, kept: &BTreeSet<(u32, Hook)>) -> Result<()> {
         for index in links::links()?.into_keys() {
             let mut is_empty = true;
             for side in [Side::Ingress, Side::Egress] {
+                let mut keeps_one = kept.contains(&(index, Hook::Tc(side)));
                 for filter in self.filters(index, side)? {
-                    match filter.our_program.is_some() && !kept.contains(&(index, Hook::Tc(side))) {
+                    match filter.our_program.is_some() && !std::mem::take(&mut keeps_one) {
                         true => self.delete(&filter)?,
                         false => is_empty = false,
                     }

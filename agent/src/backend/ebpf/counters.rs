@@ -9,7 +9,7 @@ use rolewall_datapath::sample::LOSS_SLOTS;
 use rolewall_policy::Series;
 
 use super::pins::Pins;
-use crate::backend::series_key;
+use crate::backend::counts::series_key;
 
 pub const MAP: (&str, &str) = ("COUNTERS", "counters_v1");
 const SLOTS_PIN: &str = "slots_v1";
@@ -22,19 +22,25 @@ pub struct Counters {
 
 impl Counters {
     pub fn create(pins: &Pins) -> Result<Self> {
-        if let Some(counters) = Self::open(pins)? {
+        if let Some(counters) = Self::open(pins, MAP.1)? {
             return Ok(counters);
         }
         [SLOTS_PIN, MAP.1].iter().try_for_each(|pin| pins.remove(pin))?;
         let needs = "cannot create the counters; eBPF needs CAP_BPF";
         HashMap::<_, u64, u32>::create(COUNTER_SLOTS as u32, 0).context(needs)?.pin(pins.path(SLOTS_PIN))?;
         PerCpuArray::<_, Counter>::create(COUNTER_SLOTS as u32, 0).context(needs)?.pin(pins.path(MAP.1))?;
-        Self::open(pins)?.context("the counters' pins were removed")
+        Self::open(pins, MAP.1)?.context("the counters' pins were removed")
     }
 
-    /// `None` if eBPF has never been in use.
-    pub fn open(pins: &Pins) -> Result<Option<Self>> {
-        let (slots, values) = (pins.path(SLOTS_PIN), pins.path(MAP.1));
+    /// Those of this release, and those that releases with other layouts have counted in. Every layout
+    /// must keep the two maps' keys and values as they are.
+    pub fn all(pins: &Pins) -> Result<Vec<Self>> {
+        let names = pins.names()?.into_iter().filter(|name| name.starts_with("counters_"));
+        names.filter_map(|name| Self::open(pins, &name).transpose()).collect()
+    }
+
+    fn open(pins: &Pins, name: &str) -> Result<Option<Self>> {
+        let (slots, values) = (pins.path(&name.replace("counters_", "slots_")), pins.path(name));
         if !slots.exists() || !values.exists() {
             return Ok(None);
         }

@@ -13,10 +13,11 @@ use super::pins::Pins;
 use crate::backend::FlowTable;
 use crate::backend::existing::{ExistingFlow, Origin};
 
-/// Each map's name in the programs, and its pin.
-pub const MAPS: [(&str, &str); 4] = [
+/// Each map's name in the programs, and its pin, whose number goes up with any change of its layout.
+pub const MAPS: [(&str, &str); 5] = [
     ("OPENED", "opened_v1"),
     ("SETTLED", "settled_v1"),
+    ("RESERVED", "reserved_v1"),
     ("ADMITTED", "admitted_v1"),
     ("PORT_MARKS", "port_marks_v1"),
 ];
@@ -26,6 +27,7 @@ type Table = HashMap<MapData, FlowKey, Flow>;
 pub struct Flows {
     opened: Table,
     settled: Table,
+    reserved: Table,
     admitted: Table,
     port_marks: Array<MapData, PortMarks>,
 }
@@ -37,11 +39,12 @@ impl Flows {
 
     pub fn open(pins: &Pins) -> Result<Self> {
         let open = |(_, pin)| MapData::from_pin(pins.path(pin)).and_then(Map::from_map_data);
-        let [opened, settled, admitted, port_marks] =
+        let [opened, settled, reserved, admitted, port_marks] =
             MAPS.map(|map| open(map).context("cannot open a flow table"));
         Ok(Self {
             opened: opened?.try_into()?,
             settled: settled?.try_into()?,
+            reserved: reserved?.try_into()?,
             admitted: admitted?.try_into()?,
             port_marks: port_marks?.try_into()?,
         })
@@ -53,7 +56,8 @@ impl Flows {
         for existing in flows {
             let key = key(existing);
             let knows = |table: &&Table| table.get(&key, 0).is_ok_and(|flow| flow.expires >= now);
-            if was_tracking && [&self.settled, &self.opened, &self.admitted].iter().any(knows) {
+            if was_tracking && [&self.settled, &self.reserved, &self.opened, &self.admitted].iter().any(knows)
+            {
                 continue;
             }
             let flow = Flow {
@@ -96,8 +100,12 @@ impl Flows {
             }
             Ok(FlowTable { name: name.into(), flows, capacity: capacity.into() })
         };
-        let tables =
-            [("opened", &mut self.opened), ("settled", &mut self.settled), ("admitted", &mut self.admitted)];
+        let tables = [
+            ("opened", &mut self.opened),
+            ("settled", &mut self.settled),
+            ("reserved", &mut self.reserved),
+            ("admitted", &mut self.admitted),
+        ];
         tables.into_iter().map(tend).collect()
     }
 

@@ -88,8 +88,14 @@ impl Hooks {
     }
 
     /// A program that is on a tcx hook, but not first, cannot be put there a second time.
-    pub fn attach(&self, link: &Link, hook: Hook, programs: &mut Programs) -> Result<()> {
-        let occupancy = self.occupancy(link.index, hook)?;
+    /// With `keeps_old`, the tc program before it runs on behind it until [`Self::detach_all_but`].
+    pub fn attach(&self, link: &Link, hook: Hook, programs: &mut Programs, keeps_old: bool) -> Result<()> {
+        let mut occupancy = self.occupancy(link.index, hook)?;
+        if keeps_old && self.has_tcx && occupancy.ours.is_some() {
+            let pin = pin(link.index, hook);
+            std::fs::rename(self.pins.path(&pin), self.pins.path(&format!("{pin}_old")))?;
+            occupancy = Occupancy::default();
+        }
         match hook {
             Hook::Xdp => {
                 // Before Linux 5.18 the multi-buffer program does not load.
@@ -104,7 +110,7 @@ impl Hooks {
                 } else if self.has_tcx {
                     self.attach_tcx(link, side, occupancy, program).context("cannot attach to its tcx hook")
                 } else {
-                    self.clsact.attach(link, side, program)
+                    self.clsact.attach(link, side, program, keeps_old)
                 }
             }
         }

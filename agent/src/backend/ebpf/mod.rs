@@ -20,6 +20,7 @@ pub use self::counters::Counters;
 pub use self::flows::Flows;
 pub use self::hooks::{Hook, Side};
 use self::hooks::{Hooks, Occupancy};
+use self::pins::Held;
 pub use self::pins::Pins;
 use self::programs::Programs;
 pub use self::samples::Ring;
@@ -38,6 +39,7 @@ pub struct Neighbours {
 
 pub struct Ebpf {
     pins: Pins,
+    held: Held,
     hooks: Hooks,
     programs: Option<Programs>,
     /// The hooks that the desired state needs.
@@ -46,6 +48,8 @@ pub struct Ebpf {
     /// The uplinks and their hardware addresses when we last adopted flows.
     adopted_for: Vec<(u32, Option<[u8; 6]>)>,
     adopts_until: u32,
+    /// Set from when new flow tables are made until every hook fills them.
+    unfinished: Option<block::Settings>,
 }
 
 impl Ebpf {
@@ -54,12 +58,18 @@ impl Ebpf {
         Ok(Self {
             hooks: Hooks::open(&pins)?,
             pins,
+            held: Held::default(),
+            unfinished: None,
             programs: None,
             attached,
             neighbours,
             adopted_for,
             adopts_until,
         })
+    }
+
+    pub fn pin_again(&mut self) -> Result<()> {
+        self.held.pin_again(&self.pins)
     }
 
     /// Puts the tables in force, and tracks what leaves by any uplink: a reply may return by another.
@@ -77,9 +87,12 @@ impl Ebpf {
         }
 
         let slots = Counters::create(&self.pins)?.assign(&desired.plan.series)?;
-        let block = block::lower(desired, &slots, self.neighbours.on_egress, self.adopts_until);
+        let (beside_translator, adopts_until) = (self.neighbours.on_egress, self.adopts_until);
+        let settings = block::Settings { slots, beside_translator, adopts_until, judges_egress: had_flows };
+        let block = block::lower(desired, &settings);
+        self.unfinished = (!had_flows).then_some(settings);
         let is_overtaken = ingress.iter().chain(&egress).any(|hook| hook.ours.is_some() && !hook.is_first);
-        match &self.programs {
+        match &mut self.programs {
             Some(programs) if programs.has_room_for(&block) && had_flows && !is_overtaken => {
                 programs.switch(block)?
             }
@@ -102,8 +115,29 @@ impl Ebpf {
         Ok(())
     }
 
+    /// To be called once the ingress hooks are attached. Until then, new tables missed what came in.
+    pub fn finish(&mut self, desired: &Desired) -> Result<()> {
+        let Some(settings) = self.unfinished.take().filter(|_| !self.attached.is_empty()) else {
+            return Ok(());
+        };
+        Flows::open(&self.pins)?.adopt(
+            &existing::find(&desired.own_addresses)?,
+            &desired.lifetimes,
+            false,
+        )?;
+        let block = block::lower(desired, &block::Settings { judges_egress: true, ..settings });
+        self.programs.as_mut().context("the programs are not loaded")?.switch(block)
+    }
+
     pub fn attach(&mut self, link: &Link, hook: Hook) -> Result<()> {
-        self.hooks.attach(link, hook, self.programs.as_mut().context("the programs are not loaded")?)?;
+        // The ingress program of a release with other flow tables needs its own egress program.
+        let keeps_old = self.unfinished.is_some() && hook == Hook::Tc(Side::Egress);
+        self.hooks.attach(
+            link,
+            hook,
+            self.programs.as_mut().context("the programs are not loaded")?,
+            keeps_old,
+        )?;
         self.attached.insert((link.index, hook));
         Ok(())
     }
@@ -121,14 +155,22 @@ impl Ebpf {
     /// Removes what earlier states needed. Counts stay, whichever backend is in use.
     pub fn tidy(&mut self, series: &[Series]) -> Result<()> {
         self.hooks.detach_all_but(&self.attached)?;
-        if self.attached.is_empty() {
-            self.programs = None;
-            flows::MAPS.iter().chain([&samples::MAP]).try_for_each(|(_, pin)| self.pins.remove(pin))?;
+        self.programs.take_if(|_| self.attached.is_empty());
+        for name in self.pins.names()? {
+            let stem = |pin: &str| pin.rsplit_once("_v").map(|(stem, _)| stem.to_owned());
+            let mut maps = flows::MAPS.iter().chain([&samples::MAP]).map(|&(_, pin)| pin);
+            if maps.any(|pin| stem(pin) == stem(&name) && (pin != name || self.attached.is_empty())) {
+                self.pins.remove(&name)?;
+            }
         }
-        Counters::open(&self.pins)?.map_or(Ok(()), |mut counters| counters.retain(series))
+        self.held = Held::all(&self.pins)?;
+        Counters::all(&self.pins)?.iter_mut().try_for_each(|counters| counters.retain(series))
     }
 
     pub fn health(&self) -> Result<Health> {
+        if !self.held.are_all_pinned() {
+            return Ok(Health::Damaged("one of our pins was removed"));
+        }
         for &(index, hook) in &self.attached {
             if !self.hooks.occupancy(index, hook)?.is_first {
                 return Ok(Health::Damaged("one of our programs was removed or overtaken"));
@@ -141,7 +183,7 @@ impl Ebpf {
 
     pub fn remove(&mut self) -> Result<()> {
         self.stand_down();
-        self.programs = None;
+        (self.programs, self.held) = (None, Held::default());
         self.hooks.detach_all_but(&self.attached)?;
         self.pins.remove_all()
     }

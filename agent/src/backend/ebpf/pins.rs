@@ -2,11 +2,14 @@
 
 use std::fs::{self, DirBuilder};
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+
+use super::sys;
 
 /// Starts every name that we pin, since the folder may be shared.
 const PREFIX: &str = "rolewall_";
@@ -49,6 +52,30 @@ impl Pins {
     pub fn remove_all(&self) -> Result<()> {
         self.names()?.iter().try_for_each(|name| self.remove(name))?;
         let _ = fs::remove_dir(&self.0);
+        Ok(())
+    }
+}
+
+/// All that is pinned, kept open. Deleting a pin then detaches and forgets nothing, and can be undone.
+#[derive(Default)]
+pub struct Held(Vec<(PathBuf, OwnedFd)>);
+
+impl Held {
+    pub fn all(pins: &Pins) -> Result<Self> {
+        let paths = pins.names()?.into_iter().map(|name| pins.path(&name));
+        Ok(Self(paths.filter_map(|path| sys::open_pin(&path).ok().map(|object| (path, object))).collect()))
+    }
+
+    pub fn are_all_pinned(&self) -> bool {
+        self.0.iter().all(|(path, _)| path.exists())
+    }
+
+    /// Lets go of them all.
+    pub fn pin_again(&mut self, pins: &Pins) -> Result<()> {
+        for (path, object) in std::mem::take(&mut self.0).into_iter().filter(|(path, _)| !path.exists()) {
+            pins.create()?;
+            sys::pin(object.as_fd(), &path).with_context(|| format!("cannot pin {path:?} again"))?;
+        }
         Ok(())
     }
 }

@@ -21,6 +21,7 @@ pub struct Programs {
     object: Ebpf,
     /// Holds the block in force.
     tables: Cell,
+    digest: u64,
     capacity: usize,
 }
 
@@ -28,7 +29,7 @@ impl Programs {
     /// The verifier sees each program when it is first asked for.
     pub fn load(pins: &Pins, block: Vec<u64>) -> Result<Self> {
         let capacity = size_of_val(&block[..]).next_power_of_two().max(LEAST_CAPACITY);
-        let block = upload(block, capacity)?;
+        let (digest, block) = (digest(&block), upload(block, capacity)?);
         let tables = Cell::of_cell(&block).context("cannot create the map of tables")?;
         point(&tables, &block)?;
         // A pin is the only way to hand aya a map. Earlier programs keep theirs without one.
@@ -46,6 +47,7 @@ impl Programs {
         Ok(Self {
             object: object.with_context(|| format!("cannot create the maps; {NEEDS}"))?,
             tables,
+            digest,
             capacity,
         })
     }
@@ -55,8 +57,13 @@ impl Programs {
     }
 
     /// When it returns, no packet is using the block before.
-    pub fn switch(&self, block: Vec<u64>) -> Result<()> {
-        point(&self.tables, &upload(block, self.capacity)?)
+    pub fn switch(&mut self, block: Vec<u64>) -> Result<()> {
+        let digest = digest(&block);
+        if digest != self.digest {
+            point(&self.tables, &upload(block, self.capacity)?)?;
+            self.digest = digest;
+        }
+        Ok(())
     }
 
     pub fn xdp(&mut self, name: &str) -> Result<&mut Xdp> {
@@ -80,6 +87,10 @@ impl Programs {
     fn program(&mut self, name: &str) -> Result<&mut Program> {
         self.object.program_mut(name).with_context(|| format!("this build has no program {name}"))
     }
+}
+
+fn digest(block: &[u64]) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(block))
 }
 
 fn log_effort(program: &ProgramInfo) {

@@ -10,6 +10,7 @@ use std::path::Path;
 
 const MAP_CREATE: i32 = 0;
 const MAP_UPDATE_ELEM: i32 = 2;
+const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const OBJ_GET_INFO_BY_FD: i32 = 15;
 const PROG_QUERY: i32 = 16;
@@ -81,6 +82,12 @@ pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the path ends in a zero, and the result is a descriptor that nothing else owns.
     unsafe { Ok(OwnedFd::from_raw_fd(bpf(OBJ_GET, &mut attributes(&[path.as_ptr() as u64]))?)) }
+}
+
+pub fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the path ends in a zero.
+    unsafe { bpf(OBJ_PIN, &mut attributes(&[path.as_ptr() as u64, pair(number(object), 0)])) }.map(drop)
 }
 
 /// The program of an XDP or tcx link, and the index of its interface, which is 0 once it is detached.

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use nftnl::Hook::{Forward, In, PostRouting, PreRouting};
 use rolewall_policy::{Addresses, Door, Mode, Series, Span, Spans, Stage};
 
-use super::counter_name;
+use super::counts::counter_name;
 use super::judge::{in_mode, preliminaries, routed_discovery};
 use super::links::{Hook, Links};
 use super::sampling::{ending, loss_counter};
@@ -16,7 +16,8 @@ use super::syntax::{
     OUT_LINK, Rule, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict, padded, rule,
 };
 use super::tracking::{POSTROUTING_PRIORITY, Tracking};
-use crate::backend::{Coverage, Desired, losses};
+use crate::backend::counts::losses;
+use crate::backend::{Coverage, Desired};
 
 pub const PREROUTING: &str = "prerouting";
 const ADMIT: &str = "admit";

@@ -10,6 +10,7 @@ use std::ptr::NonNull;
 
 use nftnl::expr::Expression;
 use nftnl::{MsgType, NlMsg, nftnl_sys as sys};
+use rolewall_datapath::layout;
 
 use super::TABLE;
 use super::syntax::{Element, Expr, Set, SetKind, Source, Value, Verdict};
@@ -213,17 +214,21 @@ unsafe fn header(
     }
 }
 
-/// A named counter.
-pub struct Counter<'a>(pub &'a str);
+/// A named counter, and what it starts at. Deleting needs no count.
+pub struct Counter<'a>(pub &'a str, pub Option<layout::Counter>);
 
 // SAFETY: the message is far shorter than the longest one.
 unsafe impl NlMsg for Counter<'_> {
     unsafe fn write(&self, buffer: *mut c_void, sequence: u32, action: MsgType) {
-        let attributes = [
+        let mut attributes = vec![
             text(sys::NFTNL_OBJ_TABLE, TABLE),
             text(sys::NFTNL_OBJ_NAME, self.0),
             number(sys::NFTNL_OBJ_TYPE, NFT_OBJECT_COUNTER),
         ];
+        if let Some(layout::Counter { packets, bytes }) = self.1 {
+            attributes.push((sys::NFTNL_OBJ_CTR_PKTS, packets.to_ne_bytes().into()));
+            attributes.push((sys::NFTNL_OBJ_CTR_BYTES, bytes.to_ne_bytes().into()));
+        }
         let counter = object!(sys::nftnl_obj_alloc(), sys::nftnl_obj_set_data, attributes).as_ptr();
         // SAFETY: the caller vouches for the buffer, and the object is not used after it is freed.
         unsafe {
@@ -267,10 +272,10 @@ fn definition(set: &Set) -> Vec<Attribute> {
     let key_type = set.key.iter().fold(0, |packed, part| packed << DATA_TYPE_BITS | part.data_type);
     let mut attributes =
         vec![number(sys::NFTNL_SET_KEY_LEN, key_length), number(sys::NFTNL_SET_KEY_TYPE, key_type)];
-    // Knowing its size lets the kernel pick a plain hash table.
+    // Knowing its size lets the kernel pick a plain hash table. Nobody can change a constant set in use.
     let (mut flags, size) = match set.kind {
-        SetKind::Exact => (0, Some(set.elements.len() as u32)),
-        SetKind::Intervals => (libc::NFT_SET_INTERVAL, None),
+        SetKind::Exact => (libc::NFT_SET_CONSTANT, Some(set.elements.len() as u32)),
+        SetKind::Intervals => (libc::NFT_SET_CONSTANT | libc::NFT_SET_INTERVAL, None),
         SetKind::Dynamic { capacity } => (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT, Some(capacity)),
     };
     attributes.extend(size.map(|size| number(sys::NFTNL_SET_DESC_SIZE, size)));

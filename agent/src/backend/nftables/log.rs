@@ -27,7 +27,8 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn open() -> Result<Self> {
+    /// Only one socket in a network namespace can listen, and only with CAP_NET_ADMIN.
+    pub fn open() -> io::Result<Self> {
         let settings = vec![
             ConfigCmd::Bind.into(),
             ConfigFlags::SEQ.into(),
@@ -36,17 +37,10 @@ impl Log {
             Timeout::new(1).into(),
         ];
         let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, GROUP);
-        let open = || {
-            let netlink = Netlink::open(libc::NETLINK_NETFILTER)?;
-            netlink.make_room(BUFFER_BYTES)?;
-            netlink.change(&NetfilterMessage::new(header, ULogMessage::Config(settings)))?;
-            io::Result::Ok(Self { netlink, next_number: 0 })
-        };
-        open().with_context(|| {
-            format!(
-                "what nftables samples will be missed; load nfnetlink_log, and leave us nflog group {GROUP}"
-            )
-        })
+        let netlink = Netlink::open(libc::NETLINK_NETFILTER)?;
+        netlink.make_room(BUFFER_BYTES)?;
+        netlink.change(&NetfilterMessage::new(header, ULogMessage::Config(settings)))?;
+        Ok(Self { netlink, next_number: 0 })
     }
 
     /// Returns how many were lost on the way.

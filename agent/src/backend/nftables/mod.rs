@@ -3,6 +3,7 @@
 
 mod answers;
 mod beside_ebpf;
+mod counts;
 mod decision;
 mod doors;
 mod ffi;
@@ -21,18 +22,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rolewall_policy::{Mode, Plan, Series};
+use nftnl::Batch;
+use rolewall_policy::{Mode, Plan};
 
+pub use self::counts::Reader;
+use self::counts::counter_name;
 use self::doors::{Doors, PREROUTING};
 use self::judge::in_mode;
 pub use self::log::Log;
-use self::sampling::loss_counter;
 use self::section::Section;
-use self::syntax::Name;
+use self::syntax::{Name, Verdict, rule};
 use self::table::{Contents, Table};
 use self::tracking::Tracking;
 use super::existing::ExistingFlow;
-use super::{Counts, Coverage, Desired, losses, series_key};
+use super::{Coverage, Desired};
 
 const TABLE: &str = "rolewall";
 const NEEDS: &str =
@@ -44,6 +47,7 @@ const MOST_UNSWEPT: usize = 8;
 
 pub struct Nftables {
     table: Table,
+    reader: Reader,
     /// The decision in force, which a change of links alone can keep.
     decision: Option<Decision>,
     /// The chains, sets and counters in force, while there may be others to sweep away.
@@ -53,6 +57,8 @@ pub struct Nftables {
     /// How many rules each chain in force should have, and the version of the ruleset when it last did.
     lengths: Vec<(Name, usize)>,
     inspected: Vec<u8>,
+    /// Of those chains, as the first inspection after a switch found them.
+    digest: Option<u64>,
 }
 
 #[derive(Clone)]
@@ -72,10 +78,12 @@ pub struct Prepared {
 }
 
 impl Nftables {
-    pub fn open() -> Result<Self> {
+    pub fn open(reader: Reader) -> Result<Self> {
         let table = Table::open().with_context(|| format!("cannot reach nftables; {NEEDS}"))?;
         Ok(Self {
             table,
+            reader,
+            digest: None,
             decision: None,
             keep: None,
             switches: Vec::new(),
@@ -90,12 +98,18 @@ impl Nftables {
         found.with_context(|| format!("cannot read our nftables table; {NEEDS}"))
     }
 
-    /// Whether it still has all our rules. They are only counted when some table has changed.
+    /// Whether the rules in force bear `stamp`.
+    pub fn bears(&self, stamp: &str) -> Result<bool> {
+        self.table.has_rules_in(&stamp_chain(stamp)).context("cannot read our nftables table")
+    }
+
+    /// Whether our rules are still as we wrote them. They are only read when some table has changed.
     pub fn is_whole(&mut self) -> Result<bool> {
         let version = self.table.ruleset_version().context("cannot reach nftables")?;
         if version != self.inspected {
-            let found = self.table.lengths().context("cannot read our nftables table")?;
-            if self.lengths.iter().any(|(chain, length)| found.get(chain).unwrap_or(&0) != length) {
+            let (chains, lengths): (Vec<_>, Vec<_>) = self.lengths.iter().cloned().unzip();
+            let (found, digest) = self.table.inspect(&chains).context("cannot read our nftables table")?;
+            if found != lengths || *self.digest.get_or_insert(digest) != digest {
                 return Ok(false);
             }
             self.inspected = version;
@@ -109,13 +123,14 @@ impl Nftables {
         if !self.is_whole()? {
             self.decision = None;
         }
+        self.digest = None;
         let present = self.contents()?;
         let generations =
             present.chains.iter().chain(&present.sets).filter_map(|name| Section::generation_of(name));
         let generation = generations.max().unwrap_or(0) + 1;
 
         let tracking = Tracking(&desired.lifetimes).section(generation);
-        self.install(&tracking, &present, &[])?;
+        self.install(&tracking, &present)?;
         let decision = match self.decision.clone().filter(|decision| decision.plan == desired.plan) {
             Some(decision) => decision,
             None => self.build_decision(&desired.plan, generation, &present)?,
@@ -129,7 +144,7 @@ impl Nftables {
         let lower = |stage| decision::lower(&mut section, stage, &plan.series, &counters);
         let chains = plan.stages.iter().map(lower).collect();
         section.counters.extend(counters);
-        self.install(&section, present, &[])?;
+        self.install(&section, present)?;
         Ok(Decision {
             plan: plan.clone(),
             chains,
@@ -152,13 +167,9 @@ impl Nftables {
     /// Puts a prepared generation in force, in one transaction.
     pub fn switch(&mut self, prepared: Prepared, desired: &Desired, coverage: &Coverage) -> Result<()> {
         let Prepared { generation, decision, tracking } = prepared;
-        let (doors, present) =
-            (Doors::section(desired, coverage, &decision.chains, generation), self.contents()?);
-        let keep: HashSet<_> =
-            doors.names().chain(tracking.names()).chain(decision.names.iter().cloned()).collect();
-        let retired: Vec<_> = present.base_chains.difference(&keep).cloned().collect();
-        self.install(&doors, &present, &retired)?;
-        self.keep = Some(keep);
+        let (batch, doors, keep) = self.switching(&decision, &tracking, generation, desired, coverage)?;
+        self.table.commit(batch).with_context(refusal)?;
+        (self.keep, self.digest) = (Some(keep), None);
         self.lengths =
             doors.lengths().chain(tracking.lengths()).chain(decision.lengths.iter().cloned()).collect();
         self.decision = Some(decision);
@@ -188,33 +199,54 @@ impl Nftables {
         self.table.remove().with_context(|| format!("cannot delete our nftables table; {NEEDS}"))
     }
 
-    pub fn counts(&self, series: &[Series]) -> Result<Counts> {
-        let found = self.table.counters().context("cannot read the nftables counters")?;
-        let count = |name| found.get(&name).copied().unwrap_or_default();
-        Ok(Counts {
-            series: series.iter().map(counter_name).map(count).collect(),
-            lost: losses()
-                .map(|(topic, loss)| (topic, loss, count(loss_counter(topic, loss)).packets))
-                .collect(),
-        })
-    }
-
     fn contents(&self) -> Result<Contents> {
         self.table.contents().context("cannot read our nftables table")
     }
 
-    fn install(&self, section: &Section, present: &Contents, retired: &[Name]) -> Result<()> {
-        self.table
-            .install(section, present, retired)
-            .with_context(|| format!("nftables refused our rules; {NEEDS}"))
+    /// Says whether the kernel would take a switch, and changes nothing.
+    pub fn rehearse(&self, prepared: &Prepared, desired: &Desired) -> Result<()> {
+        let Prepared { generation, decision, tracking } = prepared;
+        let (batch, ..) = self.switching(decision, tracking, *generation, desired, &Coverage::default())?;
+        self.table.rehearse(batch).with_context(refusal)
+    }
+
+    /// The transaction of a switch, its doors, and the names that will then be in use.
+    fn switching(
+        &self,
+        decision: &Decision,
+        tracking: &Section,
+        generation: u64,
+        desired: &Desired,
+        coverage: &Coverage,
+    ) -> Result<(Batch, Section, HashSet<Name>)> {
+        let (mut doors, present) =
+            (Doors::section(desired, coverage, &decision.chains, generation), self.contents()?);
+        for stamp in &desired.stamps {
+            doors.chain(&stamp_chain(stamp), vec![rule().then(Verdict::Return)]);
+        }
+        let keep: HashSet<_> =
+            doors.names().chain(tracking.names()).chain(decision.names.iter().cloned()).collect();
+        let is_live =
+            |chain: &&Name| present.base_chains.contains(*chain) || chain.starts_with(&stamp_chain(""));
+        let retired: Vec<_> = present.chains.difference(&keep).filter(is_live).cloned().collect();
+        Ok((
+            self.table.installation(&doors, &present, &retired, |name| self.reader.last_count(name)),
+            doors,
+            keep,
+        ))
+    }
+
+    fn install(&self, section: &Section, present: &Contents) -> Result<()> {
+        let batch = self.table.installation(section, present, &[], |name| self.reader.last_count(name));
+        self.table.commit(batch).with_context(refusal)
     }
 }
 
-/// Readable in `nft list`, and the same for a series in every generation, so that it keeps its count.
-fn counter_name(series: &Series) -> Name {
-    let outcome =
-        if series.is_audited { "audited" } else { series.reason.map_or("allowed", |reason| reason.name()) };
-    let words = outcome.chars().chain(['_']).chain(series.rule.chars().take(32));
-    let words: String = words.map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
-    format!("{words}_{:016x}", series_key(series)).into()
+fn refusal() -> String {
+    format!("nftables refused our rules; {NEEDS}")
+}
+
+/// No packet enters it.
+fn stamp_chain(stamp: &str) -> String {
+    format!("holds_{stamp}")
 }

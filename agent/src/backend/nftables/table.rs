@@ -1,6 +1,7 @@
 //! Reading and changing our table in the kernel.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 
 use netlink_packet_core::{DefaultNla, Emitable, NlasIterator};
@@ -19,6 +20,8 @@ const NFTA_GEN_ID: u16 = 1;
 const NFTA_RULE_CHAIN: u16 = 2;
 const NFTA_CHAIN_NAME: u16 = 3;
 const NFTA_CHAIN_HOOK: u16 = 4;
+const NFTA_CHAIN_POLICY: u16 = 5;
+const NFTA_TABLE_FLAGS: u16 = 2;
 const NFTA_SET_NAME: u16 = 2;
 const NFTA_OBJ_NAME: u16 = 2;
 const NFTA_OBJ_DATA: u16 = 4;
@@ -78,15 +81,28 @@ impl Table {
         Ok(version.ok_or(io::ErrorKind::InvalidData)?.into())
     }
 
-    /// How many rules each chain has, if it has any.
-    pub fn lengths(&self) -> io::Result<HashMap<Name, usize>> {
-        let mut lengths = HashMap::new();
-        for chain in
-            self.dump(libc::NFT_MSG_GETRULE, &[])?.iter().filter_map(|rule| name(rule, NFTA_RULE_CHAIN))
-        {
-            *lengths.entry(chain).or_default() += 1;
+    /// How many rules each of `chains` has, and a digest of all that decides what they do.
+    pub fn inspect(&self, chains: &[Name]) -> io::Result<(Vec<usize>, u64)> {
+        let (mut lengths, mut digest) = (vec![0; chains.len()], DefaultHasher::new());
+        let places: HashMap<_, _> = chains.iter().zip(0..).collect();
+        let place = |object: &[u8], kind| places.get(&name(object, kind)?).copied();
+        for rule in self.dump(libc::NFT_MSG_GETRULE, &[])? {
+            if let Some(chain) = place(&rule, NFTA_RULE_CHAIN) {
+                lengths[chain] += 1;
+                rule.hash(&mut digest);
+            }
         }
-        Ok(lengths)
+        for chain in self
+            .dump(libc::NFT_MSG_GETCHAIN, &[])?
+            .iter()
+            .filter(|chain| place(chain, NFTA_CHAIN_NAME).is_some())
+        {
+            attribute(chain, NFTA_CHAIN_POLICY).hash(&mut digest);
+        }
+        for table in self.dump(libc::NFT_MSG_GETTABLE, &[])? {
+            attribute(&table, NFTA_TABLE_FLAGS).hash(&mut digest);
+        }
+        Ok((lengths, digest.finish()))
     }
 
     pub fn has_rules_in(&self, chain: &str) -> io::Result<bool> {
@@ -94,12 +110,18 @@ impl Table {
     }
 
     /// Adds what is missing of `section`, and replaces the rules of its chains, in one transaction.
-    /// It also empties the `retired` chains.
-    pub fn install(&self, section: &Section, present: &Contents, retired: &[Name]) -> io::Result<()> {
+    /// It also empties the `retired` chains. A new counter starts at `last_count`.
+    pub fn installation(
+        &self,
+        section: &Section,
+        present: &Contents,
+        retired: &[Name],
+        last_count: impl Fn(&str) -> Counter,
+    ) -> Batch {
         let mut batch = Batch::new();
         batch.add(&self.table, MsgType::Add);
         for counter in section.counters.difference(&present.counters) {
-            batch.add(&ffi::Counter(counter), MsgType::Add);
+            batch.add(&ffi::Counter(counter, Some(last_count(counter))), MsgType::Add);
         }
         for chain in section.awaited_chains.difference(&present.chains) {
             batch.add(&self.chain(chain), MsgType::Add);
@@ -111,6 +133,10 @@ impl Table {
             let mut chain = self.chain(&definition.name);
             if present.chains.contains(&definition.name) {
                 batch.add(&nftnl::Rule::new(&chain), MsgType::Del);
+                if present.base_chains.contains(&definition.name) {
+                    chain.set_policy(nftnl::Policy::Accept);
+                    batch.add(&chain, MsgType::Add);
+                }
                 continue;
             }
             if let Some((hook, priority)) = definition.hook {
@@ -131,7 +157,7 @@ impl Table {
                 batch.add(&rule, MsgType::Add);
             }
         }
-        self.commit(batch)
+        batch
     }
 
     pub fn add_elements(&self, set: &str, elements: &[Element]) -> io::Result<()> {
@@ -148,7 +174,7 @@ impl Table {
         rules.add_iter(chains.iter().map(nftnl::Rule::new), MsgType::Del);
         sets.add_iter(unused.sets.iter().map(|name| Declaration(name, None)), MsgType::Del);
         chains.iter().for_each(|chain| rest.add(chain, MsgType::Del));
-        rest.add_iter(unused.counters.iter().map(|name| ffi::Counter(name)), MsgType::Del);
+        rest.add_iter(unused.counters.iter().map(|name| ffi::Counter(name, None)), MsgType::Del);
         [rules, sets, rest].into_iter().try_for_each(|batch| self.commit(batch))
     }
 
@@ -164,8 +190,15 @@ impl Table {
         nftnl::Chain::new(c_string(name), &self.table)
     }
 
-    fn commit(&self, batch: Batch) -> io::Result<()> {
+    pub fn commit(&self, batch: Batch) -> io::Result<()> {
         self.netlink.transact(batch.finalize().iter().collect::<Vec<_>>().concat())
+    }
+
+    /// The kernel checks a batch that has no end, and then undoes it.
+    pub fn rehearse(&self, batch: Batch) -> io::Result<()> {
+        let mut messages = batch.finalize().iter().collect::<Vec<_>>().concat();
+        messages.truncate(messages.len() - size_of::<libc::nlmsghdr>() - GENERIC_HEADER.len());
+        self.netlink.transact(messages)
     }
 
     /// The attributes of each object of one kind in our table.

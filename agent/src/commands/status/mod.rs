@@ -77,6 +77,9 @@ fn summary(report: &Report) -> String {
         let label = format!("rejected {}:", culprit.name());
         lines.extend(message.lines().map(|line| (label.clone(), paint(BAD, printable(line)))));
     }
+    lines.extend(
+        report.warnings.iter().map(|warning| ("warning:".into(), paint(CAUTION, printable(warning)))),
+    );
     let width = lines.iter().map(|(label, _)| label.len()).max().unwrap_or_default();
     lines.iter().map(|(label, text)| format!("{label:<width$}  {text}")).collect::<Vec<_>>().join("\n")
 }

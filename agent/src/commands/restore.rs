@@ -1,0 +1,50 @@
+//! `rolewall restore`.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use glob::Pattern;
+
+use super::{PinDir, StateDir, print};
+use crate::backend::{Choice, Enforcer, Meter, Samples};
+use crate::reconcile::Network;
+use crate::state::{Saved, Store};
+use crate::uplinks::Chooser;
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    state: StateDir,
+    #[command(flatten)]
+    pins: PinDir,
+}
+
+pub fn run(Arguments { state, pins }: Arguments) -> Result<ExitCode> {
+    let store = Store(state.state_dir);
+    let (compiled, saved) = store.read(|saved: Saved| Ok((saved.compile()?, saved)))?.with_context(|| {
+        format!("no state is saved in {:?}; run the agent first, or set --state-dir", store.0)
+    })?;
+    let meter = Meter::new(&pins.pin_dir);
+    let Some(_lock) = Samples::open(&meter)? else {
+        return print("An agent is running, so the node is left to it.").map(|()| ExitCode::SUCCESS);
+    };
+
+    let globs = saved.options.interfaces.iter().map(|glob| Pattern::new(glob)).collect::<Result<_, _>>()?;
+    let chooser = Chooser::new(globs, saved.options.backend.names_ebpf()).remembering(&saved.uplink_names);
+    let mut desired = Network::new(chooser)?.desired(&compiled, saved.node.as_ref());
+    desired.own_addresses.extend(&saved.addresses);
+    desired.stamps.clone_from(&saved.stamps);
+
+    // Bonds and bridges are yet to be made, and only nftables follows links with no agent.
+    let is_as_saved = desired.uplinks.entrance_ids() == saved.entrances;
+    let mut enforcer =
+        Enforcer::open(&meter, if is_as_saved { saved.options.backend } else { Choice::Nftables })?;
+    if enforcer.is_installed()? && !store.is_on_trial() && !enforcer.bears(&saved.stamps[1])? {
+        return print("The kernel holds a newer state than the saved one, and keeps it.")
+            .map(|()| ExitCode::SUCCESS);
+    }
+    enforcer.apply(&desired, false)?;
+    let (names, revision) = (compiled.policies.set.policy_names().join(", "), &compiled.policies.revision);
+    print(&format!("Restored {names} (revision {revision})."))?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,88 @@
+//! What is applied: putting a state in the kernel whole or not at all, and seeing that it stays.
+
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use tracing::{error, info, warn};
+
+use crate::backend::{Desired, Enforcer, Placement};
+
+pub struct Kernel {
+    pub enforcer: Enforcer,
+    pub applied: Option<Desired>,
+    /// Whether it holds `applied` on every uplink.
+    pub is_whole: bool,
+    pub placements: Vec<Placement>,
+    pub applies: u64,
+    pub last_apply_seconds: f64,
+    has_failed: bool,
+}
+
+impl Kernel {
+    pub fn new(enforcer: Enforcer) -> Self {
+        let (applied, is_whole, placements, applies, last_apply_seconds, has_failed) = Default::default();
+        Self { enforcer, applied, is_whole, placements, applies, last_apply_seconds, has_failed }
+    }
+
+    /// If it fails on a node that had no policy, it leaves none. Otherwise it goes back to `earlier`.
+    pub fn start(&mut self, desired: Desired, earlier: impl FnOnce() -> Option<Desired>) -> Result<()> {
+        let was_installed = self.enforcer.is_installed()?;
+        let outcome = self.apply(desired, false).and_then(|()| self.named_backend_runs());
+        let undone = match &outcome {
+            Err(_) if !was_installed => self.remove(),
+            Err(_) if self.applied.is_none() => {
+                earlier().map_or(Ok(()), |earlier| self.apply(earlier, false))
+            }
+            _ => Ok(()),
+        };
+        undone.unwrap_or_else(|error| warn!("{error:#}"));
+        outcome
+    }
+
+    pub fn apply_or_undo(&mut self, desired: Desired) -> Result<()> {
+        let outcome = self.apply(desired.clone(), self.has_failed);
+        self.has_failed = outcome.is_err();
+        if let (Err(_), Some(last_good)) = (&outcome, self.applied.clone()) {
+            let Desired { plan, is_monitored, stamps, .. } = last_good;
+            let undone = self.apply(Desired { plan, is_monitored, stamps, ..desired }, false);
+            undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
+        }
+        outcome
+    }
+
+    fn apply(&mut self, desired: Desired, has_failed: bool) -> Result<()> {
+        let started = Instant::now();
+        self.is_whole = false;
+        let placements = self.enforcer.apply(&desired, has_failed)?;
+        for Placement { name, backend, reason, .. } in
+            placements.iter().filter(|new| !self.placements.contains(new))
+        {
+            info!(interface = name, backend = backend.name(), reason, "uplink");
+        }
+        if placements.is_empty() && (self.applied.is_none() || !self.placements.is_empty()) {
+            warn!("no uplink was found, so only what is addressed to the node is judged; see --interface");
+        }
+        self.placements = placements;
+        self.is_whole = self.named_backend_runs().is_ok();
+        self.applies += 1;
+        self.last_apply_seconds = started.elapsed().as_secs_f64();
+        let held = desired.plan.roles.iter().filter(|role| role.held).map(|role| role.name.as_str());
+        let roles = held.collect::<Vec<_>>().join(",");
+        info!(roles, milliseconds = started.elapsed().as_millis() as u64, "applied");
+        self.applied = Some(desired);
+        Ok(())
+    }
+
+    pub fn remove(&mut self) -> Result<()> {
+        (self.is_whole, self.applied, self.placements) = (false, None, Vec::new());
+        self.enforcer.remove()
+    }
+
+    pub fn named_backend_runs(&self) -> Result<()> {
+        let Some(Placement { name, reason, .. }) = self.placements.iter().find(|placement| placement.failed)
+        else {
+            return Ok(());
+        };
+        Err(anyhow!("the backend cannot run on {name:?} ({reason}); use --backend auto"))
+    }
+}

@@ -1,0 +1,50 @@
+//! This machine's links, and where a plan goes among them.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use rolewall_policy::Node;
+
+use super::Compiled;
+use crate::backend::{self, Desired};
+use crate::identity::own_addresses;
+use crate::sources::links::{self, Links};
+use crate::uplinks::{Chooser, Clues};
+
+pub struct Network {
+    pub links: Links,
+    default_routes: BTreeSet<u32>,
+    chooser: Chooser,
+}
+
+impl Network {
+    pub fn new(chooser: Chooser) -> Result<Self> {
+        Ok(Self { links: links::links()?, default_routes: links::default_route_links()?, chooser })
+    }
+
+    pub fn read_again(&mut self, with_routes: bool) -> Result<()> {
+        if with_routes {
+            self.default_routes = links::default_route_links()?;
+        }
+        self.links = links::links()?;
+        Ok(())
+    }
+
+    /// `node` is this machine's.
+    pub fn desired(&mut self, compiled: &Compiled, node: Option<&Node>) -> Desired {
+        let clues = Clues {
+            default_routes: &self.default_routes,
+            is_node_address: &|address| node.is_some_and(|node| node.addresses.contains(&address)),
+            is_in_a_role: &|address| compiled.policies.set.is_in_a_role(address),
+        };
+        let uplinks = self.chooser.choose(&self.links, &clues);
+        Desired {
+            plan: compiled.plan.clone(),
+            own_addresses: own_addresses(&self.links, &uplinks),
+            uplinks,
+            lifetimes: backend::lifetimes(),
+            is_monitored: false,
+            stamps: compiled.stamps.clone(),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What the agent keeps in its state folder, so that a restart or a reboot loses nothing.
+
+mod saver;
+mod store;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rolewall_policy::{Identity, Node, Sighting, Source};
+use serde::{Deserialize, Serialize};
+
+pub use self::saver::Saver;
+pub use self::store::{Store, Stored};
+use crate::backend::{Choice, Desired};
+use crate::reconcile::Compiled;
+use crate::sources::Policies;
+
+/// The last good policy and membership. Any change to this needs a new version, and a way to read the old.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Saved {
+    pub policies: Arc<[Source]>,
+    pub nodes: Arc<[Node]>,
+    /// This machine's Node, which may have been deleted since.
+    pub node: Option<Node>,
+    pub identity: Identity,
+    /// Those of the policies and of the plan. The kernel bears them until something newer is applied.
+    pub stamps: [String; 2],
+    #[serde(flatten)]
+    pub options: Options,
+    /// The rest is how the network looked, for a boot at which it is not up yet.
+    pub addresses: Vec<IpAddr>,
+    pub uplink_names: Vec<String>,
+    pub entrances: Vec<(String, Option<[u8; 6]>)>,
+}
+
+/// Those of the agent's options that `restore` needs.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub backend: Choice,
+    pub interfaces: Vec<String>,
+}
+
+impl Stored for Saved {
+    const FILE: &str = "state.json";
+}
+
+impl Saved {
+    pub fn new(compiled: &Compiled, node: Option<&Node>, applied: &Desired, options: &Options) -> Self {
+        Self {
+            policies: compiled.policies.sources.clone(),
+            nodes: compiled.nodes.clone(),
+            node: node.cloned(),
+            identity: compiled.identity.clone(),
+            stamps: applied.stamps.clone(),
+            options: options.clone(),
+            addresses: applied.own_addresses.clone(),
+            uplink_names: applied.uplinks.names.iter().cloned().collect(),
+            entrances: applied.uplinks.entrance_ids(),
+        }
+    }
+
+    pub fn compile(&self) -> Result<Compiled> {
+        let policies = Policies::parse(&self.policies).context("its policies are not valid")?;
+        Compiled::new(&policies.into(), &self.nodes, &self.identity)
+    }
+}
+
+/// What `suggest` has to go on: a packet of each kind that was audited, and how many there were.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Audited {
+    pub samples: Vec<(Sighting, u64)>,
+}
+
+impl Stored for Audited {
+    const FILE: &str = "audited.json";
+}
