@@ -133,7 +133,25 @@ impl Launch {
 
     #[track_caller]
     pub fn uninstall(&self) {
-        self.run("uninstall", &[format!("--pin-dir={}", self.pin_dir.display())]);
+        self.run("uninstall", &[self.pin_flag()]);
+    }
+
+    pub fn pin_flag(&self) -> String {
+        format!("--pin-dir={}", self.pin_dir.display())
+    }
+
+    /// Makes the pinned maps look like those of a release with another layout, which the agent
+    /// cannot use. The programs in the kernel go on using them.
+    pub fn age_layout(&self, version: u32) {
+        for pin in std::fs::read_dir(&self.pin_dir).into_iter().flatten().map(|pin| pin.unwrap().path()) {
+            if let Some(stem) = pin.to_str().unwrap().strip_suffix("_v1") {
+                let aged = PathBuf::from(format!("{stem}_v{version}"));
+                // Counters of that layout may be there already, from an earlier time.
+                if !aged.exists() {
+                    std::fs::rename(&pin, aged).unwrap();
+                }
+            }
+        }
     }
 }
 

@@ -11,6 +11,7 @@ mod metrics;
 pub mod neighbour;
 pub mod oracle;
 pub mod packets;
+pub mod prober;
 pub mod profiles;
 pub mod scale;
 pub mod traffic;

@@ -73,7 +73,7 @@ struct Survey<'s, 'a> {
 }
 
 impl<'a> Survey<'_, 'a> {
-    /// Returns whether an API server is here.
+    /// Returns whether the cluster says that an API server is here.
     fn api(&mut self) -> bool {
         let Self { facts, cluster, .. } = *self;
         let own = || facts.api_servers.iter().filter(|endpoint| facts.addresses.contains(&endpoint.ip()));
@@ -93,7 +93,7 @@ impl<'a> Survey<'_, 'a> {
                 self.outbound(Lifeline::Api, port, servers.map(|server| server.destination()));
             }
         }
-        !served.is_empty()
+        own().next().is_some()
     }
 
     fn kubelet(&mut self, is_api_server: bool) {

@@ -2,6 +2,7 @@
 
 mod audit;
 mod cases;
+mod chaos;
 mod clients;
 mod devices;
 mod egress;
@@ -16,6 +17,10 @@ mod mutations;
 mod nat;
 mod neighbours;
 mod oracle;
+mod overload;
 mod profiles;
+mod repair;
 mod samples;
+mod state;
+mod upgrades;
 mod upkeep;

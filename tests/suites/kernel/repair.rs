@@ -1,0 +1,100 @@
+//! Putting back what others take away, and applies that fail.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use rolewall_lab::prober::{DROPS, RULES};
+use rolewall_lab::*;
+
+on_each_backend!(damage_to_the_table_is_repaired_and_counted, a_failed_apply_leaves_the_old_policy_whole);
+on_backends!(deleted_pins_cost_nothing: xdp = Xdp, tc = Tc);
+
+#[track_caller]
+fn wait_for_repair(agent: &Agent, repairs: u32) {
+    let is_repaired =
+        || agent.metrics().get("rolewall_repairs_total") >= f64::from(repairs) && agent.is_ready();
+    wait_until("it is repaired", is_repaired);
+}
+
+fn damage_to_the_table_is_repaired_and_counted(backend: Backend) {
+    let scene = Scene::new();
+    let (Scene { node, stranger, .. }, pod) = (&scene, scene.masqueraded_pod());
+    let nat = node.sh("nft list table inet cni");
+    let agent = node.agent(backend).start();
+    let watch = node.dial(stranger, OUTSIDER[0], 443).open();
+    let last_rule = "$(nft -a list chain inet rolewall input | sed -n 's/.*goto.*handle //p')";
+    let damages = [
+        "nft flush ruleset".to_owned(),
+        "nft delete table inet rolewall".into(),
+        format!("nft delete rule inet rolewall input handle {last_rule}"),
+        format!("nft replace rule inet rolewall input handle {last_rule} accept"),
+        "nft 'add table inet rolewall { flags dormant; }'".into(),
+        "nft 'add chain inet rolewall postrouting { policy drop; }'".into(),
+    ];
+    for (damage, round) in damages.iter().zip(1..) {
+        // It takes note of its rules at its first inspection after a change.
+        std::thread::sleep(traffic::SILENCE);
+        node.sh(damage);
+        wait_for_repair(&agent, round);
+        stranger.dial(node, CONTROLLER[0], 2379).assert_closed();
+        pod.dial(node, POD_GATEWAY[0], 2379).assert_closed();
+        watch.assert_alive();
+        agent.assert_drops(&[("etcd/source-not-allowed", 2 * u64::from(round))]);
+        if round == 1 {
+            node.nft(&nat);
+        }
+    }
+    assert_eq!(agent.metrics().get("rolewall_repairs_total"), damages.len() as f64);
+    let emptied = "for set in $(nft list sets | sed -n 's/.*set \\(g[0-9].*\\) {/\\1/p'); do ! nft flush set inet rolewall $set; echo refused; done";
+    assert!(node.sh(&format!("({emptied}) 2>&1")).contains("busy"));
+
+    agent.kill().uninstall();
+    assert_eq!(node.sh("nft list ruleset"), nat);
+}
+
+fn deleted_pins_cost_nothing(backend: Backend) {
+    let scene = Scene::new();
+    let agent = scene.node.agent(backend).with_rules(&RULES).start();
+    let pins = || scene.node.sh("find /run/bpf -type f | sort");
+    let (before, folder) = (pins(), agent.launch.pin_dir.display());
+    let probes = scene.while_probing(Duration::from_millis(1), || {
+        for (damage, round) in ["rolewall_counters_v1", "rolewall_settled_v1", "*"].into_iter().zip(1..) {
+            agent.process.signal(Signal::SIGSTOP);
+            scene.node.sh(&format!("find {folder} -type f -name '{damage}' -delete"));
+            agent.process.signal(Signal::SIGCONT);
+            wait_for_repair(&agent, round);
+            assert_eq!(pins(), before);
+        }
+    });
+    agent.wait_for_backend("eth0", backend);
+    agent.kill().start().assert_drops(&[(DROPS, probes.to_closed_port)]);
+}
+
+fn a_failed_apply_leaves_the_old_policy_whole(backend: Backend) {
+    let scene = Scene::new();
+    let Scene { node, stranger, .. } = &scene;
+    let agent = node.agent(backend).with_rules(&["name: old, from: [any], ports: [7000/tcp]"]).start();
+    // A `log` rule needs a set of this name, of another type.
+    wait_until("the first sweep is over", || {
+        node.sh("nft 'add set inet rolewall sampled_log_ports4 { type mark; }'");
+        std::thread::sleep(traffic::SILENCE);
+        node.sh("nft list sets").contains("sampled_log")
+    });
+    write(&agent.launch.policy, policy(&["name: new, log: true, from: [any], ports: [7001/tcp]"]));
+
+    let rejections = || agent.metrics().get("rolewall_rejections_total{source=\"kernel\"}");
+    wait_until("the apply has failed", || rejections() >= 1.0);
+    assert!(
+        agent.is_ready()
+            && agent.status()["rejected"]["kernel"].as_str().unwrap().contains("nftables refused")
+    );
+    stranger.dial(node, CONTROLLER[0], 7000).assert_open();
+    stranger.dial(node, CONTROLLER[0], 7001).assert_closed();
+
+    // The sweep that follows takes the set away, and the agent tries again by itself.
+    wait_until("the new policy is in force", || {
+        agent.metrics().get("rolewall_rejected{source=\"kernel\"}") == 0.0
+    });
+    stranger.dial(node, CONTROLLER[0], 7000).assert_closed();
+    stranger.dial(node, CONTROLLER[0], 7001).assert_open();
+}
