@@ -51,6 +51,7 @@ impl Claims {
             .addresses
             .retain(|claim| nodes.iter().filter(|node| node.addresses.contains(claim)).count() <= 1);
         identity.addresses.extend(machine_addresses(links));
+        identity.shared_addresses = links.values().flat_map(|link| &link.shared_addresses).copied().collect();
         identity.roles.clone_from(&self.roles);
         identity
     }

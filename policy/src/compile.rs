@@ -63,7 +63,7 @@ impl<'a> Compiler<'a> {
 
     pub fn compile(&mut self, node: &Identity) -> Result<Plan, CompileError> {
         self.check_roles(node)?;
-        let own = node.addresses.iter().copied().map(Span::one).collect();
+        let own = node.addresses.iter().chain(&node.shared_addresses).copied().map(Span::one).collect();
         let (mut roles, mut stages) = (IndexMap::new(), Vec::<Stage>::new());
         let (mut series, mut valid_until) = (IndexSet::from([Series::uncounted()]), None);
         for (view, membership) in self.policies.views.iter().zip(&mut self.memberships) {

@@ -20,13 +20,16 @@ pub struct Identity {
     /// The labels of its Node, if it has one.
     pub labels: Option<BTreeMap<String, String>>,
     pub addresses: Vec<IpAddr>,
+    /// Others at which its sockets can be reached: its links' broadcast and anycast addresses. They give no role.
+    #[serde(rename = "sharedAddresses")]
+    pub shared_addresses: Vec<IpAddr>,
     /// Roles that it is told it has, on top of those it qualifies for.
     pub roles: Vec<String>,
 }
 
 impl From<&Node> for Identity {
     fn from(node: &Node) -> Self {
-        Self { labels: Some(node.labels.clone()), addresses: node.addresses.clone(), roles: Vec::new() }
+        Self { labels: Some(node.labels.clone()), addresses: node.addresses.clone(), ..Self::default() }
     }
 }
 

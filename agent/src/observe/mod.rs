@@ -5,7 +5,7 @@ mod record;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rolewall_datapath::sample::{Loss, Topic};
@@ -20,6 +20,8 @@ use crate::state::{Audited, Store};
 const INTERVAL: Duration = Duration::from_millis(100);
 /// How many readings pass between looks at whether the tally has new kinds of packet to be saved.
 const READINGS_TO_A_SAVE: usize = 10;
+/// What was missed before the last two of these is forgotten, so that one scan is not held against it for good.
+const WINDOW: Duration = Duration::from_secs(600);
 /// How far a monitor may fall behind before it misses packets.
 const BACKLOG: usize = 4096;
 
@@ -32,6 +34,8 @@ struct Shared {
     reader: Mutex<Reader>,
     monitors: AtomicUsize,
     is_held: AtomicUsize,
+    /// How many new kinds of packet the kernel had missed when this window began, and the one before it.
+    missed_before: Mutex<Option<[u64; 2]>>,
 }
 
 struct Reader {
@@ -58,17 +62,32 @@ impl Observer {
         let saved = store.read_or_set_aside(|audited: Audited| Ok(audited.samples));
         let saved = saved.inspect_err(|error| board.note_unreadable_state(error)).ok().flatten();
         let reader = Reader { samples, saved, tally: Tally::default(), monitors: Vec::new(), earlier: None };
-        Self(Arc::new(Shared { board, store, reader: reader.into(), monitors: 0.into(), is_held: 0.into() }))
+        Self(Arc::new(Shared {
+            board,
+            store,
+            reader: reader.into(),
+            monitors: 0.into(),
+            is_held: 0.into(),
+            missed_before: None.into(),
+        }))
     }
 
     /// Never ends.
     pub fn run(&self) {
-        let mut saved_kinds = 0;
+        let (mut saved_kinds, mut window_ends) = (0, Instant::now());
         loop {
             for _ in 0..READINGS_TO_A_SAVE {
                 std::thread::sleep(INTERVAL);
                 if self.0.is_held.load(Ordering::SeqCst) == 0 {
                     drop(self.read());
+                }
+                if window_ends <= Instant::now()
+                    && self.0.board.in_force().is_some()
+                    && let Ok(missed) = self.missed()
+                {
+                    let mut before = self.0.missed_before.lock().unwrap_or_else(PoisonError::into_inner);
+                    (*before, window_ends) =
+                        (Some([missed, before.map_or(missed, |[last, _]| last)]), Instant::now() + WINDOW);
                 }
             }
             let samples: Vec<_> = self.reader().tally.samples().collect();
@@ -102,20 +121,24 @@ impl Observer {
     pub fn evidence(&self) -> Result<Evidence> {
         let Compiled { policies, nodes, identity, plan, .. } =
             self.0.board.in_force().context("no policy is in force")?;
-        let report = self.0.board.read()?;
         let (samples, overflow): (Vec<_>, _) = {
             let tally = &self.read().tally;
             (tally.samples().collect(), tally.overflow())
         };
-        let unsampled = report.lost_events.iter().find(|lost| {
-            (&*lost.kind, &*lost.cause) == (topic_name(Topic::Audit), loss_name(Loss::Overflow))
-        });
+        let (missed, before) =
+            (self.missed()?, *self.0.missed_before.lock().unwrap_or_else(PoisonError::into_inner));
         Ok(Evidence {
-            missed: overflow + unsampled.map_or(0, |lost| lost.count),
-            node: report.node,
+            missed: overflow + missed.saturating_sub(before.map_or(missed, |[_, before]| before)),
+            node: self.0.board.read()?.node,
             policies: policies.sources.to_vec(),
             observations: observe(samples, &policies.set, &nodes, &identity, &plan),
         })
+    }
+
+    fn missed(&self) -> Result<u64> {
+        let labels = (topic_name(Topic::Audit), loss_name(Loss::Overflow));
+        let lost = self.0.board.read()?.lost_events;
+        Ok(lost.iter().filter(|lost| (&*lost.kind, &*lost.cause) == labels).map(|lost| lost.count).sum())
     }
 
     fn lease(&self, count: fn(&Shared) -> &AtomicUsize) -> Lease {
@@ -150,9 +173,11 @@ impl Reader {
         if let Some(saved) = self.saved.take() {
             self.tally = tally_of(saved, &in_force);
         }
+        let (mut last, mut turn) = (None, 0);
         for (topic, packet) in samples {
+            turn = if last.replace((topic, packet)) == Some((topic, packet)) { turn + 1 } else { 0 };
             let mut plans = [&in_force].into_iter().chain(&earlier);
-            let Some(record) = plans.find_map(|compiled| Record::new(topic, &packet, compiled)) else {
+            let Some(record) = plans.find_map(|compiled| Record::new(topic, &packet, turn, compiled)) else {
                 unread += 1;
                 continue;
             };

@@ -49,13 +49,14 @@ impl Verdict {
 
 impl Record {
     /// The kernel names no rule, so the packet is judged again. `None` if this plan would not have sampled it.
-    pub fn new(topic: Topic, packet: &Sighting, compiled: &Compiled) -> Option<Self> {
+    /// A packet that two stages log is sampled twice in a row, and `turn` tells those apart.
+    pub fn new(topic: Topic, packet: &Sighting, turn: usize, compiled: &Compiled) -> Option<Self> {
         let is_meant = |series: &&Series| match topic {
             Topic::Log => series.logs,
             Topic::Audit => series.is_audited,
             Topic::Drop => series.drops(),
         };
-        let series = compiled.plan.outcomes_of(packet).into_iter().rfind(is_meant)?;
+        let series = compiled.plan.outcomes_of(packet).into_iter().filter(is_meant).cycle().nth(turn % 2)?;
         Some(Self {
             time: Timestamp::now(),
             verdict: match (series.allows(), series.is_audited) {

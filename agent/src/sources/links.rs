@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
+use ipnet::IpNet;
 use rtnetlink::MulticastGroup;
 use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
@@ -27,6 +28,8 @@ pub struct Link {
     /// The link that it is stacked on, if that is in our namespace.
     pub lower: Option<u32>,
     pub addresses: Vec<IpAddr>,
+    /// Its subnets' broadcast addresses, and their routers' anycast addresses.
+    pub shared_addresses: Vec<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,11 +88,16 @@ pub fn links() -> Result<Links> {
 
     let found =
         netlink.dump_messages(&Message::GetAddress(AddressMessage::default()), |answer| match answer? {
-            Message::NewAddress(message) => Some((message.header.index, local_address(&message)?)),
+            Message::NewAddress(message) => {
+                Some((message.header.index, local_address(&message)?, shared_addresses(&message)))
+            }
             _ => None,
         });
-    for (index, address) in found.context("cannot list the addresses")? {
-        links.entry(index).and_modify(|link| link.addresses.push(address));
+    for (index, address, shared) in found.context("cannot list the addresses")? {
+        links.entry(index).and_modify(|link| {
+            link.addresses.push(address);
+            link.shared_addresses.extend(shared);
+        });
     }
     Ok(links)
 }
@@ -189,4 +197,18 @@ fn local_address(message: &AddressMessage) -> Option<IpAddr> {
         }
     }
     local.or(either)
+}
+
+fn shared_addresses(message: &AddressMessage) -> Vec<IpAddr> {
+    let shared = |attribute: &AddressAttribute| match *attribute {
+        AddressAttribute::Broadcast(address) => Some(address.into()),
+        AddressAttribute::Address(address) => match IpNet::new(address, message.header.prefix_len).ok()? {
+            subnet if subnet.max_prefix_len() - subnet.prefix_len() < 2 => None,
+            IpNet::V4(subnet) => Some(subnet.broadcast().into()),
+            // Every pod's link has one of these, and they must not make each pod a change.
+            IpNet::V6(subnet) => (!subnet.addr().is_unicast_link_local()).then(|| subnet.network().into()),
+        },
+        _ => None,
+    };
+    message.attributes.iter().filter_map(shared).collect()
 }

@@ -170,6 +170,7 @@ fn stand_ins(policies: &PolicySet, witnesses: &Witnesses) -> BTreeMap<String, Id
                     labels: node.map(|node| node.labels.clone()),
                     addresses: if in_cidrs.is_empty() { SOMEWHERE.into() } else { in_cidrs },
                     roles: vec![role.name.clone()],
+                    ..Identity::default()
                 };
                 stand_ins.insert(format!("on role {:?}", role.name), identity);
             }

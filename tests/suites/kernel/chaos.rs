@@ -129,7 +129,7 @@ fn chaos_neither_leaks_nor_loses(backend: Backend) {
         }
         holdings.push(chaos.settle());
     });
-    println!("{}: {} faults, {probes:?}\n{holdings:#?}", backend.name(), faults + faults / 6 * 2);
+    println!("{}: {} faults, {probes:?}\n{holdings:?}", backend.name(), faults + faults / 6 * 2);
     chaos.agent.assert_drops(&[(DROPS, probes.to_closed_port)]);
 
     let [first, .., warm, last] = &holdings[..] else { unreachable!() };

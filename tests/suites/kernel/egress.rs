@@ -10,6 +10,7 @@ on_each_backend!(
     revoking_egress_cuts_open_flows_and_spares_inbound_ones,
     pods_are_judged_after_source_nat,
     what_poses_as_an_answer_is_stopped,
+    untracked_answers_pass_and_untracked_requests_are_judged,
 );
 on_backends!(what_skips_netfilter_is_judged: xdp = Xdp, tc = Tc);
 
@@ -121,6 +122,24 @@ fn what_poses_as_an_answer_is_stopped(backend: Backend) {
         }
     }
     agent.assert_drops(&[("no-egress/denied", 6)]);
+}
+
+fn untracked_answers_pass_and_untracked_requests_are_judged(backend: Backend) {
+    let Scene { node, stranger, .. } = &Scene::new();
+    node.nft(
+        "table inet other {
+            chain output { type filter hook output priority raw; th sport 7000 notrack; }
+            chain prerouting { type filter hook prerouting priority raw; th dport 7000 notrack; }
+        }",
+    );
+    let agent = node.agent(backend).with_policy(&egress_policy(&[APP], &[DENY])).start();
+    for (own, outside) in CONTROLLER.into_iter().zip(OUTSIDER) {
+        stranger.dial(node, own, 7000).assert_open();
+        stranger.dial(node, own, 7000).over(UDP).assert_open();
+        node.dial(stranger, outside, 53).from(own, 7000).assert_closed();
+        node.dial(stranger, outside, 53).from(own, 7000).over(UDP).assert_closed();
+    }
+    agent.assert_drops(&[("no-egress/denied", 4)]);
 }
 
 /// As a pod's packets do where a CNI's program sends them straight to the uplink.

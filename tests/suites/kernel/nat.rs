@@ -5,6 +5,7 @@ use rolewall_lab::traffic::at;
 use rolewall_lab::*;
 
 on_each_backend!(
+    a_rule_for_pods_opens_no_address_that_the_node_shares,
     a_masqueraded_pod_gets_its_replies,
     node_ports_are_judged_before_translation,
     neither_a_pod_nor_the_overlay_is_a_way_around,
@@ -148,4 +149,17 @@ fn a_transparent_proxy_gets_what_is_not_for_the_node(backend: Backend) {
         pod.dial(node, POD_GATEWAY[family], 2379).assert_closed();
     }
     agent.assert_drops(&[("etcd/source-not-allowed", 4)]);
+}
+
+fn a_rule_for_pods_opens_no_address_that_the_node_shares(backend: Backend) {
+    let scene = Scene::new();
+    let (node, pod) = (&scene.node, scene.masqueraded_pod());
+    let agent =
+        node.agent(backend).with_rules(&["name: routed, from: [pods], to: [pods], ports: [any]"]).start();
+    for (from, anywhere, shared) in [(POD[0], "0.0.0.0", "10.244.0.255"), (POD[1], "::", "fd44::")] {
+        let client = pod.udp(from, 0);
+        client.0.set_broadcast(true).unwrap();
+        client.assert_misses(&node.udp(anywhere, 161), at(shared, 161));
+    }
+    agent.assert_drops(&[("default/no-rule", 2)]);
 }

@@ -54,7 +54,7 @@ fn a_pods_million_flows_cut_no_connection(backend: Backend) {
         assert!((0..1 << 20).any(|number| settled.insert([number; 10], [u32::MAX, 1], 0).is_err()));
     }
     watches.push(node.dial(stranger, OUTSIDER[1], 443).open());
-    let inbound = friend.dial(node, CONTROLLER[0], 2379).open();
+    let inbound = friend.dial(node, CONTROLLER[0], 2380).open();
     watches.iter().chain([&inbound]).for_each(traffic::Connection::assert_alive);
 
     send(&pod, node.mac("pod0"), rounds(1_000_000), |number| {

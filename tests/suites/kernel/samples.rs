@@ -48,7 +48,10 @@ fn a_rule_logs_its_matches(backend: Backend) {
         ],
         &["name: dns, log: true, to: [any], ports: [53/udp]"],
     );
-    let agent = node.agent(backend).with_policy(&policy).with_arguments(&["--log-format=json"]).start();
+    let trial = "---\n{apiVersion: rolewall.dev/v1alpha1, kind: RolePolicy, metadata: {name: trial},
+        spec: {mode: Audit, ingress: [{name: no-pods, log: true, action: deny, from: [pods], ports: [udp]}]}}";
+    let agent =
+        node.agent(backend).with_policy(&(policy + trial)).with_arguments(&["--log-format=json"]).start();
     stranger.dial(node, CONTROLLER[0], 7000).over(UDP).assert_closed();
     friend.dial(node, CONTROLLER[0], 2379).assert_open();
     friend.dial(node, CONTROLLER[0], 7000).from(JOINER[0], 5001).over(UDP).assert_open();
@@ -61,6 +64,7 @@ fn a_rule_logs_its_matches(backend: Backend) {
         json!([
             ["allow", "app", "ingress", JOINER[0], 5001, CONTROLLER[0], "7000/udp", "controller"],
             ["allow", "app", "ingress", POD[1], 5002, POD_GATEWAY[1], "7000/udp", "pods"],
+            ["audit", "no-pods", "ingress", POD[1], 5002, POD_GATEWAY[1], "7000/udp", "pods"],
             ["drop", "ban \"x\"", "ingress", OUTSIDER[1], 5003, CONTROLLER[1], "7001/tcp", ""],
             ["allow", "dns", "egress", CONTROLLER[0], 5004, OUTSIDER[0], "53/udp", ""],
         ]),

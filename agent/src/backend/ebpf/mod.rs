@@ -155,7 +155,10 @@ impl Ebpf {
     /// Removes what earlier states needed. Counts stay, whichever backend is in use.
     pub fn tidy(&mut self, series: &[Series]) -> Result<()> {
         self.hooks.detach_all_but(&self.attached)?;
-        self.programs.take_if(|_| self.attached.is_empty());
+        if self.attached.is_empty() {
+            self.programs = None;
+            self.pins.remove(programs::TABLES_PIN)?;
+        }
         for name in self.pins.names()? {
             let stem = |pin: &str| pin.rsplit_once("_v").map(|(stem, _)| stem.to_owned());
             let mut maps = flows::MAPS.iter().chain([&samples::MAP]).map(|&(_, pin)| pin);

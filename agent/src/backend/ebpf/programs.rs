@@ -13,7 +13,7 @@ use super::sys::Cell;
 use super::{counters, flows, samples};
 
 const NEEDS: &str = "eBPF needs Linux 5.15, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
-const TABLES_PIN: &str = "tables";
+pub const TABLES_PIN: &str = "tables";
 /// Growing past a capacity means loading the programs again, so it starts with room to spare.
 const LEAST_CAPACITY: usize = 256 << 10;
 

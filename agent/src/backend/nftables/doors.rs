@@ -12,8 +12,8 @@ use super::links::{Hook, Links};
 use super::sampling::{ending, loss_counter};
 use super::section::Section;
 use super::syntax::{
-    CT_DIRECTION, CT_STATUS, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, LOOPBACK, MARK, Name, ORIGINAL,
-    OUT_LINK, Rule, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict, padded, rule,
+    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, LOOPBACK, MARK, Name,
+    ORIGINAL, OUT_LINK, Rule, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict, padded, rule,
 };
 use super::tracking::{POSTROUTING_PRIORITY, Tracking};
 use crate::backend::counts::losses;
@@ -141,9 +141,18 @@ impl<'a> Doors<'a> {
     fn egress(&mut self, mode: Mode, judge: &[Rule]) {
         let covered = self.coverage.will_cover(&mut self.section);
         self.section.chain(ADMIT_OUT, covered.iter().cloned().map(Rule::accept).collect());
-        let is_settled = if mode == Mode::Enforce { rule().has(CT_STATUS, STATUS_CONFIRMED) } else { rule() };
+        let is_settled = match mode {
+            Mode::Enforce => {
+                vec![rule().has(CT_STATUS, STATUS_CONFIRMED), rule().has(CT_STATE, STATE_UNTRACKED)]
+            }
+            Mode::Audit => vec![rule()],
+        };
         let mut rules = vec![rule().is(OUT_LINK, LOOPBACK.to_ne_bytes()).accept()];
-        rules.extend(covered.map(|covered| covered.and(&is_settled).accept()));
+        rules.extend(
+            covered
+                .iter()
+                .flat_map(|covered| is_settled.iter().map(|test| covered.clone().and(test).accept())),
+        );
         rules.push(rule().jump(&Links(&self.desired.uplinks).sort(&mut self.section, Hook::Postrouting)));
         self.base_chain("egress", mode, PostRouting, BEFORE_TRACKING, [&rules, judge].concat());
     }
