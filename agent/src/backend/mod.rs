@@ -59,6 +59,7 @@ struct Coverage {
     /// An interface's index, and the hardware address that the frames are sent to.
     links: Vec<(u32, Option<[u8; 6]>)>,
     beside_ingress_program: bool,
+    beside_egress_program: bool,
     /// The interfaces on which it judges and counts what leaves.
     exits: Vec<u32>,
 }

@@ -68,8 +68,11 @@ impl Placer {
         let uplinks = &desired.uplinks;
         self.xdp_refusals.retain(|index, _| uplinks.entrances.iter().any(|known| known.link.index == *index));
         let prepared = self.prepare(ebpf, desired).map_err(|error| format!("{error:#}"));
-        let mut coverage =
-            Coverage { beside_ingress_program: ebpf.neighbours.on_ingress, ..Coverage::default() };
+        let mut coverage = Coverage {
+            beside_ingress_program: ebpf.neighbours.on_ingress,
+            beside_egress_program: ebpf.neighbours.on_egress,
+            ..Coverage::default()
+        };
         let mut placements = HashMap::new();
         for entrance in &uplinks.entrances {
             let Entrance { link, mac, vlans, is_shared, .. } = entrance;

@@ -1,6 +1,6 @@
 //! Remembering who started each flow.
 
-use crate::layout::{Address, Flow, FlowKey, Lifetimes};
+use crate::layout::{Address, Flow, FlowKey, Lifetimes, digest};
 use crate::packet::{Kind, Packet, SCTP, TCP, UDP};
 
 /// Several tables, so that a flood into one cannot push flows out of another.
@@ -20,6 +20,8 @@ pub enum Table {
 pub trait State {
     /// In [`crate::layout::ticks`].
     fn now(&self) -> u32;
+    /// A number that is quicker to read, and changes at least every three seconds.
+    fn moment(&self) -> u64;
     /// Runs `change` on the flow in place, if there is one.
     fn with<R>(&self, table: Table, key: &FlowKey, change: impl FnOnce(&mut Flow) -> Option<R>) -> Option<R>;
     fn insert(&self, table: Table, key: &FlowKey, flow: Flow) -> bool;
@@ -27,6 +29,8 @@ pub trait State {
     /// A filter that spares packets to servers' ports and closed ports the hash tables.
     fn is_marked(&self, port_mark: u32) -> bool;
     fn mark(&self, port_mark: u32);
+    /// Whether `digest` was the last one put in its place of a small cache. It is from then on.
+    fn repeats(&self, digest: u64) -> bool;
 }
 
 impl FlowKey {
@@ -156,8 +160,8 @@ impl<S: State> Flows<'_, S> {
     #[inline(always)]
     pub fn note_admitted(&self, packet: &Packet) {
         let key = FlowKey::receiving(packet);
-        if packet.kind == Kind::Datagram && self.touch(Table::Admitted, &key).is_none() {
-            self.insert(Table::Admitted, &key, Flow::OPEN);
+        if packet.kind == Kind::Datagram {
+            self.admit(&key);
         } else if packet.kind == Kind::Syn && self.state.is_marked(key.port_mark()) {
             // An earlier outbound connection on the same ports must not shelter this one.
             self.state.remove(Table::Settled, &key);
@@ -170,9 +174,20 @@ impl<S: State> Flows<'_, S> {
     /// will see before that program has put the node's back.
     #[inline(always)]
     pub fn note_admitted_remote_end(&self, packet: &Packet) {
-        let end = FlowKey::receiving(packet).remote_only();
-        if packet.kind == Kind::Datagram && self.touch(Table::Admitted, &end).is_none() {
-            self.insert(Table::Admitted, &end, Flow::OPEN);
+        if packet.kind == Kind::Datagram {
+            self.admit(&FlowKey::receiving(packet).remote_only());
+        }
+    }
+
+    /// A flow need only be renewed now and then, so its other packets of the same moment skip the table.
+    #[inline(always)]
+    fn admit(&self, key: &FlowKey) {
+        let ports = u64::from(key.local_port) << 48 | u64::from(key.remote_port) << 32;
+        let rest = ports | u64::from(key.protocol) << 16 | u64::from(key.is_ipv6);
+        if !self.state.repeats(digest(self.state.moment(), key.local, key.remote, rest))
+            && self.touch(Table::Admitted, key).is_none()
+        {
+            self.insert(Table::Admitted, key, Flow::OPEN);
         }
     }
 

@@ -21,6 +21,12 @@ pub trait Frame {
     /// The frame's length if the kernel has coalesced it, when an IP length of 0 means "over 64 KiB".
     fn coalesced_length(&self) -> Option<u32>;
 
+    /// Whether IPsec has decrypted it. That is slow to find out, so unless it `must_know`, a program may
+    /// say no for as long as it has seen no IPsec.
+    fn was_decrypted(&self, _must_know: bool) -> bool {
+        false
+    }
+
     /// Whether it is about to leave, and came in by no link.
     fn is_from_host(&self) -> bool {
         false

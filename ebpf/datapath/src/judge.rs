@@ -45,7 +45,9 @@ where
     match parsed {
         Parsed::Whole => {}
         Parsed::LaterFragment => return true,
-        Parsed::Malformed => return verdict.on_malformed(&packet, header.ingress.malformed),
+        Parsed::Malformed => {
+            return frame.was_decrypted(true) || verdict.on_malformed(&packet, header.ingress.malformed);
+        }
     }
 
     let flows = Flows { state, lifetimes: &header.lifetimes };
@@ -57,7 +59,10 @@ where
     }
 
     let outcome = tables.outcome(&header.ingress.first, &packet);
-    if !outcome.allows() && may_be_translated_reply(&packet, tables, &flows) {
+    // Our flows only ever saw the ciphertext, so what IPsec has decrypted is left to nftables too.
+    if !outcome.allows() && may_be_translated_reply(&packet, tables, &flows)
+        || frame.was_decrypted(!outcome.passes())
+    {
         return true;
     }
     if !verdict.on(&packet, outcome) {

@@ -21,6 +21,9 @@ pub const COLLISION_PORTS: Range<u16> = 20000..30000;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
+    /// Most nodes have one uplink, which is then found with no search.
+    pub first_link: Link,
+    pub first_link_index: u32,
     /// By interface index, a [`Link`].
     pub links: Entry,
     /// Nonzero if another tool's program may rewrite packets after we have seen them leave.
@@ -201,6 +204,14 @@ pub struct Lifetimes {
 pub struct Address {
     pub high: u64,
     pub low: u64,
+}
+
+/// Its high bits are the best mixed.
+#[inline(always)]
+pub fn digest(seed: u64, one: Address, other: Address, rest: u64) -> u64 {
+    let mix = |hash: u64, word: u64| (hash.rotate_left(32) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    // Two chains, which the processor works on at once.
+    mix(mix(mix(mix(seed, 1), one.high), one.low), mix(mix(mix(rest, 0), other.high), other.low))
 }
 
 /// A flow as it is on the uplink. An ICMP query has its identifier and its request's type as ports.

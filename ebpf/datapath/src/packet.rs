@@ -12,6 +12,10 @@ pub const UDP: u8 = 17;
 pub const ICMPV6: u8 = 58;
 pub const SCTP: u8 = 132;
 
+const ESP: u8 = 50;
+const AH: u8 = 51;
+const ESP_IN_UDP: u16 = 4500;
+
 const HOP_BY_HOP: u8 = 0;
 const ROUTING: u8 = 43;
 const FRAGMENT: u8 = 44;
@@ -184,11 +188,12 @@ fn ipv6(frame: &(impl Frame + ?Sized), offset: u32, packet: &mut Packet) -> Opti
     (packet.is_ipv6, packet.protocol, packet.hop_limit) = (true, header.next, header.hop_limit);
     packet.transport = offset.wrapping_add(size_of::<Ipv6Header>() as u32);
 
+    let is_extension = |next| matches!(next, HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS);
     let mut fragment = Fragment::default();
-    for _ in 0..=MOST_EXTENSION_HEADERS {
-        if !matches!(packet.protocol, HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS) {
-            return Some(fragment);
-        }
+    if !is_extension(header.next) {
+        return Some(fragment);
+    }
+    for _ in 0..MOST_EXTENSION_HEADERS {
         let [start, position]: [u16; 2] = frame.read(packet.transport)?;
         let [next, mut extra_octets] = start.to_ne_bytes();
         if packet.protocol == FRAGMENT {
@@ -201,6 +206,9 @@ fn ipv6(frame: &(impl Frame + ?Sized), offset: u32, packet: &mut Packet) -> Opti
         }
         packet.protocol = next;
         packet.transport = packet.transport.wrapping_add((u32::from(extra_octets) + 1) * 8);
+        if !is_extension(next) {
+            return Some(fragment);
+        }
     }
     None
 }
@@ -272,6 +280,11 @@ fn icmp_kind(packet: &Packet, message_type: u8) -> Kind {
 }
 
 impl Packet {
+    #[inline(always)]
+    pub fn is_ipsec(&self) -> bool {
+        matches!((self.protocol, self.destination_port), (ESP | AH, _) | (UDP, ESP_IN_UDP))
+    }
+
     /// For an ICMP query or its answer, the query's type.
     #[inline(always)]
     pub fn query_type(&self) -> u16 {

@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::layout::{Address, Outcome};
+use crate::layout::{Address, Outcome, digest};
 use crate::packet::Packet;
 
 /// For how long a sample stands for others like it.
@@ -102,12 +102,7 @@ impl Sample {
     fn likeness(&self) -> u64 {
         let service =
             u64::from(self.topic) << 24 | u64::from(self.protocol) << 16 | u64::from(self.destination_port);
-        let mix = |hash: u64, word: u64| (hash.rotate_left(32) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let addresses = mix(
-            mix(mix(mix(0, self.source.high), self.source.low), self.destination.high),
-            self.destination.low,
-        );
-        mix(addresses, service)
+        digest(0, self.source, self.destination, service)
     }
 }
 

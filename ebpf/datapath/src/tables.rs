@@ -15,7 +15,11 @@ pub trait Tables {
 
     #[inline(always)]
     fn link(&self, index: u32) -> &Link {
-        self.at(search::<32>(self, self.header().links, index.into()).0)
+        let header = self.header();
+        match index == header.first_link_index {
+            true => &header.first_link,
+            false => self.at(search::<32>(self, header.links, index.into()).0),
+        }
     }
 
     #[inline(always)]

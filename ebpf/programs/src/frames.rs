@@ -6,15 +6,18 @@ use aya_ebpf::bindings::{__sk_buff, bpf_xfrm_state, xdp_md};
 use aya_ebpf::helpers::generated::{bpf_skb_get_xfrm_state, bpf_skb_load_bytes, bpf_xdp_load_bytes};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use bytemuck::Pod;
+use core::cell::UnsafeCell;
 use core::ffi::{c_long, c_void};
 use core::hint::black_box;
 use core::mem::MaybeUninit;
 use rolewall_datapath::frame::Frame;
-use rolewall_datapath::packet::{self, Packet, Parsed};
+use rolewall_datapath::packet::{self, Packet, Parsed, TCP, UDP};
 
 /// The verifier needs a bound on each offset. Only an ICMP error of over 32 KiB could quote headers
 /// that lie past this one. A comparison would give each path a range of its own to be verified with.
 const OFFSET_MASK: u32 = 0x7fff;
+/// Where IP starts in an Ethernet frame with no tag.
+const IP: u32 = 14;
 
 pub struct XdpFrame<'a, const MULTI_BUFFER: bool>(&'a XdpContext, FirstBuffer);
 
@@ -28,6 +31,9 @@ impl<'a, const MULTI_BUFFER: bool> XdpFrame<'a, MULTI_BUFFER> {
 impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
     #[inline(always)]
     fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
+        if !is_quoted && self.1.parse_plain(offset, is_ipv6, packet) {
+            return Parsed::Whole;
+        }
         let parse = if MULTI_BUFFER { parse_xdp_mb } else { parse_xdp };
         // SAFETY: the context is the running program's.
         unsafe { parse(self.0.ctx, offset, is_ipv6, is_quoted, packet) }
@@ -52,6 +58,28 @@ impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
     }
 }
 
+static HAS_SEEN_IPSEC: Latch = Latch(UnsafeCell::new(false));
+
+/// A flag that is only ever set. The target has no atomic load or store.
+struct Latch(UnsafeCell<bool>);
+
+// SAFETY: cores that race store the same byte.
+unsafe impl Sync for Latch {}
+
+impl Latch {
+    #[inline(always)]
+    fn get(&self) -> bool {
+        // SAFETY: it is a static's own byte.
+        unsafe { self.0.get().read_volatile() }
+    }
+
+    #[inline(always)]
+    fn set(&self) {
+        // SAFETY: as above.
+        unsafe { self.0.get().write_volatile(true) }
+    }
+}
+
 pub struct TcFrame<'a>(&'a TcContext, FirstBuffer);
 
 impl<'a> TcFrame<'a> {
@@ -70,21 +98,30 @@ impl<'a> TcFrame<'a> {
     pub fn link_index(&self) -> u32 {
         self.fields().ifindex
     }
-
-    #[inline(always)]
-    pub fn was_decrypted(&self) -> bool {
-        let mut state = MaybeUninit::<bpf_xfrm_state>::uninit();
-        let size = size_of::<bpf_xfrm_state>() as u32;
-        // SAFETY: the helper only writes `state`, which is of the size given.
-        unsafe { bpf_skb_get_xfrm_state(self.0.skb.skb, 0, state.as_mut_ptr(), size, 0) == 0 }
-    }
 }
 
 impl Frame for TcFrame<'_> {
     #[inline(always)]
     fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
-        // SAFETY: the context is the running program's.
-        unsafe { parse_tc(self.0.skb.skb, offset, is_ipv6, is_quoted, packet) }
+        let parsed = match !is_quoted && self.1.parse_plain(offset, is_ipv6, packet) {
+            true => Parsed::Whole,
+            // SAFETY: the context is the running program's.
+            false => unsafe { parse_tc(self.0.skb.skb, offset, is_ipv6, is_quoted, packet) },
+        };
+        if packet.is_ipsec() && !HAS_SEEN_IPSEC.get() {
+            HAS_SEEN_IPSEC.set();
+        }
+        parsed
+    }
+
+    #[inline(always)]
+    fn was_decrypted(&self, must_know: bool) -> bool {
+        let mut state = MaybeUninit::<bpf_xfrm_state>::uninit();
+        let size = size_of::<bpf_xfrm_state>() as u32;
+        // SAFETY: the helper only writes `state`, which is of the size given.
+        let mut has_state =
+            || unsafe { bpf_skb_get_xfrm_state(self.0.skb.skb, 0, state.as_mut_ptr(), size, 0) == 0 };
+        (must_know || HAS_SEEN_IPSEC.get()) && has_state()
     }
 
     #[inline(always)]
@@ -149,6 +186,27 @@ impl FirstBuffer {
         Self { start: black_box(start as *const u8), end: black_box(end as *const u8) }
     }
 
+    /// Runs the parser with every offset known, on nearly every packet: TCP or UDP straight after the
+    /// Ethernet and IP headers. Returns whether it was such a packet, and whole.
+    #[inline(always)]
+    fn parse_plain(&self, offset: u32, is_ipv6: bool, packet: &mut Packet) -> bool {
+        let is_whole = offset == IP
+            && if is_ipv6 { self.parse_start::<true>(packet) } else { self.parse_start::<false>(packet) };
+        if !is_whole {
+            *packet = Packet::default();
+        }
+        is_whole
+    }
+
+    #[inline(always)]
+    fn parse_start<const IS_IPV6: bool>(&self, packet: &mut Packet) -> bool {
+        let start = Start::<IS_IPV6>(self.start);
+        self.start.wrapping_add(Start::<IS_IPV6>::LENGTH) <= self.end
+            && (IS_IPV6 || start.read(IP) == Some(0x45_u8))
+            && matches!(start.read(IP + if IS_IPV6 { 6 } else { 9 }), Some(TCP | UDP))
+            && packet::parse(&start, IP, IS_IPV6, false, packet) == Parsed::Whole
+    }
+
     /// Has the kernel `copy` what lies beyond this buffer.
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32, copy: impl FnOnce(*mut c_void, u32) -> c_long) -> Option<T> {
@@ -160,5 +218,30 @@ impl FirstBuffer {
         }
         let mut value = T::zeroed();
         (copy((&raw mut value).cast(), size_of::<T>() as u32) == 0).then_some(value)
+    }
+}
+
+/// A frame's first bytes, which are known to be there.
+struct Start<const IS_IPV6: bool>(*const u8);
+
+impl<const IS_IPV6: bool> Start<IS_IPV6> {
+    /// To the end of a TCP header.
+    const LENGTH: usize = IP as usize + if IS_IPV6 { 60 } else { 40 };
+}
+
+impl<const IS_IPV6: bool> Frame for Start<IS_IPV6> {
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
+        // SAFETY: it lies within the packet, and is loaded as in `FirstBuffer::read`.
+        let read = || unsafe { self.0.add(offset as usize).cast::<T>().read() };
+        (offset as usize + size_of::<T>() <= Self::LENGTH).then(read)
+    }
+
+    fn bare_ethertype(&self) -> u16 {
+        0
+    }
+
+    fn coalesced_length(&self) -> Option<u32> {
+        None
     }
 }

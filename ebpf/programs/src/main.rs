@@ -44,8 +44,7 @@ pub fn rolewall_xdp_mb(context: XdpContext) -> u32 {
 #[inline(always)]
 pub fn rolewall_in(context: TcContext) -> i32 {
     let frame = TcFrame::new(&context);
-    // Our flows only ever saw the ciphertext, so what IPsec has decrypted is left to nftables.
-    if frame.was_decrypted() || passes(&frame, frame.link_index()) { TCX_NEXT } else { TCX_DROP }
+    if passes(&frame, frame.link_index()) { TCX_NEXT } else { TCX_DROP }
 }
 
 #[classifier]

@@ -5,6 +5,7 @@
 use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC};
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap};
+use aya_ebpf::helpers::generated::bpf_jiffies64;
 use aya_ebpf::macros::btf_map;
 use bytemuck::Pod;
 use rolewall_datapath::flow::{State, Table};
@@ -30,6 +31,9 @@ static RESERVED: HashMap<FlowKey, Flow, 32_768, { BPF_F_NO_PREALLOC as usize }> 
 static ADMITTED: LruHashMap<FlowKey, Flow, 65_536> = LruHashMap::new();
 #[btf_map]
 static PORT_MARKS: Array<PortMarks, PORT_MARK_ENTRIES> = Array::new();
+#[btf_map]
+static DIGESTS: Array<u64, DIGEST_PLACES> = Array::new();
+const DIGEST_PLACES: usize = 1 << 15;
 
 /// One generation of tables. A packet keeps the one that it started with.
 pub struct Block {
@@ -81,6 +85,13 @@ impl State for Maps {
         ticks(self.nanoseconds())
     }
 
+    /// The verifier turns this helper into one load. There are 100 to 1,000 jiffies in a second.
+    #[inline(always)]
+    fn moment(&self) -> u64 {
+        // SAFETY: the helper takes no arguments.
+        (unsafe { bpf_jiffies64() }) >> 8
+    }
+
     #[inline(always)]
     fn with<R>(&self, table: Table, key: &FlowKey, change: impl FnOnce(&mut Flow) -> Option<R>) -> Option<R> {
         let flow = on_table!(table, get_ptr_mut(key))?;
@@ -97,6 +108,19 @@ impl State for Maps {
     fn remove(&self, table: Table, key: &FlowKey) {
         // It can only fail because the flow is not there.
         let _ = on_table!(table, remove(key));
+    }
+
+    #[inline(always)]
+    fn repeats(&self, digest: u64) -> bool {
+        let Some(last) = DIGESTS.get_ptr_mut((digest >> (u64::BITS - DIGEST_PLACES.ilog2())) as u32) else {
+            return false;
+        };
+        // SAFETY: it stays mapped while the program runs, and a core that loses a race only looks again.
+        let last = unsafe { &mut *last };
+        *last == digest || {
+            *last = digest;
+            false
+        }
     }
 
     #[inline(always)]

@@ -45,7 +45,7 @@ fn a_pods_million_flows_cut_no_connection(backend: Backend) {
     let (Scene { node, friend, stranger, .. }, pod) = (&scene, scene.masqueraded_pod());
     node.sh("ip neighbour add 10.20.200.1 lladdr 02:00:00:00:00:99 dev eth0; ip route add 11.0.0.0/8 via 10.20.200.1");
     let agent = node.agent(backend).start();
-    let mut watches = vec![node.dial(stranger, OUTSIDER[0], 443).open()];
+    let mut watches = vec![node.dial(stranger, OUTSIDER[0], 6443).open()];
     if backend != Backend::Nftables {
         // As a pod would have done with connections that it kept open.
         let map =
@@ -53,7 +53,7 @@ fn a_pods_million_flows_cut_no_connection(backend: Backend) {
         let mut settled: HashMap<_, [u32; 10], [u32; 2]> = map.unwrap().try_into().unwrap();
         assert!((0..1 << 20).any(|number| settled.insert([number; 10], [u32::MAX, 1], 0).is_err()));
     }
-    watches.push(node.dial(stranger, OUTSIDER[1], 443).open());
+    watches.push(node.dial(stranger, OUTSIDER[1], 6443).open());
     let inbound = friend.dial(node, CONTROLLER[0], 2380).open();
     watches.iter().chain([&inbound]).for_each(traffic::Connection::assert_alive);
 

@@ -37,8 +37,12 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
 
     let mut writer = Writer::default();
     writer.push(&[Header::zeroed()]);
+    let entrances = &desired.uplinks.entrances;
+    let first = entrances.iter().find(|entrance| entrance.link.is_up);
     let mut header = Header {
-        links: links(&mut writer, &desired.uplinks.entrances),
+        first_link: first.map_or(Zeroable::zeroed(), link),
+        first_link_index: first.map_or(0, |entrance| entrance.link.index),
+        links: links(&mut writer, entrances),
         beside_translator: beside_translator.into(),
         adopts_until,
         own: address_set(&mut writer, &desired.own_addresses),
@@ -54,21 +58,25 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     writer.0
 }
 
+fn link(entrance: &Entrance) -> layout::Link {
+    let mut link = layout::Link::zeroed();
+    if let Some(mac) = entrance.mac {
+        (link.mac, link.header_length) = (bytemuck::cast(mac), ETHERNET_HEADER_LENGTH);
+    }
+    link.flags = if entrance.mac.is_some() { layout::Link::HAS_MAC } else { layout::Link::IS_BARE };
+    if entrance.is_shared {
+        link.flags |= layout::Link::DROPS_ONLY;
+    }
+    link
+}
+
 fn links(writer: &mut Writer, entrances: &[Entrance]) -> Entry {
     // A bond's new member, say. All its frames are judged.
     let unknown = layout::Link { header_length: ETHERNET_HEADER_LENGTH, ..Zeroable::zeroed() };
     let unknown = writer.push(&[unknown]);
     let mut records = BTreeMap::new();
     for entrance in entrances {
-        let mut link = layout::Link::zeroed();
-        if let Some(mac) = entrance.mac {
-            (link.mac, link.header_length) = (bytemuck::cast(mac), ETHERNET_HEADER_LENGTH);
-        }
-        link.flags = if entrance.mac.is_some() { layout::Link::HAS_MAC } else { layout::Link::IS_BARE };
-        if entrance.is_shared {
-            link.flags |= layout::Link::DROPS_ONLY;
-        }
-        let record = writer.push(&[link]);
+        let record = writer.push(&[link(entrance)]);
         // XDP on a bond runs on its members.
         records.extend(
             entrance.members.iter().chain([&entrance.link.index]).map(|&index| (index.into(), record)),

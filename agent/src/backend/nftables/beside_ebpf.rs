@@ -6,9 +6,9 @@ use rolewall_datapath::packet::{ACK, SCTP, SYN, TCP, UDP};
 use super::judge::{to_dhcp_client, to_dhcpv6_client};
 use super::section::Section;
 use super::syntax::{
-    CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES, IN_LINK, LOCAL, Name,
-    OUT_LINK, PROTOCOL, Rule, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED, TCP_FLAGS, Verdict,
-    WAS_DECRYPTED, rule,
+    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES,
+    IN_LINK, LOCAL, Name, OUT_LINK, PROTOCOL, REPLY, Rule, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED,
+    TCP_FLAGS, Verdict, WAS_DECRYPTED, rule,
 };
 use super::tracking::Tracking;
 use crate::backend::Coverage;
@@ -46,12 +46,16 @@ impl Coverage {
         let low_port =
             |protocol| rule().protocol(protocol).below(DESTINATION_PORT, FIRST_TRANSLATED_PORT.to_be_bytes());
         let back = |rule: Rule| rule.then(Verdict::Return);
-        let mut chain = vec![
-            low_port(TCP).has(CT_STATUS, STATUS_CONFIRMED).accept(),
+        let mut chain = vec![low_port(TCP).has(CT_STATUS, STATUS_CONFIRMED).accept()];
+        // eBPF and conntrack then agree that the node opened it.
+        chain.extend(
+            (!self.beside_egress_program).then(|| rule().protocol(TCP).is(CT_DIRECTION, REPLY).accept()),
+        );
+        chain.extend([
             low_port(UDP).has(CT_STATUS, STATUS_CONFIRMED).has(CT_STATE, STATE_NEW).accept(),
             back(to_dhcp_client()),
             back(to_dhcpv6_client()),
-        ];
+        ]);
         chain.extend(
             tracking.was_masqueraded().iter().map(|test| back(rule().is_not(PROTOCOL, [TCP]).and(test))),
         );

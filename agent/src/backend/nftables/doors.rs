@@ -4,6 +4,7 @@
 use std::net::IpAddr;
 
 use nftnl::Hook::{Forward, In, PostRouting, PreRouting};
+use rolewall_datapath::packet::TCP;
 use rolewall_policy::{Addresses, Door, Mode, Series, Span, Spans, Stage};
 
 use super::counts::counter_name;
@@ -13,7 +14,8 @@ use super::sampling::{ending, loss_counter};
 use super::section::Section;
 use super::syntax::{
     CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, LOOPBACK, MARK, Name,
-    ORIGINAL, OUT_LINK, Rule, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict, padded, rule,
+    ORIGINAL, OUT_LINK, PROTOCOL, Rule, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict,
+    padded, rule,
 };
 use super::tracking::{POSTROUTING_PRIORITY, Tracking};
 use crate::backend::counts::losses;
@@ -92,7 +94,9 @@ impl<'a> Doors<'a> {
         let (links, tracking, section) = (Links(&self.desired.uplinks), self.tracking(), &mut self.section);
         let covered = self.coverage.covered(section);
         // eBPF has counted what it passed.
-        let mut admit = vec![rule().jump(&section.chain("note_admitted", tracking.note_admitted()))];
+        let mut admit = vec![
+            rule().is_not(PROTOCOL, [TCP]).jump(&section.chain("note_admitted", tracking.note_admitted())),
+        ];
         admit.extend(covered.iter().cloned().map(Rule::accept));
         section.chain(ADMIT, admit);
 

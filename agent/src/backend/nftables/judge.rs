@@ -33,7 +33,7 @@ pub fn preliminaries(
             "in",
             [
                 tracking.tcp_replies(),
-                [tracking.datagram_replies(UDP), dhcp(stage.mode)].concat(),
+                [tracking.datagram_replies(UDP), vec![to_dhcp(section, stage.mode)]].concat(),
                 tracking.datagram_replies(SCTP),
                 tracking.icmp_replies(section, &IPV4),
                 tracking.icmp_replies(section, &IPV6),
@@ -93,6 +93,16 @@ pub fn to_dhcp_client() -> Rule {
 pub fn to_dhcpv6_client() -> Rule {
     let port = rule().family(&IPV6).protocol(UDP).is(DESTINATION_PORT, DHCPV6_CLIENT.to_be_bytes());
     port.and(&link_local(IPV6.destination))
+}
+
+/// One test spares other datagrams the rest.
+fn to_dhcp(section: &mut Section, mode: Mode) -> Rule {
+    let ports = rule().protocol(UDP).between(
+        DESTINATION_PORT,
+        DHCP_CLIENT.to_be_bytes(),
+        DHCPV6_CLIENT.to_be_bytes(),
+    );
+    ports.jump(&section.chain(&in_mode("dhcp_in", mode), dhcp(mode)))
 }
 
 fn dhcp(mode: Mode) -> Vec<Rule> {

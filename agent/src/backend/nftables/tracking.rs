@@ -167,13 +167,13 @@ impl Tracking<'_> {
         chain
     }
 
-    /// For a packet that a rule lets in: the node's answer must not pass for a request, even if
+    /// For what a rule lets in, but TCP: the node's answer must not pass for a request, even if
     /// only the answer is untracked.
     pub fn note_admitted(&self) -> Vec<Rule> {
         let done = |rule: Rule| rule.then(Verdict::Return);
         // A flow that is never answered, such as VXLAN's, need not be renewed.
         let is_unanswered = rule().has(CT_STATUS, STATUS_CONFIRMED).has(CT_STATE, STATE_NEW);
-        let mut chain = vec![done(rule().protocol(TCP)), done(is_unanswered)];
+        let mut chain = vec![done(is_unanswered)];
         chain.extend(FAMILIES.map(|family| done(icmp(family))));
         for protocol in [UDP, SCTP] {
             let add =
