@@ -16,12 +16,15 @@ pub struct Artifacts(pub Vec<(&'static str, OsString)>);
 impl Artifacts {
     pub fn binary(sh: &Shell) -> Result<Self> {
         let mut built = executables(cmd!(sh, "cargo build --release --locked"))?;
-        let mut variables =
-            vec![("LAB_BINARY", built.remove("rolewall").context("cargo built no binary")?.into())];
+        Ok(Self::of(&built.remove("rolewall").context("cargo built no binary")?))
+    }
+
+    pub fn of(binary: &Path) -> Self {
+        let mut variables = vec![("LAB_BINARY", binary.into())];
         for name in ["LAB_SEED", "LAB_EFFORT"] {
             variables.extend(std::env::var_os(name).map(|value| (name, value)));
         }
-        Ok(Self(variables))
+        Self(variables)
     }
 
     pub fn with_programs(self, sh: &Shell) -> Result<Self> {

@@ -9,6 +9,15 @@ use xshell::{Shell, cmd};
 use crate::artifacts::{Artifacts, executables};
 use crate::{dist, manifests, setup, vm};
 
+/// Optimising them takes far longer than it saves.
+const UNIT_TESTS: [&str; 6] = [
+    "--package=rolewall",
+    "--package=rolewall-policy",
+    "--lib",
+    "--bins",
+    "--config=profile.release.package.rolewall.opt-level=0",
+    "--config=profile.release.package.rolewall-policy.opt-level=0",
+];
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(clap::Args)]
@@ -47,7 +56,10 @@ pub fn run(sh: &Shell, Arguments { tiers, filters }: &Arguments) -> Result<()> {
     let suites = build(&["-p", "xtask", "-p", "rolewall-lab", "--test", "*"])?;
     let suite =
         |name: &str| suites.get(name).cloned().with_context(|| format!("cargo built no suite {name}"));
-    let artifacts = Artifacts::binary(sh)?.with_programs(sh)?.with("PATH", &path);
+    // Every tier takes the installed binary if there is one, which spares building it twice.
+    let artifacts =
+        installed.as_ref().map_or_else(|| Artifacts::binary(sh), |binary| Ok(Artifacts::of(binary)))?;
+    let artifacts = artifacts.with_programs(sh)?.with("PATH", &path);
     let wants_packages = tiers.contains(&Tier::Tools) || tiers.contains(&Tier::Cluster);
     let packaged =
         if wants_packages { with_packages(sh, artifacts.clone(), &path)? } else { artifacts.clone() };
@@ -58,15 +70,13 @@ pub fn run(sh: &Shell, Arguments { tiers, filters }: &Arguments) -> Result<()> {
         Ok(artifacts.as_root(sh, &suite(name)?).arg(&threads).args(more).args(filters).run()?)
     };
     let run = |tier: &Tier| match tier {
-        Tier::Unit => build(&["-p", "rolewall", "-p", "rolewall-policy", "--lib", "--bins"])?
-            .values()
-            .try_for_each(|suite| Ok(sh.cmd(suite).args(filters).run()?)),
+        Tier::Unit => {
+            build(&UNIT_TESTS)?.values().try_for_each(|suite| Ok(sh.cmd(suite).args(filters).run()?))
+        }
         Tier::Kernel => in_lab(&artifacts, "kernel", &[]),
         Tier::Tools => {
             manifests::run(sh, artifacts.path_of("LAB_BINARY")?, true)?;
-            let installed =
-                packaged.clone().with("LAB_INSTALLED", installed.as_ref().context("not installed")?);
-            in_lab(&installed.with("LAB_XTASK", std::env::current_exe()?), "tools", &[])
+            in_lab(&packaged.clone().with("LAB_XTASK", std::env::current_exe()?), "tools", &[])
         }
         Tier::Cluster => in_lab(&packaged, "cluster", &["--nocapture"]),
         Tier::Vm => vm::run(sh, &artifacts, &[suite("devices")?, suite("kernel")?], filters),
