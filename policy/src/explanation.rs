@@ -3,16 +3,19 @@
 use std::net::IpAddr;
 
 use jiff::Timestamp;
+use serde::Serialize;
 
 use crate::compile::{CompileError, Compiler};
 use crate::document::Action;
 use crate::membership::Identity;
+use crate::names::Peer;
 use crate::near_miss::{NearMiss, Trial};
 use crate::nodes::Node;
 use crate::plan::Door;
 use crate::policy_set::PolicySet;
 use crate::series::{Direction, Series};
 use crate::service::Service;
+use crate::span::Key;
 
 /// A packet that is no reply. An unknown address matches only rules that take any.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +39,17 @@ pub struct Explanation {
     /// The forwardOnly rule that lets it in.
     pub forward_only: Option<Series>,
     pub near_miss: Option<NearMiss>,
+    pub note: Option<Note>,
+}
+
+/// What the rules alone do not tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Note {
+    /// It goes over loopback, which is never judged.
+    OwnTraffic,
+    /// It is allowed as a pod's, but is stopped if the destination is the node's own on the pod network.
+    MayBeOwnAddress,
 }
 
 impl PolicySet {
@@ -48,7 +62,10 @@ impl PolicySet {
     ) -> Result<Explanation, CompileError> {
         let mut compiler = Compiler::new(self, nodes, now);
         let plan = compiler.compile(node)?;
+        let peer = if packet.direction == Direction::Ingress { packet.from } else { packet.to };
+        let is_own_traffic = peer.is_some_and(|peer| peer.is_loopback() || node.addresses.contains(&peer));
         let doors: &[Door] = match packet.direction {
+            _ if is_own_traffic => &[],
             Direction::Egress => &[Door::Egress],
             Direction::Ingress if packet.is_for_the_node => &[Door::Ingress, Door::Sockets],
             Direction::Ingress => &[Door::Ingress],
@@ -66,16 +83,41 @@ impl PolicySet {
         let mode = stop.or(outcomes.first()).map(|(stage, _)| stage.mode);
         let mut views = self.views.iter().zip(&mut compiler.memberships);
         let trial = views
-            .find(|(view, _)| mode.is_none_or(|mode| mode == view.mode))
+            .find(|(view, _)| !is_own_traffic && mode.is_none_or(|mode| mode == view.mode))
             .map(|(view, membership)| Trial::new(view, membership, node, packet, now));
         let winner = trial.as_ref().and_then(Trial::winner);
         let opposite = if stop.is_some() { Action::Allow } else { Action::Deny };
+        let mut note = is_own_traffic.then_some(Note::OwnTraffic);
+        if stop.is_none()
+            && packet.direction == Direction::Ingress
+            && winner.is_some_and(|rule| rule.to.contains(&Peer::Pods))
+            && let Some(to) = packet.to.filter(|&to| self.may_be_gateway(to, node, nodes))
+        {
+            let owner = Identity { addresses: [&node.addresses[..], &[to]].concat(), ..node.clone() };
+            let if_own = self.explain(nodes, &owner, Packet { is_for_the_node: true, ..packet }, now)?;
+            note = (if_own.outcome.drops() || if_own.audit.is_some()).then_some(Note::MayBeOwnAddress);
+        }
         Ok(Explanation {
             roles: plan.roles.iter().filter(|role| role.held).map(|role| role.name.clone()).collect(),
             outcome: outcome.clone(),
             audit: audited.map(|&(_, series)| series.clone()),
             forward_only: winner.filter(|rule| rule.is_forward_only).map(Series::of),
             near_miss: trial.and_then(|trial| trial.nearest(opposite)),
+            note,
         })
+    }
+
+    /// Whether `address` starts a podCIDR of `node`, which is not known to have it. A node that is known
+    /// only by its roles stands for each Node that has one of them.
+    fn may_be_gateway(&self, address: IpAddr, node: &Identity, nodes: &[Node]) -> bool {
+        let starts_there = |known: &&Node| {
+            let mut starts = known.pod_cidrs.iter().map(|cidr| cidr.network());
+            starts.any(|start| start == address || start.next() == Some(address))
+        };
+        let is_it = |known: Identity| {
+            known == *node
+                || self.roles().any(|role| node.roles.contains(&role.name) && role.is_held_by(&known))
+        };
+        !node.addresses.contains(&address) && nodes.iter().filter(starts_there).map(Identity::from).any(is_it)
     }
 }

@@ -93,6 +93,7 @@ impl Recipe {
         }
         let mut warnings = self.define(&mut policy.spec)?;
         self.check_needs(&policy.spec, &needs)?;
+        warnings.extend(self.advice(&policy));
 
         let spec = &mut policy.spec;
         spec.mode = Some(made(self.mode));
@@ -148,13 +149,19 @@ impl Recipe {
         Ok(warnings)
     }
 
+    fn gives(&self, name: &str) -> bool {
+        self.roles.iter().chain(&self.networks).any(|given| given.name == name && !given.prefixes.is_empty())
+    }
+
+    /// A profile may advise one name, as `NAME: what happens without it`.
+    fn advice(&self, profile: &Policy) -> Option<String> {
+        let (name, harm) = profile.annotations.get("rolewall.dev/advises")?.as_ref()?.split_once(": ")?;
+        (!self.gives(name)).then(|| format!("{harm}; add {}", flag(&profile.spec, name)))
+    }
+
     fn check_needs(&self, spec: &Spec, needs: &IndexSet<String>) -> Result<(), Failure> {
-        let given = self.roles.iter().chain(&self.networks).filter(|given| !given.prefixes.is_empty());
-        let missing = needs.iter().filter(|&name| given.clone().all(|given| given.name != *name));
-        let flag = |name: &String| {
-            format!("--{} {name}=CIDR", if spec.roles.has(name) { "role" } else { "network" })
-        };
-        let flags: Vec<_> = missing.map(flag).collect();
+        let missing = needs.iter().filter(|name| !self.gives(name));
+        let flags: Vec<_> = missing.map(|name| flag(spec, name)).collect();
         match flags.is_empty() {
             true => Ok(()),
             false => {
@@ -162,6 +169,10 @@ impl Recipe {
             }
         }
     }
+}
+
+fn flag(spec: &Spec, name: &str) -> String {
+    format!("--{} {name}=CIDR", if spec.roles.has(name) { "role" } else { "network" })
 }
 
 fn unused(spec: &Spec, name: &str) -> String {

@@ -5,6 +5,7 @@ metadata:
   annotations:
     rolewall.dev/description: OpenShift's network requirements, with its bootstrap machine
     rolewall.dev/needs: admins
+    rolewall.dev/advises: "pods: OpenShift's Nodes have no podCIDRs, so pods is empty and its API servers cannot reach etcd"
 spec:
   roles:
     controller:

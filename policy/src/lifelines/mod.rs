@@ -5,6 +5,7 @@
 
 mod breach;
 mod connections;
+mod kinds;
 mod machines;
 mod needs;
 mod offline;
@@ -16,6 +17,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::breach::Breach;
+pub(crate) use self::machines::CONTROL_PLANE;
 use self::machines::{API_PORT, Cluster};
 use self::needs::Need;
 use self::trial::Trial;

@@ -9,7 +9,7 @@ use super::breach::Breach;
 use super::machines::{API_PORT, CONTROL_PLANE, Cluster, ETCD, labelled};
 use super::needs::{self, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, Need, Peers, SSH_PORT, tcp};
 use super::trial::Trial;
-use super::{Facts, Lifeline};
+use super::{Facts, Lifeline, kinds};
 use crate::compile::Compiler;
 use crate::diagnostic::Diagnostic;
 use crate::document::Mode;
@@ -19,6 +19,7 @@ use crate::plan::Plan;
 use crate::policy_set::PolicySet;
 use crate::reach::Witnesses;
 use crate::series::Direction;
+use crate::service::Service;
 use crate::span::Span;
 
 const HTTP_PORT: u16 = 80;
@@ -37,15 +38,15 @@ impl PolicySet {
         now: Timestamp,
     ) -> Vec<Diagnostic> {
         let usual = [SSH_PORT, HTTPS_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, API_PORT, KUBELET_PORT];
-        let ports: Vec<_> = api_servers.iter().map(SocketAddr::port).chain(usual).collect();
+        let services: Vec<_> = api_servers.iter().map(SocketAddr::port).chain(usual).map(tcp).collect();
         let mut policies = self.clone();
         for view in &mut policies.views {
-            view.rules.retain(|rule| ports.iter().any(|&port| rule.services.contains(tcp(port))));
+            view.rules.retain(|rule| services.iter().any(|&service| rule.services.contains(service)));
         }
         let mut rehearsal =
             Rehearsal { policies: &policies, now, reported: HashSet::new(), found: Vec::new() };
         match nodes.filter(|nodes| !nodes.is_empty()) {
-            Some(nodes) => rehearsal.try_nodes(nodes, api_servers),
+            Some(nodes) => rehearsal.try_nodes(nodes, api_servers, &services),
             None => rehearsal.try_roles(self),
         }
         rehearsal.found
@@ -76,26 +77,18 @@ struct Rehearsal<'a> {
 
 impl Rehearsal<'_> {
     /// One Node of each kind.
-    fn try_nodes(&mut self, nodes: &[Node], endpoints: &[SocketAddr]) {
+    fn try_nodes(&mut self, nodes: &[Node], endpoints: &[SocketAddr], services: &[Service]) {
         let policies = self.policies;
         let first = labelled(nodes, CONTROL_PLANE).next();
         let api_port = first.map_or(API_PORT, |node| policies.likely_api_port(&node.into()));
         let cluster = Cluster::new(nodes, endpoints, api_port);
         let etcd_label = if labelled(nodes, ETCD).next().is_some() { ETCD } else { CONTROL_PLANE };
+        let duties = |node: &Node| [CONTROL_PLANE, etcd_label].map(|label| node.labels.contains_key(label));
 
-        let mut telling = Vec::new();
-        for view in &policies.views {
-            let named: BTreeSet<_> = view.rules.iter().flat_map(|rule| rule.roles.iter().flatten()).collect();
-            telling.extend(named.into_iter().map(|&role| &view.definitions.roles[role]));
-        }
-        let (mut compiler, mut kinds) = (Compiler::new(policies, nodes, self.now), HashSet::new());
-        for node in nodes.iter().filter(|node| !node.addresses.is_empty()) {
-            let (has_api, has_etcd) =
-                (node.labels.contains_key(CONTROL_PLANE), node.labels.contains_key(etcd_label));
-            let held = telling.iter().map(|role| role.selects(&node.labels) || role.covers(&node.addresses));
-            if !kinds.insert((held.collect::<Vec<_>>(), has_api, has_etcd)) {
-                continue;
-            }
+        let mut compiler = Compiler::new(policies, nodes, self.now);
+        for node in kinds::one_of_each(policies, &mut compiler.memberships, nodes, services, self.now, duties)
+        {
+            let [has_api, has_etcd] = duties(node);
             // Past the limit of rules, it is refused in any case.
             let Ok(plan) = compiler.compile(&node.into()) else { continue };
             let own = endpoints.iter().find(|endpoint| node.addresses.contains(&endpoint.ip()));

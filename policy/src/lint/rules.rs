@@ -1,35 +1,35 @@
 //! Rules that open too much, or decide nothing.
 
+use std::collections::HashMap;
+use std::net::IpAddr;
+
 use jiff::Timestamp;
 
 use super::cover::{Cover, Shape};
-use super::symbol::Peers;
+use super::symbol::{Peers, fixed};
+use crate::address::{ALL_IPV4, ALL_IPV6};
 use crate::diagnostic::Diagnostic;
 use crate::document::Action;
+use crate::exposure::{GUARDED, THE_INTERNET, anyone_in, breadth};
+use crate::membership::{Group, Membership};
 use crate::names::Peer;
 use crate::policy_set::View;
 use crate::rule::Rule;
 use crate::series::Direction;
-use crate::service::Service;
-use crate::service::protocol::{TCP, UDP};
-
-/// What a stranger must never reach.
-const GUARDED: [(&str, u8, &[u16]); 4] = [
-    ("etcd", TCP, &[2379, 2380]),
-    ("the kubelet", TCP, &[10250, 10255]),
-    ("VXLAN", UDP, &[4789, 8472]),
-    ("the journal gateway", TCP, &[19531]),
-];
+use crate::span::Spans;
 
 pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
     let (mut peers, mut denies) = (Peers::new(&view.definitions), Cover::new());
-    let in_force = move |rule: &&Rule| rule.direction == Direction::Ingress && !rule.has_expired(now);
-    view.rules.iter().filter(in_force).filter_map(move |rule| {
+    let mut strangers_of = strangers(view);
+    let matters = move |rule: &&Rule| {
+        rule.direction == Direction::Ingress
+            && !rule.has_expired(now)
+            && empty_list(rule).is_none()
+            && GUARDED.iter().any(|&(_, service, _)| rule.services.contains(service))
+    };
+    view.rules.iter().filter(matters).filter_map(move |rule| {
+        let strangers = strangers_of(rule)?;
         let shape = Shape::of(rule, &mut peers);
-        let strangers = shape.open_families();
-        if strangers.is_empty() || empty_list(rule).is_some() {
-            return None;
-        }
         if rule.action == Action::Deny {
             denies.add(shape);
             return None;
@@ -37,20 +37,45 @@ pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic>
         if rule.mode != view.mode || !may_reach_the_node(view, rule) {
             return None;
         }
-        let mut is_open = |service| {
-            rule.services.contains(service)
-                && denies.find(&shape.with(service, &strangers), |_| true).is_none()
-        };
-        let open = GUARDED.iter().filter_map(|&(name, protocol, ports)| {
-            let services = ports.iter().map(|&port| Service { protocol, port });
-            let open: Vec<_> = services.filter(|&service| is_open(service)).map(|s| s.to_string()).collect();
-            (!open.is_empty()).then(|| format!("{name} ({})", open.join(", ")))
+        let (from, mut is_open_now, mut open) = (fixed(&strangers).collect::<Vec<_>>(), false, Vec::new());
+        for &(name, service, _) in GUARDED.iter().filter(|&&(_, service, _)| rule.services.contains(service))
+        {
+            let part = shape.with(service, &from);
+            if denies.find(&part, |deny| end(deny) >= end(rule)).is_none() {
+                is_open_now |= denies.find(&part, |_| true).is_none();
+                open.push((name, service.to_string()));
+            }
+        }
+        let named = open.chunk_by(|a, b| a.0 == b.0).map(|ports| {
+            format!("{} ({})", ports[0].0, ports.iter().map(|port| &*port.1).collect::<Vec<_>>().join(", "))
         });
-        let open = open.collect::<Vec<_>>().join(", ");
+        let open = named.collect::<Vec<_>>().join(", ");
+        let is_all = strangers.covers(ALL_IPV4) || strangers.covers(ALL_IPV6);
+        let whom = if is_all { "any address" } else { "much of the internet" };
+        let when = if is_open_now { "" } else { " once an earlier deny expires" };
         let fix = "name the roles that need it in \"from\", or narrow \"ports\"";
         (!open.is_empty())
-            .then(|| rule.place.warning(format!("rule {:?} opens {open} to any address; {fix}", rule.name)))
+            .then(|| rule.place.warning(format!("rule {:?} opens {open} to {whom}{when}; {fix}", rule.name)))
     })
+}
+
+/// A rule's sources, in each family where they are as good as anyone.
+fn strangers(view: &View) -> impl FnMut(&Rule) -> Option<Spans<IpAddr>> {
+    let (mut membership, mut breadths) = (Membership::new(&view.definitions, &[]), HashMap::new());
+    move |rule| {
+        let groups: Vec<_> =
+            rule.from.iter().map(|&peer| (peer, membership.addresses(Group::Peer(peer)))).collect();
+        // Few rules come close, and the others are spared a copy of their lists.
+        let at_most =
+            groups.iter().map(|(peer, group)| *breadths.entry(*peer).or_insert_with(|| breadth(group)));
+        (at_most.sum::<f64>() >= THE_INTERNET)
+            .then(|| anyone_in(&groups.iter().flat_map(|(_, group)| group.iter()).collect()))
+            .filter(|strangers| !strangers.is_empty())
+    }
+}
+
+fn end(rule: &Rule) -> Timestamp {
+    rule.expires.unwrap_or(Timestamp::MAX)
 }
 
 fn may_reach_the_node(view: &View, rule: &Rule) -> bool {
@@ -78,7 +103,6 @@ pub fn never_winning(view: &View, now: Timestamp) -> impl Iterator<Item = Diagno
         }
         let earlier = if rule.direction == Direction::Ingress { &mut ingress } else { &mut egress };
         let shape = Shape::of(rule, &mut peers);
-        let end = |rule: &Rule| rule.expires.unwrap_or(Timestamp::MAX);
         let Some(shadows) = earlier.find(&shape, |other| end(other) >= end(rule)) else {
             earlier.add(shape);
             return None;

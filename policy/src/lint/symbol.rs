@@ -71,7 +71,7 @@ fn addresses(span: Span<IpAddr>) -> Span<Symbol> {
     Span { first: Symbol::address(span.first), last: Symbol::address(span.last) }
 }
 
-fn fixed(spans: &Spans<IpAddr>) -> impl Iterator<Item = Span<Symbol>> {
+pub fn fixed(spans: &Spans<IpAddr>) -> impl Iterator<Item = Span<Symbol>> {
     [ALL_IPV4, ALL_IPV6].into_iter().flat_map(|family| spans.within(family)).map(addresses)
 }
 

@@ -14,7 +14,7 @@ pub(super) struct Grant<'a> {
     pub peers: BTreeSet<String>,
     /// `None` is every node.
     pub roles: BTreeSet<Option<&'a str>>,
-    pub to: Option<&'a str>,
+    pub to: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,16 +60,14 @@ fn join(grants: BTreeSet<Grant<'_>>, axis: Axis) -> BTreeSet<Grant<'_>> {
     joined.into_values().collect()
 }
 
-impl Grant<'_> {
-    /// As entries of `ports`, with adjacent ones joined.
-    pub fn ports(&self) -> Vec<String> {
-        let spans: Spans<_> = self.services.iter().copied().map(Span::one).collect();
-        let entry = |Span { first, last }: Span<Service>| match first != last
-            && protocol::WITH_PORTS.contains(&first.protocol)
-        {
-            true => format!("{}-{last}", first.port),
-            false => first.to_string(),
-        };
-        spans.iter().map(entry).collect()
-    }
+/// As entries of `ports`, with adjacent ones joined.
+pub(super) fn entries(services: &BTreeSet<Service>) -> Vec<String> {
+    let spans: Spans<_> = services.iter().copied().map(Span::one).collect();
+    let entry = |Span { first, last }: Span<Service>| match first != last
+        && protocol::WITH_PORTS.contains(&first.protocol)
+    {
+        true => format!("{}-{last}", first.port),
+        false => first.to_string(),
+    };
+    spans.iter().map(entry).collect()
 }

@@ -4,7 +4,9 @@
 //! of any number of agents makes a [`Proposal`].
 
 mod apart;
+mod directory;
 mod grouping;
+mod intent;
 mod observation;
 mod proposal;
 mod tally;

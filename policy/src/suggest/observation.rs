@@ -1,25 +1,21 @@
 //! A node's samples, in the terms of its policies. Only the node has all that it takes to name them.
 
+use std::fmt;
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::address::{ALL_IPV4, ALL_IPV6};
+use super::directory::Directory;
+use super::intent::{End, Intent};
 use crate::diagnostic::Source;
-use crate::document::Action;
-use crate::membership::{Group, Identity, Membership};
+use crate::membership::{Identity, Membership};
 use crate::names::Peer;
 use crate::nodes::Node;
-use crate::plan::Plan;
-use crate::policy_set::{PolicySet, View};
-use crate::rule::DEFAULT_PRIORITY;
-use crate::series::{Direction, Reason, Series};
+use crate::plan::{Door, Plan};
+use crate::policy_set::PolicySet;
+use crate::rule::Rule;
+use crate::series::Direction;
 use crate::sighting::Sighting;
-use crate::span::{Span, Spans};
-
-/// The part of a family's addresses from which a name means "anyone". IPv6's whole internet is 2000::/3.
-const THE_INTERNET: f64 = 1.0 / 8.0;
 
 /// What one agent has to say.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,7 +23,7 @@ pub struct Evidence {
     pub node: Option<String>,
     pub policies: Vec<Source>,
     pub observations: Vec<Observation>,
-    /// Packets of a new kind that a rate limit or a full table kept out.
+    /// Packets of a new kind that a rate limit kept out in the last 10 to 20 minutes, or a full tally ever did.
     pub missed: u64,
 }
 
@@ -53,8 +49,19 @@ pub struct Observation {
     pub peer: Option<Name>,
     /// The destination of ingress that is not for the node itself.
     pub to: Option<Name>,
-    /// A deny rule that a new rule would not outrank.
+    /// A deny rule that a new rule would lose to, or must not outrank.
     pub denied_by: Option<String>,
+    /// An allow rule that admitted it until it expired.
+    pub once_allowed_by: Option<String>,
+    /// A forwardOnly rule lets it in, and only keeps it from the node's sockets.
+    #[serde(default)]
+    pub is_forward_only: bool,
+    /// The peer is a network that rules only ever deny.
+    #[serde(default)]
+    pub is_blocklisted: bool,
+    /// The peer is a role that the node has too, or one of the control plane.
+    #[serde(default)]
+    pub may_use_etcd: bool,
 }
 
 /// What a rule would call an address.
@@ -65,14 +72,17 @@ pub enum Name {
     Nodes,
     Pods,
     Network(String),
+    /// Only of a destination.
+    Address(IpAddr),
 }
 
-impl Name {
-    pub fn as_str(&self) -> &str {
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Role(name) | Self::Network(name) => name,
-            Self::Nodes => "nodes",
-            Self::Pods => "pods",
+            Self::Role(name) | Self::Network(name) => f.write_str(name),
+            Self::Nodes => f.write_str("nodes"),
+            Self::Pods => f.write_str("pods"),
+            Self::Address(address) => address.fmt(f),
         }
     }
 }
@@ -86,18 +96,39 @@ pub fn observe(
     plan: &Plan,
 ) -> Vec<Observation> {
     let Some(view) = policies.views.last() else { return Vec::new() };
-    let directory = Directory::new(view, nodes, identity);
+    let mut membership = Membership::new(&view.definitions, nodes);
+    let directory = Directory::new(view, &mut membership, nodes, identity);
+    let mut intent = Intent::new(view, membership, identity, plan);
     let observation = |(sample, packets): (Sighting, u64)| {
-        let series = plan.outcomes_of(&sample).into_iter().find(|series| series.is_audited)?;
+        plan.outcomes_of(&sample).into_iter().find(|series| series.is_audited)?;
+        let Sighting { source, destination, service, .. } = sample;
+        let is_ingress = sample.direction == Direction::Ingress;
+        let is_audited_at = |door| {
+            plan.judge(door, Some(source), Some(destination), service).iter().any(|series| series.is_audited)
+        };
+        let peer = directory.peer(sample.peer());
         let is_passing_through =
-            sample.direction == Direction::Ingress && !identity.addresses.contains(&sample.destination);
+            is_ingress && may_be_forwarded(destination) && !identity.addresses.contains(&destination);
+        let to = is_passing_through.then(|| match directory.destination(destination) {
+            Some(entry) => (entry.name.clone(), End::Named(entry.peer)),
+            None => (Name::Address(destination), End::Address(destination)),
+        });
+        let far = peer.map_or(End::Address(sample.peer()), |entry| End::Named(entry.peer));
+        let near = to.as_ref().map_or(End::Named(Peer::Any), |&(_, end)| end);
+        let called = |rule: &Rule| format!("{}/{}", rule.policy, rule.name);
         Some(Observation {
             sample,
             packets,
             role: directory.own_role.clone(),
-            peer: directory.name_of(sample.peer()),
-            to: directory.name_of(sample.destination).filter(|_| is_passing_through),
-            denied_by: outranks_new_rules(view, series).then(|| format!("{}/{}", series.policy, series.rule)),
+            peer: peer.map(|entry| entry.name.clone()),
+            to: to.map(|(name, _)| name),
+            denied_by: intent
+                .denying(&sample, if is_ingress { [far, near] } else { [near, far] })
+                .map(called),
+            once_allowed_by: intent.once_admitting(&sample).map(called),
+            is_forward_only: is_ingress && is_audited_at(Door::Sockets) && !is_audited_at(Door::Ingress),
+            is_blocklisted: peer.is_some_and(|entry| entry.is_blocklist),
+            may_use_etcd: peer.is_some_and(|entry| entry.may_use_etcd),
         })
     };
     let mut observations: Vec<_> = samples.into_iter().filter_map(observation).collect();
@@ -107,69 +138,19 @@ pub fn observe(
     observations
 }
 
-fn outranks_new_rules(view: &View, series: &Series) -> bool {
-    series.reason == Some(Reason::Denied)
-        && view.rules.iter().take_while(|rule| rule.priority <= DEFAULT_PRIORITY).any(|rule| {
-            rule.action == Action::Deny && rule.policy == series.policy && rule.name == series.rule
-        })
-}
-
-struct Directory {
-    /// The best first: roles, then `nodes`, then networks, each from the narrowest.
-    names: Vec<(Name, Arc<Spans<IpAddr>>)>,
-    own_role: Option<String>,
-}
-
-impl Directory {
-    fn new(view: &View, nodes: &[Node], identity: &Identity) -> Self {
-        let (roles, networks) = (&view.definitions.roles, &view.definitions.networks);
-        let mut membership = Membership::new(&view.definitions, nodes);
-        let members = membership.member_counts.clone();
-        let of_roles = roles.iter().enumerate();
-        let of_roles =
-            of_roles.map(|(i, role)| ((0, members[i]), Name::Role(role.name.clone()), Peer::Role(i)));
-        let of_networks = networks.iter().enumerate();
-        let of_networks = of_networks.filter_map(|(i, network)| {
-            Some(((2, 0), Name::Network(network.name.clone()?), Peer::Network(i)))
-        });
-        let built_in = [((1, 0), Name::Nodes, Peer::Nodes), ((2, 0), Name::Pods, Peer::Pods)];
-
-        let mut ranked = Vec::new();
-        for (rank, name, peer) in of_roles.chain(built_in).chain(of_networks) {
-            let addresses = membership.addresses(Group::Peer(peer));
-            ranked.push((rank, breadth(&addresses), name, peer, addresses));
-        }
-        ranked.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
-        let own_role = ranked.iter().find_map(|&(.., peer, _)| match peer {
-            Peer::Role(role) if roles[role].is_held_by(identity) => Some(roles[role].name.clone()),
-            _ => None,
-        });
-        ranked.retain(|&(_, breadth, ..)| breadth < THE_INTERNET);
-        Self {
-            names: ranked.into_iter().map(|(_, _, name, _, addresses)| (name, addresses)).collect(),
-            own_role,
-        }
+/// What goes to any other address is for those on the link, the node among them.
+fn may_be_forwarded(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => !address.is_multicast() && !address.is_broadcast(),
+        IpAddr::V6(address) => !address.is_multicast() && !address.is_unicast_link_local(),
     }
-
-    fn name_of(&self, address: IpAddr) -> Option<Name> {
-        self.names.iter().find(|(_, addresses)| addresses.contains(address)).map(|(name, _)| name.clone())
-    }
-}
-
-/// The part of IPv4 that `addresses` hold, plus the part of IPv6.
-fn breadth(addresses: &Spans<IpAddr>) -> f64 {
-    let bits = |address| match address {
-        IpAddr::V4(address) => u128::from(address.to_bits()),
-        IpAddr::V6(address) => address.to_bits(),
-    };
-    let size = |span: Span<IpAddr>| (bits(span.last) - bits(span.first)) as f64 + 1.0;
-    [ALL_IPV4, ALL_IPV6].map(|all| addresses.within(all).map(size).sum::<f64>() / size(all)).iter().sum()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::service::Service;
+    use crate::sighting::Part;
     use crate::{compile, parse_nodes};
 
     const POLICY: &str = "
@@ -216,7 +197,9 @@ spec:
             };
             let names = observe([(sample, 1)], &policies, &nodes, &identity, &plan).first().map(|seen| {
                 assert_eq!(seen.role.as_deref(), Some("controller"));
-                let [peer, to] = [&seen.peer, &seen.to].map(|name| name.as_ref().map_or("-", Name::as_str));
+                assert_eq!(seen.may_use_etcd, matches!(seen.peer, Some(Name::Role(_))));
+                let [peer, to] =
+                    [&seen.peer, &seen.to].map(|name| name.as_ref().map_or("-".into(), Name::to_string));
                 format!("{peer} {to} {}", seen.denied_by.as_deref().unwrap_or("-"))
             });
             assert_eq!(names.as_deref(), expected, "{from} to {to} {port}");

@@ -6,7 +6,7 @@ use std::error::Error;
 use serde::Serialize;
 
 use super::apart::{self, Apart, Sieve};
-use super::grouping::{self, Grant};
+use super::grouping::{self, Grant, entries};
 use super::observation::{Evidence, Name, Observation};
 use crate::diagnostic::Source;
 use crate::document::{Action, Mode, Optional, Policy, Rule, Text};
@@ -91,7 +91,8 @@ fn merge(of_nodes: Vec<Evidence>, policies: Option<Vec<Source>>) -> Result<(Evid
     let missed = of_nodes.iter().map(|node| node.missed).fold(0, u64::saturating_add);
     if missed > 0 {
         warnings.push(format!(
-            "{missed} audited packets were missed, so rules may be lacking; stay in Audit, and ask again"
+            "{missed} audited packets were missed in the last 20 minutes or found no room, so rules may be \
+             lacking; apply these rules, stay in Audit, and ask again in 20 minutes"
         ));
     }
     let first = || of_nodes.iter().map(|node| &node.policies).find(|sources| !sources.is_empty()).cloned();
@@ -104,13 +105,13 @@ fn merge(of_nodes: Vec<Evidence>, policies: Option<Vec<Source>>) -> Result<(Evid
 fn need(seen: &Observation) -> Result<Grant<'_>, String> {
     // By way of its text, so that what one entry of `ports` covers in both families is one service.
     let service = Service::parse_one(&seen.sample.service.to_string(), false)?;
-    let peer = seen.peer.as_ref().map_or_else(|| seen.sample.peer().to_string(), |name| name.as_str().into());
+    let peer = seen.peer.as_ref().map_or_else(|| seen.sample.peer().to_string(), Name::to_string);
     Ok(Grant {
         direction: seen.sample.direction,
         services: [service].into(),
         peers: [peer].into(),
         roles: [seen.role.as_deref()].into(),
-        to: seen.to.as_ref().map(Name::as_str),
+        to: seen.to.as_ref().map(Name::to_string),
     })
 }
 
@@ -146,7 +147,7 @@ fn already_grants(rule: &Rule, need: &Grant<'_>) -> bool {
         && rule.forward_only != Some(true)
         && need.roles.iter().all(|&role| names(&rule.roles, role))
         && need.peers.iter().all(|peer| names(peers, Some(peer)))
-        && names(own, need.to)
+        && names(own, need.to.as_deref())
         && need.services.iter().all(opens)
 }
 
@@ -161,10 +162,10 @@ fn add(policy: &mut Policy, grants: &BTreeSet<Grant<'_>>) -> NewRules {
         taken.insert(name.clone());
 
         let roles = grant.roles.iter().map(|role| role.map(String::from)).collect();
-        let (peers, ports) = (Some(grant.peers.iter().cloned().collect()), Some(grant.ports()));
+        let (peers, ports) = (Some(grant.peers.iter().cloned().collect()), Some(entries(&grant.services)));
         let (keys, lists) = match grant.direction {
             Direction::Ingress => {
-                let to = grant.to.map(|to| vec![to.into()]);
+                let to = grant.to.clone().map(|to| vec![to]);
                 ([roles, peers, to, ports], [&mut policy.spec.ingress, &mut new.ingress])
             }
             Direction::Egress => ([roles, None, peers, ports], [&mut policy.spec.egress, &mut new.egress]),
@@ -176,7 +177,7 @@ fn add(policy: &mut Policy, grants: &BTreeSet<Grant<'_>>) -> NewRules {
 
 /// Such as `tcp-9100`, `ping` or `egress-udp-53-and-more`.
 fn stem(grant: &Grant<'_>) -> String {
-    let ports = grant.ports();
+    let ports = entries(&grant.services);
     let first = ports.first().map_or("", String::as_str);
     let name = match first.split_once('/') {
         Some(("ip", number)) => format!("ip-{number}"),

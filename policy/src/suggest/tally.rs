@@ -1,19 +1,21 @@
 //! The kinds of packet that one node has audited, in bounded memory.
 //!
 //! Nothing is ever pushed out. Each address has a share, each set of names has a share, and Nodes have
-//! room of their own, so a scan uses up only what is the scanner's.
+//! room of their own, so a scan fills only the scanner's part of the tally.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
 
 use crate::series::Direction;
-use crate::service::{Service, protocol};
+use crate::service::{Service, cluster_services, protocol};
 use crate::sighting::{Part, Sighting};
 use crate::whois::Whois;
 
 /// Samples of Nodes, and as many again of all other peers.
 const ROOM: usize = 8192;
 const NAMED: Share = Share { of_all: 2048, of_one: 256 };
+/// For the cluster's own ports, so that a Node's other traffic cannot crowd out the overlay.
+const RESERVED: Share = Share { of_all: NAMED.of_all + 256, of_one: NAMED.of_one + 32 };
 const STRANGERS: Share = Share { of_all: 128, of_one: 8 };
 /// Peers kept for each kind of packet, so that a scanner who came first does not hide a real client.
 const WITNESSES: usize = 3;
@@ -74,6 +76,7 @@ impl Tally {
         let share = match (*used < ROOM, is_stranger) {
             (false, _) => Share { of_all: 0, of_one: 0 },
             (true, true) => STRANGERS,
+            (true, false) if class.is_node && cluster_services().contains(sighting.service) => RESERVED,
             (true, false) => NAMED,
         };
         let mut is_counted = false;
@@ -190,6 +193,13 @@ mod tests {
             NAMED.of_one + STRANGERS.of_all + NAMED.of_all + 1 + needed.len()
         );
         assert_eq!(tally.overflow() as usize, 2 * usize::from(u16::MAX) - NAMED.of_one - NAMED.of_all);
+    }
+
+    #[test]
+    fn a_busy_node_keeps_room_for_the_clusters_ports() {
+        let (mut tally, node) = (Tally::default(), Whois { node: Some("a".into()), ..Whois::default() });
+        (30000..31000).chain([179]).for_each(|port| tally.note(&syn(1, port), &node));
+        assert!(tally.samples().any(|(sample, _)| sample == syn(1, 179)));
     }
 
     #[test]

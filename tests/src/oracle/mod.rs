@@ -192,7 +192,7 @@ impl World {
         }
     }
 
-    fn is_own(&self, address: IpAddr) -> bool {
+    pub fn is_own(&self, address: IpAddr) -> bool {
         self.nodes[0].addresses.contains(&address)
     }
 

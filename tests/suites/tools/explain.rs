@@ -56,6 +56,40 @@ fn the_example_is_explained() {
 }
 
 #[test]
+fn the_nodes_own_addresses_get_a_note() {
+    let desk = Desk::new();
+    desk.write(
+        "policy.yaml",
+        rolewall_lab::egress_policy(
+            &["name: routed, from: [pods], to: [pods], ports: [any]"],
+            &["name: no, action: deny, to: [any], ports: [25/tcp]"],
+        ),
+    );
+    let (own, gateway) =
+        (Some(("own-traffic", "never judged")), Some(("may-be-own-address", "own address on")));
+    for (question, note) in [
+        ("--node worker-a --from worker-a --port 10255/tcp", own),
+        ("--role worker --from 127.0.0.1 --port 2379/tcp", own),
+        ("--node worker-a --from ::1 --port 2379/tcp", own),
+        ("--node worker-a --egress --to worker-a --port 25/tcp", own),
+        ("--node worker-a --from 10.244.2.9 --to 10.244.1.1 --port 22/tcp", gateway),
+        ("--role worker --from fd44::9 --to fd44:0:0:1::1 --port 22/tcp", gateway),
+        ("--node worker-a --from 10.244.2.9 --to 10.244.1.2 --port 22/tcp", None),
+        ("--node worker-a --from 10.244.2.9 --to 10.244.0.1 --port 22/tcp", None),
+        ("--node worker-a --from 10.244.2.9 --to 10.244.1.1 --port 10250/tcp", None),
+    ] {
+        let command = format!("{EXPLAIN} {question}");
+        let (answer, text) = (desk.json(&command), desk.run(&command).out);
+        assert_eq!(
+            json!([answer["verdict"], answer["note"]]),
+            json!(["allow", note.map(|note| note.0)]),
+            "{text}"
+        );
+        assert!(note.map_or(!text.contains("note:"), |note| text.contains(note.1)), "{text}");
+    }
+}
+
+#[test]
 fn a_bad_question_is_told_the_fix() {
     let desk = Desk::new();
     for (question, status, message) in [

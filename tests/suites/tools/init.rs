@@ -117,6 +117,30 @@ fn flags_add_up_and_expiry_is_a_day_ahead() {
 }
 
 #[test]
+fn openshift_advises_its_pod_network() {
+    let desk = Desk::new();
+    let bare = init(&desk, "openshift --network admins=::1");
+    assert!(
+        bare.err.starts_with("warning: ") && bare.err.ends_with("etcd; add --network pods=CIDR\n"),
+        "{}",
+        bare.err
+    );
+    assert_eq!(init(&desk, "openshift --network admins=::1 --network pods=10.128.0.0/14").err, "");
+    assert_eq!(init(&desk, "kubeadm --network admins=::1").err, "");
+
+    // `helm template` leaves the notes out, unless they are a template's text.
+    desk.sh(r#"cp -rL $REPOSITORY/deploy/chart chart
+        echo 'notes: {{ include "rolewall/templates/NOTES.txt" . | quote }}' > chart/templates/notes.yaml"#);
+    for (pods, is_advised) in [("", true), ("--set 'policy.networks.pods={10.128.0.0/14}'", false)] {
+        let Outcome { status, out, err } = desk.sh(&format!(
+            "helm template rolewall chart --kube-version 1.34.0 -s templates/notes.yaml \
+             --set policy.profile=openshift --set 'policy.networks.admins={{::1}}' {pods}"
+        ));
+        assert_eq!((status, out.contains("etcd; set policy.networks.pods")), (0, is_advised), "{out}{err}");
+    }
+}
+
+#[test]
 fn init_names_the_fix() {
     let desk = Desk::new();
     for (arguments, status, message) in [

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::{self, Sender};
+use std::time::Instant;
 
 use rolewall_lab::traffic::at;
 use rolewall_lab::*;
@@ -16,6 +17,39 @@ const ALONE: &str = "check policy.yaml";
 
 fn denying(port: u16, from: &str) -> String {
     policy(&[&format!("name: no, action: deny, from: [{from}], ports: [{port}/tcp]")])
+}
+
+/// Each role has two Nodes and a rule for SSH. That of role `r7` is `odd`.
+fn write_roles(desk: &Desk, count: usize, odd: &str) -> String {
+    let node = |n: usize| {
+        let address = json!({"type": "InternalIP", "address": scale::node_addresses(n).0});
+        let labels = json!({"node-role.kubernetes.io/pool": format!("p{}", n % count)});
+        json!({"metadata": {"name": format!("n{n}"), "labels": labels}, "status": {"addresses": [address]}})
+    };
+    let list = json!({"kind": "List", "items": (0..2 * count).map(node).collect::<Vec<_>>()});
+    desk.write("nodes.yaml", format!("{EXAMPLE_NODES}---\n{list}"));
+    let role =
+        |n| format!("    r{n}: {{nodeSelector: {{matchLabels: {{node-role.kubernetes.io/pool: p{n}}}}}}}\n");
+    let rule = |n| {
+        let rest = if n == 7 { odd } else { "from: [10.20.9.0/24]" };
+        format!("    - {{name: r{n}, roles: [r{n}], {rest}, ports: [22/tcp, {}/tcp]}}\n", 20000 + n)
+    };
+    let roles = format!("{}  networks:\n", (0..count).map(role).collect::<String>());
+    EXAMPLE_POLICY.replace("  networks:\n", &roles) + &(0..count).map(rule).collect::<String>()
+}
+
+#[test]
+fn many_roles_with_the_same_lifeline_rules_share_a_trial() {
+    let desk = Desk::new();
+    let policy = write_roles(&desk, 2000, "action: deny, from: [any]");
+    let time = |policy: &str, expected: &[(&str, &str)]| {
+        let start = Instant::now();
+        assert_warns(&desk, WITH_NODES, policy, expected);
+        start.elapsed()
+    };
+    let with_lifelines = time(&policy, &[("r7", "on Node \"n7\", the policy cuts lifeline ssh")]);
+    let without = time(&policy.replace("[22/tcp, ", "[23/tcp, "), &[]);
+    assert!(with_lifelines < 3 * without, "{with_lifelines:?} against {without:?}");
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod prometheus;
 mod reach;
 mod schema;
 mod suggest;
+mod suggest_on_a_node;
 mod terminal;
 mod warnings;
 mod watches;

@@ -39,6 +39,10 @@ fn changed(mut seen: Value, changes: Value) -> Value {
     seen
 }
 
+fn over_udp(seen: Value) -> Value {
+    changed(seen, json!({"/sample/service/protocol": 17, "/sample/part": "either"}))
+}
+
 fn report(policy: &str, observations: &[Value]) -> Value {
     json!({"node": "a", "policies": [{"name": "a.yaml", "text": policy}], "observations": observations, "missed": 0})
 }
@@ -102,7 +106,8 @@ fn the_result_admits_what_was_seen_and_no_more() {
     let (desk, mut random) = (Desk::new(), fastrand::Rng::with_seed(seed()));
     let mut cases = Vec::new();
     for (name, node) in [("controller-a", CONTROLLER), ("worker-a", WORKER)] {
-        for peer in [CONTROLLER, WORKER, POD, OFFICE] {
+        // Other machines than the two that judge.
+        for peer in [("10.20.0.2", CONTROLLER.1), ("10.20.1.2", WORKER.1), POD, OFFICE] {
             cases.extend((7000..7005).map(|port| (name, node, peer, port, random.bool())));
         }
     }
@@ -129,6 +134,12 @@ fn noise_and_danger_are_set_apart() {
         (seen(CONTROLLER, POD, 2379), "sensitive"),
         (seen(CONTROLLER, OFFICE, 2380), "sensitive"),
         (seen(WORKER, OFFICE, 10250), "sensitive"),
+        (seen(CONTROLLER, WORKER, 2379), "sensitive"),
+        (seen(WORKER, POD, 10255), "sensitive"),
+        (seen(WORKER, POD, 19531), "sensitive"),
+        (seen(WORKER, OFFICE, 19531), "sensitive"),
+        (over_udp(seen(WORKER, POD, 8472)), "sensitive"),
+        (over_udp(seen(WORKER, OFFICE, 4789)), "sensitive"),
         (changed(seen(WORKER, POD, 8080), json!({"/sample/part": "response"})), "stray-reply"),
         (changed(seen(WORKER, POD, 32768), json!({"/sample/part": "either"})), "stray-reply"),
         (changed(seen(WORKER, POD, 40000), datagram), "stray-reply"),
@@ -161,10 +172,35 @@ fn a_scan_adds_nothing_and_hides_nothing() {
     let text = desk.run("suggest a.json").out;
     assert_eq!(new_rules(&text), ["{name: tcp-9100, roles: [worker], from: [pods], ports: [9100/tcp]}"]);
     assert!(
-        text.contains("many ports from 10.244.2.9 (pods): 512 packets") && text.contains("and 248 more"),
+        text.contains("9000-9255/tcp from 10.244.2.9 (pods): 512 packets") && text.contains("and 248 more"),
         "{text}"
     );
     assert_eq!(text.lines().filter(|line| line.starts_with('#')).count(), 12);
+}
+
+#[test]
+fn a_node_that_looks_like_a_scanner_keeps_the_clusters_ports() {
+    let desk = Desk::new();
+    let ports = (30000..30070).chain((31000..31040).step_by(2)).chain([2379]);
+    let all =
+        ports.map(|port| seen(CONTROLLER, WORKER, port)).chain([over_udp(seen(CONTROLLER, WORKER, 8472))]);
+    let policy = audited().replace("8472/udp", "8473/udp");
+    desk.write("a.json", report(&policy, &all.collect::<Vec<_>>()).to_string());
+    let text = desk.run("suggest a.json").out;
+    assert_eq!(
+        new_rules(&text),
+        ["{name: udp-8472, roles: [controller], from: [worker], ports: [8472/udp]}"]
+    );
+    for words in
+        ["#   30000-30069/tcp, 31000/tcp, ", "31028/tcp and 5 more from 10.20.1.1", "#   2379/tcp from"]
+    {
+        assert!(text.contains(words), "{text}");
+    }
+    let scan = &desk.json("suggest a.json")["setApart"][1];
+    assert_eq!(
+        json!([scan["reason"], scan["ports"][0], scan["morePorts"]]),
+        json!(["scan", "30000-30069/tcp", 5])
+    );
 }
 
 #[test]
@@ -235,7 +271,7 @@ fn doubts_and_bad_input_are_named() {
     desk.write("idle.json", changed(report("", &[]), json!({"/policies": []})).to_string());
     desk.write("empty.json", "");
     for (arguments, status, message) in [
-        ("missed.json", 0, "7 audited packets were missed"),
+        ("missed.json", 0, "7 audited packets were missed in the last 20 minutes"),
         ("a.json other.json", 0, "the nodes' policies differ"),
         ("other.json", 0, "no policy is in Audit mode"),
         ("idle.json", 1, "no policy to add to"),

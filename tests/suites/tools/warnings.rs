@@ -60,6 +60,7 @@ fn the_cluster_s_own_ports_are_not_for_everyone() {
     let desk = Desk::new();
     let deny = "action: deny, from: [any], ports: [19531/tcp]";
     let open = "from: [any], ports: [19000-20000/tcp]";
+    let expires = "expires: 2999-01-01T00:00:00Z";
     for (rules, words) in [
         (&["from: [any], ports: [2379/tcp]"][..], Some("etcd (2379/tcp) to any")),
         (&["from: [0.0.0.0/0], ports: [8472/udp]"], Some("VXLAN (8472/udp)")),
@@ -69,6 +70,11 @@ fn the_cluster_s_own_ports_are_not_for_everyone() {
         (&[open, &format!("{deny}, roles: [worker]")], Some("the journal gateway")),
         (&[open, &deny.replace("any", "world")], Some("the journal gateway")),
         (&[open, deny], None),
+        (&["from: [\"2000::/3\"], ports: [2379/tcp]"], Some("etcd (2379/tcp) to much of the internet")),
+        (&["from: [1.0.0.0/8, 128.0.0.0/1], ports: [2379/tcp]"], Some("etcd (2379/tcp) to much of")),
+        (&["from: [\"2000::/3\"], ports: [19531-19532/tcp]", deny], None),
+        (&[open, &format!("{deny}, {expires}")], Some("to any address once an earlier deny expires")),
+        (&[&format!("{open}, {expires}"), &format!("{deny}, {expires}")], None),
         (&["from: [any], ports: [2379/udp, 8472/tcp]"], None),
         (&["from: [10.0.0.0/8], ports: [2379/tcp]"], None),
         (&["from: [any], to: [10.9.0.0/24], ports: [tcp], forwardOnly: true"], None),

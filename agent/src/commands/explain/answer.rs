@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rolewall_policy::{Direction, Explanation, NearMiss, Packet, Reason, Series, Whois};
+use rolewall_policy::{Direction, Explanation, NearMiss, Note, Packet, Reason, Series, Whois};
 use serde::Serialize;
 
 use crate::commands::style::{BAD, CAUTION, GOOD, paint, printable};
@@ -23,6 +23,7 @@ pub struct Answer {
     audit: Option<Outcome>,
     forward_only: Option<Outcome>,
     near_miss: Option<NearMiss>,
+    note: Option<Note>,
 }
 
 #[derive(PartialEq, Serialize)]
@@ -54,7 +55,7 @@ impl Answer {
         port: String,
         whois: impl Fn(IpAddr) -> Whois,
     ) -> Self {
-        let Explanation { roles, outcome, audit, forward_only, near_miss } = explanation;
+        let Explanation { roles, outcome, audit, forward_only, near_miss, note } = explanation;
         let end = |address: Option<IpAddr>| End { address, whois: address.map(&whois).unwrap_or_default() };
         Self {
             verdict: if outcome.drops() { "drop" } else { "allow" },
@@ -67,6 +68,7 @@ impl Answer {
             audit: audit.map(Outcome::from),
             forward_only: forward_only.map(Outcome::from),
             near_miss,
+            note,
         }
     }
 
@@ -96,6 +98,18 @@ impl Answer {
             let effect = "it lets the packet through the node, but not into the node's own sockets";
             add("note:", format!("{} is forwardOnly: {effect}", called(policy, rule)));
         }
+        match self.note {
+            Some(Note::OwnTraffic) => add("note:", "what a node sends to itself is never judged".into()),
+            Some(Note::MayBeOwnAddress) => {
+                let (to, effect) =
+                    (self.to.address_in_words(), "\"pods\" leaves it out, and the agent drops the packet");
+                add(
+                    "note:",
+                    format!("{to} may be the node's own address on the pod network; if so, {effect}"),
+                );
+            }
+            None => {}
+        }
         if let Some(NearMiss { policy, rule, action, why, .. }) = &self.near_miss {
             add("nearly:", format!("{} would {action} it, but {}", called(policy, rule), printable(why)));
         }
@@ -111,6 +125,7 @@ impl Answer {
         };
         let traffic = format!("{port} {way} {peer}");
         let cause = match reason {
+            None if self.note == Some(Note::OwnTraffic) => format!("{traffic} stays within the node"),
             None if policy.is_empty() => format!("no rule matches {traffic}, and egress passes by default"),
             None => format!("{rule} {allows} {traffic}"),
             Some(Reason::Denied) => format!("{rule} denies {traffic}"),

@@ -1,0 +1,100 @@
+//! What a new rule on one node would call an address.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use fixedbitset::FixedBitSet;
+
+use super::observation::Name;
+use crate::document::Action;
+use crate::exposure::{anyone_in, breadth};
+use crate::lifelines::CONTROL_PLANE;
+use crate::membership::{Group, Identity, Membership};
+use crate::names::{Peer, Role};
+use crate::nodes::Node;
+use crate::policy_set::View;
+use crate::roster::Roster;
+use crate::span::Spans;
+
+pub(super) struct Entry {
+    pub name: Name,
+    pub peer: Peer,
+    /// A network that rules only ever deny.
+    pub is_blocklist: bool,
+    pub may_use_etcd: bool,
+    addresses: Arc<Spans<IpAddr>>,
+}
+
+pub(super) struct Directory<'a> {
+    /// The best first: roles, then `nodes`, then networks, each from the narrowest.
+    entries: Vec<Entry>,
+    own: &'a [IpAddr],
+    /// The narrowest.
+    pub own_role: Option<String>,
+}
+
+impl<'a> Directory<'a> {
+    pub fn new(view: &View, membership: &mut Membership<'_>, nodes: &[Node], identity: &'a Identity) -> Self {
+        let (roles, networks) = (&view.definitions.roles, &view.definitions.networks);
+        let members = membership.member_counts.clone();
+        let of_roles = roles.iter().enumerate();
+        let of_roles =
+            of_roles.map(|(i, role)| ((0, members[i]), Name::Role(role.name.clone()), Peer::Role(i)));
+        let of_networks = networks.iter().enumerate();
+        let of_networks = of_networks.filter_map(|(i, network)| {
+            Some(((2, 0), Name::Network(network.name.clone()?), Peer::Network(i)))
+        });
+        let built_in = [((1, 0), Name::Nodes, Peer::Nodes), ((2, 0), Name::Pods, Peer::Pods)];
+
+        let (blocklists, is_control_plane) = (blocklists(view), control_plane_test(roles, nodes));
+        let mut ranked = Vec::new();
+        for (rank, name, peer) in of_roles.chain(built_in).chain(of_networks) {
+            let addresses = membership.addresses(Group::Peer(peer));
+            let may_use_etcd = matches!(peer, Peer::Role(role)
+                if roles[role].is_held_by(identity) || is_control_plane(&roles[role]));
+            let entry =
+                Entry { name, peer, is_blocklist: blocklists.contains(&peer), may_use_etcd, addresses };
+            ranked.push((rank, breadth(&entry.addresses), entry));
+        }
+        ranked.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        let mut entries: Vec<_> = ranked.into_iter().map(|(.., entry)| entry).collect();
+        let own_role = entries.iter().find_map(|entry| match entry.peer {
+            Peer::Role(role) if roles[role].is_held_by(identity) => Some(roles[role].name.clone()),
+            _ => None,
+        });
+        entries.retain(|entry| anyone_in(&entry.addresses).is_empty());
+        Self { entries, own: &identity.addresses, own_role }
+    }
+
+    pub fn peer(&self, address: IpAddr) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.addresses.contains(address))
+    }
+
+    /// A name that also holds the node would open the node's own port. In `to`, `pods` never does.
+    pub fn destination(&self, address: IpAddr) -> Option<&Entry> {
+        let holds_the_node = |entry: &Entry| self.own.iter().any(|&own| entry.addresses.contains(own));
+        self.peer(address)
+            .filter(|entry| !entry.is_blocklist && (entry.peer == Peer::Pods || !holds_the_node(entry)))
+    }
+}
+
+fn blocklists(view: &View) -> HashSet<Peer> {
+    let networks_in = |action| {
+        let rules = view.rules.iter().filter(|rule| rule.action == action);
+        let peers = rules.flat_map(|rule| rule.from.iter().chain(&rule.to)).copied();
+        peers.filter(|peer| matches!(peer, Peer::Network(_))).collect::<HashSet<_>>()
+    };
+    &networks_in(Action::Deny) - &networks_in(Action::Allow)
+}
+
+/// Whether a role has Nodes, and only those of the control plane.
+fn control_plane_test<'a>(roles: &'a [Role], nodes: &'a [Node]) -> impl Fn(&Role) -> bool {
+    let roster = Roster::new(roles, nodes);
+    let control_plane: FixedBitSet =
+        (0..nodes.len()).filter(|&position| nodes[position].labels.contains_key(CONTROL_PLANE)).collect();
+    move |role| {
+        let members = &roster.selected_by(role) | &roster.covered_by(role);
+        !members.is_clear() && members.is_subset(&control_plane)
+    }
+}
