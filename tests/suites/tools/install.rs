@@ -6,7 +6,8 @@ use rolewall_lab::*;
 #[test]
 fn the_binary_from_cargo_install_enforces_the_example() {
     let scene = Scene::new();
-    let agent = Launch { binary: artifact("LAB_INSTALLED"), ..scene.node.agent(Backend::Auto) }.start();
+    assert!(binary().ends_with("install/bin/rolewall"), "`cargo xtask test` installs it for this tier");
+    let agent = scene.node.agent(Backend::Auto).start();
     agent.wait_for_backend("eth0", Backend::Xdp);
     scene.assert_protected();
     agent.assert_drops(&[("etcd/source-not-allowed", 2)]);
