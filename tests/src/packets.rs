@@ -69,7 +69,7 @@ impl Packet {
         Self { hop_limit, ..self }
     }
 
-    fn with_checksum_at(mut self, offset: usize) -> Self {
+    pub fn with_checksum_at(mut self, offset: usize) -> Self {
         let mut covered = self.payload.clone();
         if self.protocol != ICMP {
             let rest = words(&[self.protocol.into(), self.payload.len() as u16]);

@@ -1,7 +1,7 @@
 //! A large cluster around the example policy.
 
 use std::fmt::Write;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serde_json::json;
 
@@ -10,6 +10,7 @@ use crate::{EXAMPLE_NODES, EXAMPLE_POLICY};
 /// Each is a role, and every Node is in one.
 pub const POOLS: usize = 50;
 pub const FIRST_PORT: u16 = 20_000;
+const LISTS: usize = 10;
 const FULL_NODE: &str = include_str!("scale-node.yaml");
 
 /// Scattered, so that they do not merge into a few ranges.
@@ -41,22 +42,24 @@ pub fn nodes(count: usize) -> String {
 
 /// The same Nodes as `kubectl get nodes -o yaml` prints them, with all that a kubelet reports.
 pub fn nodes_in_full(count: usize) -> String {
-    let node = |number: usize| {
-        let ((ipv4, ipv6), [pods4, pods6]) = (node_addresses(number), pod_cidrs(number));
-        let fields = [
-            ("NAME", format!("node-{number}")),
-            ("POOL", format!("p{}", number % POOLS)),
-            ("IPV4", ipv4.to_string()),
-            ("IPV6", ipv6.to_string()),
-            ("PODS4", pods4),
-            ("PODS6", pods6),
-        ];
-        fields.iter().fold(FULL_NODE.to_owned(), |text, (key, value)| text.replace(&format!("${key}"), value))
-    };
-    let items: String = (0..count).map(node).collect();
+    let items: String = (0..count).map(node_in_full).collect();
     format!(
         "{EXAMPLE_NODES}---\napiVersion: v1\nitems:\n{items}kind: List\nmetadata:\n  resourceVersion: \"\"\n"
     )
+}
+
+/// As an item of a YAML list.
+pub fn node_in_full(number: usize) -> String {
+    let ((ipv4, ipv6), [pods4, pods6]) = (node_addresses(number), pod_cidrs(number));
+    let fields = [
+        ("NAME", format!("node-{number}")),
+        ("POOL", format!("p{}", number % POOLS)),
+        ("IPV4", ipv4.to_string()),
+        ("IPV6", ipv6.to_string()),
+        ("PODS4", pods4),
+        ("PODS6", pods6),
+    ];
+    fields.iter().fold(FULL_NODE.to_owned(), |text, (key, value)| text.replace(&format!("${key}"), value))
 }
 
 /// The example's rules and `count` more. Rule `n` opens TCP port `FIRST_PORT + n` to pool `n % POOLS`,
@@ -85,6 +88,36 @@ pub fn policy_by_pool(count: usize) -> String {
         };
         format!("roles: [pool-{pool}], {rest}, ports: [{port}-{}/tcp]", port + 4)
     })
+}
+
+/// An address and a length, in each family by turns. No two overlap or touch a Node's.
+pub fn prefix(number: usize) -> (IpAddr, usize) {
+    let (scattered, variety) = ((number as u32).wrapping_mul(0x9e37_79b1), number / 2 % 5);
+    if number.is_multiple_of(2) {
+        (Ipv4Addr::from_bits((16 << 24) + ((scattered & 0x3f_ffff) << 8)).into(), 24 + 2 * variety)
+    } else {
+        (Ipv6Addr::from_bits(0x2a00 << 112 | u128::from(scattered) << 80).into(), 48 + 4 * variety)
+    }
+}
+
+/// `base` with the added rules of [`policy`], and `prefixes` in ten lists. Half of the lists are denied
+/// everything, and each of the others may reach a port.
+pub fn enlarged(base: &str, rules: usize, prefixes: usize) -> String {
+    let mut text = policy(rules).replacen(EXAMPLE_POLICY, base, 1);
+    for list in 0..LISTS {
+        let port = usize::from(FIRST_PORT) - 1 - list;
+        let rule =
+            if list % 2 == 0 { "action: deny, ports: [any]".into() } else { format!("ports: [{port}/tcp]") };
+        writeln!(text, "    - {{name: list-{list}, from: [list-{list}], {rule}}}").unwrap();
+    }
+    text += "  networks:\n";
+    for list in 0..LISTS {
+        writeln!(text, "    list-{list}:").unwrap();
+        for (address, length) in (prefixes * list / LISTS..prefixes * (list + 1) / LISTS).map(prefix) {
+            writeln!(text, "      - \"{address}/{length}\"").unwrap();
+        }
+    }
+    text
 }
 
 fn with_rules(count: usize, fields: impl Fn(usize) -> String) -> String {

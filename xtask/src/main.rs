@@ -39,12 +39,8 @@ enum Task {
     Test(test::Arguments),
     /// Run rustfmt, clippy and shellcheck
     Lint,
-    /// Time each backend beside other firewalls, and the commands on a large cluster
-    Bench {
-        /// [default: all]
-        #[arg(value_name = "PART")]
-        parts: Vec<bench::Part>,
-    },
+    /// Time each backend beside other firewalls, and the agent and the commands on a large cluster
+    Bench(bench::Arguments),
     /// Build an image and a .deb in target/dist
     Dist,
     /// Bring the CRD and the plain manifest up to date
@@ -70,11 +66,14 @@ fn main() -> Result<()> {
         Task::Dist => dist::run(&sh, built(&sh)?.path_of("LAB_BINARY")?).map(drop),
         Task::Manifests => manifests::run(&sh, built(&sh)?.path_of("LAB_BINARY")?, false),
         Task::Lint => lint::run(&sh),
-        Task::Bench { parts } if in_lab => bench::run(&parts),
-        Task::Bench { parts } if parts == [bench::Part::Commands] => again_in_lab(built(&sh)?),
-        Task::Bench { .. } => {
-            setup::for_lab(&sh, &["nftables", "xdp-tools"])?;
-            again_in_lab(Artifacts::binary(&sh)?.with_programs(&sh)?)
+        Task::Bench(arguments) if in_lab => bench::run(&arguments),
+        Task::Bench(arguments) => {
+            setup::for_lab(&sh, &["ipset", "iptables", "nftables", "openssl", "xdp-tools"])?;
+            let mut path = format!("{}:{}", test::SYSTEM_PATH, std::env::var("PATH")?);
+            if arguments.wants(bench::Part::Agent) {
+                path = test::with_unpacked(&sh, &setup::kubernetes(&sh, &path)?, &["etcd-server"])?;
+            }
+            again_in_lab(Artifacts::binary(&sh)?.with_programs(&sh)?.with("PATH", path))
         }
     }
 }

@@ -18,7 +18,7 @@ const UNIT_TESTS: [&str; 6] = [
     "--config=profile.release.package.rolewall.opt-level=0",
     "--config=profile.release.package.rolewall-policy.opt-level=0",
 ];
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -88,7 +88,7 @@ pub fn run(sh: &Shell, Arguments { tiers, filters }: &Arguments) -> Result<()> {
 }
 
 /// Returns `path`, with the packages' programs first.
-fn with_unpacked(sh: &Shell, path: &str, packages: &[&str]) -> Result<String> {
+pub fn with_unpacked(sh: &Shell, path: &str, packages: &[&str]) -> Result<String> {
     let mut path = path.to_owned();
     for package in packages {
         let folder = setup::unpack(sh, package)?;

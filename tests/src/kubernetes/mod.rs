@@ -9,7 +9,7 @@ use std::process::Command;
 use serde_json::Value;
 
 pub use self::node::Node;
-use self::pki::Pki;
+pub use self::pki::Pki;
 use crate::{CONTROLLER, Host, Lab, Process, WORKER, wait_until, write};
 
 pub const BUSYBOX: &str = "localhost/busybox:test";
@@ -35,11 +35,8 @@ impl Cluster {
         let [controller, worker] =
             [("controller-a", CONTROLLER), ("worker-a", WORKER)].map(|(name, at)| lab.machine(name, at));
         let pki = Pki::new(&controller);
-        let own = CONTROLLER[0];
         let spawn = |command: String| controller.spawn(command.split_whitespace());
-        let etcd = spawn(format!(
-            "etcd --data-dir=etcd --unsafe-no-fsync --listen-client-urls=http://{own}:2379 --advertise-client-urls=http://{own}:2379"
-        ));
+        let etcd = start_etcd(&controller);
         let api_server = start_api_server(&controller);
         let common = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0";
         let manager = spawn(format!(
@@ -127,7 +124,15 @@ impl Drop for Cluster {
     }
 }
 
-fn start_api_server(controller: &Host) -> Process {
+pub fn start_etcd(controller: &Host) -> Process {
+    let own = CONTROLLER[0];
+    let command = format!(
+        "etcd --data-dir=etcd --unsafe-no-fsync --listen-client-urls=http://{own}:2379 --advertise-client-urls=http://{own}:2379"
+    );
+    controller.spawn(command.split_whitespace())
+}
+
+pub fn start_api_server(controller: &Host) -> Process {
     let own = CONTROLLER[0];
     let command = format!(
         "kube-apiserver --etcd-servers=http://{own}:2379 --advertise-address={own} --service-cluster-ip-range={SERVICE_RANGE}

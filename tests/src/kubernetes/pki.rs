@@ -9,7 +9,7 @@ const NEW_CERTIFICATE: &str = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen
 pub struct Pki(Host);
 
 impl Pki {
-    pub(super) fn new(controller: &Host) -> Self {
+    pub fn new(controller: &Host) -> Self {
         controller.sh(&format!("{NEW_CERTIFICATE} -subj /CN=lab -keyout ca.key -out ca.crt"));
         let pki = Self(controller.clone());
         // The Service's address and name, and the node's address.

@@ -1,47 +1,23 @@
-//! A controller for each firewall, with a sender cabled to it.
+//! A controller for each firewall, with senders cabled to it.
 
+use std::net::{IpAddr, Ipv4Addr};
+
+use anyhow::{Context, Result, ensure};
 use aya::programs::TcAttachType;
 use rolewall_lab::neighbour::{Neighbour, Position};
-use rolewall_lab::packets::Wire;
-use rolewall_lab::{Agent, Backend, CONTROLLER, Host, Lab, scale};
+use rolewall_lab::packets::{Packet, Wire};
+use rolewall_lab::traffic::{Datagrams, ip};
+use rolewall_lab::{Agent, Backend, CONTROLLER, Host, Lab, Launch, POD, POD_GATEWAY, WORKER, scale};
 
-pub const XDP_FILTER: &str = "xdp-filter";
-pub const STATEFUL_NFTABLES: &str = "stateful nftables";
-const XDP_FLOOR: &str = "XDP floor";
-const TC_FLOOR: &str = "tc floor";
-const NFTABLES_FLOOR: &str = "nftables floor";
+use super::policies::{FLOWS, NODES, PREFIXES, RULES};
 
-/// The example policy for a controller, written as the nftables wiki advises for a server.
-const RULESET: &str = "
-    table inet filter {
-        set controllers4 { type ipv4_addr; flags interval; elements = { 10.20.0.0/28 } }
-        set controllers6 { type ipv6_addr; flags interval; elements = { fd20::/124 } }
-        set nodes4 { type ipv4_addr; flags interval; elements = { 10.20.0.0/28, 10.20.1.0/24, 10.20.5.1 } }
-        set nodes6 { type ipv6_addr; flags interval; elements = { fd20::/124, fd20::1:0/112, fd20::5:1 } }
-        chain input {
-            type filter hook input priority filter; policy drop
-            ct state vmap { established : accept, related : accept, invalid : drop }
-            iif lo accept
-            icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert, nd-router-advert } accept
-            tcp dport 10255 counter drop
-            tcp dport 6443 counter accept
-            tcp dport 22 ip saddr 10.20.8.0/24 counter accept
-            tcp dport 22 ip6 saddr fd20::8:0/112 counter accept
-            tcp dport 2379-2380 ip saddr @controllers4 counter accept
-            tcp dport 2379-2380 ip6 saddr @controllers6 counter accept
-            tcp dport { 9790, 10250 } ip saddr 10.244.0.0/16 counter accept
-            tcp dport { 9790, 10250 } ip6 saddr fd44::/32 counter accept
-            ip saddr @nodes4 jump from_nodes
-            ip6 saddr @nodes6 jump from_nodes
-            counter
-        }
-        chain from_nodes {
-            udp dport { 4789, 8472 } counter accept
-            tcp dport { 4240, 9790, 10250 } counter accept
-            icmp type echo-request counter accept
-            icmpv6 type echo-request counter accept
-        }
-    }";
+pub const VXLAN_PORT: u16 = 8472;
+const CLIENT_PORT: u16 = 40_000;
+const SERVER_PORT: u16 = 53;
+/// It fits a veth's XDP ring.
+const BATCH: usize = 64;
+/// The node's own packets, such as the end of a scrape, are delivered too.
+const STRAYS: u64 = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Program {
@@ -49,50 +25,189 @@ pub enum Program {
     Tc(u32),
 }
 
-/// Which packets it gives the policy's verdict on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Drop,
+    Pass,
+}
+
+/// How packets get to the node.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Handles {
-    Both,
-    Dropped,
-    Allowed,
+pub enum Way {
+    Uplink,
+    /// Each has its own receive queue, for a core of its own.
+    TwoUplinks,
+    Pod,
+}
+
+pub struct Sender {
+    pub host: Host,
+    /// The node's end.
+    pub link: &'static str,
+    wire: Wire,
+}
+
+impl Sender {
+    pub fn send(&self, frames: &[Vec<u8>]) {
+        frames.chunks(BATCH).for_each(|batch| self.wire.send_all(batch));
+    }
 }
 
 pub struct Contender {
-    pub name: &'static str,
-    /// The contender that does nothing on the same hook.
-    pub floor: &'static str,
-    pub handles: Handles,
+    pub name: String,
     pub node: Host,
-    pub wire: Wire,
+    pub senders: Vec<Sender>,
     pub program: Option<Program>,
     pub agent: Option<Agent>,
-    _sender: Host,
-    neighbour: Option<Neighbour>,
+    neighbours: Vec<Neighbour>,
+    sockets: Vec<Datagrams>,
+    _worker: Host,
 }
 
 impl Contender {
-    fn new(lab: &Lab, name: &'static str, floor: &'static str, handles: Handles) -> Self {
-        let (node, sender) = (lab.bare_host("node"), lab.bare_host("sender"));
-        sender.set("ipv6/conf/default/disable_ipv6", "1");
-        node.cable("eth0", &sender, "eth0");
+    /// With no firewall yet.
+    pub fn new(lab: &Lab, way: Way) -> Self {
+        let node = lab.bare_host("node");
+        let cabled = |link| {
+            let host = lab.bare_host("sender");
+            host.set("ipv6/conf/default/disable_ipv6", "1");
+            node.cable(link, &host, "eth0");
+            Sender { wire: host.wire("eth0"), host, link }
+        };
+        let first = cabled("eth0");
+        let worker = first.host.clone();
+        worker.sh(&format!("ip address add {}/16 dev eth0", WORKER[0]));
         node.join("eth0", CONTROLLER);
-        node.sh("ip route add default dev eth0");
-        let wire = sender.wire("eth0");
-        Self {
-            name,
-            floor,
-            handles,
-            node,
-            wire,
-            program: None,
-            agent: None,
-            _sender: sender,
-            neighbour: None,
-        }
+        // What the node sends to anyone else leaves by the link, for a router that is not there.
+        node.sh("ip neighbour add 10.20.255.254 lladdr 02:00:00:00:00:fe dev eth0
+                 ip route add default via 10.20.255.254");
+        let senders = match way {
+            Way::Uplink => vec![first],
+            Way::TwoUplinks => vec![first, cabled("eth1")],
+            Way::Pod => {
+                let host = lab.pod(&node, POD, POD_GATEWAY);
+                vec![Sender { wire: host.wire("eth0"), host, link: "pod0" }]
+            }
+        };
+        let sockets = CONTROLLER.map(|address| node.udp(address, VXLAN_PORT)).into();
+        let (name, neighbours) = (String::new(), Vec::new());
+        Self { name, node, senders, program: None, agent: None, neighbours, sockets, _worker: worker }
     }
 
-    pub fn takes(&self, is_allowed: bool) -> bool {
-        self.handles != if is_allowed { Handles::Dropped } else { Handles::Allowed }
+    /// Gives everything one verdict, on the hook that `backend` uses. What passes meets conntrack, as it
+    /// does on any Kubernetes node.
+    pub fn floor(mut self, backend: Backend, verdict: Verdict) -> Self {
+        self.name = format!("the {} floor", backend.name());
+        let (verb, policy) = if verdict == Verdict::Drop { ("drop", "drop") } else { ("pass", "accept") };
+        if verdict == Verdict::Pass {
+            self.node.nft("table inet conntrack { chain turns_it_on { ct state new; }; }");
+        }
+        if backend == Backend::Nftables {
+            let hook = "type filter hook prerouting priority raw";
+            self.node.nft(&format!("table inet floor {{ chain early {{ {hook}; policy {policy}; }}; }}"));
+            return self;
+        }
+        for sender in &self.senders {
+            let mut neighbour = Neighbour::new(&self.node, sender.link);
+            let name = format!("{}_{verb}_all", backend.name());
+            self.program = Some(match backend {
+                Backend::Xdp => Program::Xdp(neighbour.attach_xdp(&name)),
+                _ => Program::Tc(neighbour.attach_tc(&name, TcAttachType::Ingress, Position::First)),
+            });
+            self.neighbours.push(neighbour);
+        }
+        self
+    }
+
+    /// It cannot tell sources apart for each port, or replies from requests, so it closes etcd to all.
+    pub fn xdp_filter(mut self) -> Self {
+        self.node.sh("xdp-filter load eth0 --mode native; xdp-filter port 2379");
+        (self.name, self.program) = ("xdp-filter".into(), self.xdp_program());
+        self
+    }
+
+    pub fn nftables(mut self, ruleset: &str) -> Self {
+        self.node.nft(ruleset);
+        self.name = "nftables".into();
+        self
+    }
+
+    pub fn iptables(mut self, script: &str) -> Self {
+        self.node.sh(script);
+        self.name = "iptables".into();
+        self
+    }
+
+    pub fn beside_a_tc_program(mut self) -> Self {
+        self.neighbours.push(Neighbour::bystander(&self.node));
+        self
+    }
+
+    pub fn rolewall(self, backend: Backend, policy: &str) -> Self {
+        let launch = self.node.agent(backend).with_policy(policy);
+        self.started(launch)
+    }
+
+    /// At the large size, of which `policy` is a part.
+    pub fn large_rolewall(self, backend: Backend, policy: &str) -> Result<Self> {
+        // The flows must outlast the measurement.
+        for timeout in ["udp_timeout", "udp_timeout_stream"] {
+            self.node.set(&format!("netfilter/nf_conntrack_{timeout}"), "600");
+        }
+        let policy = scale::enlarged(policy, RULES, PREFIXES);
+        let launch = self.node.agent(backend).with_policy(&policy).with_nodes(&scale::nodes(NODES));
+        self.started(launch).with_flows(FLOWS)
+    }
+
+    fn started(mut self, launch: Launch) -> Self {
+        let agent = launch.with_arguments(&["--interface=eth*"]).start();
+        self.name = format!("`{}`", agent.launch.backend.name());
+        self.program = match agent.launch.backend {
+            Backend::Tc => Some(Program::Tc(agent.tc_program("eth0"))),
+            _ => self.xdp_program(),
+        };
+        self.agent = Some(agent);
+        self
+    }
+
+    /// The node sends a request to each of `count` servers, and every answer must get in.
+    pub fn with_flows(mut self, count: u32) -> Result<Self> {
+        let socket = self.node.udp(CONTROLLER[0], CLIENT_PORT);
+        (0..count).for_each(|flow| socket.send(b"?", (server(flow), SERVER_PORT).into()));
+        self.sockets.push(socket);
+        let answers = self.frames(&self.senders[0], &(0..count).map(answer).collect::<Vec<_>>());
+        self.expecting(count.into(), || self.senders[0].send(&answers))?;
+        Ok(self)
+    }
+
+    pub fn frames(&self, sender: &Sender, packets: &[Packet]) -> Vec<Vec<u8>> {
+        let mac = self.node.mac(sender.link);
+        packets.iter().map(|packet| packet.frame(mac)).collect()
+    }
+
+    /// Fails unless so many packets are handed to TCP, UDP or the like during `action`.
+    pub fn expecting<T>(&self, packets: u64, action: impl FnOnce() -> T) -> Result<T> {
+        let before = self.delivered()?;
+        let result = action();
+        let delivered = self.delivered()? - before;
+        ensure!(delivered.abs_diff(packets) < STRAYS, "{} delivered {delivered}, not {packets}", self.name);
+        Ok(result)
+    }
+
+    fn delivered(&self) -> Result<u64> {
+        let read =
+            |file| self.node.enter(|| std::fs::read_to_string(format!("/proc/thread-self/net/{file}")));
+        let (ipv4, ipv6) = (read("snmp")?, read("snmp6")?);
+        let mut lines = ipv4.lines().map(str::split_whitespace);
+        let (names, values) = lines.next().zip(lines.next()).context("no IP statistics")?;
+        let ipv4 = names.zip(values).find(|&(name, _)| name == "InDelivers").context("no InDelivers")?.1;
+        let ipv6 = ipv6.lines().find_map(|line| line.strip_prefix("Ip6InDelivers")).context("no IPv6")?;
+        Ok(ipv4.parse::<u64>()? + ipv6.trim().parse::<u64>()?)
+    }
+
+    /// How many packets its rules have counted, if it is rolewall.
+    pub fn counted(&self) -> Option<u64> {
+        Some(self.agent.as_ref()?.counts().0.values().map(|count| count.packets).sum())
     }
 
     fn xdp_program(&self) -> Option<Program> {
@@ -100,51 +215,12 @@ impl Contender {
     }
 }
 
-pub fn all(lab: &Lab) -> Vec<Contender> {
-    let mut contenders = Vec::new();
-    for (handles, verb) in [(Handles::Dropped, "drop"), (Handles::Allowed, "pass")] {
-        let [mut xdp, mut tc, nftables] =
-            [XDP_FLOOR, TC_FLOOR, NFTABLES_FLOOR].map(|name| Contender::new(lab, name, name, handles));
-        let neighbour = xdp.neighbour.insert(Neighbour::new(&xdp.node, "eth0"));
-        xdp.program = Some(Program::Xdp(neighbour.attach_xdp(&format!("xdp_{verb}_all"))));
-        let neighbour = tc.neighbour.insert(Neighbour::new(&tc.node, "eth0"));
-        tc.program = Some(Program::Tc(neighbour.attach_tc(
-            &format!("tc_{verb}_all"),
-            TcAttachType::Ingress,
-            Position::First,
-        )));
-        let policy = if handles == Handles::Dropped { "drop" } else { "accept" };
-        nftables.node.nft(&format!("table inet floor {{ chain early {{ type filter hook prerouting priority raw; iif lo accept; {policy}; }}; }}"));
-        contenders.extend([xdp, tc, nftables]);
-    }
+/// In the range that is set aside for benchmarks.
+fn server(flow: u32) -> IpAddr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 1).to_bits() + flow).into()
+}
 
-    // It cannot tell sources apart for each port, or replies from requests, so it closes etcd to all.
-    let mut xdp_filter = Contender::new(lab, XDP_FILTER, XDP_FLOOR, Handles::Both);
-    xdp_filter.node.sh("xdp-filter load eth0 --mode native; xdp-filter port 2379");
-    xdp_filter.program = xdp_filter.xdp_program();
-    let nftables = Contender::new(lab, STATEFUL_NFTABLES, NFTABLES_FLOOR, Handles::Both);
-    nftables.node.nft(RULESET);
-    contenders.extend([xdp_filter, nftables]);
-
-    for (name, floor, backend, is_large) in [
-        ("rolewall xdp", XDP_FLOOR, Backend::Xdp, false),
-        ("rolewall tc", TC_FLOOR, Backend::Tc, false),
-        ("rolewall nftables", NFTABLES_FLOOR, Backend::Nftables, false),
-        ("rolewall xdp, large", XDP_FLOOR, Backend::Xdp, true),
-        ("rolewall tc, large", TC_FLOOR, Backend::Tc, true),
-        ("rolewall nftables, large", NFTABLES_FLOOR, Backend::Nftables, true),
-    ] {
-        let mut contender = Contender::new(lab, name, floor, Handles::Both);
-        let mut launch = contender.node.agent(backend);
-        if is_large {
-            launch = launch.with_policy(&scale::policy(1000)).with_nodes(&scale::nodes(5000));
-        }
-        let agent = contender.agent.insert(launch.start());
-        contender.program = match backend {
-            Backend::Tc => Some(Program::Tc(agent.tc_program("eth0"))),
-            _ => contender.xdp_program(),
-        };
-        contenders.push(contender);
-    }
-    contenders
+/// To one of the requests of [`Contender::with_flows`].
+pub fn answer(flow: u32) -> Packet {
+    Packet::udp(server(flow), ip(CONTROLLER[0]), [SERVER_PORT, CLIENT_PORT], b"!")
 }

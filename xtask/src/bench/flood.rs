@@ -1,83 +1,244 @@
-//! The whole path: many different packets over a veth, as fast as one core can send them.
+//! The whole path: many different packets over a veth, as fast as a core can send them.
 
-use std::net::Ipv4Addr;
-use std::time::Instant;
+use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rolewall_lab::packets::{Packet, SYN};
-use rolewall_lab::traffic::ip;
-use rolewall_lab::{CONTROLLER, Host};
+use rolewall_lab::{Backend, EXAMPLE_POLICY, Lab};
 
-use super::contenders::{Contender, STATEFUL_NFTABLES};
-use super::{Column, report};
+use super::contenders::{Contender, Verdict, Way};
+use super::loads::{FEW_FLOWS, Load, PACKETS};
+use super::measure::{Figure, interleaved, joined, on_core, repeated};
+use super::policies::{self, EXAMPLE_IPTABLES, EXAMPLE_NFTABLES, TYPHOON_NFTABLES};
+use super::process::cpu_time;
+use super::table::{Table, Target};
 
-const ROUNDS: usize = 21;
-const PACKETS: usize = 20_480;
-const BATCH: usize = 64;
-const FLOWS: usize = 1024;
+const ROUNDS: usize = 61;
+const EBPF: [Backend; 2] = [Backend::Xdp, Backend::Tc];
 
-pub fn run(contenders: &[Contender]) -> Result<()> {
-    let (mut rng, to) = (fastrand::Rng::with_seed(1), ip(CONTROLLER[0]));
-    let mut syn = || {
-        Packet::tcp(
-            Ipv4Addr::from_bits(rng.u32(11 << 24..99 << 24)).into(),
-            to,
-            [rng.u16(1024..), 2379],
-            SYN,
-            &[],
-        )
-    };
-    let dropped: Vec<_> = (0..PACKETS).map(|_| syn()).collect();
-    let mut vxlan = || {
-        Packet::udp(Ipv4Addr::new(10, 20, 1, rng.u8(1..255)).into(), to, [rng.u16(1024..), 8472], &[0; 100])
-    };
-    let allowed: Vec<_> =
-        (0..FLOWS).map(|_| vxlan()).collect::<Vec<_>>().iter().cycle().take(PACKETS).cloned().collect();
+pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
+    let syns = Load::syns();
+    // Conntrack's hash table is shared by all namespaces. A large contender's flows would slow the
+    // peers, so those come last, and one at a time.
+    peers(lab, table, &syns)?;
+    two_cores(lab, table, &syns)?;
+    from_a_pod(lab, table)?;
+    reporting(lab, table, &syns)?;
+    typhoon(lab, table, &syns)?;
+    large(lab, table, &syns)
+}
 
-    let _receivers: Vec<_> =
-        contenders.iter().map(|contender| contender.node.udp(CONTROLLER[0], 8472)).collect();
-    for (title, packets, is_allowed) in
-        [("SYNs to etcd from random sources", dropped, false), ("VXLAN from 1,024 flows", allowed, true)]
-    {
-        let rows: Vec<_> = contenders.iter().filter(|contender| contender.takes(is_allowed)).collect();
-        let column = Column::measure(if is_allowed { "allowed" } else { "dropped" }, &rows, ROUNDS, |row| {
-            time(row, &packets, is_allowed)
-        })?;
-        report(&format!("Over a veth, sender included, {title}"), &rows, &[column], STATEFUL_NFTABLES);
+fn peers(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
+    let node = || Contender::new(lab, Way::Uplink);
+    let [xdp, tc] = EBPF.map(|backend| node().rolewall(backend, EXAMPLE_POLICY));
+    let (nftables, iptables) = (node().nftables(EXAMPLE_NFTABLES), node().iptables(EXAMPLE_IPTABLES));
+    for (case, load) in [("dropped SYNs", syns), ("allowed VXLAN", &Load::vxlan())] {
+        let floors =
+            [Backend::Xdp, Backend::Tc, Backend::Nftables].map(|hook| node().floor(hook, load.verdict));
+        let all = [&xdp, &tc, &nftables, &iptables, &floors[0], &floors[1], &floors[2]];
+        let [xdp, tc, nftables, iptables, xdp_floor, tc_floor, floor] = time(all.map(|one| (one, load)))?;
+        let is_dropped = load.verdict == Verdict::Drop;
+        for (hook, ours) in [("xdp", xdp.above(&xdp_floor)), ("tc", tc.above(&tc_floor))] {
+            for (peer, theirs) in [("nftables", &nftables), ("iptables", &iptables)] {
+                table
+                    .row(&format!("`{hook}`, {case}"), [ours.clone()])
+                    .against(peer, [theirs.above(&floor)])
+                    .headline(is_dropped.then(|| format!("SYN flood, {hook} backend, against {peer}")))
+                    .print(if is_dropped { Target::AtMost(0.1) } else { Target::None });
+            }
+        }
     }
     Ok(())
 }
 
-fn time(contender: &Contender, packets: &[Packet], is_allowed: bool) -> Result<f64> {
-    let mac = contender.node.mac("eth0");
-    let frames: Vec<_> = packets.iter().map(|packet| packet.frame(mac)).collect();
-    let counted = || {
-        contender
-            .agent
-            .as_ref()
-            .map(|agent| agent.counts().0.values().map(|count| count.packets).sum::<u64>())
-    };
-    let (counted_before, delivered_before) = (counted(), delivered(&contender.node)?);
-
-    let started = Instant::now();
-    frames.chunks(BATCH).for_each(|batch| contender.wire.send_all(batch));
-    let elapsed = started.elapsed();
-
-    let (name, sent) = (contender.name, frames.len() as u64);
-    let delivered = delivered(&contender.node)? - delivered_before;
-    // The last reading of the agent's metrics may still be closing its connection.
-    ensure!(
-        delivered.abs_diff(if is_allowed { sent } else { 0 }) < 3,
-        "{name} delivered {delivered} of {sent}"
-    );
-    ensure!(counted() == counted_before.map(|before| before + sent), "{name} miscounted");
-    Ok(elapsed.as_nanos() as f64 / sent as f64)
+fn two_cores(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
+    let vxlan = Load::vxlan();
+    for backend in [Backend::Xdp, Backend::Tc, Backend::Nftables] {
+        let ways = [Way::TwoUplinks, Way::Uplink];
+        let [two, one] = ways.map(|way| Contender::new(lab, way).rolewall(backend, EXAMPLE_POLICY));
+        let (mut on_two, mut on_one) = (Vec::new(), Vec::new());
+        for load in [syns, &vxlan] {
+            let floors = ways.map(|way| Contender::new(lab, way).floor(backend, load.verdict));
+            let [two, one, two_floor, one_floor] =
+                time([&two, &one, &floors[0], &floors[1]].map(|c| (c, load)))?;
+            on_two.push(two.above(&two_floor));
+            on_one.push(one.above(&one_floor));
+        }
+        let what = format!("{}, each of two cores: SYNs / VXLAN", two.name);
+        table.row(&what, on_two).against("one core", on_one).print(Target::None);
+    }
+    Ok(())
 }
 
-/// How many IPv4 packets have been handed to TCP, UDP or the like.
-fn delivered(node: &Host) -> Result<u64> {
-    let statistics = node.enter(|| std::fs::read_to_string("/proc/thread-self/net/snmp"))?;
-    let mut lines = statistics.lines().map(str::split_whitespace);
-    let (names, values) = lines.next().zip(lines.next()).context("no IP statistics")?;
-    Ok(names.zip(values).find(|&(name, _)| name == "InDelivers").context("no InDelivers")?.1.parse()?)
+/// Every backend judges a pod's link in nftables.
+fn from_a_pod(lab: &Lab, table: &mut Table) -> Result<()> {
+    let node = || Contender::new(lab, Way::Pod);
+    let (ours, theirs) = (node().rolewall(Backend::Xdp, EXAMPLE_POLICY), node().nftables(EXAMPLE_NFTABLES));
+    let [drops, passes] = [Verdict::Drop, Verdict::Pass].map(|all| node().floor(Backend::Nftables, all));
+    let syns = Load::syns_from_pods();
+    let dropped = above_floor([&ours, &theirs, &drops].map(|contender| (contender, &syns)))?;
+    let allowed = established([&ours, &theirs, &passes])?;
+    let (ours, theirs): (Vec<_>, Vec<_>) = [dropped, allowed].into_iter().unzip();
+    let what = "`xdp`, from a pod: SYNs / established TCP";
+    table.row(what, ours).against("nftables", theirs).print(Target::None);
+    Ok(())
+}
+
+/// The features that tell the agent about packets.
+fn reporting(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
+    let node = || Contender::new(lab, Way::Uplink);
+    let mut audited = Load::syns();
+    audited.verdict = Verdict::Pass;
+    for backend in [Backend::Xdp, Backend::Nftables] {
+        let policies = [policies::with_log(), policies::audit_alone(), EXAMPLE_POLICY.into()];
+        let [log, audit, plain] = policies.map(|policy| node().rolewall(backend, &policy));
+        let [drops, passes] = [Verdict::Drop, Verdict::Pass].map(|all| node().floor(backend, all));
+        let [logging, auditing, without, drop_floor, pass_floor] =
+            time([(&log, syns), (&audit, &audited), (&plain, syns), (&drops, syns), (&passes, &audited)])?;
+        let without = without.above(&drop_floor);
+        let what = format!("{}, SYNs with `log` / with Audit alone", plain.name);
+        table
+            .row(&what, [logging.above(&drop_floor), auditing.above(&pass_floor)])
+            .against("without", [without.clone(), without])
+            .print(Target::None);
+        let shares = [agent_share(&log, syns)?, agent_share(&audit, &audited)?];
+        table.row("the agent meanwhile, % of a core", shares).print(Target::None);
+    }
+    Ok(())
+}
+
+fn agent_share(contender: &Contender, load: &Load) -> Result<Figure> {
+    let process = &contender.agent.as_ref().context("it has no agent")?.process;
+    let flood = Flood::new(contender, load);
+    let [share] = repeated(5, || {
+        let (started, before) = (Instant::now(), cpu_time(process)?);
+        while started.elapsed() < Duration::from_millis(200) {
+            flood.round()?;
+        }
+        Ok([100.0 * (cpu_time(process)? - before).div_duration_f64(started.elapsed())])
+    })?;
+    Ok(share)
+}
+
+fn typhoon(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
+    let node = || Contender::new(lab, Way::Uplink);
+    let (policy, vxlan) = (policies::typhoon()?, Load::vxlan());
+    let [drops, passes] = [Verdict::Drop, Verdict::Pass].map(|all| node().floor(Backend::Nftables, all));
+    for (size, limit) in [("Typhoon", 1.0), ("Typhoon and large", 1.25)] {
+        let ours = match size {
+            "Typhoon" => node().rolewall(Backend::Nftables, &policy),
+            _ => node().large_rolewall(Backend::Nftables, &policy)?,
+        };
+        let theirs = node().nftables(TYPHOON_NFTABLES);
+        for (case, (ours, theirs)) in [
+            ("dropped SYNs", above_floor([&ours, &theirs, &drops].map(|one| (one, syns)))?),
+            ("allowed VXLAN", above_floor([&ours, &theirs, &passes].map(|one| (one, &vxlan)))?),
+            ("established TCP", established([&ours, &theirs, &passes])?),
+        ] {
+            let is_headline = size == "Typhoon" && case == "dropped SYNs";
+            table
+                .row(&format!("`nftables`, {size}, {case}"), [ours])
+                .against("by hand", [theirs])
+                .headline(is_headline.then(|| "SYN flood, nftables backend, against rules by hand".into()))
+                .print(Target::AtMost(limit));
+        }
+    }
+    Ok(())
+}
+
+fn large(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
+    let node = || Contender::new(lab, Way::Uplink);
+    let spread = Load::spread_syns();
+    let (vxlan, answers) = ([true, false].map(Load::spread_vxlan), [true, false].map(Load::answers));
+    for backend in [Backend::Xdp, Backend::Tc, Backend::Nftables] {
+        let large = node().large_rolewall(backend, EXAMPLE_POLICY)?;
+        let small = node().rolewall(backend, EXAMPLE_POLICY).with_flows(FEW_FLOWS)?;
+        let drops = node().floor(backend, Verdict::Drop);
+        let passes = node().floor(backend, Verdict::Pass).with_flows(FEW_FLOWS)?;
+        for (case, [for_large, for_small], floor) in [
+            ("dropped SYNs", [syns; 2], &drops),
+            ("dropped SYNs from all its tables", [&spread; 2], &drops),
+            ("VXLAN from all its Nodes", vxlan.each_ref(), &passes),
+            ("answers to all its flows", answers.each_ref(), &passes),
+        ] {
+            let (ours, theirs) = above_floor([(&large, for_large), (&small, for_small), (floor, for_small)])?;
+            // The nftables backend's target is the ruleset by hand, and no target is set for answers.
+            let has_target = backend != Backend::Nftables && for_large.is_counted;
+            table
+                .row(&format!("{}, large, {case}", large.name), [ours])
+                .against("small", [theirs])
+                .print(if has_target { Target::AtMost(1.25) } else { Target::None });
+        }
+    }
+    Ok(())
+}
+
+fn established([ours, theirs, floor]: [&Contender; 3]) -> Result<(Figure, Figure)> {
+    let load = Load::established;
+    above_floor([(ours, &load(ours)?), (theirs, &load(theirs)?), (floor, &load(floor)?)])
+}
+
+/// For two contenders and the floor that they share.
+fn above_floor(trials: [(&Contender, &Load); 3]) -> Result<(Figure, Figure)> {
+    let [ours, theirs, floor] = time(trials)?;
+    Ok((ours.above(&floor), theirs.above(&floor)))
+}
+
+/// In nanoseconds a packet, the sender's work included.
+fn time<const N: usize>(trials: [(&Contender, &Load); N]) -> Result<[Figure; N]> {
+    let floods = trials.map(|(contender, load)| (Flood::new(contender, load), contender.counted()));
+    // A flow's first packet costs more than the rest.
+    for (flood, _) in floods.iter().filter(|(flood, _)| flood.load.verdict == Verdict::Pass) {
+        flood.frames[0].chunks(PACKETS).try_for_each(|_| flood.round().map(drop))?;
+    }
+    let figures = interleaved(ROUNDS, floods.each_ref(), |(flood, _)| flood.round())?;
+    for (Flood { contender, load, sent, .. }, before) in floods {
+        let Some((before, after)) = before.zip(contender.counted()) else { continue };
+        let expected = if load.is_counted { sent.get() * contender.senders.len() } else { 0 };
+        // Closing the connections of an earlier load may add a few.
+        let is_right = (after - before).abs_diff(expected as u64) <= 16;
+        ensure!(is_right, "{} counted {}, not {expected}", contender.name, after - before);
+    }
+    Ok(figures)
+}
+
+struct Flood<'a> {
+    contender: &'a Contender,
+    load: &'a Load,
+    /// For each sender, whole rounds of them.
+    frames: Vec<Vec<Vec<u8>>>,
+    /// By each sender.
+    sent: Cell<usize>,
+}
+
+impl<'a> Flood<'a> {
+    fn new(contender: &'a Contender, load: &'a Load) -> Self {
+        let length = load.packets.len().next_multiple_of(PACKETS);
+        let frames = |sender| {
+            let mut frames = contender.frames(sender, &load.packets);
+            (0..length - frames.len()).for_each(|index| frames.push(frames[index].clone()));
+            frames
+        };
+        Self { contender, load, frames: contender.senders.iter().map(frames).collect(), sent: Cell::new(0) }
+    }
+
+    /// Each sender sends at once, on its own core.
+    fn round(&self) -> Result<f64> {
+        let senders = &self.contender.senders;
+        let start = self.sent.replace(self.sent.get() + PACKETS) % self.frames[0].len();
+        let delivered = if self.load.verdict == Verdict::Pass { PACKETS * senders.len() } else { 0 };
+        let elapsed: Result<Duration> = self.contender.expecting(delivered as u64, || {
+            std::thread::scope(|scope| {
+                let threads = senders.iter().zip(&self.frames).enumerate().map(|(core, (sender, frames))| {
+                    on_core(scope, core, move || {
+                        let started = Instant::now();
+                        sender.send(&frames[start..][..PACKETS]);
+                        Ok(started.elapsed())
+                    })
+                });
+                threads.collect::<Vec<_>>().into_iter().map(joined).sum()
+            })
+        })?;
+        Ok(elapsed?.as_nanos() as f64 / (PACKETS * senders.len()) as f64)
+    }
 }

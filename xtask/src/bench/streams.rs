@@ -1,0 +1,138 @@
+//! TCP between real sockets. Both ends share a core, so all that the firewall costs shows in the rate.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::time::TimeVal;
+use rolewall_lab::traffic::{ARRIVAL, at};
+use rolewall_lab::{Backend, CONTROLLER, EXAMPLE_POLICY, Host, Lab, WORKER};
+
+use super::contenders::{Contender, Verdict, Way};
+use super::measure::{interleaved, joined, on_core};
+use super::table::{Table, Target};
+
+const ROUNDS: usize = 101;
+
+/// One round's work.
+struct Work {
+    name: &'static str,
+    connections: usize,
+    /// On each connection. Each is answered with a byte.
+    requests: usize,
+    request_bytes: usize,
+    /// How many of the rate's units it comes to.
+    units: f64,
+}
+
+const BULK: usize = 4 << 20;
+const WORKS: [Work; 3] = [
+    Work {
+        name: "bulk TCP, Gbit/s",
+        connections: 1,
+        requests: 1,
+        request_bytes: BULK,
+        units: BULK as f64 * 8e-9,
+    },
+    Work { name: "thousand requests a second", connections: 1, requests: 250, request_bytes: 1, units: 0.25 },
+    Work {
+        name: "thousand connections a second",
+        connections: 50,
+        requests: 1,
+        request_bytes: 1,
+        units: 0.05,
+    },
+];
+
+pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
+    let node = || Contender::new(lab, Way::Uplink);
+    for backend in [Backend::Xdp, Backend::Tc, Backend::Nftables] {
+        let contenders = [node().rolewall(backend, EXAMPLE_POLICY), node().floor(backend, Verdict::Pass)];
+        let [ours, floor] = &contenders;
+        let reaches_etcd = |Contender { node, senders, .. }: &Contender| -> Result<_> {
+            let _etcd = node.enter(|| TcpListener::bind(at(CONTROLLER[0], 2379)))?;
+            Ok(senders[0].host.reaches(CONTROLLER[0], 2379))
+        };
+        ensure!(!reaches_etcd(ours)? && reaches_etcd(floor)?, "{} is not enforcing", ours.name);
+
+        for work in &WORKS {
+            let [our_in, floor_in, our_out, floor_out] = interleaved(
+                ROUNDS,
+                [Path::inbound(ours)?, Path::inbound(floor)?, Path::outbound(ours)?, Path::outbound(floor)?],
+                |path| path.rate(work),
+            )?;
+            table
+                .row(&format!("{}, {}, in / out", ours.name, work.name), [our_in, our_out])
+                .against("floor", [floor_in, floor_out])
+                .print(Target::AtLeast(0.97));
+        }
+    }
+    Ok(())
+}
+
+struct Path<'a> {
+    client: &'a Host,
+    listener: TcpListener,
+}
+
+impl<'a> Path<'a> {
+    fn inbound(contender: &'a Contender) -> Result<Self> {
+        Self::new(&contender.senders[0].host, &contender.node, at(CONTROLLER[0], 10250))
+    }
+
+    fn outbound(contender: &'a Contender) -> Result<Self> {
+        Self::new(&contender.node, &contender.senders[0].host, at(WORKER[0], 10250))
+    }
+
+    fn new(client: &'a Host, server: &Host, address: SocketAddr) -> Result<Self> {
+        let listener = server.enter(|| TcpListener::bind(address))?;
+        // For accepting, and for each connection, which inherits it.
+        setsockopt(&listener, sockopt::ReceiveTimeout, &TimeVal::new(ARRIVAL.as_secs() as _, 0))?;
+        Ok(Self { client, listener })
+    }
+
+    fn rate(&self, work: &Work) -> Result<f64> {
+        std::thread::scope(|scope| {
+            let server = on_core(scope, 0, || self.serve(work));
+            let rate = joined(on_core(scope, 0, || self.client.enter(|| self.ask(work))))?;
+            joined(server).map(|()| rate)
+        })
+    }
+
+    fn ask(&self, work: &Work) -> Result<f64> {
+        let (to, chunk) = (self.listener.local_addr()?, work.chunk());
+        let started = Instant::now();
+        for _ in 0..work.connections {
+            let mut stream = TcpStream::connect_timeout(&to, ARRIVAL)?;
+            stream.set_nodelay(true)?;
+            stream.set_write_timeout(Some(ARRIVAL))?;
+            stream.set_read_timeout(Some(ARRIVAL))?;
+            for _ in 0..work.requests {
+                (0..work.request_bytes / chunk.len()).try_for_each(|_| stream.write_all(&chunk))?;
+                stream.read_exact(&mut [0])?;
+            }
+            ensure!(stream.read(&mut [0])? == 0, "the server said too much");
+        }
+        Ok(work.units / started.elapsed().as_secs_f64())
+    }
+
+    fn serve(&self, work: &Work) -> Result<()> {
+        let mut chunk = work.chunk();
+        for _ in 0..work.connections {
+            let (mut stream, _) = self.listener.accept()?;
+            for _ in 0..work.requests {
+                (0..work.request_bytes / chunk.len()).try_for_each(|_| stream.read_exact(&mut chunk))?;
+                stream.write_all(b"!")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Work {
+    fn chunk(&self) -> Vec<u8> {
+        vec![1; self.request_bytes.min(128 << 10)]
+    }
+}
