@@ -44,9 +44,6 @@ impl<'a> Trial<'a> {
     }
 
     pub fn loss(&self, machine: Option<&'a Machine<'a>>, mode: Mode) -> Option<Loss<'a>> {
-        if machine.is_none() && self.need.local.iter().any(|&local| self.admits_anyone(local, mode)) {
-            return None;
-        }
         let mut first = None;
         let examples = if machine.is_none() { self.example_sources() } else { Vec::new() };
         for &peer in machine.map_or(&examples[..], |machine| &machine.addresses) {
@@ -54,6 +51,10 @@ impl<'a> Trial<'a> {
                 let packet = self.packet(local, peer);
                 first.get_or_insert((packet, self.stop(&packet, mode)?));
             }
+        }
+        // Last, because it looks at every address, and an example nearly always gets through.
+        if machine.is_none() && self.need.local.iter().any(|&local| self.admits_anyone(local, mode)) {
+            return None;
         }
         first.map(|(packet, outcome)| Loss { machine, packet, outcome: outcome.clone() })
     }
@@ -76,9 +77,11 @@ impl<'a> Trial<'a> {
         let Peers::Anyone { except } = &self.need.peers else { return Vec::new() };
         let allows = |clause: &Clause| self.plan.series[clause.series].allows();
         let stages = self.plan.stages.iter().rev().filter(|stage| stage.door == Door::Ingress);
-        let mut meant = stages
+        let meant = stages
             .flat_map(|stage| stage.rules.groups_of(move |clause| allows(clause).then_some(&clause.from)));
-        let first = meant.find_map(|group| Some(group.without(except).iter().next()?.first));
+        let first = meant
+            .flat_map(Spans::iter)
+            .find_map(|span| Some(Spans::from_iter([span]).without(except).iter().next()?.first));
         first.into_iter().chain(STRANGERS).collect()
     }
 
