@@ -37,11 +37,10 @@ impl Api {
         write(&host.folder.join("policy.yaml"), scale::policy(RULES));
         let crd = repository().join("deploy/chart/files/crd.yaml");
         host.sh(&format!("{kubectl} create -f '{}'", crd.display()));
-        let serves = |path| host.http_get(PROXY_PORT, path).is_some_and(|(status, _)| status == 200);
-        wait_until("policies are served", || serves(POLICIES_PATH));
-        host.sh(&format!("{kubectl} create -f policy.yaml"));
 
         let api = Self { host, pki, heartbeats: AtomicUsize::new(0), _servers: servers };
+        wait_until("policies are served", || api.get(POLICIES_PATH).is_ok());
+        api.host.sh(&format!("{kubectl} create -f policy.yaml"));
         in_parallel(|client| (client..NODES).step_by(CLIENTS).try_for_each(|number| api.add_node(number)))?;
         Ok(api)
     }

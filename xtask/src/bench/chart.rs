@@ -34,7 +34,7 @@ pub fn draw(bars: &[Bar]) -> String {
     format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom}" font-family="sans-serif" font-size="13" fill="{INK}">
 <title>What a packet costs with rolewall, as a share of what it costs with a peer</title>
-<text x="10" y="18" font-weight="bold">Cost of a packet as a share of the peer's. Shorter is better; ticks are targets.</text>
+<text x="10" y="18" font-weight="bold">A packet's cost: shorter is better, ticks are targets</text>
 <text x="{peer:.1}" y="18" text-anchor="middle">peer</text>
 <path d="M{peer:.1} 24V{bottom}" stroke="{INK}" stroke-dasharray="3"/>
 {rows}</svg>
