@@ -25,6 +25,9 @@ pub struct Arguments {
     /// Run only these tiers
     #[arg(long = "tier", value_delimiter = ',', default_values = ["unit", "kernel", "tools", "cluster", "vm"])]
     tiers: Vec<Tier>,
+    /// In the VMs, run each case on every backend, which takes over twice as long
+    #[arg(long)]
+    every_backend: bool,
     /// Run only the tests whose names contain one of these
     filters: Vec<String>,
 }
@@ -42,7 +45,7 @@ enum Tier {
     Vm,
 }
 
-pub fn run(sh: &Shell, Arguments { tiers, filters }: &Arguments) -> Result<()> {
+pub fn run(sh: &Shell, Arguments { tiers, every_backend, filters }: &Arguments) -> Result<()> {
     setup::for_lab(sh, &["conntrack", "ethtool", "git", "nftables", "socat"])?;
     let path = with_unpacked(
         sh,
@@ -79,7 +82,13 @@ pub fn run(sh: &Shell, Arguments { tiers, filters }: &Arguments) -> Result<()> {
             in_lab(&packaged.clone().with("LAB_XTASK", std::env::current_exe()?), "tools", &[])
         }
         Tier::Cluster => in_lab(&packaged, "cluster", &["--nocapture"]),
-        Tier::Vm => vm::run(sh, &artifacts, &[suite("devices")?, suite("kernel")?], filters),
+        Tier::Vm => vm::run(
+            sh,
+            &artifacts,
+            &[suite("devices")?, suite("kernel")?],
+            filters,
+            *every_backend || !filters.is_empty(),
+        ),
     };
     let failed: Vec<_> = tiers.iter().filter_map(|tier| Some((tier, run(tier).err()?))).collect();
     failed.iter().for_each(|(tier, error)| eprintln!("The tier {tier:?} failed: {error:#}"));

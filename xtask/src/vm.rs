@@ -34,7 +34,14 @@ const MODULE_FOLDERS: [&str; 5] = ["arch", "crypto", "drivers/net", "lib", "net"
 const SUCCESS: &str = "all suites passed";
 const TIME_LIMIT: &str = "30m";
 
-pub fn run(sh: &Shell, artifacts: &Artifacts, suites: &[PathBuf], filters: &[String]) -> Result<()> {
+/// Unless `is_thorough`, most cases run on one backend, which differs between the kernels.
+pub fn run(
+    sh: &Shell,
+    artifacts: &Artifacts,
+    suites: &[PathBuf],
+    filters: &[String],
+    is_thorough: bool,
+) -> Result<()> {
     ensure!(
         cfg!(target_arch = "x86_64"),
         "the VMs are x86-64, so this machine must be; choose other tiers with --tier"
@@ -42,8 +49,9 @@ pub fn run(sh: &Shell, artifacts: &Artifacts, suites: &[PathBuf], filters: &[Str
     setup::packages(sh, &["cpio", "kmod", "libnl-genl-3-200", "libpopt0", "qemu-system-x86"])?;
     let userland = userland(sh, artifacts, suites, filters)?;
     let mut machines = Vec::new();
-    for (version, package) in KERNELS {
-        machines.push((version, machine(sh, &setup::unpack(sh, package)?, &userland)?));
+    for (turn, (version, package)) in KERNELS.into_iter().enumerate() {
+        let turn = (!is_thorough).then_some(turn as u64 + rolewall_lab::seed());
+        machines.push((version, machine(sh, &setup::unpack(sh, package)?, &userland, turn)?));
     }
     std::thread::scope(|scope| {
         let running: Vec<_> =
@@ -80,7 +88,7 @@ fn userland(sh: &Shell, artifacts: &Artifacts, suites: &[PathBuf], filters: &[St
     archive(sh, &root)
 }
 
-fn machine(sh: &Shell, package: &Path, userland: &[u8]) -> Result<Command> {
+fn machine(sh: &Shell, package: &Path, userland: &[u8], turn: Option<u64>) -> Result<Command> {
     let modules = ["lib/modules", "usr/lib/modules"]
         .iter()
         .find_map(|folder| sh.read_dir(package.join(folder)).ok()?.pop());
@@ -102,6 +110,8 @@ fn machine(sh: &Shell, package: &Path, userland: &[u8]) -> Result<Command> {
     // At fixed addresses, QEMU need not translate a program again each time that it runs.
     let options =
         "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 nokaslr norandmaps cryptomgr.notests";
+    // The kernel hands init what it does not know as a variable.
+    let options = &format!("{options} turn={}", turn.map(|turn| turn.to_string()).unwrap_or_default());
     let qemu = cmd!(
         sh,
         "timeout --foreground {TIME_LIMIT} qemu-system-x86_64 -accel tcg -m 2G -nic none -no-reboot"
