@@ -3,6 +3,7 @@
 mod backend;
 mod boot_unit;
 mod commands;
+mod heap;
 mod identity;
 mod kubernetes;
 mod netlink;

@@ -1,6 +1,6 @@
 //! What the agent says of itself, to `status` and to Prometheus.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -94,8 +94,8 @@ pub struct RoleReport {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CounterReport {
-    pub policy: String,
-    pub rule: String,
+    pub policy: Arc<str>,
+    pub rule: Arc<str>,
     pub direction: String,
     /// Why the packets were dropped, or `None` if they were allowed.
     pub reason: Option<String>,
@@ -219,12 +219,14 @@ impl Board {
         let counted: Vec<_> = plan.series.iter().zip(counts.series).skip(Series::UNCOUNTED + 1).collect();
         let (from_members, whole): (Vec<_>, Vec<_>) =
             counted.into_iter().partition(|(series, _)| series.is_from_member);
+        let as_whole =
+            |(part, count): (&Series, _)| (Series { is_from_member: false, ..part.clone() }, count);
+        let from_members: HashMap<_, _> = from_members.into_iter().map(as_whole).collect();
         for (series, counter) in whole {
-            let is_part = |part: &Series| Series { is_from_member: false, ..part.clone() } == *series;
-            let part = from_members.iter().find(|(part, _)| is_part(part)).map(|(_, part)| *part);
+            let part = series.drops().then(|| from_members.get(series).copied()).flatten();
             report.counters.push(CounterReport {
-                policy: series.policy.to_string(),
-                rule: series.rule.to_string(),
+                policy: series.policy.clone(),
+                rule: series.rule.clone(),
                 direction: series.direction.name().into(),
                 reason: series.reason.map(|reason| reason.name().into()),
                 audited: series.is_audited,

@@ -30,6 +30,13 @@ impl Key for IpAddr {
             Self::V4(address) => address.to_bits().checked_sub(1).map(|bits| Ipv4Addr::from(bits).into()),
         }
     }
+
+    fn rank(self) -> impl Ord {
+        match self {
+            Self::V4(address) => (false, address.to_bits().into()),
+            Self::V6(address) => (true, address.to_bits()),
+        }
+    }
 }
 
 impl From<IpNet> for Span<IpAddr> {

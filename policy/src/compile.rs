@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 use jiff::Timestamp;
 
 use crate::diagnostic::suggestion;
 use crate::limits::MAX_RULES_PER_NODE;
 use crate::membership::{Identity, Membership};
 use crate::nodes::Node;
+use crate::partition::IndexSet;
 use crate::plan::{Door, Plan, Role, Stage};
 use crate::policy_set::PolicySet;
 use crate::rule::Rule;
@@ -65,7 +66,7 @@ impl<'a> Compiler<'a> {
         self.check_roles(node)?;
         let own = node.addresses.iter().chain(&node.shared_addresses).copied().map(Span::one).collect();
         let (mut roles, mut stages) = (IndexMap::new(), Vec::<Stage>::new());
-        let (mut series, mut valid_until) = (IndexSet::from([Series::uncounted()]), None);
+        let (mut series, mut valid_until) = (IndexSet::from_iter([Series::uncounted()]), None);
         for (view, membership) in self.policies.views.iter().zip(&mut self.memberships) {
             let defined = &view.definitions.roles;
             let held: Vec<_> = defined.iter().map(|role| role.is_held_by(node)).collect();

@@ -1,6 +1,6 @@
 //! Which roles a node has, and which addresses each peer stands for.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::address::{ALL_IPV4, ALL_IPV6};
 use crate::names::{Definitions, Peer, Role};
+use crate::node_labels::NodeLabels;
 use crate::nodes::Node;
 use crate::policy_set::PolicySet;
 use crate::roster::Roster;
@@ -18,7 +19,7 @@ use crate::span::{Span, Spans};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
     /// The labels of its Node, if it has one.
-    pub labels: Option<BTreeMap<String, String>>,
+    pub labels: Option<NodeLabels>,
     pub addresses: Vec<IpAddr>,
     /// Others at which its sockets can be reached: its links' broadcast and anycast addresses. They give no role.
     #[serde(rename = "sharedAddresses")]
@@ -34,7 +35,7 @@ impl From<&Node> for Identity {
 }
 
 impl Role {
-    pub(crate) fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
+    pub(crate) fn selects(&self, labels: &NodeLabels) -> bool {
         self.selector.as_ref().is_some_and(|selector| selector.matches(labels))
     }
 
@@ -124,10 +125,9 @@ pub(crate) struct Membership<'a> {
 
 impl<'a> Membership<'a> {
     pub fn new(definitions: &'a Definitions, nodes: &'a [Node]) -> Self {
-        let mut claimed = HashSet::new();
-        let addresses = nodes.iter().flat_map(|node| node.addresses.iter().copied());
-        let contested = addresses.filter(|&address| !claimed.insert(address)).collect();
         let roster = Roster::new(&definitions.roles, nodes);
+        let claims = roster.addresses();
+        let contested = claims.clone().zip(claims.skip(1)).filter(|(a, b)| a == b).map(|(a, _)| a).collect();
         let member_counts = definitions.roles.iter().map(|role| roster.member_count(role)).collect();
         Self {
             definitions,
@@ -154,7 +154,7 @@ impl<'a> Membership<'a> {
         let work_out = || match (group, pods) {
             (Group::Peer(Peer::Any), _) => Arc::new([Span::ALL].into_iter().collect()),
             (Group::Peer(Peer::Nodes), _) => {
-                let addresses = nodes.iter().flat_map(|node| &node.addresses).copied().map(Span::one);
+                let addresses = roster.addresses().map(Span::one);
                 Arc::new(roles.iter().flat_map(|role| role.cidrs.iter()).chain(addresses).collect())
             }
             (Group::Peer(Peer::Pods), Some(defined)) => defined.addresses.clone(),

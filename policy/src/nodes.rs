@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::net::IpAddr;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -13,15 +14,36 @@ use serde_saphyr::Spanned;
 use crate::address::parse_prefix;
 use crate::diagnostic::{Diagnostic, Diagnostics, Place, Source};
 use crate::limits::MAX_NODES;
+use crate::node_labels::NodeLabels;
 use crate::skim::skim_nodes;
 use crate::yaml::{self, empty_if_null};
+
+/// Each change makes a new list of Nodes, which shares them with the last.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Node(Arc<NodeFields>);
+
+impl Deref for Node {
+    type Target = NodeFields;
+
+    fn deref(&self) -> &NodeFields {
+        &self.0
+    }
+}
+
+impl From<NodeFields> for Node {
+    fn from(mut fields: NodeFields) -> Self {
+        fields.addresses.shrink_to_fit();
+        fields.pod_cidrs.shrink_to_fit();
+        Self(fields.into())
+    }
+}
 
 /// The agent's saved state holds it as it is serialised.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Node {
+pub struct NodeFields {
     pub name: String,
-    pub labels: BTreeMap<String, String>,
+    pub labels: NodeLabels,
     /// Its InternalIP and ExternalIP addresses, each once.
     pub addresses: Vec<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,
@@ -38,7 +60,7 @@ impl Node {
         text: fn(&T) -> &str,
         mut leave_out: impl FnMut(&T),
     ) -> Self {
-        let mut node = Self { name, labels, ..Self::default() };
+        let mut node = NodeFields { name, labels: labels.into(), ..NodeFields::default() };
         let mut seen = HashSet::<IpAddr>::new();
         for (_, claim) in claims.filter(|(kind, _)| matches!(*kind, "InternalIP" | "ExternalIP")) {
             match text(claim).trim().parse() {
@@ -52,7 +74,7 @@ impl Node {
                 None => leave_out(cidr),
             }
         }
-        node
+        node.into()
     }
 }
 

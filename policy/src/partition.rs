@@ -3,15 +3,16 @@
 use std::hash::Hash;
 
 use fixedbitset::FixedBitSet;
-use indexmap::IndexSet;
 
 use crate::span::{Key, Span, Spans};
+
+pub(crate) type IndexSet<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>;
 
 /// Gives every key a class. Classes are distinct, and neighbouring runs differ in class.
 #[derive(Debug)]
 pub struct Partition<K, C> {
     /// Where each run starts, and its class. The first starts at `K::MIN`.
-    runs: Vec<(K, usize)>,
+    runs: Vec<(K, u32)>,
     classes: IndexSet<C>,
 }
 
@@ -22,21 +23,22 @@ impl<K: Key> Partition<K, FixedBitSet> {
         K: 'a,
     {
         let mut inside = FixedBitSet::with_capacity(layers.len());
-        let mut edges = Vec::new();
-        for (layer, spans) in layers.enumerate() {
+        let layers: Vec<_> = layers.collect();
+        let mut edges = Vec::with_capacity(layers.iter().map(|spans| 2 * spans.len()).sum());
+        for (spans, layer) in layers.into_iter().zip(0_u32..) {
             for span in spans.iter() {
                 edges.push((span.first, layer));
                 edges.extend(span.last.next().map(|after| (after, layer)));
             }
         }
-        edges.sort_by_key(|&(key, _)| key);
+        edges.sort_by_key(|&(key, _)| key.rank());
 
-        let mut partition = Self { runs: Vec::new(), classes: IndexSet::new() };
+        let mut partition = Self { runs: Vec::with_capacity(edges.len() + 1), classes: IndexSet::default() };
         if edges.first().is_none_or(|&(key, _)| key != K::MIN) {
             partition.start_run(K::MIN, &inside);
         }
         for edges in edges.chunk_by(|a, b| a.0 == b.0) {
-            edges.iter().for_each(|&(_, layer)| inside.toggle(layer));
+            edges.iter().for_each(|&(_, layer)| inside.toggle(layer as usize));
             partition.start_run(edges[0].0, &inside);
         }
         partition
@@ -44,7 +46,7 @@ impl<K: Key> Partition<K, FixedBitSet> {
 
     fn start_run(&mut self, key: K, class: &FixedBitSet) {
         let known = self.classes.get_index_of(class);
-        self.runs.push((key, known.unwrap_or_else(|| self.classes.insert_full(class.clone()).0)));
+        self.runs.push((key, known.unwrap_or_else(|| self.classes.insert_full(class.clone()).0) as u32));
     }
 }
 
@@ -58,17 +60,24 @@ impl<K: Key, C: Hash + Eq> Partition<K, C> {
         let start = self.runs.partition_point(|&(first, _)| first <= window.first) - 1;
         (start..self.runs.len()).map_while(move |index| {
             let (first, class) = self.runs[index];
-            let last = self.runs.get(index + 1).and_then(|&(next, _)| next.previous()).unwrap_or(K::MAX);
-            (first <= window.last).then(|| (Span { first, last }.clipped(window), class))
+            let next = self
+                .runs
+                .get(index + 1)
+                .map(|&(next, _)| next)
+                .filter(|next| next.rank() <= window.last.rank());
+            let last = next.and_then(K::previous).unwrap_or(window.last);
+            let first = if index == start { window.first } else { first };
+            (first.rank() <= window.last.rank()).then_some((Span { first, last }, class as usize))
         })
     }
 
     /// Renames the classes, joining those that become equal.
     pub fn map<D: Hash + Eq>(self, mut rename: impl FnMut(C) -> D) -> Partition<K, D> {
-        let mut classes = IndexSet::new();
+        let mut classes = IndexSet::default();
         let renamed: Vec<_> =
-            self.classes.into_iter().map(|old| classes.insert_full(rename(old)).0).collect();
-        let mut runs: Vec<_> = self.runs.into_iter().map(|(first, class)| (first, renamed[class])).collect();
+            self.classes.into_iter().map(|old| classes.insert_full(rename(old)).0 as u32).collect();
+        let mut runs: Vec<_> =
+            self.runs.into_iter().map(|(first, class)| (first, renamed[class as usize])).collect();
         runs.dedup_by_key(|&mut (_, class)| class);
         Partition { runs, classes }
     }

@@ -1,20 +1,21 @@
 //! Which Nodes a role has, found without trying each role on each Node.
 
-use std::collections::HashMap;
+use std::cell::OnceCell;
 use std::net::IpAddr;
 
 use fixedbitset::FixedBitSet;
+use foldhash::HashMap;
 
 use crate::names::Role;
 use crate::nodes::Node;
+use crate::span::Key;
 
 /// Its answers are sets of positions among the Nodes.
 pub(crate) struct Roster<'a> {
     nodes: &'a [Node],
     /// Only the labels that some role asks about.
     labels: HashMap<&'a str, Holders<'a>>,
-    /// In order.
-    addresses: Vec<(IpAddr, usize)>,
+    claims: OnceCell<Vec<(IpAddr, usize)>>,
 }
 
 #[derive(Default)]
@@ -29,18 +30,32 @@ impl<'a> Roster<'a> {
         let selectors = roles.into_iter().filter_map(|role| role.selector.as_ref());
         let keys = selectors.flat_map(|selector| selector.conditions().map(|condition| condition.key));
         let mut labels: HashMap<_, _> = keys.map(|key| (key, Holders::default())).collect();
-        let mut addresses = Vec::new();
         for (position, node) in nodes.iter().enumerate() {
-            addresses.extend(node.addresses.iter().map(|&address| (address, position)));
-            for (key, value) in &node.labels {
-                if let Some(holders) = labels.get_mut(key.as_str()) {
+            for (key, value) in node.labels.iter() {
+                if let Some(holders) = labels.get_mut(key) {
                     holders.all.grow_and_insert(position);
                     holders.by_value.entry(value).or_default().push(position);
                 }
             }
         }
-        addresses.sort_unstable();
-        Self { nodes, labels, addresses }
+        Self { nodes, labels, claims: OnceCell::new() }
+    }
+
+    /// In order, and once for each Node that claims it.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + Clone {
+        self.claims().iter().map(|&(address, _)| address)
+    }
+
+    /// Each address with its Node's position, in order.
+    fn claims(&self) -> &[(IpAddr, usize)] {
+        self.claims.get_or_init(|| {
+            let nodes = self.nodes.iter().zip(0..);
+            let mut claims: Vec<_> = nodes
+                .flat_map(|(node, position)| node.addresses.iter().map(move |&a| (a, position)))
+                .collect();
+            claims.sort_unstable_by_key(|&(address, _)| address.rank());
+            claims
+        })
     }
 
     pub fn selected_by(&self, role: &Role) -> FixedBitSet {
@@ -71,9 +86,9 @@ impl<'a> Roster<'a> {
     pub fn covered_by(&self, role: &Role) -> FixedBitSet {
         let mut covered = self.nobody();
         for span in role.cidrs.iter() {
-            let start = self.addresses.partition_point(|&(address, _)| address < span.first);
-            let end = self.addresses.partition_point(|&(address, _)| address <= span.last);
-            covered.extend(self.addresses[start..end].iter().map(|&(_, position)| position));
+            let start = self.claims().partition_point(|&(address, _)| address < span.first);
+            let end = self.claims().partition_point(|&(address, _)| address <= span.last);
+            covered.extend(self.claims()[start..end].iter().map(|&(_, position)| position));
         }
         covered
     }

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_saphyr::{Location, Spanned};
 
+use crate::node_labels::NodeLabels;
 use crate::schema::check;
 use crate::writer::{flow_maps, styled};
 use crate::yaml::empty_if_null;
@@ -75,12 +76,15 @@ impl Selector {
         }))
     }
 
-    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+    pub fn matches(&self, labels: &NodeLabels) -> bool {
         let has_label = |(key, value): (&String, &Option<String>)| {
-            labels.get(key).map(String::as_str) == Some(value.as_deref().unwrap_or_default())
+            labels.get(key) == Some(value.as_deref().unwrap_or_default())
         };
         self.match_labels.iter().all(has_label)
-            && self.match_expressions.iter().all(|requirement| requirement.value.is_met_by(labels))
+            && self
+                .match_expressions
+                .iter()
+                .all(|Spanned { value, .. }| value.is_met_by(labels.get(&value.key)))
     }
 
     /// The requirements that Kubernetes would refuse, and why.
@@ -107,11 +111,12 @@ impl Selector {
 }
 
 impl Requirement {
-    fn is_met_by(&self, labels: &BTreeMap<String, String>) -> bool {
-        let label = labels.get(&self.key);
+    /// `label` is the value that a Node has for its key.
+    fn is_met_by(&self, label: Option<&str>) -> bool {
+        let is_listed = label.is_some_and(|label| self.values.iter().any(|value| value == label));
         match self.operator {
-            Operator::In => label.is_some_and(|value| self.values.contains(value)),
-            Operator::NotIn => label.is_none_or(|value| !self.values.contains(value)),
+            Operator::In => is_listed,
+            Operator::NotIn => !is_listed,
             Operator::Exists => label.is_some(),
             Operator::DoesNotExist => label.is_none(),
         }
@@ -121,7 +126,7 @@ impl Requirement {
 impl Selector {
     /// Labels that it matches, if any do, and those again with one key changed: to each value that it
     /// mentions, to one that it does not, and to none. Two selectors that differ disagree on one of theirs.
-    pub(crate) fn borderline_labels(&self) -> Vec<BTreeMap<String, String>> {
+    pub(crate) fn borderline_labels(&self) -> Vec<NodeLabels> {
         let requirements = || self.match_expressions.iter().map(|requirement| &requirement.value);
         let mut choices = BTreeMap::<_, Vec<_>>::new();
         for (key, value) in &self.match_labels {
@@ -142,10 +147,10 @@ impl Selector {
             labels
         };
         let matching = choices.iter().fold(BTreeMap::new(), |labels, (&key, values)| {
-            let is_met = |labels: &_| requirements().filter(|r| r.key == *key).all(|r| r.is_met_by(labels));
-            values.iter().map(|&value| with(&labels, key, value)).find(is_met).unwrap_or(labels)
+            let is_met = |value: &&_| requirements().filter(|r| r.key == *key).all(|r| r.is_met_by(**value));
+            with(&labels, key, values.iter().find(is_met).copied().flatten())
         });
         let changes = choices.iter().flat_map(|(&key, values)| values.iter().map(move |&value| (key, value)));
-        changes.map(|(key, value)| with(&matching, key, value)).collect()
+        changes.map(|(key, value)| with(&matching, key, value).into()).collect()
     }
 }

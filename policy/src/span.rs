@@ -7,6 +7,11 @@ pub trait Key: Copy + Ord {
 
     fn next(self) -> Option<Self>;
     fn previous(self) -> Option<Self>;
+
+    /// Something in the same order that is quick to compare.
+    fn rank(self) -> impl Ord {
+        self
+    }
 }
 
 /// A range that includes both ends.
@@ -92,7 +97,7 @@ impl<K: Key> Spans<K> {
 impl<K: Key> FromIterator<Span<K>> for Spans<K> {
     fn from_iter<I: IntoIterator<Item = Span<K>>>(spans: I) -> Self {
         let mut spans: Vec<_> = spans.into_iter().collect();
-        spans.sort();
+        spans.sort_by_key(|span| span.first.rank());
         spans.dedup_by(|later, earlier| {
             let joins = earlier.last.next().is_none_or(|after| later.first <= after);
             if joins {

@@ -5,12 +5,11 @@ use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use indexmap::IndexSet;
-
 use crate::document::{Action, Mode};
 use crate::limits::MAX_CLAUSES;
 use crate::membership::{Group, Membership};
 use crate::names::Peer;
+use crate::partition::IndexSet;
 use crate::plan::{Addresses, Clause, Door, Rules, Stage};
 use crate::rule::Rule;
 use crate::series::{Direction, Reason, Series, SeriesId};

@@ -39,14 +39,10 @@ impl Meter {
     }
 
     pub fn read(&self, series: &[Series]) -> Result<Counts> {
-        let mut counts = self.nftables.read(series)?;
+        let keys: Vec<_> = series.iter().map(series_key).collect();
+        let mut counts = self.nftables.read(&keys)?;
         for counters in Counters::all(&self.pins)? {
-            for (total, series) in counts.series.iter_mut().zip(series) {
-                *total = *total + counters.read(series)?;
-            }
-            for (topic, loss, total) in &mut counts.lost {
-                *total += counters.read_slot(topic.loss_slot(*loss))?.packets;
-            }
+            counters.add_to(&mut counts, &keys)?;
         }
         Ok(counts)
     }

@@ -11,6 +11,8 @@ pub struct Enforcer {
     nftables: Nftables,
     ebpf: Ebpf,
     placer: Placer,
+    /// Those of the last state that was applied.
+    stamps: Option<[String; 2]>,
 }
 
 impl Enforcer {
@@ -18,7 +20,7 @@ impl Enforcer {
     pub fn open(meter: &Meter, choice: Choice) -> Result<Self> {
         let ebpf = Ebpf::open(meter.pins.clone())?;
         let nftables = Nftables::open(meter.nftables.clone())?;
-        Ok(Self { nftables, ebpf, placer: Placer::new(choice) })
+        Ok(Self { nftables, ebpf, placer: Placer::new(choice), stamps: None })
     }
 
     pub fn is_installed(&self) -> Result<bool> {
@@ -36,18 +38,24 @@ impl Enforcer {
     pub fn apply(&mut self, desired: &Desired, has_failed: bool) -> Result<Vec<Placement>> {
         self.ebpf.pin_again().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         let was_installed = self.is_installed()?;
-        // This is the step that may be refused for its size, so it comes before anything is in force.
+        // A change of Nodes reaches the uplinks first. Little of nftables changes with it.
+        let [policies, plan] = &desired.stamps;
+        let is_of_nodes = self.stamps.take().is_some_and(|last| last[0] == *policies && last[1] != *plan);
+        let early =
+            (is_of_nodes && was_installed && !has_failed).then(|| self.placer.place(&mut self.ebpf, desired));
+        // This is the step that may be refused for its size, so it comes before a new policy is in force.
         let prepared = self.nftables.prepare(desired)?;
         if has_failed {
             self.nftables.rehearse(&prepared, desired)?;
         }
-        let (placements, coverage) = self.placer.place(&mut self.ebpf, desired);
+        let (placements, coverage) = early.unwrap_or_else(|| self.placer.place(&mut self.ebpf, desired));
         self.ebpf.finish(desired)?;
         if !was_installed {
             self.nftables.adopt(desired, &existing::find(&desired.own_addresses)?)?;
         }
         self.nftables.switch(prepared, desired, &coverage)?;
         self.ebpf.tidy(&desired.plan.series)?;
+        self.stamps = Some(desired.stamps.clone());
         Ok(placements)
     }
 

@@ -93,7 +93,7 @@ async fn write_statuses(
     nodes: &[Node],
     api_servers: &[SocketAddr],
 ) -> Result<()> {
-    let merged = Policies::parse(&policies.iter().map(PolicyObject::source).collect::<Vec<_>>());
+    let merged = Policies::parse(policies.iter().map(PolicyObject::source).collect::<Vec<_>>());
     let review = merged.as_ref().map(|merged| status::Review::new(merged, nodes, api_servers));
     let mut outcome = Ok(());
     for policy in policies {

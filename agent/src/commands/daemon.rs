@@ -25,6 +25,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn run(&self, work: impl Future<Output = Result<()>>) -> Result<ExitCode> {
+        crate::heap::tune();
         self.start_logging();
         let outcome = block_on(async {
             let (mut terminate, mut interrupt) =

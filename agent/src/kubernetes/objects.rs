@@ -62,7 +62,7 @@ impl PolicyObject {
     }
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct PolicyTexts {
     pub newest: Source,
     pub last_accepted: Option<Source>,

@@ -15,7 +15,7 @@ use super::objects::Metadata;
 use super::{Api, is_not_found};
 
 /// Nodes of real size have 10 to 50 KiB each.
-const PAGE: u32 = 100;
+const PAGE: u32 = 50;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 /// We ask for some minutes.
@@ -26,7 +26,7 @@ pub trait Resource: Clone + DeserializeOwned {
     const API: &str;
     const PLURAL: &str;
     /// What is kept of an object. A change to the rest, such as a heartbeat, causes no work.
-    type Kept: PartialEq;
+    type Kept: Clone + PartialEq;
 
     fn metadata(&self) -> &Metadata;
     fn keep(self) -> Self::Kept;
@@ -54,10 +54,19 @@ struct PageMetadata {
 
 /// All of the objects or an error, and the version to watch from.
 pub async fn list<R: Resource>(api: &Api) -> Result<(Objects<R>, String)> {
+    list_again::<R>(api, None).await
+}
+
+/// Objects that have not changed share their memory with the `known` ones.
+async fn list_again<R: Resource>(api: &Api, known: Option<&Objects<R>>) -> Result<(Objects<R>, String)> {
     let (mut objects, mut parameters) = (BTreeMap::new(), ListParams::default().limit(PAGE));
     loop {
         let page: Page<R> = api.request(R::requests().list(&parameters)?).await.map_err(list_error::<R>)?;
-        objects.extend(page.items.into_iter().map(|object| (object.metadata().name.clone(), object.keep())));
+        for object in page.items {
+            let (name, kept) = (object.metadata().name.clone(), object.keep());
+            let same = known.and_then(|known| known.get(&name)).filter(|&known| *known == kept);
+            objects.insert(name, same.cloned().unwrap_or(kept));
+        }
         parameters.continue_token = page.metadata.r#continue.filter(|token| !token.is_empty());
         if parameters.continue_token.is_none() {
             return Ok((objects, page.metadata.resource_version));
@@ -80,7 +89,7 @@ pub async fn follow<R: Resource>(api: &Api, on_change: impl Fn(&Objects<R>), on_
     on_contact(false);
     loop {
         let started = Instant::now();
-        let error = match list::<R>(api).await {
+        let error = match list_again::<R>(api, known.as_ref()).await {
             Err(error) => error,
             Ok((listed, mut version)) => {
                 if known.as_ref() != Some(&listed) {
@@ -137,7 +146,7 @@ fn note<R: Resource>(event: WatchEvent<R>, objects: &mut Objects<R>, version: &m
             version.clone_from(&object.metadata().resource_version);
             let (name, kept) = (object.metadata().name.clone(), object.keep());
             let is_new = objects.get(&name) != Some(&kept);
-            objects.insert(name, kept);
+            objects.extend(is_new.then_some((name, kept)));
             Ok(is_new)
         }
         WatchEvent::Deleted(object) => {

@@ -22,6 +22,7 @@ use self::kernel::Kernel;
 pub use self::network::Network;
 use self::probe::Probe;
 use crate::backend::{Desired, Enforcer, Health};
+use crate::heap;
 use crate::kubernetes::ApiAddress;
 use crate::observe::Observer;
 use crate::report::{Board, Culprit, Report};
@@ -36,6 +37,8 @@ const HOOK_INSPECTION: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(3);
 /// How often we read conntrack's timeouts again, and think again about what the guard has refused.
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
+/// How long after a change we give back the memory that it used.
+const QUIET: Duration = Duration::from_millis(500);
 
 pub enum Event {
     /// There is something in the mailbox.
@@ -75,6 +78,7 @@ pub struct Reconciler {
     inspection: Instant,
     hook_inspection: Instant,
     housekeeping: Instant,
+    trimming: Option<Instant>,
 }
 
 impl Reconciler {
@@ -102,6 +106,7 @@ impl Reconciler {
             inspection: now,
             hook_inspection: now,
             housekeeping: now + HOUSEKEEPING,
+            trimming: None,
         }
     }
 
@@ -137,6 +142,10 @@ impl Reconciler {
                 let _turn = self.outlets.observer.hold();
                 self.reconcile(link_changes.contains(&Change::DefaultRoutes))?;
                 self.post();
+                self.trimming = Some(Instant::now() + QUIET);
+            }
+            if self.trimming.take_if(|trimming| *trimming <= Instant::now()).is_some() {
+                heap::trim();
             }
         }
     }
@@ -271,7 +280,7 @@ impl Reconciler {
 
     fn roll_back(&mut self, earlier: Option<Compiled>, probe: &Probe) -> Result<Result<()>> {
         let Some(tried) = self.inputs.last_good().cloned() else { return Ok(Ok(())) };
-        let nothing = || Compiled::new(&Policies::parse(&[])?.into(), &tried.nodes, &tried.identity);
+        let nothing = || Compiled::new(&Policies::parse([])?.into(), &tried.nodes, &tried.identity);
         self.inputs.roll_back(earlier.map_or_else(nothing, Ok)?);
         drop(self.inputs.compile());
         let outcome = self.converge(false, None)?;

@@ -60,12 +60,12 @@ pub async fn follow(api: &Api, wants_nodes: bool, board: &Board, send: impl Fn(U
 }
 
 fn policies(objects: &Objects<PolicyObject>) -> Result<Policies> {
-    Ok(Policies::parse(&objects.values().map(|texts| texts.newest.clone()).collect::<Vec<_>>())?)
+    Ok(Policies::parse(objects.values().map(|texts| texts.newest.clone()).collect::<Vec<_>>())?)
 }
 
 fn last_accepted(objects: &Objects<PolicyObject>) -> Option<Policies> {
     let sources: Vec<_> = objects.values().filter_map(|texts| texts.last_accepted.clone()).collect();
-    Policies::parse(&sources).ok().filter(|policies| !policies.is_empty())
+    Policies::parse(sources).ok().filter(|policies| !policies.is_empty())
 }
 
 fn nodes(objects: &Objects<NodeObject>) -> Result<Nodes> {

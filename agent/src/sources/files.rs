@@ -1,5 +1,6 @@
 //! Reading policies and Nodes from files.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Read;
@@ -22,7 +23,7 @@ pub struct Files {
 
 impl Files {
     pub fn read_policies(&self) -> Result<Policies> {
-        Ok(Policies::parse(&self.read_policy_sources()?)?)
+        Ok(Policies::parse(self.read_policy_sources()?)?)
     }
 
     pub fn read_policy_sources(&self) -> Result<Vec<Source>> {
@@ -90,8 +91,10 @@ fn read(path: &Path, limit: usize) -> Result<Option<Source>> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes));
     let fits = read.with_context(|| format!("cannot read {path:?}"))? <= limit;
-    Ok(fits.then(|| Source {
-        name: path.display().to_string(),
-        text: encoding_rs::UTF_8.decode(&bytes).0.into(),
-    }))
+    let text = match encoding_rs::UTF_8.decode(&bytes).0 {
+        // Plain UTF-8 needs no copy.
+        Cow::Borrowed(text) if text.len() == bytes.len() => String::from_utf8(bytes)?,
+        text => text.into(),
+    };
+    Ok(fits.then(|| Source { name: path.display().to_string(), text }))
 }

@@ -21,11 +21,12 @@ pub struct Policies {
 }
 
 impl Policies {
-    pub fn parse(sources: &[Source]) -> Result<Self, Diagnostics> {
-        let (set, warnings) = PolicySet::parse(sources)?;
+    pub fn parse(sources: impl Into<Arc<[Source]>>) -> Result<Self, Diagnostics> {
+        let sources = sources.into();
+        let (set, warnings) = PolicySet::parse(&sources)?;
         let mut digest = Xxh3::new();
         sources.iter().for_each(|source| digest.update(source.text.as_bytes()));
-        Ok(Self { set, sources: sources.into(), revision: format!("{:016x}", digest.digest()), warnings })
+        Ok(Self { set, sources, revision: format!("{:016x}", digest.digest()), warnings })
     }
 
     /// Only a cluster can have none.

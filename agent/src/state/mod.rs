@@ -62,7 +62,7 @@ impl Saved {
     }
 
     pub fn compile(&self) -> Result<Compiled> {
-        let policies = Policies::parse(&self.policies).context("its policies are not valid")?;
+        let policies = Policies::parse(self.policies.clone()).context("its policies are not valid")?;
         Compiled::new(&policies.into(), &self.nodes, &self.identity)
     }
 }

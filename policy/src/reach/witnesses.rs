@@ -1,11 +1,12 @@
 //! Made-up Nodes, which stand in when there is no list, so that selectors still have members.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::iter;
 use std::net::IpAddr;
 
 use crate::address::{ALL_IPV4, ALL_IPV6};
-use crate::nodes::Node;
+use crate::node_labels::NodeLabels;
+use crate::nodes::{Node, NodeFields};
 use crate::partition::Partition;
 use crate::policy_set::PolicySet;
 use crate::span::{Key, Span};
@@ -24,10 +25,10 @@ impl Witnesses {
             sides.iter().flat_map(|side| side.roles()).filter_map(|role| role.selector.as_ref()).collect();
         let labellings = selectors.iter().flat_map(|selector| selector.borderline_labels());
         let mut seen = HashSet::<Vec<_>>::new();
-        let mut nodes: Vec<_> = iter::once(BTreeMap::new())
+        let mut nodes: Vec<_> = iter::once(NodeLabels::default())
             .chain(labellings)
             .filter(|labels| seen.insert(selectors.iter().map(|selector| selector.matches(labels)).collect()))
-            .map(|labels| Node { name: name(&labels), labels, ..Node::default() })
+            .map(|labels| NodeFields { name: name(&labels), labels, ..NodeFields::default() })
             .collect();
 
         let mut surroundings = Vec::new();
@@ -36,7 +37,7 @@ impl Witnesses {
             nodes[0].pod_cidrs.extend(free.next().map(ipnet::IpNet::from));
             nodes.iter_mut().for_each(|node| node.addresses.extend(free.next()));
         }
-        Self { nodes, surroundings }
+        Self { nodes: nodes.into_iter().map(Node::from).collect(), surroundings }
     }
 
     /// Every made-up address.
@@ -61,7 +62,7 @@ impl Witnesses {
     }
 }
 
-fn name(labels: &BTreeMap<String, String>) -> String {
+fn name(labels: &NodeLabels) -> String {
     let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     format!("Nodes like {{{}}}", labels.join(" "))
 }

@@ -1,15 +1,16 @@
 //! The counters, and which slot of them each series has. Both outlive programs and agents.
 
-use std::collections::HashSet;
+use std::collections::{self, HashSet};
 
 use anyhow::{Context, Result};
-use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, PerCpuValues};
+use aya::maps::{HashMap, IterableMap, Map, MapData, PerCpuArray, PerCpuValues};
 use rolewall_datapath::layout::{COUNTER_SLOTS, Counter};
 use rolewall_datapath::sample::LOSS_SLOTS;
 use rolewall_policy::Series;
 
 use super::pins::Pins;
-use crate::backend::counts::series_key;
+use super::sys;
+use crate::backend::counts::{Counts, series_key};
 
 pub const MAP: (&str, &str) = ("COUNTERS", "counters_v1");
 const SLOTS_PIN: &str = "slots_v1";
@@ -51,10 +52,10 @@ impl Counters {
 
     /// The slot of each of `series`. A new one starts at zero.
     pub fn assign(&mut self, series: &[Series]) -> Result<Vec<u32>> {
-        let known = self.slots.iter().collect::<Result<std::collections::HashMap<_, _>, _>>()?;
+        let known = self.assigned()?;
         let taken: HashSet<_> = known.values().copied().collect();
         let mut free = (LOSS_SLOTS..COUNTER_SLOTS as u32).filter(|slot| !taken.contains(slot));
-        let cores = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        let cores = sys::cores()?;
         let assign = |series: &Series| {
             let key = series_key(series);
             if let Some(&slot) = known.get(&key) {
@@ -71,18 +72,34 @@ impl Counters {
     /// Frees the other slots, which no table may refer to any more.
     pub fn retain(&mut self, series: &[Series]) -> Result<()> {
         let kept: HashSet<_> = series.iter().map(series_key).collect();
-        let keys = self.slots.keys().collect::<Result<Vec<_>, _>>()?;
-        Ok(keys.iter().filter(|key| !kept.contains(key)).try_for_each(|key| self.slots.remove(key))?)
+        Ok(self
+            .assigned()?
+            .keys()
+            .filter(|key| !kept.contains(key))
+            .try_for_each(|key| self.slots.remove(key))?)
     }
 
-    pub fn read(&self, series: &Series) -> Result<Counter> {
-        match self.slots.get(&series_key(series), 0) {
-            Err(MapError::KeyNotFound) => Ok(Counter::default()),
-            slot => self.read_slot(slot?),
+    /// `keys` are those of the series in `counts`.
+    pub fn add_to(&self, counts: &mut Counts, keys: &[u64]) -> Result<()> {
+        let (slots, mut totals) = (self.assigned()?, Vec::new());
+        let used = slots.values().fold(LOSS_SLOTS, |used, &slot| used.max(slot + 1));
+        let add_up = |_: u32, cores: &[Counter]| {
+            totals.push(cores.iter().fold(Counter::default(), |sum, &core| sum + core));
+        };
+        sys::read_entries(self.values.map(), used as usize, add_up)?;
+        let total = |slot: u32| totals.get(slot as usize).copied().unwrap_or_default();
+        for (count, key) in counts.series.iter_mut().zip(keys) {
+            *count = *count + slots.get(key).copied().map(total).unwrap_or_default();
         }
+        for (topic, loss, count) in &mut counts.lost {
+            *count += total(topic.loss_slot(*loss)).packets;
+        }
+        Ok(())
     }
 
-    pub fn read_slot(&self, slot: u32) -> Result<Counter> {
-        Ok(self.values.get(&slot, 0)?.iter().fold(Counter::default(), |sum, &core| sum + core))
+    fn assigned(&self) -> Result<collections::HashMap<u64, u32>> {
+        let mut slots = Vec::new();
+        sys::read_entries(self.slots.map(), usize::MAX, |key, slot: &[u32]| slots.push((key, slot[0])))?;
+        Ok(slots.into_iter().collect())
     }
 }

@@ -4,9 +4,14 @@
 
 use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+
+use aya::maps::{MapData, MapType};
+use bytemuck::Pod;
+
+use super::pins::unless_missing;
 
 const MAP_CREATE: i32 = 0;
 const MAP_UPDATE_ELEM: i32 = 2;
@@ -14,12 +19,14 @@ const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const OBJ_GET_INFO_BY_FD: i32 = 15;
 const PROG_QUERY: i32 = 16;
+const MAP_LOOKUP_BATCH: i32 = 24;
 const LINK_DETACH: i32 = 34;
 const MAP_TYPE_ARRAY: u32 = 2;
 const MAP_TYPE_ARRAY_OF_MAPS: u32 = 12;
 pub const TCX_INGRESS: u32 = 46;
 pub const TCX_EGRESS: u32 = 47;
 const MOST_TCX_PROGRAMS: usize = 64;
+const ENTRIES_IN_A_BATCH: usize = 256;
 
 /// `union bpf_attr`, as 64-bit words. The kernel writes results past the fields that it reads.
 type Attributes = [u64; 12];
@@ -76,6 +83,49 @@ impl Cell {
         // SAFETY: the key and the value are of the sizes that the map was made with.
         unsafe { bpf(MAP_UPDATE_ELEM, &mut attributes(&words)) }.map(drop)
     }
+}
+
+pub fn cores() -> io::Result<usize> {
+    aya::util::nr_cpus().map_err(|(_, error)| error)
+}
+
+/// Visits at least the first `wanted` entries of a hash map or of an array, which has them in order. Each
+/// has one value, or one for each core.
+pub fn read_entries<K: Pod, V: Pod>(
+    map: &MapData,
+    wanted: usize,
+    mut visit: impl FnMut(K, &[V]),
+) -> io::Result<()> {
+    let info = map.info().map_err(io::Error::other)?;
+    let width = match info.map_type().map_err(io::Error::other)? {
+        MapType::Hash => Some(1),
+        MapType::PerCpuArray if size_of::<V>().is_multiple_of(8) => Some(cores()?),
+        _ => None,
+    };
+    let fits = [info.key_size(), info.value_size()] == [size_of::<K>() as u32, size_of::<V>() as u32];
+    let width = width.filter(|_| fits).ok_or(io::ErrorKind::InvalidInput)?;
+    let (mut keys, mut values) =
+        (vec![K::zeroed(); ENTRIES_IN_A_BATCH], vec![V::zeroed(); ENTRIES_IN_A_BATCH * width]);
+    let (mut position, mut visited) = (0_u32, 0);
+    while visited < wanted {
+        let position = &raw mut position as u64;
+        let mut attributes = attributes(&[
+            if visited == 0 { 0 } else { position },
+            position,
+            keys.as_mut_ptr() as u64,
+            values.as_mut_ptr() as u64,
+            pair(ENTRIES_IN_A_BATCH as u32, number(map.fd().as_fd())),
+        ]);
+        // SAFETY: there is room for as many entries as we say, and both kinds of map have 32-bit positions.
+        let is_last = unless_missing(unsafe { bpf(MAP_LOOKUP_BATCH, &mut attributes) })?.is_none();
+        let [count, _]: [u32; 2] = bytemuck::cast(attributes[4]);
+        keys.iter()
+            .zip(values.chunks(width))
+            .take(count as usize)
+            .for_each(|(&key, values)| visit(key, values));
+        visited = if is_last { wanted } else { visited + count as usize };
+    }
+    Ok(())
 }
 
 pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {

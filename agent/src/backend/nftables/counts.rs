@@ -14,30 +14,37 @@ use crate::backend::counts::{Counts, losses, series_key};
 
 /// It remembers each reading, so that counts go on from there if our table is deleted.
 #[derive(Clone, Default)]
-pub struct Reader(Arc<Mutex<HashMap<String, Counter>>>);
+pub struct Reader(Arc<Mutex<HashMap<u64, Counter>>>);
 
 impl Reader {
-    pub fn read(&self, series: &[Series]) -> Result<Counts> {
-        let found =
-            Table::open().and_then(|table| table.counters()).context("cannot read the nftables counters")?;
+    /// `keys` are those of series.
+    pub fn read(&self, keys: &[u64]) -> Result<Counts> {
+        let found = Table::open().and_then(|table| table.counters(|name, count| (key_of(name), count)));
+        let found: HashMap<_, _> = found.context("cannot read the nftables counters")?.into_iter().collect();
         let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let earlier = std::mem::take(&mut *last);
-        let mut count = |name: Name| {
-            let count = found.get(&name).or(earlier.get(&*name)).copied().unwrap_or_default();
-            last.extend((count.packets > 0).then(|| (name.to_string(), count)));
+        let mut count = |key: u64| {
+            let count = found.get(&key).or_else(|| earlier.get(&key)).copied().unwrap_or_default();
+            last.extend((count.packets > 0).then_some((key, count)));
             count
         };
         Ok(Counts {
-            series: series.iter().map(counter_name).map(&mut count).collect(),
+            series: keys.iter().copied().map(&mut count).collect(),
             lost: losses()
-                .map(|(topic, loss)| (topic, loss, count(loss_counter(topic, loss)).packets))
+                .map(|(topic, loss)| (topic, loss, count(key_of(&loss_counter(topic, loss))).packets))
                 .collect(),
         })
     }
 
     pub(super) fn last_count(&self, name: &str) -> Counter {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(name).copied().unwrap_or_default()
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&key_of(name)).copied().unwrap_or_default()
     }
+}
+
+/// The name of a series' counter ends in its key.
+fn key_of(name: &str) -> u64 {
+    let written = name.rsplit_once('_').and_then(|(_, key)| u64::from_str_radix(key, 16).ok());
+    written.unwrap_or_else(|| xxhash_rust::xxh3::xxh3_64(name.as_bytes()))
 }
 
 /// Readable in `nft list`, and the same for a series in every generation, so that it keeps its count.

@@ -3,12 +3,17 @@
 //! The last step counts through a map of counters and not through a chain for each rule. Older
 //! kernels validate every path through verdict maps on each commit, and there would be one for each
 //! address times each port.
+//!
+//! A large map of addresses is cut into pieces. When a Node comes or goes, the next generation shares
+//! all the pieces but its own with the last.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use rolewall_policy::protocol::{WITH_PORTS, WITH_TYPES};
 use rolewall_policy::{Addresses, ClauseSet, Partition, Rules, Series, SeriesId, Service, Span, Stage};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::doors::admit_chain;
 use super::sampling::ending_chain;
@@ -21,12 +26,16 @@ use super::syntax::{
 const MOST_ELEMENTS_IN_A_TIER: usize = 50_000;
 /// Up to this many outcomes get a rule each, whose sets other chains can share.
 const MOST_SEPARATE_RULES: usize = 2;
+/// How many ranges a piece of a large map has. Most have two or three times the least.
+const PIECE: RangeInclusive<usize> = 128..=1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Target {
     Outcome(SeriesId),
     Chain(Name),
 }
+
+type Run = (Range, Target);
 
 /// Returns the chain that accepts or drops every packet. `counters` has one for each of `series`.
 pub fn lower(section: &mut Section, stage: &Stage, series: &[Series], counters: &[Name]) -> Name {
@@ -122,13 +131,30 @@ impl Lowering<'_> {
     ) -> Vec<Rule> {
         let mut chain = Vec::new();
         for family in FAMILIES {
-            chain.extend(self.dispatch(
-                &rule().family(family),
-                side(family),
-                runs(targets, family.addresses, bits),
-            ));
+            let (guard, field) = (rule().family(family), side(family));
+            let all = || runs(targets, family.addresses, bits);
+            let is_large = all().nth(*PIECE.end()).is_some();
+            let runs = if is_large { self.pieces(&guard, field, all()) } else { all().collect() };
+            chain.extend(self.dispatch(&guard, field, runs));
         }
         chain
+    }
+
+    /// Puts the runs in chains of their own, and returns the range of each. A piece ends where its
+    /// last address says so, so a new run moves no later piece's bounds.
+    fn pieces(&mut self, guard: &Rule, field: Field, runs: impl Iterator<Item = Run>) -> Vec<Run> {
+        let (mut pieces, mut piece, mut runs) = (Vec::new(), Vec::<Run>::new(), runs.peekable());
+        while let Some(run @ ((_, last), _)) = runs.next() {
+            piece.push(run);
+            let may_end = xxh3_64(&last.to_le_bytes()).is_multiple_of(2 * *PIECE.start() as u64);
+            if may_end && PIECE.contains(&piece.len()) || piece.len() == *PIECE.end() || runs.peek().is_none()
+            {
+                let ((first, _), _) = piece[0];
+                let chain = self.dispatch(guard, field, std::mem::take(&mut piece));
+                pieces.push(((first, last), Target::Chain(self.section.new_chain("among", chain))));
+            }
+        }
+        pieces
     }
 
     fn by_service(&mut self, targets: &Partition<Service, Option<Target>>) -> Vec<Rule> {
@@ -141,7 +167,7 @@ impl Lowering<'_> {
             let window = Span { last: Service { protocol, port: last }, ..Service::all_of(protocol) };
             if targets.within(window).nth(1).is_some() {
                 split.push(protocol);
-                let runs = runs(targets, window, |service| service.port.into());
+                let runs = runs(targets, window, |service| service.port.into()).collect();
                 chain.extend(self.dispatch(&rule().protocol(protocol), field, runs));
             }
         }
@@ -153,7 +179,7 @@ impl Lowering<'_> {
     }
 
     /// Rules that send a packet which passes `guard` to the target for its value of `field`.
-    fn dispatch(&mut self, guard: &Rule, field: Field, runs: Vec<(Range, Target)>) -> Vec<Rule> {
+    fn dispatch(&mut self, guard: &Rule, field: Field, runs: Vec<Run>) -> Vec<Rule> {
         let (mut passing, mut by_ending, mut passed_on) =
             (Vec::new(), BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (range, target) in runs {
@@ -211,9 +237,9 @@ fn runs<K: rolewall_policy::Key>(
     targets: &Partition<K, Option<Target>>,
     window: Span<K>,
     bits: impl Fn(K) -> u128,
-) -> Vec<(Range, Target)> {
-    let run = |(span, class): (Span<K>, usize)| {
+) -> impl Iterator<Item = Run> {
+    let run = move |(span, class): (Span<K>, usize)| {
         Some(((bits(span.first), bits(span.last)), targets.classes()[class].clone()?))
     };
-    targets.within(window).filter_map(run).collect()
+    targets.within(window).filter_map(run)
 }

@@ -311,7 +311,7 @@ unsafe impl NlMsg for Elements<'_> {
     unsafe fn write(&self, buffer: *mut c_void, sequence: u32, action: MsgType) {
         let set = object!(sys::nftnl_set_alloc(), sys::nftnl_set_set_data, set_name(self.0)).as_ptr();
         for Element { key, value } in self.1 {
-            let mut attributes = vec![(sys::NFTNL_SET_ELEM_KEY, key.clone())];
+            let mut attributes = vec![(sys::NFTNL_SET_ELEM_KEY, key.to_vec())];
             match value {
                 Value::None => {}
                 Value::End => {

@@ -18,6 +18,7 @@ mod table;
 mod tracking;
 
 use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,7 +31,7 @@ use self::counts::counter_name;
 use self::doors::{Doors, PREROUTING};
 use self::judge::in_mode;
 pub use self::log::Log;
-use self::section::Section;
+use self::section::{Parts, Section};
 use self::syntax::{Name, Verdict, rule};
 use self::table::{Contents, Table};
 use self::tracking::Tracking;
@@ -49,7 +50,9 @@ pub struct Nftables {
     table: Table,
     reader: Reader,
     /// The decision in force, which a change of links alone can keep.
-    decision: Option<Decision>,
+    decision: Option<Rc<Decision>>,
+    /// The counters in force, and the digests of the chains. They need not be read or written again.
+    written: (HashSet<Name>, HashSet<u128>),
     /// The chains, sets and counters in force, while there may be others to sweep away.
     keep: Option<HashSet<Name>>,
     /// When each switch since the last sweep was made.
@@ -61,20 +64,23 @@ pub struct Nftables {
     digest: Option<u64>,
 }
 
-#[derive(Clone)]
 struct Decision {
     plan: Arc<Plan>,
     /// One for each of its stages.
     chains: Vec<Name>,
-    names: Vec<Name>,
+    /// One for each of its series.
+    counters: Vec<Name>,
+    parts: Parts,
+    digests: Vec<u128>,
     lengths: Vec<(Name, usize)>,
 }
 
 /// A generation that is in the kernel but that no packet reaches yet.
 pub struct Prepared {
     generation: u64,
-    decision: Decision,
+    decision: Rc<Decision>,
     tracking: Section,
+    present: Contents,
 }
 
 impl Nftables {
@@ -85,6 +91,7 @@ impl Nftables {
             reader,
             digest: None,
             decision: None,
+            written: Default::default(),
             keep: None,
             switches: Vec::new(),
             lengths: Vec::new(),
@@ -120,37 +127,48 @@ impl Nftables {
     /// Starts tracking flows, and builds the plan's chains and maps beside those in force.
     pub fn prepare(&mut self, desired: &Desired) -> Result<Prepared> {
         self.keep = None;
+        // Only a switch that succeeds says again what is written.
+        let mut written = std::mem::take(&mut self.written);
         if !self.is_whole()? {
-            self.decision = None;
+            (self.decision, written) = Default::default();
         }
         self.digest = None;
-        let present = self.contents()?;
+        let mut present = Contents { counters: written.0, intact: written.1, ..self.contents()? };
+        if self.decision.as_ref().is_none_or(|last| last.plan.series != desired.plan.series)
+            || present.counters.is_empty()
+        {
+            present.counters = self.counter_names()?;
+        }
         let generations =
             present.chains.iter().chain(&present.sets).filter_map(|name| Section::generation_of(name));
         let generation = generations.max().unwrap_or(0) + 1;
 
         let tracking = Tracking(&desired.lifetimes).section(generation);
-        self.install(&tracking, &present)?;
+        self.install(&tracking, &mut present)?;
         let decision = match self.decision.clone().filter(|decision| decision.plan == desired.plan) {
             Some(decision) => decision,
-            None => self.build_decision(&desired.plan, generation, &present)?,
+            None => self.build_decision(&desired.plan, generation, &mut present)?.into(),
         };
-        Ok(Prepared { generation: generation + 1, decision, tracking })
+        Ok(Prepared { generation: generation + 1, decision, tracking, present })
     }
 
-    fn build_decision(&self, plan: &Arc<Plan>, generation: u64, present: &Contents) -> Result<Decision> {
-        let counters: Vec<_> = plan.series.iter().map(counter_name).collect();
-        let mut section = Section::new(generation);
-        let lower = |stage| decision::lower(&mut section, stage, &plan.series, &counters);
-        let chains = plan.stages.iter().map(lower).collect();
-        section.counters.extend(counters);
-        self.install(&section, present)?;
-        Ok(Decision {
-            plan: plan.clone(),
-            chains,
-            names: section.names().collect(),
-            lengths: section.lengths().collect(),
-        })
+    fn build_decision(&self, plan: &Arc<Plan>, generation: u64, present: &mut Contents) -> Result<Decision> {
+        let last = self.decision.as_deref();
+        let counters = last.filter(|last| last.plan.series == plan.series).map(|last| last.counters.clone());
+        let counters = counters.unwrap_or_else(|| plan.series.iter().map(counter_name).collect());
+        present.intact.extend(last.iter().flat_map(|last| &last.digests));
+        let mut section =
+            Section::new(generation).reusing(last.map(|last| last.parts.clone()).unwrap_or_default());
+        section.counters.extend(counters.iter().filter(|&name| !present.counters.contains(name)).cloned());
+        let mut chains = Vec::new();
+        for stage in &plan.stages {
+            chains.push(decision::lower(&mut section, stage, &plan.series, &counters));
+            // One stage's elements are enough to hold at a time.
+            self.install(&section, present)?;
+            section.sets.clear();
+        }
+        let (lengths, digests) = (section.lengths().collect(), section.digests().collect());
+        Ok(Decision { plan: plan.clone(), chains, counters, lengths, digests, parts: section.into_parts() })
     }
 
     pub fn adopt(&self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
@@ -166,9 +184,13 @@ impl Nftables {
 
     /// Puts a prepared generation in force, in one transaction.
     pub fn switch(&mut self, prepared: Prepared, desired: &Desired, coverage: &Coverage) -> Result<()> {
-        let Prepared { generation, decision, tracking } = prepared;
-        let (batch, doors, keep) = self.switching(&decision, &tracking, generation, desired, coverage)?;
+        let (batch, doors, keep) = self.switching(&prepared, desired, coverage);
+        let Prepared { decision, tracking, present, .. } = prepared;
         self.table.commit(batch).with_context(refusal)?;
+        let (mut counters, digests) = (present.counters, doors.digests().chain(tracking.digests()));
+        counters.retain(|name| keep.contains(name));
+        counters.extend(doors.counters.iter().cloned());
+        self.written = (counters, digests.collect());
         (self.keep, self.digest) = (Some(keep), None);
         self.lengths =
             doors.lengths().chain(tracking.lengths()).chain(decision.lengths.iter().cloned()).collect();
@@ -187,7 +209,7 @@ impl Nftables {
         let Some(keep) = self.keep.take() else { return Ok(()) };
         std::thread::sleep(wait);
         self.switches.clear();
-        let mut unused = self.contents()?;
+        let mut unused = Contents { counters: self.counter_names()?, ..self.contents()? };
         for names in [&mut unused.chains, &mut unused.sets, &mut unused.counters] {
             names.retain(|name| !keep.contains(name));
         }
@@ -195,7 +217,7 @@ impl Nftables {
     }
 
     pub fn remove(&mut self) -> Result<()> {
-        (self.keep, self.decision) = (None, None);
+        (self.keep, self.decision, self.written) = Default::default();
         self.table.remove().with_context(|| format!("cannot delete our nftables table; {NEEDS}"))
     }
 
@@ -203,42 +225,38 @@ impl Nftables {
         self.table.contents().context("cannot read our nftables table")
     }
 
+    fn counter_names(&self) -> Result<HashSet<Name>> {
+        self.table.counter_names().context("cannot read our nftables table")
+    }
+
     /// Says whether the kernel would take a switch, and changes nothing.
     pub fn rehearse(&self, prepared: &Prepared, desired: &Desired) -> Result<()> {
-        let Prepared { generation, decision, tracking } = prepared;
-        let (batch, ..) = self.switching(decision, tracking, *generation, desired, &Coverage::default())?;
+        let (batch, ..) = self.switching(prepared, desired, &Coverage::default());
         self.table.rehearse(batch).with_context(refusal)
     }
 
     /// The transaction of a switch, its doors, and the names that will then be in use.
     fn switching(
         &self,
-        decision: &Decision,
-        tracking: &Section,
-        generation: u64,
+        prepared: &Prepared,
         desired: &Desired,
         coverage: &Coverage,
-    ) -> Result<(Batch, Section, HashSet<Name>)> {
-        let (mut doors, present) =
-            (Doors::section(desired, coverage, &decision.chains, generation), self.contents()?);
+    ) -> (Batch, Section, HashSet<Name>) {
+        let Prepared { generation, decision, tracking, present } = prepared;
+        let mut doors = Doors::section(desired, coverage, &decision.chains, *generation);
         for stamp in &desired.stamps {
             doors.chain(&stamp_chain(stamp), vec![rule().then(Verdict::Return)]);
         }
-        let keep: HashSet<_> =
-            doors.names().chain(tracking.names()).chain(decision.names.iter().cloned()).collect();
+        let deciding = decision.parts.values().chain(&decision.counters).cloned();
+        let keep: HashSet<_> = doors.names().chain(tracking.names()).chain(deciding).collect();
         let is_live =
             |chain: &&Name| present.base_chains.contains(*chain) || chain.starts_with(&stamp_chain(""));
         let retired: Vec<_> = present.chains.difference(&keep).filter(is_live).cloned().collect();
-        Ok((
-            self.table.installation(&doors, &present, &retired, |name| self.reader.last_count(name)),
-            doors,
-            keep,
-        ))
+        (self.table.installation(&doors, present, &retired, |name| self.reader.last_count(name)), doors, keep)
     }
 
-    fn install(&self, section: &Section, present: &Contents) -> Result<()> {
-        let batch = self.table.installation(section, present, &[], |name| self.reader.last_count(name));
-        self.table.commit(batch).with_context(refusal)
+    fn install(&self, section: &Section, present: &mut Contents) -> Result<()> {
+        self.table.install(section, present, |name| self.reader.last_count(name)).with_context(refusal)
     }
 }
 

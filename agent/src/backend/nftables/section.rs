@@ -1,24 +1,34 @@
 //! A part of our table that is installed in one transaction.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
 use rolewall_policy::Spans;
+use xxhash_rust::xxh3::Xxh3;
 
 use super::syntax::{
-    Chain, Element, FAMILIES, Family, Field, Name, Rule, Set, SetKind, Value, bits, key, rule,
+    Chain, Element, FAMILIES, Family, Field, Key, Name, Rule, Set, SetKind, Value, bits, key, rule,
 };
 
 /// A range of a field's values, both ends included.
 pub type Range = (u128, u128);
+
+/// Chains and sets, each by the digest of its contents.
+pub type Parts = HashMap<u128, Name>;
 
 #[derive(Default)]
 pub struct Section {
     /// Starts the names that are new in each generation, so that one can be built beside another.
     prefix: String,
     pub chains: Vec<Chain>,
-    /// Each with its name. A set that is asked for twice is made once.
-    pub sets: HashMap<Set, Name>,
+    /// Those that are not in the kernel yet.
+    pub sets: Vec<(Name, Set)>,
+    /// The chains and sets that it has named. One that is asked for twice is made once.
+    parts: Parts,
+    /// Those of the generation in force. They never change, so this one can share them.
+    reusable: Parts,
     /// Sets that the kernel fills, and that outlive every generation.
     pub lasting_sets: Vec<(Name, Set)>,
     /// Counters that its rules refer to, and chains of a later section that they do.
@@ -31,19 +41,28 @@ impl Section {
         Self { prefix: format!("g{generation}_"), ..Self::default() }
     }
 
+    pub fn reusing(self, reusable: Parts) -> Self {
+        Self { reusable, ..self }
+    }
+
     /// The generation that a chain or a set belongs to.
     pub fn generation_of(name: &str) -> Option<u64> {
         name.strip_prefix('g')?.split_once('_')?.0.parse().ok()
     }
 
-    pub fn all_sets(&self) -> impl Iterator<Item = (&Name, &Set)> {
-        let lasting = self.lasting_sets.iter().map(|(name, set)| (name, set));
-        self.sets.iter().map(|(set, name)| (name, set)).chain(lasting)
+    pub fn names(&self) -> impl Iterator<Item = Name> {
+        let lasting = self.lasting_sets.iter().map(|(name, _)| name);
+        let chains = self.chains.iter().map(|chain| &chain.name);
+        chains.chain(self.parts.values()).chain(lasting).chain(&self.counters).cloned()
     }
 
-    pub fn names(&self) -> impl Iterator<Item = Name> {
-        let sets = self.all_sets().map(|(name, _)| name);
-        self.chains.iter().map(|chain| &chain.name).chain(sets).chain(&self.counters).cloned()
+    pub fn into_parts(self) -> Parts {
+        self.parts
+    }
+
+    /// One for each chain, with its name and all its rules.
+    pub fn digests(&self) -> impl Iterator<Item = u128> {
+        self.chains.iter().map(digest)
     }
 
     /// How many rules each chain has.
@@ -69,8 +88,10 @@ impl Section {
     }
 
     pub fn new_chain(&mut self, purpose: &str, rules: Vec<Rule>) -> Name {
-        let name = Name::from(format!("{}{purpose}_{}", self.prefix, self.chains.len()));
-        self.chains.push(Chain { name: name.clone(), hook: None, rules });
+        let digest = digest(&(purpose, &rules));
+        let is_repeat = self.parts.contains_key(&digest);
+        let name = self.name(purpose, digest);
+        self.chains.extend((!is_repeat).then(|| Chain { name: name.clone(), hook: None, rules }));
         name
     }
 
@@ -130,7 +151,7 @@ impl Section {
         let entries: Vec<_> = entries.collect();
         let is_exact = entries.iter().all(|((first, last), _)| first == last);
         let greatest = u128::MAX >> (128 - 8 * field.length);
-        let mut elements = Vec::new();
+        let mut elements = Vec::with_capacity(entries.len() * if is_exact { 1 } else { 2 });
         for ((first, last), value) in entries {
             elements.push(Element { key: bytes(field, first), value });
             if !is_exact && last != greatest {
@@ -142,11 +163,31 @@ impl Section {
     }
 
     fn set(&mut self, purpose: &str, set: Set) -> Name {
-        let number = self.sets.len();
-        self.sets.entry(set).or_insert_with(|| format!("{}{purpose}_{number}", self.prefix).into()).clone()
+        let digest = digest(&set);
+        let is_new = !self.parts.contains_key(&digest) && !self.reusable.contains_key(&digest);
+        let name = self.name(purpose, digest);
+        self.sets.extend(is_new.then(|| (name.clone(), set)));
+        name
+    }
+
+    fn name(&mut self, purpose: &str, digest: u128) -> Name {
+        let number = self.parts.len();
+        let new = || format!("{}{purpose}_{number}", self.prefix).into();
+        self.parts
+            .entry(digest)
+            .or_insert_with(|| self.reusable.get(&digest).cloned().unwrap_or_else(new))
+            .clone()
     }
 }
 
-fn bytes(field: Field, value: u128) -> Vec<u8> {
-    value.to_be_bytes()[16 - field.length as usize..].into()
+/// It is keyed, because a kubelet chooses some of what goes in.
+fn digest(contents: &impl Hash) -> u128 {
+    static SEED: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
+    let mut hasher = Xxh3::with_seed(*SEED);
+    contents.hash(&mut hasher);
+    hasher.digest128()
+}
+
+fn bytes(field: Field, value: u128) -> Key {
+    Key::from_slice(&value.to_be_bytes()[16 - field.length as usize..])
 }

@@ -6,8 +6,11 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use rolewall_policy::{ALL_IPV4, ALL_IPV6, Span};
+use smallvec::SmallVec;
 
 pub type Name = Rc<str>;
+/// An address fits in it without an allocation.
+pub type Key = SmallVec<[u8; 16]>;
 
 /// Something that a rule can load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -158,8 +161,8 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
 }
 
 /// A set's key. Where it has several parts, each fills whole registers.
-pub fn key(parts: &[&[u8]]) -> Vec<u8> {
-    let mut key = Vec::new();
+pub fn key(parts: &[&[u8]]) -> Key {
+    let mut key = Key::new();
     for part in parts {
         key.extend_from_slice(part);
         if parts.len() > 1 {
@@ -337,6 +340,7 @@ impl Rule {
     }
 }
 
+#[derive(Hash)]
 pub struct Chain {
     pub name: Name,
     pub hook: Option<(nftnl::Hook, nftnl::Priority)>,
@@ -362,7 +366,7 @@ pub enum SetKind {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Element {
-    pub key: Vec<u8>,
+    pub key: Key,
     pub value: Value,
 }
 

@@ -11,7 +11,7 @@ use rolewall_datapath::layout::Counter;
 use super::TABLE;
 use super::ffi::{self, Declaration, Elements, c_string};
 use super::section::Section;
-use super::syntax::{Element, Name};
+use super::syntax::{Chain, Element, Name, Set};
 use crate::netlink::Netlink;
 
 /// Attribute numbers from `linux/netfilter/nf_tables.h`. The table is attribute 1 in every message.
@@ -30,6 +30,9 @@ const NFTA_COUNTER_PACKETS: u16 = 2;
 /// Family, version and resource id.
 const GENERIC_HEADER: [u8; 4] = [libc::NFPROTO_INET as u8, 0, 0, 0];
 
+/// A transaction is held in memory several times over, here and in the kernel.
+const MOST_ELEMENTS_IN_A_STEP: usize = 50_000;
+
 /// The names of what the table holds.
 #[derive(Default)]
 pub struct Contents {
@@ -38,6 +41,27 @@ pub struct Contents {
     pub base_chains: HashSet<Name>,
     pub sets: HashSet<Name>,
     pub counters: HashSet<Name>,
+    /// The digests of the chains that are known to be as we wrote them.
+    pub intact: HashSet<u128>,
+}
+
+impl Contents {
+    fn chains_to_write<'a>(&self, section: &'a Section) -> Vec<&'a Chain> {
+        let chains = section.chains.iter().zip(section.digests());
+        chains.filter(|(_, digest)| !self.intact.contains(digest)).map(|(chain, _)| chain).collect()
+    }
+
+    fn sets_to_add<'a>(&self, section: &'a Section) -> impl Iterator<Item = &'a (Name, Set)> {
+        section.sets.iter().chain(&section.lasting_sets).filter(|(name, _)| !self.sets.contains(name))
+    }
+
+    fn note(&mut self, section: &Section) {
+        let chains = section.chains.iter().map(|chain| &chain.name);
+        self.chains.extend(chains.chain(&section.awaited_chains).cloned());
+        self.sets.extend(section.sets.iter().chain(&section.lasting_sets).map(|(name, _)| name.clone()));
+        self.counters.extend(section.counters.iter().cloned());
+        self.intact.extend(section.digests());
+    }
 }
 
 pub struct Table {
@@ -51,6 +75,7 @@ impl Table {
         Ok(Self { netlink: Netlink::open(libc::NETLINK_NETFILTER)?, table })
     }
 
+    /// Without the counters, which are many.
     pub fn contents(&self) -> io::Result<Contents> {
         let (chains, sets) = (self.dump(libc::NFT_MSG_GETCHAIN, &[])?, self.dump(libc::NFT_MSG_GETSET, &[])?);
         let on_hooks = chains.iter().filter(|chain| attribute(chain, NFTA_CHAIN_HOOK).is_some());
@@ -58,19 +83,23 @@ impl Table {
             chains: chains.iter().filter_map(|chain| name(chain, NFTA_CHAIN_NAME)).collect(),
             base_chains: on_hooks.filter_map(|chain| name(chain, NFTA_CHAIN_NAME)).collect(),
             sets: sets.iter().filter_map(|set| name(set, NFTA_SET_NAME)).collect(),
-            counters: self.counters()?.into_keys().collect(),
+            ..Contents::default()
         })
     }
 
-    pub fn counters(&self) -> io::Result<HashMap<Name, Counter>> {
-        let counter = |object: &Vec<u8>| {
+    /// What `read` makes of each counter's name and count.
+    pub fn counters<T>(&self, read: impl Fn(&str, Counter) -> T) -> io::Result<Vec<T>> {
+        self.dump_with(libc::NFT_MSG_GETOBJ, &[], |object| {
             let data = attribute(object, NFTA_OBJ_DATA)?;
             let number = |kind| Some(u64::from_be_bytes(attribute(data, kind)?.try_into().ok()?));
             let counter =
                 Counter { packets: number(NFTA_COUNTER_PACKETS)?, bytes: number(NFTA_COUNTER_BYTES)? };
-            Some((name(object, NFTA_OBJ_NAME)?, counter))
-        };
-        Ok(self.dump(libc::NFT_MSG_GETOBJ, &[])?.iter().filter_map(counter).collect())
+            Some(read(text(object, NFTA_OBJ_NAME)?, counter))
+        })
+    }
+
+    pub fn counter_names(&self) -> io::Result<HashSet<Name>> {
+        Ok(self.counters(|name, _| name.into())?.into_iter().collect())
     }
 
     /// It changes with each commit to any table.
@@ -118,6 +147,45 @@ impl Table {
         retired: &[Name],
         last_count: impl Fn(&str) -> Counter,
     ) -> Batch {
+        let chains = present.chains_to_write(section);
+        let mut batch = self.declarations(section, &chains, present, last_count);
+        retired.iter().for_each(|chain| batch.add(&nftnl::Rule::new(&self.chain(chain)), MsgType::Del));
+        present.sets_to_add(section).for_each(|set| add_set(&mut batch, set));
+        self.add_rules(&mut batch, &chains);
+        batch
+    }
+
+    /// Commits the same, in several transactions if its sets are large, and adds it to `present`.
+    pub fn install(
+        &self,
+        section: &Section,
+        present: &mut Contents,
+        last_count: impl Fn(&str) -> Counter,
+    ) -> io::Result<()> {
+        let chains = present.chains_to_write(section);
+        let (mut batch, mut elements) = (self.declarations(section, &chains, present, last_count), 0);
+        for set in present.sets_to_add(section) {
+            add_set(&mut batch, set);
+            elements += set.1.elements.len();
+            if elements > MOST_ELEMENTS_IN_A_STEP {
+                self.commit(std::mem::take(&mut batch))?;
+                elements = 0;
+            }
+        }
+        self.add_rules(&mut batch, &chains);
+        self.commit(batch)?;
+        present.note(section);
+        Ok(())
+    }
+
+    /// Makes the table and the counters, and makes or empties `chains`.
+    fn declarations(
+        &self,
+        section: &Section,
+        chains: &[&Chain],
+        present: &Contents,
+        last_count: impl Fn(&str) -> Counter,
+    ) -> Batch {
         let mut batch = Batch::new();
         batch.add(&self.table, MsgType::Add);
         for counter in section.counters.difference(&present.counters) {
@@ -126,10 +194,7 @@ impl Table {
         for chain in section.awaited_chains.difference(&present.chains) {
             batch.add(&self.chain(chain), MsgType::Add);
         }
-        for chain in retired {
-            batch.add(&nftnl::Rule::new(&self.chain(chain)), MsgType::Del);
-        }
-        for definition in &section.chains {
+        for definition in chains {
             let mut chain = self.chain(&definition.name);
             if present.chains.contains(&definition.name) {
                 batch.add(&nftnl::Rule::new(&chain), MsgType::Del);
@@ -145,11 +210,11 @@ impl Table {
             }
             batch.add(&chain, MsgType::Add);
         }
-        for (name, set) in section.all_sets().filter(|(name, _)| !present.sets.contains(*name)) {
-            batch.add(&Declaration(name, Some(set)), MsgType::Add);
-            batch.add_iter(Elements::messages(name, &set.elements), MsgType::Add);
-        }
-        for definition in &section.chains {
+        batch
+    }
+
+    fn add_rules(&self, batch: &mut Batch, chains: &[&Chain]) {
+        for definition in chains {
             let chain = self.chain(&definition.name);
             for expressions in &definition.rules {
                 let mut rule = nftnl::Rule::new(&chain);
@@ -157,7 +222,6 @@ impl Table {
                 batch.add(&rule, MsgType::Add);
             }
         }
-        batch
     }
 
     pub fn add_elements(&self, set: &str, elements: &[Element]) -> io::Result<()> {
@@ -203,6 +267,15 @@ impl Table {
 
     /// The attributes of each object of one kind in our table.
     fn dump(&self, message: i32, filters: &[(u16, &str)]) -> io::Result<Vec<Vec<u8>>> {
+        self.dump_with(message, filters, |attributes| Some(attributes.into()))
+    }
+
+    fn dump_with<T>(
+        &self,
+        message: i32,
+        filters: &[(u16, &str)],
+        read: impl Fn(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
         let filter =
             |&(kind, name): &(u16, &str)| DefaultNla::new(kind, c_string(name).into_bytes_with_nul());
         let filters: Vec<_> = [(TABLE_ATTRIBUTE, TABLE)].iter().chain(filters).map(filter).collect();
@@ -212,13 +285,18 @@ impl Table {
 
         let ours = |_: u16, payload: &[u8]| {
             let attributes = payload.get(GENERIC_HEADER.len()..)?;
-            (*name(attributes, TABLE_ATTRIBUTE)? == *TABLE).then(|| attributes.to_vec())
+            (text(attributes, TABLE_ATTRIBUTE)? == TABLE).then(|| read(attributes))?
         };
         match self.netlink.dump(message_type(message), &request, ours) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
             found => found,
         }
     }
+}
+
+fn add_set(batch: &mut Batch, (name, set): &(Name, Set)) {
+    batch.add(&Declaration(name, Some(set)), MsgType::Add);
+    batch.add_iter(Elements::messages(name, &set.elements), MsgType::Add);
 }
 
 fn message_type(message: i32) -> u16 {
@@ -232,5 +310,9 @@ fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
 }
 
 fn name(attributes: &[u8], kind: u16) -> Option<Name> {
-    netlink_packet_core::parse_string(attribute(attributes, kind)?).ok().map(Name::from)
+    text(attributes, kind).map(Name::from)
+}
+
+fn text(attributes: &[u8], kind: u16) -> Option<&str> {
+    str::from_utf8(attribute(attributes, kind)?.strip_suffix(&[0])?).ok()
 }

@@ -42,8 +42,8 @@ impl Counters {
             let rule = Rule {
                 direction: Reverse(counter.direction.clone()),
                 is_default: counter.policy.is_empty(),
-                policy: counter.policy.clone(),
-                name: counter.rule.clone(),
+                policy: counter.policy.to_string(),
+                name: counter.rule.to_string(),
             };
             let counts = rules.entry(rule).or_default();
             match counter.reason {

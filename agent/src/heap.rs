@@ -1,0 +1,25 @@
+//! Keeping glibc's allocator from holding on to what a change of policy has used and freed.
+
+#![expect(unsafe_code, reason = "calls into the C library")]
+
+/// Below this, a buffer reuses freed memory, which is faster than mapping its own.
+const LEAST_MAPPED_BYTES: i32 = 2 << 20;
+
+/// To be called before any thread is started. What one thread frees, another can then use.
+pub fn tune() {
+    let settings = [
+        (libc::M_ARENA_MAX, 1),
+        (libc::M_MMAP_THRESHOLD, LEAST_MAPPED_BYTES),
+        (libc::M_TRIM_THRESHOLD, 2 * LEAST_MAPPED_BYTES),
+    ];
+    for (setting, value) in settings {
+        // SAFETY: it takes only numbers.
+        unsafe { libc::mallopt(setting, value) };
+    }
+}
+
+/// Gives the free pages back to the kernel.
+pub fn trim() {
+    // SAFETY: it takes only a number.
+    unsafe { libc::malloc_trim(0) };
+}
