@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use rolewall_policy::{Lifeline, Series};
+use rolewall_policy::{Direction, Lifeline, Reason, Series};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::{FlowTable, Meter, Placement, loss_name, topic_name};
@@ -96,9 +96,9 @@ pub struct RoleReport {
 pub struct CounterReport {
     pub policy: Arc<str>,
     pub rule: Arc<str>,
-    pub direction: String,
+    pub direction: Direction,
     /// Why the packets were dropped, or `None` if they were allowed.
-    pub reason: Option<String>,
+    pub reason: Option<Reason>,
     /// They had a reason to be dropped, and passed.
     pub audited: bool,
     pub packets: u64,
@@ -227,8 +227,8 @@ impl Board {
             report.counters.push(CounterReport {
                 policy: series.policy.clone(),
                 rule: series.rule.clone(),
-                direction: series.direction.name().into(),
-                reason: series.reason.map(|reason| reason.name().into()),
+                direction: series.direction,
+                reason: series.reason,
                 audited: series.is_audited,
                 packets: counter.packets + part.unwrap_or_default().packets,
                 bytes: counter.bytes + part.unwrap_or_default().bytes,

@@ -7,7 +7,7 @@ use crate::document::{self, Mode, Policy};
 use crate::extent::Extent;
 use crate::lifelines::Lifeline;
 use crate::limits::{MAX_NAME_BYTES, MAX_POLICY_BYTES, MAX_RULES_PER_NODE};
-use crate::names::{Definitions, Resolver};
+use crate::names::{Definitions, Network, Resolver};
 use crate::rule::Rule;
 
 #[derive(Clone, Debug)]
@@ -39,11 +39,17 @@ impl PolicySet {
         let audited: HashSet<_> = in_mode(Mode::Audit).flat_map(Policy::definitions).collect();
 
         let (mut views, mut diagnostics) = (Vec::new(), Diagnostics::default());
+        let mut lists = foldhash::HashSet::default();
         for mode in [Mode::Enforce, Mode::Audit] {
             let Some(place) = in_mode(mode).next().map(|first| first.place(&first.name)) else { continue };
             let seen: Vec<_> = policies.iter().filter(|p| mode == Mode::Audit || p.mode() == mode).collect();
             let mut resolver = Resolver::new(mode, &audited, diagnostics);
             let rules = resolve(&mut resolver, &seen);
+            // The Audit view repeats the networks of the other, and they can be large.
+            for Network { addresses, .. } in &mut resolver.definitions.networks {
+                *addresses = lists.get(addresses).unwrap_or(addresses).clone();
+                lists.insert(addresses.clone());
+            }
             let may_cut =
                 seen.iter().flat_map(|policy| policy.spec.allow_lockout.iter().flatten()).copied().collect();
             views.push(View { mode, place, definitions: resolver.definitions, rules, may_cut });

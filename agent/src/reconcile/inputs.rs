@@ -155,7 +155,6 @@ impl Inputs {
             }
         }
         self.compiled_for = Some(identity);
-        self.log_new_warnings();
         Some(outcome)
     }
 
@@ -194,7 +193,7 @@ impl Inputs {
         self.warnings.iter()
     }
 
-    fn log_new_warnings(&mut self) {
+    pub fn log_new_warnings(&mut self) {
         let Some(Compiled { policies, nodes, .. }) = &self.good else { return };
         let mut warnings: BTreeSet<_> =
             policies.set.warnings_of_no_members(Some(nodes)).iter().map(ToString::to_string).collect();

@@ -37,8 +37,8 @@ const HOOK_INSPECTION: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(3);
 /// How often we read conntrack's timeouts again, and think again about what the guard has refused.
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
-/// How long after a change we give back the memory that it used.
-const QUIET: Duration = Duration::from_millis(500);
+/// How often we give back the memory that changes, lists and scrapes have used.
+const TRIMMING: Duration = Duration::from_secs(1);
 
 pub enum Event {
     /// There is something in the mailbox.
@@ -78,7 +78,7 @@ pub struct Reconciler {
     inspection: Instant,
     hook_inspection: Instant,
     housekeeping: Instant,
-    trimming: Option<Instant>,
+    trimming: Instant,
 }
 
 impl Reconciler {
@@ -106,7 +106,7 @@ impl Reconciler {
             inspection: now,
             hook_inspection: now,
             housekeeping: now + HOUSEKEEPING,
-            trimming: None,
+            trimming: now + TRIMMING,
         }
     }
 
@@ -142,10 +142,6 @@ impl Reconciler {
                 let _turn = self.outlets.observer.hold();
                 self.reconcile(link_changes.contains(&Change::DefaultRoutes))?;
                 self.post();
-                self.trimming = Some(Instant::now() + QUIET);
-            }
-            if self.trimming.take_if(|trimming| *trimming <= Instant::now()).is_some() {
-                heap::trim();
             }
         }
     }
@@ -185,6 +181,9 @@ impl Reconciler {
             self.inspect(with_hooks);
         }
         let is_retry = self.retry.is_some_and(|retry| retry <= Instant::now());
+        if is_due(&mut self.trimming, TRIMMING) {
+            heap::trim();
+        }
         if !is_retry {
             self.kernel.enforcer.sweep().unwrap_or_else(|error| warn!("{error:#}"));
         }
@@ -220,7 +219,9 @@ impl Reconciler {
         let is_retry = self.retry.take().is_some();
         let links = self.inputs.network.read_again(has_new_routes || is_retry);
         let earlier = self.inputs.last_good().cloned();
-        match self.inputs.compile() {
+        let compiled = self.inputs.compile();
+        let is_compiled = compiled.is_some();
+        match compiled {
             Some(Err(error)) if self.api_address.is_none() && self.inputs.last_good().is_none() => {
                 return Err(error);
             }
@@ -232,6 +233,9 @@ impl Reconciler {
         let mut outcome = self.converge(is_retry, earlier.as_ref())?;
         if let Some(probe) = probe.filter(|probe| outcome.is_ok() && !probe.still_connects()) {
             outcome = self.roll_back(earlier, &probe)?;
+        }
+        if is_compiled {
+            self.inputs.log_new_warnings();
         }
         if outcome.is_ok() {
             self.note_what_is_in_force();

@@ -126,10 +126,9 @@ impl Collector for Report {
 }
 
 fn labels(counter: &CounterReport) -> Labels<'_> {
-    let mut labels =
-        vec![("policy", &*counter.policy), ("rule", &counter.rule), ("direction", &counter.direction)];
-    labels.extend(counter.reason.as_deref().map(|reason| ("reason", reason)));
-    labels
+    let rule =
+        [("policy", &*counter.policy), ("rule", &counter.rule), ("direction", counter.direction.name())];
+    rule.into_iter().chain(counter.reason.map(|reason| ("reason", reason.name()))).collect()
 }
 
 struct Families<'a>(DescriptorEncoder<'a>);

@@ -5,6 +5,7 @@ mod clsact;
 mod counters;
 mod flows;
 mod hooks;
+mod loader;
 mod pins;
 mod programs;
 mod samples;

@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::ptr;
 
 use aya::maps::{MapData, MapType};
 use bytemuck::Pod;
@@ -23,6 +24,7 @@ const MAP_LOOKUP_BATCH: i32 = 24;
 const LINK_DETACH: i32 = 34;
 const MAP_TYPE_ARRAY: u32 = 2;
 const MAP_TYPE_ARRAY_OF_MAPS: u32 = 12;
+const F_MMAPABLE: u32 = 1 << 10;
 pub const TCX_INGRESS: u32 = 46;
 pub const TCX_EGRESS: u32 = 47;
 const MOST_TCX_PROGRAMS: usize = 64;
@@ -60,18 +62,31 @@ pub struct Cell {
 }
 
 impl Cell {
-    pub fn of_bytes(size: usize) -> io::Result<Self> {
-        Self::create(MAP_TYPE_ARRAY, size, 0)
+    /// Zeros follow `start`. It is written through a mapping, since `store` takes two more copies.
+    pub fn of_bytes(size: usize, start: &[u8]) -> io::Result<Self> {
+        assert!(start.len() <= size);
+        let cell = Self::create(MAP_TYPE_ARRAY, size, F_MMAPABLE, 0)?;
+        let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, cell.fd.as_raw_fd());
+        // SAFETY: the mapping is new, is as long as `start`, and is not used after it is removed.
+        unsafe {
+            let mapping = libc::mmap(ptr::null_mut(), start.len(), access, libc::MAP_SHARED, fd, 0);
+            if mapping == libc::MAP_FAILED {
+                return Err(io::Error::last_os_error());
+            }
+            ptr::copy_nonoverlapping(start.as_ptr(), mapping.cast(), start.len());
+            libc::munmap(mapping, start.len());
+        }
+        Ok(cell)
     }
 
     /// It can hold any cell of the same size as `like`.
     pub fn of_cell(like: &Self) -> io::Result<Self> {
-        Self::create(MAP_TYPE_ARRAY_OF_MAPS, size_of::<u32>(), like.fd.as_raw_fd() as u32)
+        Self::create(MAP_TYPE_ARRAY_OF_MAPS, size_of::<u32>(), 0, like.fd.as_raw_fd() as u32)
     }
 
-    fn create(kind: u32, size: usize, inner: u32) -> io::Result<Self> {
+    fn create(kind: u32, size: usize, flags: u32, inner: u32) -> io::Result<Self> {
         let value_size = u32::try_from(size).map_err(io::Error::other)?;
-        let mut attributes = attributes(&[pair(kind, 4), pair(value_size, 1), pair(0, inner)]);
+        let mut attributes = attributes(&[pair(kind, 4), pair(value_size, 1), pair(flags, inner)]);
         // SAFETY: there are no addresses, and the result is a descriptor that nothing else owns.
         Ok(Self { fd: unsafe { OwnedFd::from_raw_fd(bpf(MAP_CREATE, &mut attributes)?) }, size })
     }

@@ -8,6 +8,7 @@ mod decision;
 mod doors;
 mod ffi;
 mod flow_sets;
+mod install;
 mod judge;
 mod links;
 mod log;

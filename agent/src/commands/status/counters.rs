@@ -40,7 +40,7 @@ impl Counters {
         let mut rules = BTreeMap::<_, Counts>::new();
         for counter in &report.counters {
             let rule = Rule {
-                direction: Reverse(counter.direction.clone()),
+                direction: Reverse(counter.direction.name().into()),
                 is_default: counter.policy.is_empty(),
                 policy: counter.policy.to_string(),
                 name: counter.rule.to_string(),
