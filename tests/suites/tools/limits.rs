@@ -1,5 +1,6 @@
 //! Input at the limits, past them, and made to cost more than its size.
 
+use std::collections::HashSet;
 use std::net::Ipv4Addr;
 use std::process::Command;
 
@@ -165,4 +166,30 @@ fn policies_at_every_limit_are_enforced(backend: Backend) {
     let _agent = launch.start();
     stranger.dial(&node, CONTROLLER[0], 21_039).assert_open();
     friend.dial(&node, CONTROLLER[0], 21_039).assert_closed();
+}
+
+#[test]
+fn a_node_that_comes_or_goes_leaves_most_maps_as_they_are() {
+    let Scene { node, friend, lab: _lab, .. } = Scene::new();
+    let launch = node.agent(Backend::Nftables).with_policy(&scale::policy(100));
+    let agent = launch.with_nodes(&scale::nodes(4999)).start();
+    let source = scale::node_addresses(4999).1.to_string();
+    friend.address("eth0", &[&source]);
+    node.sh(&format!("ip route add {source} dev eth0"));
+    let dial = || friend.dial(&node, CONTROLLER[1], scale::FIRST_PORT + 99).from(&source, 0);
+    let maps = || -> HashSet<_> {
+        let listing = node.sh("nft --terse list maps inet");
+        listing.lines().filter(|line| line.trim().starts_with("map ")).map(String::from).collect()
+    };
+
+    let before = maps();
+    dial().assert_closed();
+    agent.after(|| write(&agent.launch.nodes, scale::nodes(5000)));
+    dial().assert_open();
+    wait_until("the maps that it replaced are swept away", || !before.is_subset(&maps()));
+    let kept = before.intersection(&maps()).count();
+    assert!(before.len() > 50 && kept + 10 > before.len(), "{kept} of {} are kept", before.len());
+
+    agent.after(|| write(&agent.launch.nodes, scale::nodes(4999)));
+    dial().assert_closed();
 }
