@@ -19,6 +19,10 @@ impl Script {
                 .map(Result::unwrap)
                 .take_while(|line| !line.is_empty())
                 .collect();
+            // The agent's probe connects and asks nothing.
+            if head.is_empty() {
+                continue;
+            }
             if head[0].contains("/nodes?") {
                 assert!(head[0].contains(parameter), "{}", head[0]);
                 return stream;
