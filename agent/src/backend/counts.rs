@@ -38,6 +38,10 @@ impl Meter {
         Self { pins: Pins(pin_dir.into()), nftables: nftables::Reader::default() }
     }
 
+    pub fn take_over_pins(&self, old_pin_dir: &Path) -> Result<()> {
+        self.pins.move_from(&Pins(old_pin_dir.into()))
+    }
+
     pub fn read(&self, series: &[Series]) -> Result<Counts> {
         let keys: Vec<_> = series.iter().map(series_key).collect();
         let mut counts = self.nftables.read(&keys)?;

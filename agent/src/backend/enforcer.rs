@@ -27,6 +27,11 @@ impl Enforcer {
         self.nftables.is_enforcing()
     }
 
+    /// Whether an earlier agent has left any.
+    pub fn has_programs(&self) -> bool {
+        self.ebpf.has_programs()
+    }
+
     /// Whether what is in force was applied with `stamp` among its stamps.
     pub fn bears(&self, stamp: &str) -> Result<bool> {
         self.nftables.bears(stamp)

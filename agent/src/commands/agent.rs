@@ -62,6 +62,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let control = control::Server::bind(&store.0)?;
     let saved = store.read_or_set_aside(|saved: Saved| Ok((saved.compile()?, saved)));
     let saved = saved.inspect_err(|error| board.note_unreadable_state(error)).ok().flatten();
+    saved.iter().try_for_each(|(_, saved)| meter.take_over_pins(&saved.options.pin_dir))?;
 
     let send = {
         let (mailbox, wake) = (mailbox.clone(), wake.clone());
@@ -89,7 +90,11 @@ async fn serve(arguments: Arguments) -> Result<()> {
 
     let node_name = claims.name();
     let ((refuse, refusals), (report_end, end)) = (watch::channel(String::new()), oneshot::channel());
-    let options = Options { backend, interfaces: interfaces.iter().map(ToString::to_string).collect() };
+    let options = Options {
+        backend,
+        interfaces: interfaces.iter().map(ToString::to_string).collect(),
+        pin_dir: pins.pin_dir,
+    };
     let inputs =
         Inputs::new(claims, Network::new(Chooser::new(interfaces, backend.names_ebpf()))?, api.is_some());
     let outlets = Outlets { board: board.clone(), observer, refusals: refuse, store, options };

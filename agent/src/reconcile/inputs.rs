@@ -1,23 +1,22 @@
 //! The last good policies and Nodes, and what they come to on this machine.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
-use rolewall_policy::{Facts, Findings, Identity, Node, guard};
+use anyhow::Result;
+use rolewall_policy::{Identity, Node};
 use tracing::warn;
 
+use super::guard::Guard;
 use super::{Compiled, Network};
-use crate::backend::{Desired, tcp_sockets};
+use crate::backend::Desired;
 use crate::identity::{Claims, machine_addresses};
 use crate::sources::Policies;
 
 pub struct Inputs {
     pub network: Network,
     claims: Claims,
-    /// `None` with files.
-    pub api_servers: Option<Vec<SocketAddr>>,
+    pub guard: Guard,
     /// `None` until there has been a whole list.
     nodes: Option<Arc<[Node]>>,
     /// This machine's Node as it last was. Deleting it must not close the ports of a running etcd.
@@ -28,8 +27,6 @@ pub struct Inputs {
     origin: Origin,
     /// Whom the plan was compiled for, or `None` if policies or Nodes have changed since.
     compiled_for: Option<Identity>,
-    /// What the lock-out guard made of the last change.
-    pub findings: Findings,
     /// Those that hold now, and so have been logged.
     warnings: BTreeSet<String>,
 }
@@ -45,21 +42,10 @@ enum Origin {
 
 impl Inputs {
     pub fn new(claims: Claims, network: Network, reads_cluster: bool) -> Self {
-        let (nodes, node, candidate, good, compiled_for, findings, warnings) = Default::default();
-        let (api_servers, origin) = (reads_cluster.then(Vec::new), Origin::Saved);
-        Self {
-            network,
-            claims,
-            api_servers,
-            nodes,
-            node,
-            candidate,
-            good,
-            origin,
-            compiled_for,
-            findings,
-            warnings,
-        }
+        let (nodes, node, candidate, good, compiled_for, warnings) = Default::default();
+        let (mut guard, origin) = (Guard::default(), Origin::Saved);
+        guard.api_servers = reads_cluster.then(Vec::new);
+        Self { network, claims, guard, nodes, node, candidate, good, origin, compiled_for, warnings }
     }
 
     /// Starts from a saved state. Of its policies and its Nodes, only what is current is put in force.
@@ -74,8 +60,21 @@ impl Inputs {
         (self.good, self.node) = (Some(saved), node.filter(|node| self.claims.may_be(node)));
     }
 
+    /// Whether a saved state is held back, because the kernel has a newer one.
+    pub fn holds_back(&self) -> bool {
+        self.good.is_some() && self.compiled().is_none()
+    }
+
+    /// The kernel has lost the newer one, and the saved state is better than none.
+    pub fn settle_for_saved(&mut self) {
+        self.nodes = self.nodes.take().or(self.good.as_ref().map(|good| good.nodes.clone()));
+        if self.origin == Origin::SavedTooLongAgo {
+            self.origin = Origin::Saved;
+        }
+    }
+
     pub fn offer_policies(&mut self, policies: Option<Arc<Policies>>) {
-        (self.candidate, self.compiled_for, self.findings.refused) = (policies, None, Vec::new());
+        (self.candidate, self.compiled_for, self.guard.findings.refused) = (policies, None, Vec::new());
     }
 
     pub fn set_nodes(&mut self, nodes: Vec<Node>) {
@@ -89,11 +88,14 @@ impl Inputs {
 
     /// A listener may have gone since the guard refused a change.
     pub fn reconsider(&mut self) {
-        self.compiled_for.take_if(|_| !self.findings.refused.is_empty());
+        self.compiled_for.take_if(|_| !self.guard.findings.refused.is_empty());
     }
 
     pub fn has_nodes(&self) -> bool {
-        self.nodes.as_ref().is_some_and(|nodes| !nodes.is_empty())
+        self.nodes
+            .as_ref()
+            .or(self.good.as_ref().map(|good| &good.nodes))
+            .is_some_and(|nodes| !nodes.is_empty())
     }
 
     pub fn has_taken_policies(&self) -> bool {
@@ -141,9 +143,11 @@ impl Inputs {
         });
 
         let mut outcome = Ok(());
-        self.findings.refused.clear();
+        self.guard.findings.refused.clear();
         for (policies, identity) in attempts {
-            match Compiled::new(&policies, &nodes, identity).and_then(|new| self.pass_guard(new, enforced)) {
+            let addresses = machine_addresses(&self.network.links);
+            let pass = |new| self.guard.pass(&new, enforced, self.node.as_ref(), addresses).map(|()| new);
+            match Compiled::new(&policies, &nodes, identity).and_then(pass) {
                 Ok(new) => {
                     if self.candidate.take_if(|candidate| Arc::ptr_eq(candidate, &policies)).is_some() {
                         self.origin = Origin::Source;
@@ -156,37 +160,6 @@ impl Inputs {
         }
         self.compiled_for = Some(identity);
         Some(outcome)
-    }
-
-    fn pass_guard(&mut self, new: Compiled, good: Option<&Compiled>) -> Result<Compiled> {
-        let is_known =
-            |good: &Compiled| Arc::ptr_eq(&good.policies, &new.policies) && good.roles() == new.roles();
-        if good.is_some_and(is_known) {
-            return Ok(new);
-        }
-        let before = good.and_then(|good| Compiled::new(&good.policies, &new.nodes, &good.identity).ok());
-        let before = before.as_ref().map(|before| (&before.policies.set, &*before.plan));
-        let findings = guard((&new.policies.set, &new.plan), before, &new.nodes, &self.facts()?);
-        if findings.refused.is_empty() {
-            self.findings = Findings { refused: std::mem::take(&mut self.findings.refused), ..findings };
-            return Ok(new);
-        }
-        let messages: Vec<_> = findings.refused.iter().map(|cut| cut.message.clone()).collect();
-        self.findings.refused.extend(findings.refused);
-        bail!("{}", messages.join("\n"))
-    }
-
-    fn facts(&self) -> Result<Facts> {
-        let (listeners, connections): (Vec<_>, _) =
-            tcp_sockets()?.into_iter().partition(|(_, remote)| remote.port() == 0);
-        Ok(Facts {
-            node: self.node.clone(),
-            addresses: machine_addresses(&self.network.links),
-            listeners: listeners.into_iter().map(|(local, _)| local).collect(),
-            connections,
-            api_servers: self.api_servers.clone().unwrap_or_default(),
-            reads_cluster: self.api_servers.is_some(),
-        })
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = &String> {
@@ -202,8 +175,8 @@ impl Inputs {
                 "this machine is not among the Nodes, so no selector gives it a role; see --node-name".into(),
             );
         }
-        warnings.extend(self.findings.would_refuse.iter().map(|cut| cut.message.clone()));
-        warnings.extend(self.findings.warnings.iter().cloned());
+        warnings.extend(self.guard.findings.would_refuse.iter().map(|cut| cut.message.clone()));
+        warnings.extend(self.guard.findings.warnings.iter().cloned());
         warnings.difference(&self.warnings).for_each(|warning| warn!("{warning}"));
         self.warnings = warnings;
     }

@@ -10,23 +10,24 @@ use crate::backend::{Desired, Enforcer, Placement};
 pub struct Kernel {
     pub enforcer: Enforcer,
     pub applied: Option<Desired>,
-    /// Whether it holds `applied` on every uplink.
+    /// Whether the last apply succeeded, and no damage has been seen since.
     pub is_whole: bool,
     pub placements: Vec<Placement>,
     pub applies: u64,
     pub last_apply_seconds: f64,
-    has_failed: bool,
+    /// The stamp of the policies that it last refused.
+    pub refused: Option<String>,
 }
 
 impl Kernel {
     pub fn new(enforcer: Enforcer) -> Self {
-        let (applied, is_whole, placements, applies, last_apply_seconds, has_failed) = Default::default();
-        Self { enforcer, applied, is_whole, placements, applies, last_apply_seconds, has_failed }
+        let (applied, is_whole, placements, applies, last_apply_seconds, refused) = Default::default();
+        Self { enforcer, applied, is_whole, placements, applies, last_apply_seconds, refused }
     }
 
     /// If it fails on a node that had no policy, it leaves none. Otherwise it goes back to `earlier`.
     pub fn start(&mut self, desired: Desired, earlier: impl FnOnce() -> Option<Desired>) -> Result<()> {
-        let was_installed = self.enforcer.is_installed()?;
+        let was_installed = self.enforcer.is_installed()? || self.enforcer.has_programs();
         let outcome = self.apply(desired, false).and_then(|()| self.named_backend_runs());
         let undone = match &outcome {
             Err(_) if !was_installed => self.remove(),
@@ -40,8 +41,11 @@ impl Kernel {
     }
 
     pub fn apply_or_undo(&mut self, desired: Desired) -> Result<()> {
-        let outcome = self.apply(desired.clone(), self.has_failed);
-        self.has_failed = outcome.is_err();
+        let outcome = self.apply(desired.clone(), self.refused.as_ref() == Some(&desired.stamps[0]));
+        match outcome {
+            Ok(()) => drop(self.refused.take_if(|refused| *refused == desired.stamps[0])),
+            Err(_) => self.refused = Some(desired.stamps[0].clone()),
+        }
         if let (Err(_), Some(last_good)) = (&outcome, self.applied.clone()) {
             let Desired { plan, is_monitored, stamps, .. } = last_good;
             let undone = self.apply(Desired { plan, is_monitored, stamps, ..desired }, false);
@@ -63,7 +67,7 @@ impl Kernel {
             warn!("no uplink was found, so only what is addressed to the node is judged; see --interface");
         }
         self.placements = placements;
-        self.is_whole = self.named_backend_runs().is_ok();
+        self.is_whole = true;
         self.applies += 1;
         self.last_apply_seconds = started.elapsed().as_secs_f64();
         let held = desired.plan.roles.iter().filter(|role| role.held).map(|role| role.name.as_str());

@@ -1,33 +1,35 @@
 //! The one loop that changes the kernel.
 
 mod compiled;
+mod guard;
 mod inputs;
 mod kernel;
 mod network;
 mod probe;
+mod rollback;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use rolewall_policy::{Cut, Diagnostics, Lifeline, Mode};
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 pub use self::compiled::Compiled;
+pub use self::guard::Refusal;
 pub use self::inputs::Inputs;
 use self::kernel::Kernel;
 pub use self::network::Network;
-use self::probe::Probe;
 use crate::backend::{Desired, Enforcer, Health};
 use crate::heap;
 use crate::kubernetes::ApiAddress;
 use crate::observe::Observer;
 use crate::report::{Board, Culprit, Report};
 use crate::sources::links::Change;
-use crate::sources::{Mailbox, Nodes, Policies, Update};
+use crate::sources::{Mailbox, Nodes, Update};
 use crate::state::{Options, Saved, Saver, Store};
 
 /// How often we check that the kernel still holds our nftables table. The hooks, which send no events,
@@ -115,6 +117,7 @@ impl Reconciler {
         let enforcer = &self.kernel.enforcer;
         let stands = !enforcer.is_installed()? || self.outlets.store.is_on_trial();
         let [policies, plan] = &saved.stamps;
+        self.inputs.guard.remember(saved.refusal);
         self.inputs.resume(
             compiled,
             saved.node,
@@ -148,7 +151,7 @@ impl Reconciler {
 
     fn take(&mut self, update: Update) {
         self.report.updates += 1;
-        self.inputs.api_servers = update.api_servers.or(self.inputs.api_servers.take());
+        self.inputs.guard.api_servers = update.api_servers.or(self.inputs.guard.api_servers.take());
         if let Some(policies) = update.policies {
             let policies = self.accept(Culprit::Policy, policies);
             policies.iter().for_each(|policies| log_warnings(&policies.warnings));
@@ -176,9 +179,12 @@ impl Reconciler {
         if !is_due(&mut self.inspection, INSPECTION) || self.report.paused {
             return false;
         }
-        if self.kernel.is_whole || self.retry.is_none() && self.kernel.applied.is_some() {
+        if self.kernel.is_whole {
             let with_hooks = is_due(&mut self.hook_inspection, HOOK_INSPECTION);
             self.inspect(with_hooks);
+        } else if self.inputs.holds_back() && self.kernel.enforcer.is_installed().is_ok_and(|is| !is) {
+            self.inputs.settle_for_saved();
+            self.retry = Some(now);
         }
         let is_retry = self.retry.is_some_and(|retry| retry <= Instant::now());
         if is_due(&mut self.trimming, TRIMMING) {
@@ -231,7 +237,9 @@ impl Reconciler {
 
         let probe = self.probe_before(earlier.as_ref())?;
         let mut outcome = self.converge(is_retry, earlier.as_ref())?;
-        if let Some(probe) = probe.filter(|probe| outcome.is_ok() && !probe.still_connects()) {
+        if outcome.is_err() {
+            self.put_off(earlier)?;
+        } else if let Some(probe) = probe.filter(|probe| !probe.still_connects()) {
             outcome = self.roll_back(earlier, &probe)?;
         }
         if is_compiled {
@@ -267,43 +275,6 @@ impl Reconciler {
         Ok(if is_news { self.kernel.apply_or_undo(desired) } else { Ok(()) })
     }
 
-    /// `None` unless new policies are about to be put in force, and could be rolled back.
-    fn probe_before(&self, earlier: Option<&Compiled>) -> Result<Option<Probe>> {
-        let (Some(address), Some(Compiled { policies, .. })) = (&self.api_address, self.inputs.compiled())
-        else {
-            return Ok(None);
-        };
-        let is_new = match earlier {
-            Some(earlier) => earlier.policies.revision != policies.revision,
-            None => !self.kernel.enforcer.is_installed()?,
-        };
-        let may_cut = !policies.set.has(Mode::Enforce) || policies.set.may_cut(Lifeline::Api);
-        let probe = (is_new && !may_cut).then(|| Probe::find(&address.get())).flatten();
-        Ok(probe.inspect(|_| self.outlets.store.set_on_trial(true)))
-    }
-
-    fn roll_back(&mut self, earlier: Option<Compiled>, probe: &Probe) -> Result<Result<()>> {
-        let Some(tried) = self.inputs.last_good().cloned() else { return Ok(Ok(())) };
-        let nothing = || Compiled::new(&Policies::parse([])?.into(), &tried.nodes, &tried.identity);
-        self.inputs.roll_back(earlier.map_or_else(nothing, Ok)?);
-        drop(self.inputs.compile());
-        let outcome = self.converge(false, None)?;
-        if outcome.is_ok() && !probe.still_connects() {
-            warn!("the API server is out of reach under the earlier policy too, so the new one stands");
-            self.inputs.roll_back(tried);
-            return self.converge(false, None);
-        }
-        self.has_lost_newest = true;
-        let message = format!(
-            "rolled back: the new policy cut the lifeline api, as no connection to {} could be made under \
-             it; allow that in egress, or add api to allowLockout",
-            probe.0
-        );
-        self.has_rolled_back = true;
-        self.accept::<()>(Culprit::Policy, Err(anyhow!(message)));
-        Ok(outcome)
-    }
-
     fn note_what_is_in_force(&mut self) {
         let Some(compiled) = self.inputs.compiled() else { return };
         let policies = &compiled.policies;
@@ -319,9 +290,10 @@ impl Reconciler {
 
         self.in_force = self.kernel.applied.as_ref().map(|_| compiled.clone());
         if let Some(applied) = self.kernel.applied.as_ref() {
-            self.saver.save(Saved::new(compiled, self.inputs.node(), applied, &self.outlets.options));
+            let saved = Saved::new(compiled, self.inputs.node(), applied, &self.outlets.options);
+            self.saver.save(Saved { refusal: self.inputs.guard.refusal().cloned(), ..saved });
         }
-        if is_revised || self.has_rolled_back {
+        if is_revised || self.has_rolled_back || self.kernel.refused.is_some() {
             self.outlets.store.set_on_trial(false);
         }
     }
@@ -359,12 +331,12 @@ impl Reconciler {
     }
 
     fn post(&self) {
-        let (kernel, findings) = (&self.kernel, &self.inputs.findings);
+        let (kernel, findings) = (&self.kernel, &self.inputs.guard.findings);
         let lifelines = |cuts: &[Cut]| cuts.iter().map(|cut| cut.lifeline).collect::<BTreeSet<_>>();
         let report = Report {
             // A cluster whose only policy is refused has one all the same.
             idle: self.report.idle && !self.report.rejected.contains_key(&Culprit::Policy),
-            enforcing: kernel.is_whole,
+            enforcing: kernel.is_whole && kernel.named_backend_runs().is_ok(),
             interfaces: kernel.placements.clone(),
             applies: kernel.applies,
             last_apply_seconds: kernel.last_apply_seconds,

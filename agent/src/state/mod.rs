@@ -4,6 +4,7 @@ mod saver;
 mod store;
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -13,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::saver::Saver;
 pub use self::store::{Store, Stored};
 use crate::backend::{Choice, Desired};
-use crate::reconcile::Compiled;
+use crate::reconcile::{Compiled, Refusal};
 use crate::sources::Policies;
 
 /// The last good policy and membership. Any change to this needs a new version, and a way to read the old.
@@ -27,6 +28,7 @@ pub struct Saved {
     pub identity: Identity,
     /// Those of the policies and of the plan. The kernel bears them until something newer is applied.
     pub stamps: [String; 2],
+    pub refusal: Option<Refusal>,
     #[serde(flatten)]
     pub options: Options,
     /// The rest is how the network looked, for a boot at which it is not up yet.
@@ -35,11 +37,13 @@ pub struct Saved {
     pub entrances: Vec<(String, Option<[u8; 6]>)>,
 }
 
-/// Those of the agent's options that `restore` needs.
+/// Those of the agent's options that `restore` and a later agent need.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     pub backend: Choice,
     pub interfaces: Vec<String>,
+    #[serde(rename = "pinDir")]
+    pub pin_dir: PathBuf,
 }
 
 impl Stored for Saved {
@@ -54,6 +58,7 @@ impl Saved {
             node: node.cloned(),
             identity: compiled.identity.clone(),
             stamps: applied.stamps.clone(),
+            refusal: None,
             options: options.clone(),
             addresses: applied.own_addresses.clone(),
             uplink_names: applied.uplinks.names.iter().cloned().collect(),

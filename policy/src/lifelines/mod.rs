@@ -25,6 +25,7 @@ use crate::document::Mode;
 use crate::nodes::Node;
 use crate::plan::Plan;
 use crate::policy_set::PolicySet;
+use crate::series::Direction;
 
 /// Among this many that get through, one Node that does not is likelier to be at fault than the policy.
 const ENOUGH_OTHERS: usize = 3;
@@ -124,14 +125,20 @@ fn judge<'a>(
     before: Option<(&PolicySet, &Plan)>,
 ) -> (Option<Breach<'a>>, Option<Breach<'a>>) {
     let losses = Trial::new(need, plan).losses(mode);
-    let (excused, refused) = match before {
+    let (mut excused, mut refused): (Vec<_>, Vec<_>) = match before {
         _ if losses.is_empty() => return (None, None),
-        None if losses.len() == 1 && need.machines().len() > ENOUGH_OTHERS => (losses, Vec::new()),
         Some((policies, plan)) if !policies.may_cut(need.lifeline) => {
             let earlier = Trial::new(need, plan);
             losses.into_iter().partition(|loss| earlier.loss(loss.machine, Mode::Enforce).is_some())
         }
         _ => (Vec::new(), losses),
     };
+    let is_for_all_nodes = matches!(
+        (need.lifeline, need.direction),
+        (Lifeline::Api, Direction::Ingress) | (Lifeline::Kubelet, Direction::Egress)
+    );
+    if is_for_all_nodes && refused.len() == 1 && need.machines().len() - excused.len() > ENOUGH_OTHERS {
+        excused.append(&mut refused);
+    }
     (Breach::new(need, refused), Breach::new(need, excused))
 }

@@ -156,7 +156,8 @@ fn a_rule_for_pods_opens_no_address_that_the_node_shares(backend: Backend) {
     let (node, pod) = (&scene.node, scene.masqueraded_pod());
     let agent =
         node.agent(backend).with_rules(&["name: routed, from: [pods], to: [pods], ports: [any]"]).start();
-    node.set("ipv6/neigh/pod0/anycast_delay", "0");
+    // Or the node waits up to 0.8 s before it answers for an anycast address.
+    node.set("ipv6/neigh/pod0/proxy_delay", "0");
     for (from, anywhere, shared) in [(POD[0], "0.0.0.0", "10.244.0.255"), (POD[1], "::", "fd44::")] {
         let client = pod.udp(from, 0);
         client.0.set_broadcast(true).unwrap();

@@ -149,10 +149,44 @@ fn a_saved_state_never_replaces_a_newer_one() {
     wait_until("it has read the file", || agent.process.log().contains("keeping the last good state"));
     stranger.dial(node, CONTROLLER[0], 7002).assert_closed();
     assert!(!agent.is_ready());
+    // It is better than nothing, though.
+    node.sh("nft flush ruleset");
+    wait_until("it enforces the saved state", || agent.is_ready());
+    stranger.dial(node, CONTROLLER[0], 2379).assert_closed();
 
-    write(&launch.policy, EXAMPLE_POLICY);
-    wait_until("it is ready", || agent.is_ready());
+    agent.set_policy(EXAMPLE_POLICY);
     node.sh("rm state/filler");
     wait_until("it has saved", || agent.metrics().get("rolewall_rejected{source=\"state\"}") == 0.0);
     assert!(!node.sh("cat state/state.json").contains("7002"));
+}
+
+#[test]
+fn a_refused_policy_stays_refused_while_its_listener_restarts() {
+    let Scene { lab, node, .. } = &Scene::new();
+    let office = lab.machine("office", OFFICE);
+    let agent = node.agent(Backend::Auto).start();
+    let session = office.dial(node, CONTROLLER[0], 22).open();
+    write(&agent.launch.policy, EXAMPLE_POLICY.replace("from: [office]", "from: []"));
+    wait_until("the refusal is saved", || node.sh("cat state/state.json").contains("0.0.0.0:22"));
+    drop(session);
+
+    let agent = reboot(agent).start();
+    assert_eq!(agent.metrics().get("rolewall_lockout{lifeline=\"ssh\",mode=\"Enforce\"}"), 1.0);
+    office.dial(node, CONTROLLER[0], 22).assert_open();
+}
+
+#[test]
+fn a_start_with_other_options_takes_over_or_leaves_all_in_place() {
+    let scene = Scene::new();
+    let Scene { node, stranger, .. } = &scene;
+    let mut launch = node.agent(Backend::Tc).start().kill().with_rules(&[APP]);
+    launch.pin_dir.set_file_name("elsewhere");
+    launch.start().kill();
+    stranger.dial(node, CONTROLLER[0], 7002).assert_open();
+
+    // A tun link has no XDP.
+    node.sh("nft flush ruleset; ip tuntap add tun0 mode tun");
+    launch.backend = Backend::Xdp;
+    assert_eq!(launch.with_arguments(&["--interface=eth0,tun0"]).spawn().wait().code(), Some(1));
+    scene.assert_protected();
 }

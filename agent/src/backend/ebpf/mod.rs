@@ -69,6 +69,10 @@ impl Ebpf {
         })
     }
 
+    pub fn has_programs(&self) -> bool {
+        Flows::exist(&self.pins)
+    }
+
     pub fn pin_again(&mut self) -> Result<()> {
         self.held.pin_again(&self.pins)
     }

@@ -31,6 +31,21 @@ impl Pins {
         })
     }
 
+    /// Takes over what is pinned in another folder, unless this one is in use.
+    pub fn move_from(&self, old: &Self) -> Result<()> {
+        let names = if self.names()?.is_empty() { old.names()? } else { Vec::new() };
+        for name in &names {
+            self.create()?;
+            fs::rename(old.path(name), self.path(name)).with_context(|| {
+                format!(
+                    "cannot take over the programs in {:?}; keep that --pin-dir, or uninstall from it first",
+                    old.0
+                )
+            })?;
+        }
+        Ok(())
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(format!("{PREFIX}{name}"))
     }

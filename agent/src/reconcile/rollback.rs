@@ -1,0 +1,68 @@
+//! Going back to the earlier policies: when the kernel refuses the new ones, or they cut us off from
+//! the API server.
+
+use anyhow::{Result, anyhow};
+use rolewall_policy::{Lifeline, Mode};
+use tracing::warn;
+
+use super::probe::Probe;
+use super::{Compiled, Reconciler};
+use crate::report::Culprit;
+use crate::sources::Policies;
+
+impl Reconciler {
+    /// The earlier policies go on following the Nodes and the clock, and the new ones are tried again.
+    pub(super) fn put_off(&mut self, earlier: Option<Compiled>) -> Result<()> {
+        let tried = self.inputs.last_good().map(|tried| tried.policies.clone());
+        let is_other = |earlier: &Compiled| {
+            tried.as_ref().is_some_and(|tried| tried.revision != earlier.policies.revision)
+        };
+        let Some(earlier) = earlier.filter(|earlier| is_other(earlier) && self.in_force.is_some()) else {
+            return Ok(());
+        };
+        self.inputs.roll_back(earlier);
+        drop(self.inputs.compile());
+        if self.converge(false, None)?.is_ok() {
+            self.note_what_is_in_force();
+        }
+        self.inputs.offer_policies(tried);
+        Ok(())
+    }
+
+    /// `None` unless new policies are about to be put in force, and could be rolled back.
+    pub(super) fn probe_before(&self, earlier: Option<&Compiled>) -> Result<Option<Probe>> {
+        let (Some(address), Some(Compiled { policies, .. })) = (&self.api_address, self.inputs.compiled())
+        else {
+            return Ok(None);
+        };
+        let is_new = match earlier {
+            Some(earlier) => earlier.policies.revision != policies.revision,
+            None => !self.kernel.enforcer.is_installed()?,
+        };
+        let may_cut = !policies.set.has(Mode::Enforce) || policies.set.may_cut(Lifeline::Api);
+        let probe = (is_new && !may_cut).then(|| Probe::find(&address.get())).flatten();
+        Ok(probe.inspect(|_| self.outlets.store.set_on_trial(true)))
+    }
+
+    pub(super) fn roll_back(&mut self, earlier: Option<Compiled>, probe: &Probe) -> Result<Result<()>> {
+        let Some(tried) = self.inputs.last_good().cloned() else { return Ok(Ok(())) };
+        let nothing = || Compiled::new(&Policies::parse([])?.into(), &tried.nodes, &tried.identity);
+        self.inputs.roll_back(earlier.map_or_else(nothing, Ok)?);
+        drop(self.inputs.compile());
+        let outcome = self.converge(false, None)?;
+        if outcome.is_ok() && !probe.still_connects() {
+            warn!("the API server is out of reach under the earlier policy too, so the new one stands");
+            self.inputs.roll_back(tried);
+            return self.converge(false, None);
+        }
+        self.has_lost_newest = true;
+        let message = format!(
+            "rolled back: the new policy cut the lifeline api, as no connection to {} could be made under \
+             it; allow that in egress, or add api to allowLockout",
+            probe.0
+        );
+        self.has_rolled_back = true;
+        self.accept::<()>(Culprit::Policy, Err(anyhow!(message)));
+        Ok(outcome)
+    }
+}
