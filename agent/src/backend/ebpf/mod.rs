@@ -5,7 +5,6 @@ mod clsact;
 mod counters;
 mod flows;
 mod hooks;
-mod loader;
 mod pins;
 mod programs;
 mod samples;

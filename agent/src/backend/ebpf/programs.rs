@@ -3,14 +3,14 @@
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, anyhow};
-use aya::Ebpf;
 use aya::maps::MapData;
 use aya::programs::{Program, ProgramError, ProgramInfo, SchedClassifier, Xdp};
+use aya::{Ebpf, EbpfLoader};
 use rolewall_datapath::layout::BLOCK_MARGIN;
 
 use super::pins::Pins;
 use super::sys::Cell;
-use super::{counters, flows, loader, samples};
+use super::{counters, flows, samples};
 
 const NEEDS: &str = "eBPF needs Linux 5.15, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
 pub const TABLES_PIN: &str = "tables";
@@ -37,8 +37,9 @@ impl Programs {
         MapData::from_fd(tables.fd.try_clone()?)?.pin(pins.path(TABLES_PIN))?;
 
         let mask = (capacity - 1) as u32;
-        let mut loader = loader::without_kernel_btf();
-        loader.override_global("OFFSET_MASK", &mask, true);
+        let mut loader = EbpfLoader::new();
+        // The programs need none of the kernel's BTF, which is larger than the rest of our heap.
+        loader.btf(None).override_global("OFFSET_MASK", &mask, true);
         for (map, pin) in [("TABLES", TABLES_PIN), counters::MAP, samples::MAP].into_iter().chain(flows::MAPS)
         {
             loader.map_pin_path(map, pins.path(pin));
