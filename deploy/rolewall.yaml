@@ -592,7 +592,7 @@ spec:
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: metrics, path: /readyz}
             periodSeconds: 2
-          resources: {"limits":{"memory":"128Mi"},"requests":{"cpu":"20m","memory":"64Mi"}}
+          resources: {"limits":{"memory":"320Mi"},"requests":{"cpu":"20m","memory":"64Mi"}}
           volumeMounts:
             - {name: state, mountPath: /host/state}
             # Not under /sys, where the default AppArmor profile forbids writing.
@@ -644,4 +644,4 @@ spec:
           env:
             - {name: ROLEWALL_LOG_LEVEL, value: info}
             - {name: ROLEWALL_LOG_FORMAT, value: json}
-          resources: {"limits":{"memory":"128Mi"},"requests":{"cpu":"10m","memory":"32Mi"}}
+          resources: {"limits":{"memory":"320Mi"},"requests":{"cpu":"10m","memory":"32Mi"}}

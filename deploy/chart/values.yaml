@@ -34,13 +34,13 @@ agent:
   maxUnavailable: 10%
   resources:
     requests: {cpu: 20m, memory: 64Mi}
-    limits: {memory: 128Mi}
+    limits: {memory: 320Mi}
 
 controller:
   nodeSelector: {kubernetes.io/os: linux}
   resources:
     requests: {cpu: 10m, memory: 32Mi}
-    limits: {memory: 128Mi}
+    limits: {memory: 320Mi}
 
 monitoring:
   labels: {}
