@@ -109,7 +109,7 @@ impl<'a> Survey<'_, 'a> {
         if !facts.listens_on(ETCD_PEER_PORT) {
             return;
         }
-        let is_ours = |label: &&str| facts.node.as_ref().is_some_and(|node| node.labels.contains_key(*label));
+        let is_ours = |label: &&str| facts.node.as_ref().is_some_and(|node| node.labels.contains_key(label));
         let label = [ETCD, CONTROL_PLANE].into_iter().find(is_ours);
         let mut peers: Vec<_> =
             label.into_iter().flat_map(|label| labelled(cluster.nodes, label)).map(Machine::from).collect();
