@@ -33,8 +33,8 @@ fn an_interrupted_demo_leaves_no_agent() {
     let machine = Lab::new().bare_host("machine");
     let mut demo = demo(&machine);
     wait_until("its agents run", || demo.log().contains("RESULT"));
-    let agents =
-        machine.sh(&format!("grep -l '^PPid:.{}$' /proc/[0-9]*/status 2>/dev/null || true", demo.id()));
+    let children = format!("grep -sl '^PPid:.{}$' /proc/[0-9]*/status", demo.id());
+    let agents = machine.sh(&format!("{children} | xargs grep -sl '^Name:.rolewall$' || true"));
     assert_eq!(agents.lines().count(), 2);
     demo.signal(Signal::SIGINT);
     demo.wait();
