@@ -25,9 +25,9 @@ pub struct Arguments {
     /// Run only these tiers
     #[arg(long = "tier", value_delimiter = ',', default_values = ["unit", "kernel", "tools", "cluster", "vm"])]
     tiers: Vec<Tier>,
-    /// In the VMs, run each case on every backend, which takes over twice as long
+    /// In the VMs, run each case on both kernels and every backend, which takes five times as long
     #[arg(long)]
-    every_backend: bool,
+    thorough: bool,
     /// Run only the tests whose names contain one of these
     filters: Vec<String>,
 }
@@ -45,7 +45,7 @@ enum Tier {
     Vm,
 }
 
-pub fn run(sh: &Shell, Arguments { tiers, every_backend, filters }: &Arguments) -> Result<()> {
+pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Result<()> {
     setup::for_lab(sh, &["conntrack", "ethtool", "git", "nftables", "socat"])?;
     let path = with_unpacked(
         sh,
@@ -87,7 +87,7 @@ pub fn run(sh: &Shell, Arguments { tiers, every_backend, filters }: &Arguments) 
             &artifacts,
             &[suite("devices")?, suite("kernel")?],
             filters,
-            *every_backend || !filters.is_empty(),
+            *thorough || !filters.is_empty(),
         ),
     };
     let failed: Vec<_> = tiers.iter().filter_map(|tier| Some((tier, run(tier).err()?))).collect();

@@ -34,7 +34,7 @@ const MODULE_FOLDERS: [&str; 5] = ["arch", "crypto", "drivers/net", "lib", "net"
 const SUCCESS: &str = "all suites passed";
 const TIME_LIMIT: &str = "30m";
 
-/// Unless `is_thorough`, most cases run on one backend, which differs between the kernels.
+/// Unless `is_thorough`, each case runs on one kernel, and most on one backend.
 pub fn run(
     sh: &Shell,
     artifacts: &Artifacts,
