@@ -25,7 +25,7 @@ pub struct Arguments {
     /// Run only these tiers
     #[arg(long = "tier", value_delimiter = ',', default_values = ["unit", "kernel", "tools", "cluster", "vm"])]
     tiers: Vec<Tier>,
-    /// In the VMs, run each case on both kernels and every backend, which takes five times as long
+    /// In the VMs, run each case on both kernels and every backend, which takes some 20 minutes
     #[arg(long)]
     thorough: bool,
     /// Run only the tests whose names contain one of these

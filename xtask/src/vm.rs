@@ -34,7 +34,7 @@ const MODULE_FOLDERS: [&str; 5] = ["arch", "crypto", "drivers/net", "lib", "net"
 const SUCCESS: &str = "all suites passed";
 const TIME_LIMIT: &str = "30m";
 
-/// Unless `is_thorough`, each case runs on one kernel, and most on one backend.
+/// Unless `is_thorough`, each VM runs a share of the cases.
 pub fn run(
     sh: &Shell,
     artifacts: &Artifacts,

@@ -60,7 +60,7 @@ fn deleted_pins_cost_nothing(backend: Backend) {
     let probes = scene.while_probing(Duration::from_millis(1), || {
         for (damage, round) in ["rolewall_counters_v1", "rolewall_settled_v1", "*"].into_iter().zip(1..) {
             agent.process.signal(Signal::SIGSTOP);
-            scene.node.sh(&format!("find {folder} -type f -name '{damage}' -delete"));
+            scene.node.sh(&format!("find {folder} -type f -name '{damage}' | xargs rm"));
             agent.process.signal(Signal::SIGCONT);
             wait_for_repair(&agent, round);
             assert_eq!(pins(), before);

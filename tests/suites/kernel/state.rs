@@ -11,7 +11,7 @@ on_each_backend!(a_boot_is_closed_from_the_first_packet, restore_uses_the_saved_
 const APP: &str = "name: app, from: [any], ports: [7002/tcp]";
 /// An API server that nothing answers for.
 const KUBECONFIG: &str = "{current-context: c, contexts: [{name: c, context: {cluster: c, user: u}}], users: [{name: u, user: {}}],
-    clusters: [{name: c, cluster: {server: 'http://127.0.0.1:1'}}]}";
+    clusters: [{name: c, cluster: {server: 'http://127.0.0.1:1', certificate-authority: /dev/null}}]}";
 
 /// The kernel forgets all, and the state folder stays.
 fn reboot(agent: Agent) -> Launch {
