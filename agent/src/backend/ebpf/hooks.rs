@@ -91,9 +91,9 @@ impl Hooks {
     /// With `keeps_old`, the tc program before it runs on behind it until [`Self::detach_all_but`].
     pub fn attach(&self, link: &Link, hook: Hook, programs: &mut Programs, keeps_old: bool) -> Result<()> {
         let mut occupancy = self.occupancy(link.index, hook)?;
-        if keeps_old && self.has_tcx && occupancy.ours.is_some() {
-            let pin = pin(link.index, hook);
-            std::fs::rename(self.pins.path(&pin), self.pins.path(&format!("{pin}_old")))?;
+        let [pin, old] = ["", "_old"].map(|suffix| self.pins.path(&(pin(link.index, hook) + suffix)));
+        if keeps_old && self.has_tcx && occupancy.ours.is_some() && !old.exists() {
+            std::fs::rename(pin, old)?;
             occupancy = Occupancy::default();
         }
         match hook {
@@ -148,9 +148,10 @@ impl Hooks {
 
     pub fn detach_all_but(&self, kept: &BTreeSet<(u32, Hook)>) -> Result<()> {
         let pins: Vec<_> = kept.iter().map(|&(index, hook)| pin(index, hook)).collect();
-        for name in
-            self.pins.names()?.iter().filter(|name| name.starts_with(PIN_PREFIX) && !pins.contains(name))
-        {
+        let mut names = self.pins.names()?;
+        // An ingress program that outlived the egress one would drop replies.
+        names.sort_by_key(|name| name.contains("_out"));
+        for name in names.iter().filter(|name| name.starts_with(PIN_PREFIX) && !pins.contains(name)) {
             self.replace(name, None)?;
         }
         if self.has_tcx { Ok(()) } else { self.clsact.detach_all_but(kept) }

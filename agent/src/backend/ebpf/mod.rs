@@ -29,6 +29,8 @@ use crate::sources::links::{Framing, Link};
 
 /// Longer than the keepalives of most connections that pods hold open.
 const ADOPTION_SECONDS: u32 = 15 * 60;
+/// Tells the agent after a killed one that the flow tables saw only one direction, and are not to be trusted.
+const ONE_SIDED: &str = "one_sided";
 
 /// Other tools' tc programs on the uplinks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,8 +87,9 @@ impl Ebpf {
         let (ingress, egress) = self.survey(links.iter().map(|link| link.index))?;
         self.neighbours = neighbours(&ingress, &egress);
 
-        let had_flows = Flows::exist(&self.pins);
+        let had_flows = Flows::exist(&self.pins) && !self.pins.path(ONE_SIDED).exists();
         if !had_flows {
+            self.pins.mark(ONE_SIDED)?;
             self.adopts_until = flows::now()? + ADOPTION_SECONDS;
         }
 
@@ -158,6 +161,9 @@ impl Ebpf {
 
     /// Removes what earlier states needed. Counts stay, whichever backend is in use.
     pub fn tidy(&mut self, series: &[Series]) -> Result<()> {
+        if self.attached.is_empty() && Flows::exist(&self.pins) {
+            self.pins.mark(ONE_SIDED)?;
+        }
         self.hooks.detach_all_but(&self.attached)?;
         if self.attached.is_empty() {
             self.programs = None;
@@ -170,6 +176,7 @@ impl Ebpf {
                 self.pins.remove(&name)?;
             }
         }
+        self.pins.remove(ONE_SIDED)?;
         self.held = Held::all(&self.pins)?;
         Counters::all(&self.pins)?.iter_mut().try_for_each(|counters| counters.retain(series))
     }

@@ -59,6 +59,12 @@ impl Pins {
         Ok(entries.flatten().filter_map(ours).collect())
     }
 
+    /// bpffs has no plain files, so a mark is a folder.
+    pub fn mark(&self, name: &str) -> Result<()> {
+        let path = self.path(name);
+        fs::create_dir_all(&path).with_context(|| format!("cannot create {path:?}"))
+    }
+
     pub fn remove(&self, name: &str) -> Result<()> {
         remove(&self.path(name))
     }
