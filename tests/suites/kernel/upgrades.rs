@@ -43,6 +43,25 @@ fn restarts_and_an_upgrade_neither_leak_nor_lose(backend: Backend) {
     assert!(scene.node.sh("tc filter show dev eth0 egress").matches("handle").count() <= 1);
 }
 
+/// The egress program alone takes the node's answers for requests.
+#[test]
+fn an_agent_killed_between_its_hooks_leaves_no_flow_backwards() {
+    let scene = Scene::new();
+    let mut launch = scene.node.agent(Backend::Nftables).with_policy(&strict_policy(&[])).start().kill();
+    launch.backend = Backend::Xdp;
+    let egress = || scene.node.sh("find /run/bpf -name '*_out'; tc filter show dev eth0 egress");
+    let mut agent = None;
+    let probes = scene.while_probing(Duration::from_millis(1), || {
+        let mut process = launch.spawn();
+        wait_until("the egress program is attached", || !egress().is_empty());
+        process.signal(Signal::SIGKILL);
+        process.wait();
+        std::thread::sleep(traffic::SILENCE);
+        agent = Some(launch.start());
+    });
+    agent.unwrap().assert_drops(&[(DROPS, probes.to_closed_port)]);
+}
+
 #[test]
 fn a_second_agent_leaves_the_node_to_the_first() {
     let scene = Scene::new();
