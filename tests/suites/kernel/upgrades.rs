@@ -1,9 +1,10 @@
 //! One agent after another.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use rolewall_lab::prober::{DROPS, RULES};
+use rolewall_lab::traffic::at;
 use rolewall_lab::*;
 
 use crate::egress::DENY;
@@ -49,17 +50,24 @@ fn an_agent_killed_between_its_hooks_leaves_no_flow_backwards() {
     let scene = Scene::new();
     let mut launch = scene.node.agent(Backend::Nftables).with_policy(&strict_policy(&[])).start().kill();
     launch.backend = Backend::Xdp;
-    let egress = || scene.node.sh("find /run/bpf -name '*_out'; tc filter show dev eth0 egress");
-    let mut agent = None;
-    let probes = scene.while_probing(Duration::from_millis(1), || {
-        let mut process = launch.spawn();
-        wait_until("the egress program is attached", || !egress().is_empty());
-        process.signal(Signal::SIGKILL);
-        process.wait();
-        std::thread::sleep(traffic::SILENCE);
-        agent = Some(launch.start());
-    });
-    agent.unwrap().assert_drops(&[(DROPS, probes.to_closed_port)]);
+    let mut process = launch.spawn();
+    let is_attached = || {
+        let mut pins = std::fs::read_dir(&launch.pin_dir).into_iter().flatten().flatten();
+        pins.any(|pin| ["_out", "clsact"].iter().any(|hook| pin.file_name().to_string_lossy().contains(hook)))
+    };
+    // The ingress program follows within milliseconds, so there is no time to sleep.
+    let deadline = Instant::now() + 6 * traffic::ARRIVAL;
+    while !is_attached() {
+        assert!(Instant::now() < deadline, "it attached no egress program");
+    }
+    process.signal(Signal::SIGKILL);
+    process.wait();
+
+    let (client, server) = (scene.stranger.udp(OUTSIDER[0], 0), scene.node.udp(CONTROLLER[0], 7000));
+    let ask = || server.assert_reaches(&client, client.assert_reaches(&server, at(CONTROLLER[0], 7000)));
+    ask();
+    let _agent = launch.start();
+    ask();
 }
 
 #[test]
