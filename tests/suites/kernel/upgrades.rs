@@ -53,7 +53,7 @@ fn an_agent_killed_between_its_hooks_leaves_no_flow_backwards() {
     let mut process = launch.spawn();
     let is_attached = || {
         let mut pins = std::fs::read_dir(&launch.pin_dir).into_iter().flatten().flatten();
-        pins.any(|pin| ["_out", "clsact"].iter().any(|hook| pin.file_name().to_string_lossy().contains(hook)))
+        pins.any(|pin| ["_out", "qdisc"].iter().any(|hook| pin.file_name().to_string_lossy().contains(hook)))
     };
     // The ingress program follows within milliseconds, so there is no time to sleep.
     let deadline = Instant::now() + 6 * traffic::ARRIVAL;

@@ -112,7 +112,7 @@ impl Clsact {
             // It would take our egress filter too, and run it on what arrives.
             Some(_) => bail!("another tool's ingress qdisc stands where clsact must"),
             None => {
-                std::fs::create_dir_all(self.pins.path(&qdisc_marker(link.index)))?;
+                self.pins.mark(&qdisc_marker(link.index))?;
                 qdisc_add_clsact(&link.name)
                     .context("cannot add a clsact qdisc; load sch_ingress and cls_bpf")
             }
