@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 use std::net::{AddrParseError, IpAddr, SocketAddr};
 use std::str::FromStr;
-use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
@@ -23,15 +22,14 @@ use nix::sys::socket::{setsockopt, sockopt};
 use prometheus_client::encoding::prometheus_text;
 use tokio::io;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinHandle;
 
-use super::metrics;
+use super::scrape::Scraper;
 use crate::kubernetes::block_on;
 use crate::report::Board;
 
 const MOST_CONNECTIONS: usize = 64;
-const MOST_RENDERINGS: usize = 4;
 /// For a request's headers, and for each of a socket's queues, which count as the agent's memory.
 const BUFFER_BYTES: usize = 64 << 10;
 /// To send a request, and again to read the reply. A scrape may wait this long for slow readers, and
@@ -69,14 +67,12 @@ pub async fn serve(listener: TcpListener, board: Board) -> Result<()> {
 }
 
 fn routes(board: Board) -> Router {
-    let readiness = board.clone();
-    let ready = async move || match readiness.is_ready() {
+    let scraper = Scraper::new(board.clone());
+    let ready = async move || match board.is_ready() {
         true => (StatusCode::OK, "ok\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not enforcing\n"),
     };
-    let room = Arc::new(Semaphore::new(MOST_RENDERINGS));
-    let renderer = Arc::new(Mutex::new(Renderer { board, room, latest: Weak::new() }));
-    let metrics = async move || match scrape(renderer).await {
+    let metrics = async move || match scraper.scrape().await {
         Ok(body) => {
             ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], Bytes::from_owner(body)).into_response()
         }
@@ -144,43 +140,4 @@ async fn converse(mut stream: TcpStream, routes: Router) {
         () = exchange => {}
         () = too_slow => {}
     }
-}
-
-struct Renderer {
-    board: Board,
-    room: Arc<Semaphore>,
-    latest: Weak<Rendering>,
-}
-
-struct Rendering {
-    started: Instant,
-    text: String,
-    _room: OwnedSemaphorePermit,
-}
-
-/// Keeps a rendering until it has been sent.
-struct Body(Arc<Rendering>);
-
-impl AsRef<[u8]> for Body {
-    fn as_ref(&self) -> &[u8] {
-        self.0.text.as_bytes()
-    }
-}
-
-/// One rendering is made at a time, and all who asked before it started share it.
-async fn scrape(renderer: Arc<Mutex<Renderer>>) -> Result<Body> {
-    let asked = Instant::now();
-    let mut renderer = renderer.lock_owned().await;
-    if let Some(fresh) = renderer.latest.upgrade().filter(|latest| latest.started > asked) {
-        return Ok(Body(fresh));
-    }
-    let room = renderer.room.clone().acquire_owned().await?;
-    let render = move || {
-        let started = Instant::now();
-        let text = metrics::render(renderer.board.read()?)?;
-        let rendering = Arc::new(Rendering { started, text, _room: room });
-        renderer.latest = Arc::downgrade(&rendering);
-        Ok(Body(rendering))
-    };
-    tokio::task::spawn_blocking(render).await?
 }

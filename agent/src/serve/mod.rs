@@ -3,3 +3,4 @@
 pub mod control;
 pub mod http;
 mod metrics;
+mod scrape;

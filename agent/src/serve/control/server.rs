@@ -1,49 +1,25 @@
-//! The socket in the state folder, by which commands reach the agent. Only root can open it.
-//!
-//! A client sends one JSON request and closes its side. The agent answers with one JSON result, and
-//! to a monitor with a line for each piece of [`News`] after that.
+//! The agent's end of the socket.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::Shutdown;
-use std::os::fd::AsRawFd;
+use std::io::{Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use rolewall_datapath::sample::Topic;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+use super::{News, PATIENCE, Request, socket_in};
 use crate::backend::topic_name;
-use crate::observe::{Observer, Record};
+use crate::observe::Observer;
 use crate::reconcile::Event;
 use crate::report::Board;
 
-const SOCKET: &str = "agent.sock";
-const PATIENCE: Duration = Duration::from_secs(10);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const LONGEST_REQUEST: u64 = 1024;
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Request {
-    Status,
-    Pause,
-    Suggest,
-    Monitor,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum News {
-    Packet(Box<Record>),
-    /// How many packets were left out since the last such news. It also shows when the monitor has gone.
-    Missed(u64),
-}
 
 /// The parts of the agent that requests are for.
 pub struct Parts {
@@ -116,12 +92,7 @@ fn answer(client: &UnixStream, parts: &Parts) -> Result<()> {
 fn stream(client: &UnixStream, parts: &Parts) -> Result<()> {
     let (records, _lease) = parts.observer.monitor();
     parts.tell(Event::Monitors)?;
-    let lost = || {
-        let lost =
-            parts.board.read()?.lost_events.into_iter().filter(|lost| lost.kind != topic_name(Topic::Log));
-        anyhow::Ok(lost.map(|lost| lost.count).sum::<u64>())
-    };
-    let mut known = lost()?;
+    let mut known = missed(&parts.board)?;
     reply(client, Ok(()))?;
     loop {
         let beat = Instant::now() + HEARTBEAT;
@@ -130,9 +101,15 @@ fn stream(client: &UnixStream, parts: &Parts) -> Result<()> {
         {
             write_line(client, &News::Packet(record.into()))?;
         }
-        let before = std::mem::replace(&mut known, lost()?);
+        let before = std::mem::replace(&mut known, missed(&parts.board)?);
         write_line(client, &News::Missed(known.saturating_sub(before)))?;
     }
+}
+
+/// How many drops and audited packets have given no sample so far.
+fn missed(board: &Board) -> Result<u64> {
+    let lost = board.read()?.lost_events;
+    Ok(lost.iter().filter(|lost| lost.kind != topic_name(Topic::Log)).map(|lost| lost.count).sum())
 }
 
 fn reply(client: &UnixStream, outcome: Result<impl Serialize>) -> Result<()> {
@@ -141,51 +118,4 @@ fn reply(client: &UnixStream, outcome: Result<impl Serialize>) -> Result<()> {
 
 fn write_line(mut client: &UnixStream, value: &impl Serialize) -> Result<()> {
     Ok(client.write_all((serde_json::to_string(value)? + "\n").as_bytes())?)
-}
-
-/// `None` if no agent is running.
-pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<Option<T>> {
-    Ok(converse(state_dir, request)?.map(|(answer, _)| answer))
-}
-
-pub fn no_agent(state_dir: &Path) -> String {
-    format!(
-        "no agent is running in {state_dir:?}, though its policy may be in force; start it, or set --state-dir"
-    )
-}
-
-/// Ends when the agent does.
-pub fn monitor(state_dir: &Path) -> Result<Option<impl Iterator<Item = News> + use<>>> {
-    let news = |((), rest)| serde_json::Deserializer::from_reader(rest).into_iter().map_while(Result::ok);
-    Ok(converse(state_dir, &Request::Monitor)?.map(news))
-}
-
-fn converse<T: DeserializeOwned>(
-    state_dir: &Path,
-    request: &Request,
-) -> Result<Option<(T, BufReader<UnixStream>)>> {
-    let mut agent = match File::open(state_dir).and_then(|folder| UnixStream::connect(socket_in(&folder))) {
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
-            return Ok(None);
-        }
-        agent => agent.with_context(|| format!("cannot reach the agent in {state_dir:?}; run as root"))?,
-    };
-    agent.set_read_timeout(Some(PATIENCE))?;
-    agent.write_all(&serde_json::to_vec(request)?)?;
-    agent.shutdown(Shutdown::Write)?;
-    let (mut agent, mut line) = (BufReader::new(agent), String::new());
-    let answer =
-        agent.read_line(&mut line).and_then(|_| Ok(serde_json::from_str::<Result<T, String>>(&line)?));
-    Ok(Some((answer.context("the agent did not answer")?.map_err(anyhow::Error::msg)?, agent)))
-}
-
-/// Removes what a stopped agent left. The folder stays if it holds anything else.
-pub fn remove(state_dir: &Path) {
-    let _ = fs::remove_file(state_dir.join(SOCKET));
-    let _ = fs::remove_dir(state_dir);
-}
-
-/// A socket's path may have 107 bytes, and this one is short whatever the folder's is.
-fn socket_in(folder: &File) -> PathBuf {
-    format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).into()
 }
