@@ -62,8 +62,9 @@ fn program_files() -> Result<Vec<(String, PathBuf)>> {
     let file = |line: &str| {
         let (file, _address) = line.trim().rsplit_once(" (")?;
         let (name, path) = file.split_once(" => ").unwrap_or((file, file));
-        path.starts_with('/')
-            .then(|| (if name.starts_with('/') { "loader" } else { name }.into(), path.into()))
+        // Only the loader is listed by its path, and the vDSO has none.
+        let name = if name.starts_with('/') { "loader" } else { name };
+        path.starts_with('/').then(|| (name.into(), path.into()))
     };
     let listing = String::from_utf8(listing.stdout)?;
     Ok(listing.lines().filter_map(file).chain([("rolewall".into(), program)]).collect())
@@ -74,10 +75,9 @@ fn copy(files: &[(String, PathBuf)], copies: &Path) -> io::Result<()> {
     let is_copied = |(name, from): &(String, PathBuf)| {
         fs::read(current.join(name)).is_ok_and(|copy| fs::read(from).is_ok_and(|original| original == copy))
     };
-    let [mut old, mut new] = SLOTS;
-    if fs::read_link(&current).is_ok_and(|slot| slot == Path::new(new)) {
-        (old, new) = (new, old);
-    }
+    let [first, second] = SLOTS;
+    let uses_second = fs::read_link(&current).is_ok_and(|slot| slot == Path::new(second));
+    let (old, new) = if uses_second { (second, first) } else { (first, second) };
     let folder = copies.join(new);
     if_present(fs::remove_dir_all(&folder))?;
     if files.iter().all(is_copied) {

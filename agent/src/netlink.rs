@@ -158,9 +158,10 @@ fn split(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
 
 /// Both an error and the end of a dump start with an error number, which may be 0.
 fn failure(answer: &NetlinkBuffer<&[u8]>) -> io::Result<()> {
-    let has_code = matches!(answer.message_type(), NLMSG_ERROR | NLMSG_DONE);
-    match ErrorBuffer::new_checked(answer.payload()).ok().filter(|_| has_code).and_then(|error| error.code())
-    {
+    if !matches!(answer.message_type(), NLMSG_ERROR | NLMSG_DONE) {
+        return Ok(());
+    }
+    match ErrorBuffer::new_checked(answer.payload()).ok().and_then(|error| error.code()) {
         Some(code) => Err(io::Error::from_raw_os_error(-code.get())),
         None => Ok(()),
     }

@@ -95,19 +95,18 @@ impl Chooser {
                 || by_default && UPLINK_KINDS.iter().any(|kind| link.is(kind))
         };
         let others = links.values().filter(|link| !judged.contains(&link.index));
-        let bridges: Vec<_> = judged.iter().copied().filter(|index| links[index].is("bridge")).collect();
-        let is_on_bridge = |link: &&Link| {
-            bridges.contains(&link.index)
-                || judged.contains(&link.index) && link.master.is_some_and(|m| bridges.contains(&m))
-        };
+        let judged_links = || judged.iter().map(|index| &links[index]);
+        let is_judged_bridge = |link: &Link| link.is("bridge") && judged.contains(&link.index);
+        let is_on_bridge =
+            |link: &&Link| link.is("bridge") || master(links, link).is_some_and(is_judged_bridge);
         Uplinks {
             entrances: entrances.map(|link| entrance(links, link)).collect(),
-            judged: judged.iter().map(|index| links[index].clone()).collect(),
+            judged: judged_links().cloned().collect(),
             by_default,
             names: self.remembered_names.clone(),
             lookalikes: others.filter(looks_like_uplink).map(|link| link.index).collect(),
             name_prefixes,
-            bridge_macs: links.values().filter(is_on_bridge).filter_map(Link::mac).collect(),
+            bridge_macs: judged_links().filter(is_on_bridge).filter_map(Link::mac).collect(),
         }
     }
 

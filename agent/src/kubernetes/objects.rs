@@ -50,16 +50,21 @@ impl PolicyObject {
         let annotations: BTreeMap<_, _> =
             annotations.iter().filter(|(key, _)| *key != LAST_APPLIED).collect();
         let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
-        // YAML forbids some characters that JSON does not, and an annotation must not fail the policy.
-        let escape = |c: char| {
-            if ('\x7f'..='\u{ffff}').contains(&c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }
-        };
-        let metadata: String = metadata.to_string().chars().map(escape).collect();
+        let metadata = escape_for_yaml(&metadata.to_string());
         let text = format!(
             r#"{{"apiVersion":"{GROUP}/{VERSION}","kind":"{KIND}","metadata":{metadata},"spec":{spec}}}"#
         );
         Source { name: Self::source_name(&self.metadata.name), text }
     }
+}
+
+/// YAML forbids some characters that JSON does not, and an annotation must not fail the policy.
+fn escape_for_yaml(json: &str) -> String {
+    let escape = |c: char| match c {
+        '\x7f'..='\u{ffff}' => format!("\\u{:04x}", u32::from(c)),
+        _ => c.into(),
+    };
+    json.chars().map(escape).collect()
 }
 
 #[derive(Clone, PartialEq)]

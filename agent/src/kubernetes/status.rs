@@ -75,27 +75,21 @@ impl<'a> Review<'a> {
 pub fn correction(object: &PolicyObject, review: &Result<Review<'_>, &Diagnostics>) -> Option<Status> {
     let (name, generation) = (&object.metadata.name, object.metadata.generation);
     let old: Status = serde_json::from_value(object.status.clone()).unwrap_or_default();
-    let source = PolicyObject::source_name(name);
-    let own = |found: &mut dyn Iterator<Item = &Diagnostic>| -> Vec<String> {
-        found.filter(|found| found.file == source).map(|found| found.message.clone()).collect()
-    };
-
     let mut new = Status { observed_generation: generation, ..Status::default() };
     let (reason, message) = match review {
         Ok(Review { roles, warnings }) => {
-            new.warnings = own(&mut warnings.iter());
+            new.warnings = messages_about(name, warnings);
             let role =
                 |census: &Census<'_>| RoleStatus { name: census.role.into(), members: census.members as i64 };
             new.roles = roles.iter().filter(|role| role.policy == name).map(role).collect();
             // One that is too long is noted as empty, which keeps the others from being enforced alone.
-            new.last_accepted = Some(object.spec.to_string())
-                .filter(|spec| spec.len() <= LONGEST_COPY)
-                .or(Some(String::new()));
+            let spec = object.spec.to_string();
+            new.last_accepted = Some(if spec.len() <= LONGEST_COPY { spec } else { String::new() });
             ("Valid", String::new())
         }
         Err(found) => {
-            (new.errors, new.warnings) =
-                (own(&mut found.of(Severity::Error)), own(&mut found.of(Severity::Warning)));
+            new.errors = messages_about(name, found.of(Severity::Error));
+            new.warnings = messages_about(name, found.of(Severity::Warning));
             new.last_accepted.clone_from(&old.last_accepted);
             let culprit = found.of(Severity::Error).next()?;
             match new.errors.first() {
@@ -106,7 +100,7 @@ pub fn correction(object: &PolicyObject, review: &Result<Review<'_>, &Diagnostic
             }
         }
     };
-    let status = if reason == "Valid" { "True" } else { "False" };
+    let status = if review.is_ok() { "True" } else { "False" };
     let unchanged = old.conditions.first().filter(|condition| condition.status == status);
     let now = || Timestamp::now().strftime("%FT%TZ").to_string();
     new.conditions.push(Condition {
@@ -118,6 +112,11 @@ pub fn correction(object: &PolicyObject, review: &Result<Review<'_>, &Diagnostic
         observed_generation: generation,
     });
     (new != old).then_some(new)
+}
+
+fn messages_about<'a>(policy: &str, found: impl IntoIterator<Item = &'a Diagnostic>) -> Vec<String> {
+    let source = PolicyObject::source_name(policy);
+    found.into_iter().filter(|found| found.file == source).map(|found| found.message.clone()).collect()
 }
 
 impl Status {

@@ -146,7 +146,9 @@ fn note<R: Resource>(event: WatchEvent<R>, objects: &mut Objects<R>, version: &m
             version.clone_from(&object.metadata().resource_version);
             let (name, kept) = (object.metadata().name.clone(), object.keep());
             let is_new = objects.get(&name) != Some(&kept);
-            objects.extend(is_new.then_some((name, kept)));
+            if is_new {
+                objects.insert(name, kept);
+            }
             Ok(is_new)
         }
         WatchEvent::Deleted(object) => {

@@ -1,20 +1,21 @@
 //! Handing sampled packets to the log, to monitors, and to the tally that `suggest` reads.
 
+mod reader;
 mod record;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rolewall_datapath::sample::{Loss, Topic};
-use rolewall_policy::{Direction, Door, Evidence, Part, Sighting, Tally, observe};
+use rolewall_policy::{Evidence, observe};
 
+use self::reader::Reader;
 pub use self::record::{Record, Verdict};
 use crate::backend::{Samples, loss_name, topic_name};
 use crate::reconcile::Compiled;
-use crate::report::Board;
+use crate::report::{Board, Report};
 use crate::state::{Audited, Store};
 
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -32,28 +33,35 @@ struct Shared {
     board: Board,
     store: Store,
     reader: Mutex<Reader>,
-    monitors: AtomicUsize,
-    is_held: AtomicUsize,
-    /// How many new kinds of packet the kernel had missed when this window began, and the one before it.
-    missed_before: Mutex<Option<[u64; 2]>>,
+    monitors: Leases,
+    holds: Leases,
+    window: Mutex<Option<Window>>,
 }
 
-struct Reader {
-    samples: Samples,
-    tally: Tally,
-    /// An earlier agent's tally, until there is a plan to sort it by.
-    saved: Option<Vec<(Sighting, u64)>>,
-    monitors: Vec<SyncSender<Record>>,
-    /// What was in force at the last reading, and may have sampled some of this one's packets.
-    earlier: Option<Compiled>,
+#[derive(Clone, Copy)]
+struct Window {
+    ends: Instant,
+    /// How many new kinds of packet the kernel had missed when it began.
+    missed: u64,
+    /// The same for the window before it.
+    forgotten: u64,
 }
 
-/// Takes one from a count when it is dropped.
-pub struct Lease(Observer, fn(&Shared) -> &AtomicUsize);
+/// Tells whether any that it has given out is still alive.
+#[derive(Default)]
+struct Leases(Arc<()>);
 
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.1(&self.0.0).fetch_sub(1, Ordering::SeqCst);
+pub struct Lease {
+    _counted: Arc<()>,
+}
+
+impl Leases {
+    fn take(&self) -> Lease {
+        Lease { _counted: self.0.clone() }
+    }
+
+    fn any(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 }
 
@@ -61,36 +69,28 @@ impl Observer {
     pub fn new(samples: Samples, board: Board, store: Store) -> Self {
         let saved = store.read_or_set_aside(|audited: Audited| Ok(audited.samples));
         let saved = saved.inspect_err(|error| board.note_unreadable_state(error)).ok().flatten();
-        let reader = Reader { samples, saved, tally: Tally::default(), monitors: Vec::new(), earlier: None };
         Self(Arc::new(Shared {
             board,
             store,
-            reader: reader.into(),
-            monitors: 0.into(),
-            is_held: 0.into(),
-            missed_before: None.into(),
+            reader: Reader::new(samples, saved).into(),
+            monitors: Leases::default(),
+            holds: Leases::default(),
+            window: Mutex::default(),
         }))
     }
 
     /// Never ends.
     pub fn run(&self) {
-        let (mut saved_kinds, mut window_ends) = (0, Instant::now());
+        let mut saved_kinds = 0;
         loop {
             for _ in 0..READINGS_TO_A_SAVE {
                 std::thread::sleep(INTERVAL);
-                if self.0.is_held.load(Ordering::SeqCst) == 0 {
+                if !self.0.holds.any() {
                     drop(self.read());
                 }
-                if window_ends <= Instant::now()
-                    && self.0.board.in_force().is_some()
-                    && let Ok(missed) = self.missed()
-                {
-                    let mut before = self.0.missed_before.lock().unwrap_or_else(PoisonError::into_inner);
-                    (*before, window_ends) =
-                        (Some([missed, before.map_or(missed, |[last, _]| last)]), Instant::now() + WINDOW);
-                }
+                self.advance_window();
             }
-            let samples: Vec<_> = self.reader().tally.samples().collect();
+            let samples: Vec<_> = lock(&self.0.reader).tally.samples().collect();
             let kinds = samples.len();
             // A full disk is reported where the policy is saved.
             if kinds != saved_kinds
@@ -104,18 +104,18 @@ impl Observer {
 
     /// Leaves samples unread while the kernel may be ahead of the board.
     pub fn hold(&self) -> Lease {
-        self.lease(|shared| &shared.is_held)
+        self.0.holds.take()
     }
 
     pub fn is_monitored(&self) -> bool {
-        self.0.monitors.load(Ordering::SeqCst) > 0
+        self.0.monitors.any()
     }
 
     /// The drops and audited packets from now on.
     pub fn monitor(&self) -> (Receiver<Record>, Lease) {
         let (sender, records) = mpsc::sync_channel(BACKLOG);
         self.read().monitors.push(sender);
-        (records, self.lease(|shared| &shared.monitors))
+        (records, self.0.monitors.take())
     }
 
     pub fn evidence(&self) -> Result<Evidence> {
@@ -125,34 +125,32 @@ impl Observer {
             let tally = &self.read().tally;
             (tally.samples().collect(), tally.overflow())
         };
-        let (missed, before) =
-            (self.missed()?, *self.0.missed_before.lock().unwrap_or_else(PoisonError::into_inner));
+        let (report, window) = (self.0.board.read()?, *lock(&self.0.window));
+        let missed_lately = window.map_or(0, |window| missed_kinds(&report).saturating_sub(window.forgotten));
         Ok(Evidence {
-            missed: overflow + missed.saturating_sub(before.map_or(missed, |[_, before]| before)),
-            node: self.0.board.read()?.node,
+            missed: overflow + missed_lately,
+            node: report.node,
             policies: policies.sources.to_vec(),
             observations: observe(samples, &policies.set, &nodes, &identity, &plan),
         })
     }
 
-    fn missed(&self) -> Result<u64> {
-        let labels = (topic_name(Topic::Audit), loss_name(Loss::Overflow));
-        let lost = self.0.board.read()?.lost_events;
-        Ok(lost.iter().filter(|lost| (&*lost.kind, &*lost.cause) == labels).map(|lost| lost.count).sum())
-    }
-
-    fn lease(&self, count: fn(&Shared) -> &AtomicUsize) -> Lease {
-        count(&self.0).fetch_add(1, Ordering::SeqCst);
-        Lease(self.clone(), count)
-    }
-
-    fn reader(&self) -> MutexGuard<'_, Reader> {
-        self.0.reader.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Starts the next window if it is time. The first starts once a policy is in force.
+    fn advance_window(&self) {
+        let last = *lock(&self.0.window);
+        if last.is_none_or(|last| last.ends <= Instant::now())
+            && self.0.board.in_force().is_some()
+            && let Ok(report) = self.0.board.read()
+        {
+            let missed = missed_kinds(&report);
+            let forgotten = last.map_or(missed, |last| last.missed);
+            *lock(&self.0.window) = Some(Window { ends: Instant::now() + WINDOW, missed, forgotten });
+        }
     }
 
     /// Brings the reader up to date.
     fn read(&self) -> MutexGuard<'_, Reader> {
-        let mut reader = self.reader();
+        let mut reader = lock(&self.0.reader);
         match self.0.board.in_force().map(|in_force| reader.read(in_force)) {
             Some(Ok(unread)) => self.0.board.note_unread_events(unread),
             Some(Err(error)) => tracing::debug!("{error:#}"),
@@ -162,55 +160,13 @@ impl Observer {
     }
 }
 
-impl Reader {
-    /// Returns how many packets someone has missed.
-    fn read(&mut self, in_force: Compiled) -> Result<u64> {
-        let (samples, mut unread) = self.samples.drain()?;
-        let earlier = self.earlier.replace(in_force.clone());
-        if earlier.as_ref().is_some_and(|earlier| earlier.policies.revision != in_force.policies.revision) {
-            self.tally = tally_of(self.tally.samples(), &in_force);
-        }
-        if let Some(saved) = self.saved.take() {
-            self.tally = tally_of(saved, &in_force);
-        }
-        let (mut last, mut turn) = (None, 0);
-        for (topic, packet) in samples {
-            turn = if last.replace((topic, packet)) == Some((topic, packet)) { turn + 1 } else { 0 };
-            let mut plans = [&in_force].into_iter().chain(&earlier);
-            let Some(record) = plans.find_map(|compiled| Record::new(topic, &packet, turn, compiled)) else {
-                unread += 1;
-                continue;
-            };
-            match topic {
-                Topic::Log => {
-                    record.log();
-                    continue;
-                }
-                Topic::Audit => self.tally.note(&packet, &record.peer),
-                Topic::Drop => {}
-            }
-            self.monitors.retain(|monitor| {
-                let sent = monitor.try_send(record.clone());
-                unread += u64::from(matches!(sent, Err(TrySendError::Full(_))));
-                !matches!(sent, Err(TrySendError::Disconnected(_)))
-            });
-        }
-        Ok(unread)
-    }
+/// Audited packets of a new kind that gave no sample.
+fn missed_kinds(report: &Report) -> u64 {
+    let labels = (topic_name(Topic::Audit), loss_name(Loss::Overflow));
+    let of_new_kinds = report.lost_events.iter().filter(|lost| (&*lost.kind, &*lost.cause) == labels);
+    of_new_kinds.map(|lost| lost.count).sum()
 }
 
-/// Keeps what is still audited as it enters or leaves, which makes room for the rest.
-fn tally_of(
-    samples: impl IntoIterator<Item = (Sighting, u64)>,
-    Compiled { policies, nodes, plan, .. }: &Compiled,
-) -> Tally {
-    let mut tally = Tally::default();
-    for (packet, count) in samples.into_iter().filter(|(packet, _)| packet.part != Part::Malformed) {
-        let door = if packet.direction == Direction::Ingress { Door::Ingress } else { Door::Egress };
-        let outcomes = plan.judge(door, Some(packet.source), Some(packet.destination), packet.service);
-        if outcomes.iter().any(|series| series.is_audited) {
-            tally.note_many(&packet, &policies.set.whois(packet.peer(), nodes), count);
-        }
-    }
-    tally
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

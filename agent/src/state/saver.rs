@@ -67,13 +67,20 @@ fn work(store: &Store, board: &Board, jobs: &Receiver<Job>) {
             Ok(newer) => pending = Some(newer),
             Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) => {
-                let (Some(Job { state, waiter: _waiter }), started) = (pending.take(), Instant::now()) else {
-                    continue;
+                let Some(job) = pending.take() else { continue };
+                let started = Instant::now();
+                let outcome = match &job.state {
+                    Some(state) => store.write(state),
+                    None => store.clear(false),
                 };
-                let outcome = state.as_ref().map_or_else(|| store.clear(false), |state| store.write(state));
-                rested = Instant::now() + if outcome.is_ok() { REST * started.elapsed() } else { RETRY };
-                pending = outcome.is_err().then_some(Job { state, waiter: None });
+                if outcome.is_ok() {
+                    rested = Instant::now() + REST * started.elapsed();
+                } else {
+                    rested = Instant::now() + RETRY;
+                    pending = Some(Job { state: job.state, waiter: None });
+                }
                 board.note_saving(outcome);
+                drop(job.waiter);
             }
         }
     }
