@@ -38,7 +38,7 @@ impl Lab {
         node.cable("pod0", &pod, "eth0");
         node.address("pod0", &[&format!("{gateway4}/24"), &format!("{gateway6}/64")]);
         pod.address("eth0", &[&format!("{ipv4}/24"), &format!("{ipv6}/64")]);
-        pod.sh(&format!("ip route add default via {gateway4}; ip route add default via {gateway6}"));
+        pod.route_through([gateway4, gateway6]);
         pod
     }
 }

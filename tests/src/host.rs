@@ -13,7 +13,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::{wait_until, write};
+use crate::{Addresses, wait_until, write};
 
 pub struct Lab {
     /// Holds the bridge that joins the hosts.
@@ -168,6 +168,15 @@ impl Host {
         for table in ["iptables", "ip6tables"] {
             self.set(&format!("bridge/bridge-nf-call-{table}"), if is_on { "1" } else { "0" });
         }
+    }
+
+    pub fn forget_neighbours(&self) {
+        self.sh("ip neighbour flush all");
+    }
+
+    /// Gives it a default route in each family.
+    pub fn route_through(&self, [ipv4, ipv6]: Addresses) {
+        self.sh(&format!("ip route add default via {ipv4}; ip route add default via {ipv6}"));
     }
 
     pub fn forward(&self) {

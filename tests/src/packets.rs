@@ -13,6 +13,7 @@ use crate::host::Host;
 pub const ICMP: u8 = 1;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
+pub const GRE: u8 = 47;
 pub const ICMPV6: u8 = 58;
 pub const SCTP: u8 = 132;
 pub const HOP_BY_HOP: u8 = 0;

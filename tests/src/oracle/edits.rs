@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 
-use super::{Ports, Rule, World, strings};
+use super::text::strings;
+use super::{Ports, Rule, World};
 use crate::packets::TCP;
 
 impl World {

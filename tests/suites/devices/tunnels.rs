@@ -63,7 +63,9 @@ fn tunnels_are_no_way_around(backend: Backend) {
     for add in [add_wireguard, add_ipip] {
         add(&scene);
         assert_judged_inside(&scene, &agent, INNER);
-        [&scene.node, &scene.stranger].iter().for_each(|host| drop(host.sh("ip link del tunnel")));
+        for host in [&scene.node, &scene.stranger] {
+            host.sh("ip link del tunnel");
+        }
     }
 }
 

@@ -40,7 +40,9 @@ fn vlans_have_the_same_verdicts_and_count_once(backend: Backend) {
         let set = format!(
             "for link in $(ip -br link show type veth | cut -d@ -f1); do ethtool -K $link rxvlan {offload} txvlan {offload}; done"
         );
-        [node, stranger, &lab.switch].iter().for_each(|host| drop(host.sh(&set)));
+        for host in [node, stranger, &lab.switch] {
+            host.sh(&set);
+        }
         match id {
             10 => probe(id),
             20 => {

@@ -48,8 +48,7 @@ fn each_case_has_its_verdict_and_its_counts(backend: Backend) {
     let hosts =
         [CONTROLLER, WORKER, JOINER, FAR_WORKER, OFFICE, OUTSIDER].map(|at| (at, lab.machine("host", at)));
     let host = |wanted| &hosts.iter().find(|(at, _)| *at == wanted).unwrap().1;
-    let agents = [CONTROLLER, WORKER].map(|at| (at, host(at).agent(backend).start(), Counts::default()));
-    let mut agents = Vec::from(agents);
+    let mut agents = [CONTROLLER, WORKER].map(|at| (at, host(at).agent(backend).start(), Counts::default()));
     agents.iter().for_each(|(_, agent, _)| agent.wait_for_backend("eth0", backend));
 
     for (&(from, to, service, series), family) in CASES.iter().flat_map(|case| [(case, 0), (case, 1)]) {

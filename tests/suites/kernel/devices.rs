@@ -178,7 +178,7 @@ fn links_are_never_open_while_the_agent_is_down(backend: Backend) {
     node.nft(NODE_PORT);
     let launch = node.agent(backend).start().kill();
     let assert_protected = || {
-        [friend, stranger].iter().for_each(|peer| drop(peer.sh("ip neighbour flush all")));
+        [friend, stranger].into_iter().for_each(Host::forget_neighbours);
         scene.assert_protected();
         stranger.dial(&pod, CONTROLLER[0], 30080).translated_to(80).assert_closed();
     };

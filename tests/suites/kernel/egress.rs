@@ -1,7 +1,7 @@
 //! Rules for what leaves.
 
 use rolewall_lab::neighbour::Neighbour;
-use rolewall_lab::packets::{ACK, Packet, UDP};
+use rolewall_lab::packets::{ACK, GRE, Packet, UDP};
 use rolewall_lab::traffic::{at, carries, ip};
 use rolewall_lab::*;
 
@@ -16,14 +16,13 @@ on_backends!(what_skips_netfilter_is_judged: xdp = Xdp, tc = Tc);
 
 pub const DENY: &str = "name: no-egress, action: deny, priority: 65535, to: [any], ports: [any]";
 const APP: &str = "name: app, from: [any], ports: [7000/tcp, 7000/udp, 30080/tcp, ping, gre]";
-const GRE: u8 = 47;
 
 fn answers_pass_and_requests_are_judged(backend: Backend) {
     let Scene { node, friend, stranger, .. } = &Scene::new();
     let policy = egress_policy(&[APP], &[DENY, "name: out, to: [nodes], ports: [443/tcp, 53/udp, ping]"]);
     let agent = node.agent(backend).with_policy(&policy).start();
     // Link upkeep must leave, too.
-    [node, friend, stranger].iter().for_each(|host| drop(host.sh("ip neighbour flush all")));
+    [node, friend, stranger].into_iter().for_each(Host::forget_neighbours);
     for family in 0..2 {
         let (own, inside, outside) = (CONTROLLER[family], JOINER[family], OUTSIDER[family]);
         stranger.dial(node, own, 7000).open().assert_closes(false);

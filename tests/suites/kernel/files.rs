@@ -157,11 +157,10 @@ fn nodes_change_verdicts(backend: Backend) {
         [(&*promoted, true, true), (EXAMPLE_NODES, false, true), (&gone, false, false)]
     {
         agent.after(|| write(&agent.launch.nodes, nodes));
-        for (own, (port, is_open)) in CONTROLLER
-            .into_iter()
-            .flat_map(|own| [(own, (2379, reaches_etcd)), (own, (10250, reaches_kubelet))])
-        {
-            assert_eq!(far.dial(node, own, port).connect(is_open).is_some(), is_open, "{own} {port}");
+        for own in CONTROLLER {
+            for (port, is_open) in [(2379, reaches_etcd), (10250, reaches_kubelet)] {
+                assert_eq!(far.dial(node, own, port).connect(is_open).is_some(), is_open, "{own} {port}");
+            }
         }
     }
 }

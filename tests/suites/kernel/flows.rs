@@ -5,7 +5,7 @@ use std::time::Duration;
 use aya::maps::{HashMap, Map, MapData};
 use nix::time::{ClockId, clock_gettime};
 use rolewall_lab::neighbour::Neighbour;
-use rolewall_lab::packets::{ACK, Packet, SYN, UDP};
+use rolewall_lab::packets::{ACK, GRE, Packet, SYN, UDP};
 use rolewall_lab::traffic::{at, carries, ip};
 use rolewall_lab::*;
 
@@ -23,8 +23,6 @@ on_each_backend!(
     a_node_port_does_not_cut_a_connection_from_its_number,
 );
 on_backends!(idle_flows_last_as_long_as_in_conntrack: xdp = Xdp, tc = Tc);
-
-const GRE: u8 = 47;
 
 fn older_connections_go_on_or_are_cut(backend: Backend) {
     for (has_conntrack, node_speaks_first) in [(false, false), (false, true), (true, false), (true, true)] {
@@ -245,7 +243,7 @@ fn routed_pods_keep_their_connections(backend: Backend) {
 
     let launch = agent.kill();
     node.sh("ip link set eth0 address 02:00:00:00:77:77");
-    stranger.sh("ip neighbour flush all");
+    stranger.forget_neighbours();
     let unseen = pod.dial(stranger, OUTSIDER[0], 444).open();
     let _agent = launch.start();
     assert!([older, unseen].iter().all(|connection| carries(&connection.server, &connection.client, true)));

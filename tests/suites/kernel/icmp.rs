@@ -23,25 +23,22 @@ fn transfers_cross_a_narrow_hop(backend: Backend) {
     }
     far_router.address("eth0", &["198.51.100.1/24", "fd98::1/64"]);
     far.address("eth0", &["198.51.100.2/24", "fd98::2/64"]);
-    let routes = [
-        (node, OUTSIDER),
-        (router, ["192.0.2.2", "fd99::2"]),
-        (&far_router, ["192.0.2.1", "fd99::1"]),
-        (&far, ["198.51.100.1", "fd98::1"]),
-    ];
-    routes.iter().for_each(|(host, [four, six])| {
-        drop(host.sh(&format!("ip route add default via {four}; ip route add default via {six}")))
-    });
+    node.route_through(OUTSIDER);
+    router.route_through(["192.0.2.2", "fd99::2"]);
+    far_router.route_through(["192.0.2.1", "fd99::1"]);
+    far.route_through(["198.51.100.1", "fd98::1"]);
     // A veth forwards an unsegmented burst whole, whatever the MTU further on.
-    [node, &pod, &far].iter().for_each(|host| drop(host.sh("ethtool -K eth0 tso off gso off")));
+    for host in [node, &pod, &far] {
+        host.sh("ethtool -K eth0 tso off gso off");
+    }
 
     let agent = node.agent(backend).start();
     for (own, remote) in CONTROLLER.into_iter().zip(FAR) {
         for dial in [far.dial(node, own, 6443), node.dial(&far, remote, 443), pod.dial(&far, remote, 443)] {
             // Each must learn the path's MTU for itself.
-            [node, &far]
-                .iter()
-                .for_each(|host| drop(host.sh("ip route flush cache; ip -6 route flush cache")));
+            for host in [node, &far] {
+                host.sh("ip route flush cache; ip -6 route flush cache");
+            }
             dial.open().assert_transfers(1 << 20);
         }
         assert!(pod.sh(&format!("ip route get {remote}")).contains("mtu 1280"));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rolewall_lab::neighbour::Neighbour;
 use rolewall_lab::oracle::{Node, Ports, Probe, Rule, World};
-use rolewall_lab::packets::{ACK, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP, mend_ipv4_checksum, words};
+use rolewall_lab::packets::{ACK, GRE, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP, mend_ipv4_checksum, words};
 use rolewall_lab::traffic::{Datagrams, ip};
 use rolewall_lab::*;
 
@@ -25,7 +25,6 @@ enum Company {
 
 const OPEN: u16 = 4000;
 const CLOSED: [u16; 2] = [4001, 50_000];
-const GRE: u8 = 47;
 /// Bytes that mean something in a header.
 const TELLING: [u8; 18] = [0, 1, 6, 8, 17, 43, 44, 51, 58, 59, 60, 0x20, 0x45, 0x46, 0x4f, 0x81, 0xa0, 0xff];
 

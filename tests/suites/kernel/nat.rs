@@ -57,11 +57,11 @@ fn node_ports_are_judged_before_translation(backend: Backend) {
         .with_rules(&["name: shop, from: [office], ports: [30080-30081/tcp, 30080-30081/udp]"])
         .start();
     for own in CONTROLLER {
-        for (backend, port, protocol) in
+        for (server, port, protocol) in
             [(&local, 30080, TCP), (&local, 30080, UDP), (&remote, 30081, TCP), (&remote, 30081, UDP)]
         {
-            office.dial(backend, own, port).translated_to(6443).over(protocol).assert_open();
-            stranger.dial(backend, own, port).translated_to(6443).over(protocol).assert_closed();
+            office.dial(server, own, port).translated_to(6443).over(protocol).assert_open();
+            stranger.dial(server, own, port).translated_to(6443).over(protocol).assert_closed();
         }
     }
     // Nor does the node route to its pods for just anyone.

@@ -59,11 +59,11 @@ fn ipv6_keeps_working_under_an_ipv4_policy(backend: Backend) {
     let Scene { node, stranger, .. } = &Scene::new();
     let agent = node.agent(backend).with_policy(DENY_ALL).start();
     for outside in OUTSIDER.repeat(2) {
-        [node, stranger].iter().for_each(|host| drop(host.sh("ip neighbour flush all")));
+        [node, stranger].into_iter().for_each(Host::forget_neighbours);
         node.dial(stranger, outside, 443).assert_open();
     }
     // The peer asks first, and a router advertises itself for half an hour.
-    stranger.sh("ip neighbour flush all");
+    stranger.forget_neighbours();
     stranger.dial(node, CONTROLLER[1], 443).assert_closed();
     assert!(stranger.sh(&format!("ip neighbour show {}", CONTROLLER[1])).contains("lladdr"));
     let body = [64, 0, 7, 8, 0, 0, 0, 0, 0, 0, 0, 0];
@@ -101,7 +101,9 @@ fn dhcp_leases_are_kept(backend: Backend) {
     write(&script, configure);
     std::fs::set_permissions(&script, PermissionsExt::from_mode(0o755)).unwrap();
     // Both ends read raw frames, and so need their checksums filled in.
-    [node, server].iter().for_each(|host| drop(host.sh("ethtool -K eth0 tx off")));
+    for host in [node, server] {
+        host.sh("ethtool -K eth0 tx off");
+    }
 
     let subnets = [
         ("-4", format!("subnet 10.20.0.0 netmask 255.255.0.0 {{ range {0} {0}; }}", LEASED[0])),
