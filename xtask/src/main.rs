@@ -2,7 +2,6 @@
 
 mod artifacts;
 mod bench;
-
 mod demo;
 mod dist;
 mod lint;
@@ -43,7 +42,7 @@ enum Task {
     Bench(bench::Arguments),
     /// Build an image and a .deb in target/dist
     Dist,
-    /// Bring the CRD and the plain manifest up to date
+    /// Bring the CRD, the JSON Schema and the plain manifest up to date
     Manifests,
 }
 
@@ -64,14 +63,14 @@ fn main() -> Result<()> {
         }
         Task::Test(arguments) => test::run(&sh, &arguments),
         Task::Dist => dist::run(&sh, built(&sh)?.path_of("LAB_BINARY")?).map(drop),
-        Task::Manifests => manifests::run(&sh, built(&sh)?.path_of("LAB_BINARY")?, false),
+        Task::Manifests => manifests::write(&sh, built(&sh)?.path_of("LAB_BINARY")?),
         Task::Lint => lint::run(&sh),
         Task::Bench(arguments) if in_lab => bench::run(&arguments),
         Task::Bench(arguments) => {
             setup::for_lab(&sh, &["ipset", "iptables", "nftables", "openssl", "xdp-tools"])?;
-            let mut path = format!("{}:{}", test::SYSTEM_PATH, std::env::var("PATH")?);
+            let mut path = format!("{}:{}", setup::SYSTEM_PATH, std::env::var("PATH")?);
             if arguments.wants(bench::Part::Agent) {
-                path = test::with_unpacked(&sh, &setup::kubernetes(&sh, &path)?, &["etcd-server"])?;
+                path = setup::with_unpacked(&sh, &setup::kubernetes(&sh, &path)?, &["etcd-server"])?;
             }
             again_in_lab(Artifacts::binary(&sh)?.with_programs(&sh)?.with("PATH", path))
         }

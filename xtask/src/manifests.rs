@@ -9,16 +9,22 @@ use crate::setup;
 
 const HEADER: &str = "# Made by `cargo xtask manifests`. Do not edit.\n";
 
-/// With `only_checks`, a file that is out of date is an error.
-pub fn run(sh: &Shell, binary: &Path, only_checks: bool) -> Result<()> {
-    let update = |file: &str, text: String| {
-        let text = format!("{}{text}\n", if file.ends_with(".json") { "" } else { HEADER });
+pub fn write(sh: &Shell, binary: &Path) -> Result<()> {
+    each_file(sh, binary, |file, text| Ok(sh.write_file(file, text)?))
+}
+
+pub fn check(sh: &Shell, binary: &Path) -> Result<()> {
+    each_file(sh, binary, |file, text| {
         let is_current = sh.read_file(file).is_ok_and(|present| present == text);
-        ensure!(is_current || !only_checks, "{file} is out of date; run `cargo xtask manifests`");
-        Ok(sh.write_file(file, text)?)
-    };
-    update("deploy/chart/files/crd.yaml", cmd!(sh, "{binary} crd").read()?)?;
-    update("deploy/policy.schema.json", cmd!(sh, "{binary} schema").read()?)?;
+        ensure!(is_current, "{file} is out of date; run `cargo xtask manifests`");
+        Ok(())
+    })
+}
+
+/// Visits each with the text that it should have. The CRD comes first, since the manifest includes its file.
+fn each_file(sh: &Shell, binary: &Path, visit: impl Fn(&str, String) -> Result<()>) -> Result<()> {
+    visit("deploy/chart/files/crd.yaml", format!("{HEADER}{}\n", cmd!(sh, "{binary} crd").read()?))?;
+    visit("deploy/policy.schema.json", cmd!(sh, "{binary} schema").read()? + "\n")?;
 
     let _path = sh.push_env("PATH", setup::kubernetes(sh, &std::env::var("PATH")?)?);
     let options =
@@ -27,5 +33,5 @@ pub fn run(sh: &Shell, binary: &Path, only_checks: bool) -> Result<()> {
     // Versions of Helm differ in their blank lines.
     let lines: Vec<_> =
         rendered.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("# Source:")).collect();
-    update("deploy/rolewall.yaml", lines.join("\n"))
+    visit("deploy/rolewall.yaml", format!("{HEADER}{}\n", lines.join("\n")))
 }

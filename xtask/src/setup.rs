@@ -4,9 +4,10 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Later versions need a system LLVM; this one uses rustc's.
 const BPF_LINKER: &str = "0.10.3";
 const DEBIAN_SOURCES: &str = "\
@@ -80,9 +81,7 @@ pub fn unpack(sh: &Shell, package: &str) -> Result<PathBuf> {
     packages(sh, &["debian-archive-keyring"])?;
     sh.write_file(&sources, DEBIAN_SOURCES)?;
     let updated = *UPDATED.get_or_init(|| cmd!(sh, "apt-get {settings...} -qq update").quiet().run().is_ok());
-    updated.then_some(()).with_context(|| {
-        format!("cannot list Debian's packages; put the files of {package} in {folder:?}")
-    })?;
+    ensure!(updated, "cannot list Debian's packages; put the files of {package} in {folder:?}");
 
     let dependencies = cmd!(sh, "apt-cache {settings...} depends {package}").read()?;
     let kernel = dependencies
@@ -99,6 +98,20 @@ pub fn unpack(sh: &Shell, package: &str) -> Result<PathBuf> {
     cmd!(sh, "dpkg-deb --extract {archives...} files").quiet().run()?;
     std::fs::rename(download.join("files"), &folder)?;
     Ok(folder)
+}
+
+/// Returns `path`, with the packages' programs first.
+pub fn with_unpacked(sh: &Shell, path: &str, packages: &[&str]) -> Result<String> {
+    let mut path = path.to_owned();
+    for package in packages {
+        let folder = unpack(sh, package)?;
+        for bin in ["bin", "sbin", "usr/bin", "usr/sbin"].map(|bin| folder.join(bin)) {
+            if bin.exists() {
+                path = format!("{}:{path}", bin.display());
+            }
+        }
+    }
+    Ok(path)
 }
 
 /// Returns `path`, with a folder from conda-forge added if it lacks Kubernetes or Helm.

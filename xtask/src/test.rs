@@ -18,7 +18,6 @@ const UNIT_TESTS: [&str; 6] = [
     "--config=profile.release.package.rolewall.opt-level=0",
     "--config=profile.release.package.rolewall-policy.opt-level=0",
 ];
-pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -47,9 +46,9 @@ enum Tier {
 
 pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Result<()> {
     setup::for_lab(sh, &["conntrack", "ethtool", "git", "nftables", "socat"])?;
-    let path = with_unpacked(
+    let path = setup::with_unpacked(
         sh,
-        SYSTEM_PATH,
+        setup::SYSTEM_PATH,
         &["busybox-static", "ipvsadm", "isc-dhcp-client", "isc-dhcp-server", "wireguard-tools"],
     )?;
     let installed = tiers.contains(&Tier::Tools).then(|| install_from_git(sh)).transpose()?;
@@ -78,7 +77,7 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
         }
         Tier::Kernel => in_lab(&artifacts, "kernel", &[]),
         Tier::Tools => {
-            manifests::run(sh, artifacts.path_of("LAB_BINARY")?, true)?;
+            manifests::check(sh, artifacts.path_of("LAB_BINARY")?)?;
             in_lab(&packaged.clone().with("LAB_XTASK", std::env::current_exe()?), "tools", &[])
         }
         Tier::Cluster => in_lab(&packaged, "cluster", &["--nocapture"]),
@@ -96,22 +95,11 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
     Ok(())
 }
 
-/// Returns `path`, with the packages' programs first.
-pub fn with_unpacked(sh: &Shell, path: &str, packages: &[&str]) -> Result<String> {
-    let mut path = path.to_owned();
-    for package in packages {
-        let folder = setup::unpack(sh, package)?;
-        let folders = ["bin", "sbin", "usr/bin", "usr/sbin"].map(|bin| folder.join(bin));
-        folders.iter().filter(|bin| bin.exists()).for_each(|bin| path = format!("{}:{path}", bin.display()));
-    }
-    Ok(path)
-}
-
 /// Adds our image and our .deb, and all that it takes to run a cluster.
 fn with_packages(sh: &Shell, artifacts: Artifacts, path: &str) -> Result<Artifacts> {
     setup::packages(sh, &["iptables", "libseccomp2", "openssl", "python3-jsonschema", "systemd"])?;
     let path = setup::kubernetes(sh, &format!("{path}:{}", std::env::var("PATH")?))?;
-    let path = with_unpacked(sh, &path, &["containerd", "etcd-server", "prometheus", "runc"])?;
+    let path = setup::with_unpacked(sh, &path, &["containerd", "etcd-server", "prometheus", "runc"])?;
     let packages = dist::run(sh, artifacts.path_of("LAB_BINARY")?)?;
 
     let (root, busybox) =
