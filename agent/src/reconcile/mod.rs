@@ -128,6 +128,7 @@ impl Reconciler {
 
     /// Only ends if it cannot start.
     pub fn run(mut self, mailbox: &Mailbox, events: &Receiver<Event>) -> Result<()> {
+        self.end_first_trial()?;
         loop {
             let first = events.recv_timeout(self.inspection.saturating_duration_since(Instant::now()));
             let (mut has_news, mut link_changes, mut waiting) = (false, Vec::new(), Vec::new());

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 const PATIENCE: Duration = Duration::from_secs(1);
-const ATTEMPTS: usize = 3;
+pub const ATTEMPTS: usize = 3;
 
 /// An address at which the API server has just answered.
 pub struct Probe(pub SocketAddr);

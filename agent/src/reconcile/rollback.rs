@@ -5,8 +5,9 @@ use anyhow::{Result, anyhow};
 use rolewall_policy::{Lifeline, Mode};
 use tracing::warn;
 
-use super::probe::Probe;
+use super::probe::{ATTEMPTS, Probe};
 use super::{Compiled, Reconciler};
+use crate::kubernetes::ApiAddress;
 use crate::report::Culprit;
 use crate::sources::Policies;
 
@@ -26,6 +27,19 @@ impl Reconciler {
             self.note_what_is_in_force();
         }
         self.inputs.offer_policies(tried);
+        Ok(())
+    }
+
+    /// An agent that was killed while it tried out a node's first policy has left nothing to go back to.
+    pub(super) fn end_first_trial(&mut self) -> Result<()> {
+        let is_first_trial = self.outlets.store.is_on_trial() && self.inputs.last_good().is_none();
+        let is_cut_off = |address: &ApiAddress| (0..ATTEMPTS).all(|_| Probe::find(&address.get()).is_none());
+        if is_first_trial && self.api_address.as_ref().is_some_and(is_cut_off) {
+            warn!(
+                "rolled back: the node's first policy was still on trial, and the API server is out of reach"
+            );
+            self.remove()?;
+        }
         Ok(())
     }
 

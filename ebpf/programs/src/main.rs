@@ -59,8 +59,7 @@ pub fn rolewall_out(context: TcContext) -> i32 {
 
 #[inline(always)]
 fn passes(frame: &impl Frame, link_index: u32) -> bool {
-    // The agent installs the tables before it attaches a program.
-    let Some(tables) = Block::current() else { return false };
+    let Some(tables) = Block::current() else { return true };
     judge::ingress(frame, link_index, &tables, &Maps)
 }
 

@@ -42,6 +42,7 @@ pub struct Block {
 }
 
 impl Block {
+    /// `None` once the agent has switched the programs off, and is about to detach them.
     #[inline(always)]
     pub fn current() -> Option<Self> {
         // A constant `&0` would be merged with the mask, which is 0 until the agent sets it.

@@ -8,7 +8,7 @@ use rolewall_lab::prober::{DROPS, RULES};
 use rolewall_lab::*;
 
 use crate::state::{FILL, small_disk};
-use crate::upgrades::strict_policy;
+use crate::upgrades::{add_qdisc, strict_policy};
 
 on_each_backend!(chaos_neither_leaks_nor_loses);
 
@@ -108,6 +108,9 @@ struct Holdings {
 fn chaos_neither_leaks_nor_loses(backend: Backend) {
     let scene = Scene::new();
     small_disk(&scene.node);
+    if backend == Backend::Nftables {
+        add_qdisc(&scene.node);
+    }
     let started = Instant::now();
     let agent = scene.node.agent(backend).with_policy(&policies()[0]).start();
     let (rng, start) =

@@ -70,20 +70,28 @@ fn deleted_pins_cost_nothing(backend: Backend) {
     agent.kill().start().assert_drops(&[(DROPS, probes.to_closed_port)]);
 }
 
-fn a_failed_apply_leaves_the_old_policy_whole(backend: Backend) {
-    let scene = Scene::new();
-    let Scene { node, stranger, .. } = &scene;
-    let agent = node.agent(backend).with_rules(&["name: old, from: [any], ports: [7000/tcp]"]).start();
-    // A `log` rule needs a set of this name, of another type.
-    wait_until("the first sweep is over", || {
+/// A `log` rule needs a set of this name, of another type. The sweep after an apply takes it away.
+fn obstruct_log_rules(node: &Host) {
+    wait_until("the last sweep is over", || {
         node.sh("nft 'add set inet rolewall sampled_log_ports4 { type mark; }'");
         std::thread::sleep(traffic::SILENCE);
         node.sh("nft list sets").contains("sampled_log")
     });
-    write(&agent.launch.policy, policy(&["name: new, log: true, from: [any], ports: [7001/tcp]"]));
+}
 
+/// Its policy opens port 7000, and the kernel has just refused one that opens port 7001.
+fn agent_with_a_refused_policy(node: &Host, backend: Backend) -> Agent {
+    let agent = node.agent(backend).with_rules(&["name: old, from: [any], ports: [7000/tcp]"]).start();
+    obstruct_log_rules(node);
+    write(&agent.launch.policy, policy(&["name: new, log: true, from: [any], ports: [7001/tcp]"]));
     let rejections = || agent.metrics().get("rolewall_rejections_total{source=\"kernel\"}");
     wait_until("the apply has failed", || rejections() >= 1.0);
+    agent
+}
+
+fn a_failed_apply_leaves_the_old_policy_whole(backend: Backend) {
+    let Scene { node, stranger, .. } = &Scene::new();
+    let agent = agent_with_a_refused_policy(node, backend);
     assert!(
         agent.is_ready()
             && agent.status()["rejected"]["kernel"].as_str().unwrap().contains("nftables refused")
@@ -91,10 +99,26 @@ fn a_failed_apply_leaves_the_old_policy_whole(backend: Backend) {
     stranger.dial(node, CONTROLLER[0], 7000).assert_open();
     stranger.dial(node, CONTROLLER[0], 7001).assert_closed();
 
-    // The sweep that follows takes the set away, and the agent tries again by itself.
+    // The agent tries again by itself.
     wait_until("the new policy is in force", || {
         agent.metrics().get("rolewall_rejected{source=\"kernel\"}") == 0.0
     });
     stranger.dial(node, CONTROLLER[0], 7000).assert_closed();
     stranger.dial(node, CONTROLLER[0], 7001).assert_open();
+}
+
+#[test]
+fn while_the_kernel_refuses_a_policy_nodes_change_the_old_one() {
+    let Scene { lab, node, .. } = &Scene::new();
+    let far = lab.machine("far", FAR_WORKER);
+    let agent = agent_with_a_refused_policy(node, Backend::Auto);
+    obstruct_log_rules(node);
+    write(&agent.launch.nodes, EXAMPLE_NODES.replace("10.20.5.1", "10.20.5.2"));
+    let mut saved = String::new();
+    wait_until("the Nodes are saved", || {
+        saved = node.sh("cat state/state.json");
+        saved.contains("10.20.5.2")
+    });
+    assert!(saved.contains("7000/tcp") && !saved.contains("7001/tcp"), "{saved}");
+    far.dial(node, CONTROLLER[0], 10250).assert_closed();
 }

@@ -6,6 +6,8 @@ use nix::mount::{MsFlags, mount};
 use rolewall_lab::prober::{DROPS, RULES};
 use rolewall_lab::*;
 
+use crate::upgrades::add_qdisc;
+
 on_each_backend!(a_boot_is_closed_from_the_first_packet, restore_uses_the_saved_backend_on_the_same_links);
 
 const APP: &str = "name: app, from: [any], ports: [7002/tcp]";
@@ -47,6 +49,7 @@ fn a_boot_is_closed_from_the_first_packet(backend: Backend) {
     assert!(launch.run("restore", &[launch.pin_flag()]).starts_with("Restored cluster"));
     lab.plug(node, "eth0");
     node.join("eth0", CONTROLLER);
+    add_qdisc(node);
     [friend, stranger].iter().for_each(|host| drop(host.sh("ip neighbour flush all")));
     scene.assert_protected();
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use rolewall_lab::prober::{DROPS, RULES};
-use rolewall_lab::traffic::at;
+use rolewall_lab::traffic::{Datagrams, at};
 use rolewall_lab::*;
 
 use crate::egress::DENY;
@@ -14,6 +14,11 @@ on_each_backend!(restarts_and_an_upgrade_neither_leak_nor_lose);
 /// The probes' answers pass only as answers.
 pub fn strict_policy(more: &[&str]) -> String {
     egress_policy(&[&RULES, more].concat(), &[DENY, "name: out, to: [any], ports: [53/udp, 443/tcp]"])
+}
+
+/// Before Linux 6.6, eBPF needs this qdisc, and the kernel drops what the link sends while it is added.
+pub fn add_qdisc(node: &Host) {
+    node.sh("tc qdisc add dev eth0 clsact");
 }
 
 fn restarts_and_an_upgrade_neither_leak_nor_lose(backend: Backend) {
@@ -41,33 +46,85 @@ fn restarts_and_an_upgrade_neither_leak_nor_lose(backend: Backend) {
         pins().lines().filter(|pin| !is_old_count(pin)).collect::<Vec<_>>(),
         before.lines().collect::<Vec<_>>()
     );
-    assert!(scene.node.sh("tc filter show dev eth0 egress").matches("handle").count() <= 1);
+    assert!(filters(&scene.node, "egress") <= 1);
+}
+
+/// The next step follows within milliseconds, so there is no time to sleep.
+fn kill_as_soon_as(launch: &Launch, is_time: impl Fn() -> bool) {
+    let (mut process, deadline) = (launch.spawn(), Instant::now() + PATIENCE);
+    while !is_time() {
+        assert!(Instant::now() < deadline, "the time never came");
+    }
+    process.signal(Signal::SIGKILL);
+    process.wait();
+}
+
+fn has_pin(launch: &Launch, part: &str) -> bool {
+    let mut pins = std::fs::read_dir(&launch.pin_dir).into_iter().flatten().flatten();
+    pins.any(|pin| pin.file_name().to_string_lossy().contains(part))
+}
+
+fn filters(node: &Host, side: &str) -> usize {
+    node.sh(&format!("tc filter show dev eth0 {side}")).matches("handle").count()
+}
+
+fn assert_answers(client: &Datagrams, server: &Datagrams) {
+    server.assert_reaches(client, client.assert_reaches(server, at(CONTROLLER[0], 7000)));
 }
 
 /// The egress program alone takes the node's answers for requests.
 #[test]
-fn an_agent_killed_between_its_hooks_leaves_no_flow_backwards() {
+fn an_agent_killed_between_attaching_its_hooks_leaves_no_flow_backwards() {
     let scene = Scene::new();
     let mut launch = scene.node.agent(Backend::Nftables).with_policy(&strict_policy(&[])).start().kill();
     launch.backend = Backend::Xdp;
-    let mut process = launch.spawn();
-    let is_attached = || {
-        let mut pins = std::fs::read_dir(&launch.pin_dir).into_iter().flatten().flatten();
-        pins.any(|pin| ["_out", "qdisc"].iter().any(|hook| pin.file_name().to_string_lossy().contains(hook)))
-    };
-    // The ingress program follows within milliseconds, so there is no time to sleep.
-    let deadline = Instant::now() + 6 * traffic::ARRIVAL;
-    while !is_attached() {
-        assert!(Instant::now() < deadline, "it attached no egress program");
-    }
-    process.signal(Signal::SIGKILL);
-    process.wait();
+    kill_as_soon_as(&launch, || has_pin(&launch, "_out") || has_pin(&launch, "qdisc"));
 
     let (client, server) = (scene.stranger.udp(OUTSIDER[0], 0), scene.node.udp(CONTROLLER[0], 7000));
-    let ask = || server.assert_reaches(&client, client.assert_reaches(&server, at(CONTROLLER[0], 7000)));
-    ask();
+    assert_answers(&client, &server);
     let _agent = launch.start();
-    ask();
+    assert_answers(&client, &server);
+}
+
+#[test]
+fn an_agent_killed_between_detaching_its_hooks_drops_no_answer() {
+    let scene = Scene::new();
+    let mut launch = scene.node.agent(Backend::Xdp).with_policy(&strict_policy(&[])).start().kill();
+    launch.backend = Backend::Nftables;
+    kill_as_soon_as(&launch, || !has_pin(&launch, "_xdp"));
+
+    assert_answers(&scene.stranger.udp(OUTSIDER[0], 0), &scene.node.udp(CONTROLLER[0], 7000));
+    scene.assert_protected();
+}
+
+/// The old ingress program needs the old egress program until its own end.
+#[test]
+fn an_upgrade_that_is_killed_half_way_loses_nothing() {
+    let scene = Scene::new();
+    let launch = scene.node.agent(Backend::Xdp).with_policy(&strict_policy(&[])).start().kill();
+    let has_tcx = has_pin(&launch, "_out");
+    launch.age_layout(0);
+    scene.while_probing(Duration::from_millis(1), || {
+        kill_as_soon_as(&launch, || match has_tcx {
+            true => has_pin(&launch, "_old"),
+            false => filters(&scene.node, "egress") == 2,
+        });
+        launch.start();
+    });
+    assert!(!has_pin(&launch, "_old") && filters(&scene.node, "egress") <= 1);
+}
+
+/// Adding or deleting the qdisc makes the kernel drop what the link sends for a moment.
+#[test]
+fn a_change_of_backend_leaves_the_qdisc_in_place() {
+    let Scene { node, .. } = &Scene::new();
+    let mut launch = node.agent(Backend::Tc).start().kill();
+    let qdiscs = node.sh("tc qdisc");
+    launch.backend = Backend::Nftables;
+    let launch = launch.start().kill();
+    assert_eq!((node.sh("tc qdisc"), filters(node, "ingress"), filters(node, "egress")), (qdiscs, 0, 0));
+    launch.uninstall();
+    assert!(!node.sh("tc qdisc").contains("clsact"));
 }
 
 #[test]

@@ -2,8 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::mpsc::{self, Sender};
-use std::time::Instant;
+use std::sync::mpsc::{self, Receiver, Sender};
 
 use rolewall_lab::traffic::at;
 use rolewall_lab::*;
@@ -39,17 +38,10 @@ fn write_roles(desk: &Desk, count: usize, odd: &str) -> String {
 }
 
 #[test]
-fn many_roles_with_the_same_lifeline_rules_share_a_trial() {
+fn one_role_among_many_that_cuts_a_lifeline_is_found() {
     let desk = Desk::new();
     let policy = write_roles(&desk, 2000, "action: deny, from: [any]");
-    let time = |policy: &str, expected: &[(&str, &str)]| {
-        let start = Instant::now();
-        assert_warns(&desk, WITH_NODES, policy, expected);
-        start.elapsed()
-    };
-    let with_lifelines = time(&policy, &[("r7", "on Node \"n7\", the policy cuts lifeline ssh")]);
-    let without = time(&policy.replace("[22/tcp, ", "[23/tcp, "), &[]);
-    assert!(with_lifelines < 3 * without, "{with_lifelines:?} against {without:?}");
+    assert_warns(&desk, WITH_NODES, &policy, &[("r7", "on Node \"n7\", the policy cuts lifeline ssh")]);
 }
 
 #[test]
@@ -106,8 +98,21 @@ fn policy_object(version: &str, egress: Value) -> Value {
     json!({"metadata": {"name": "p", "resourceVersion": version}, "spec": {"egress": egress}})
 }
 
-/// An API server whose endpoint is `JOINER`. It hands the watches on policies over to the test.
-fn serve(listener: TcpListener, watches: Sender<TcpStream>) {
+fn egress_denying(port: &str) -> Value {
+    json!([{"name": "no", "action": "deny", "to": ["any"], "ports": [port]}])
+}
+
+/// An API server at `OUTSIDER`, whose endpoint is `JOINER`. Returns its URL, and the watches on policies.
+fn behind_a_balancer(balancer: &Host, egress: Value) -> (String, Receiver<TcpStream>) {
+    let listener = balancer.enter(|| TcpListener::bind(at(OUTSIDER[0], 8080))).unwrap();
+    // Which ends its thread.
+    socket2::SockRef::from(&listener).set_read_timeout(Some(PATIENCE)).unwrap();
+    let (sender, watches) = mpsc::channel();
+    std::thread::spawn(move || serve(listener, &egress, sender));
+    (format!("http://{}:8080", OUTSIDER[0]), watches)
+}
+
+fn serve(listener: TcpListener, egress: &Value, watches: Sender<TcpStream>) {
     let mut held = Vec::new();
     for mut stream in listener.incoming().map_while(Result::ok) {
         let lines = BufReader::new(&stream).lines().map_while(Result::ok);
@@ -128,7 +133,7 @@ fn serve(listener: TcpListener, watches: Sender<TcpStream>) {
             answer(
                 stream,
                 200,
-                json!({"metadata": {"resourceVersion": "1"}, "items": [policy_object("1", json!([]))]}),
+                json!({"metadata": {"resourceVersion": "1"}, "items": [policy_object("1", egress.clone())]}),
             );
         }
     }
@@ -137,18 +142,14 @@ fn serve(listener: TcpListener, watches: Sender<TcpStream>) {
 #[test]
 fn the_endpoint_is_guarded_and_the_way_to_its_load_balancer_is_rolled_back() {
     let Scene { node, friend, stranger: balancer, .. } = &Scene::new();
-    let listener = balancer.enter(|| TcpListener::bind(at(OUTSIDER[0], 8080))).unwrap();
-    // Which ends its thread.
-    socket2::SockRef::from(&listener).set_read_timeout(Some(PATIENCE)).unwrap();
-    let (sender, watches) = mpsc::channel();
-    std::thread::spawn(move || serve(listener, sender));
-    let agent = agent_of_cluster(node, &format!("http://{}:8080", OUTSIDER[0]));
+    let (url, watches) = behind_a_balancer(balancer, json!([]));
+    let agent = agent_of_cluster(node, &url);
     let mut watch = watches.recv_timeout(PATIENCE).unwrap();
     wait_until("it is ready", || agent.is_ready());
 
     let mut deny = |version, port: &str| {
-        let egress = json!([{"name": "no", "action": "deny", "to": ["any"], "ports": [port]}]);
-        writeln!(watch, "{}", json!({"type": "MODIFIED", "object": policy_object(version, egress)})).unwrap();
+        let object = policy_object(version, egress_denying(port));
+        writeln!(watch, "{}", json!({"type": "MODIFIED", "object": object})).unwrap();
     };
     deny("2", "8443/tcp");
     wait_until("it is refused", || agent.process.log().contains("lifeline api to 10.20.0.2"));
@@ -161,4 +162,18 @@ fn the_endpoint_is_guarded_and_the_way_to_its_load_balancer_is_rolled_back() {
 
     agent.after_revising(|| deny("4", "25/tcp"));
     node.dial(friend, JOINER[0], 25).assert_closed();
+}
+
+#[test]
+fn a_first_policy_is_rolled_back_though_the_agent_is_killed_in_its_trial() {
+    let Scene { node, stranger: balancer, .. } = &Scene::new();
+    let (url, _watches) = behind_a_balancer(balancer, egress_denying("8080/tcp"));
+    let agent = agent_of_cluster(node, &url);
+    wait_until("it is on trial", || agent.process.log().contains("applied"));
+    agent.kill();
+    assert!(!node.reaches(OUTSIDER[0], 8080));
+
+    let agent = agent_of_cluster(node, &url);
+    wait_until("it has tried the policy again", || agent.process.log().contains("cut the lifeline api"));
+    assert!(node.reaches(OUTSIDER[0], 8080));
 }

@@ -15,13 +15,23 @@ use crate::sources::links::{self, Link};
 
 /// Within a priority, the newest BPF filter runs first.
 const PRIORITY: u16 = 1;
-/// Two, so that a filter can be added ahead of another tool's before the old one goes.
-const HANDLES: [u32; 2] = [0x7277, 0x7278];
+/// The next ones are taken while a filter is added ahead of another tool's, or of our own old one.
+const FIRST_HANDLE: u32 = 0x7277;
 
 struct Filter {
     /// It is ours if it has one.
     our_program: Option<u32>,
     message: TcMessage,
+}
+
+impl Filter {
+    fn is_ours(&self) -> bool {
+        self.our_program.is_some()
+    }
+
+    fn handle(&self) -> u32 {
+        self.message.header.handle.into()
+    }
 }
 
 pub struct Clsact {
@@ -39,7 +49,7 @@ impl Clsact {
         let ours: Vec<_> = filters.iter().filter_map(|filter| filter.our_program).collect();
         Ok(Occupancy {
             ours: ours.first().copied(),
-            is_first: ours.len() == 1 && filters[0].our_program.is_some(),
+            is_first: ours.len() == 1 && filters[0].is_ours(),
             has_others: ours.len() < filters.len(),
         })
     }
@@ -53,54 +63,53 @@ impl Clsact {
     ) -> Result<()> {
         self.add_qdisc(link)?;
         let filters = self.filters(link.index, side)?;
-        let mut ours = filters.iter().filter(|filter| filter.our_program.is_some());
-        let present = ours.next();
-        ours.try_for_each(|leftover| self.delete(leftover))?;
+        let ours: Vec<_> = filters.iter().filter(|filter| filter.is_ours()).collect();
+        let is_taken = |handle| ours.iter().any(|filter| filter.handle() == handle);
+        // Of two, the second is the old one, which an agent that was killed has already kept.
+        let kept = ours.last().filter(|_| keeps_old);
+        let replaced = ours.first().filter(|first| kept.is_none_or(|kept| kept.handle() != first.handle()));
 
-        let handle = present.map(|filter| u32::from(filter.message.header.handle));
-        let (attached, superseded) = match handle {
-            Some(handle) if filters[0].our_program.is_some() && !keeps_old => {
-                let filter = SchedClassifierLink::attached(
-                    &link.name,
-                    side.attach_type(),
-                    PRIORITY,
-                    handle.into(),
-                    None,
-                )?;
-                (program.attach_to_link(filter), None)
-            }
-            _ => {
-                let handle = HANDLES[usize::from(handle == Some(HANDLES[0]))].into();
-                let options =
-                    TcAttachOptions::Netlink(NlOptions { priority: PRIORITY, handle, classid: None });
-                (program.attach_with_options(&link.name, side.attach_type(), options), present)
-            }
+        let is_in_place = replaced.is_some() && filters[0].is_ours();
+        let attached = if is_in_place {
+            let handle = filters[0].handle().into();
+            let first =
+                SchedClassifierLink::attached(&link.name, side.attach_type(), PRIORITY, handle, None)?;
+            program.attach_to_link(first)
+        } else {
+            let handle = (FIRST_HANDLE..).find(|&handle| !is_taken(handle)).unwrap_or(FIRST_HANDLE).into();
+            let options = TcAttachOptions::Netlink(NlOptions { priority: PRIORITY, handle, classid: None });
+            program.attach_with_options(&link.name, side.attach_type(), options)
         };
         let attached =
             attached.context("cannot add a tc filter; another kind of filter may hold priority 1")?;
         // Dropping it would delete the filter.
         std::mem::forget(program.take_link(attached)?);
-        superseded.filter(|_| !keeps_old).map_or(Ok(()), |filter| self.delete(filter))
+        replaced.filter(|_| !is_in_place).map_or(Ok(()), |filter| self.delete(filter))
     }
 
+    /// On the hooks that are `kept`, only our first filter stays.
     pub fn detach_all_but(&self, kept: &BTreeSet<(u32, Hook)>) -> Result<()> {
         for index in links::links()?.into_keys() {
-            let mut is_empty = true;
             for side in [Side::Ingress, Side::Egress] {
-                let mut keeps_one = kept.contains(&(index, Hook::Tc(side)));
-                for filter in self.filters(index, side)? {
-                    match filter.our_program.is_some() && !std::mem::take(&mut keeps_one) {
-                        true => self.delete(&filter)?,
-                        false => is_empty = false,
-                    }
-                }
+                let staying = usize::from(kept.contains(&(index, Hook::Tc(side))));
+                let filters = self.filters(index, side)?;
+                let mut leaving = filters.iter().filter(|filter| filter.is_ours()).skip(staying);
+                leaving.try_for_each(|filter| self.delete(filter))?;
             }
-            if is_empty && self.pins.path(&qdisc_marker(index)).exists() {
-                if self.qdisc(index)?.as_deref() == Some("clsact") {
-                    let request = Message::DelQueueDiscipline(request(index, TcHandle::CLSACT));
-                    self.netlink.change(&request).context("cannot delete our clsact qdisc")?;
-                }
-                self.pins.remove(&qdisc_marker(index))?;
+        }
+        Ok(())
+    }
+
+    /// Those that we added and nobody uses. The kernel drops what a link sends while it adds or deletes
+    /// a qdisc, so they stay through a change of backend.
+    pub fn delete_qdiscs(&self) -> Result<()> {
+        let is_marked = |index: &u32| self.pins.path(&qdisc_marker(*index)).exists();
+        for index in links::links()?.into_keys().filter(is_marked) {
+            let is_empty = self.filters(index, Side::Ingress)?.is_empty()
+                && self.filters(index, Side::Egress)?.is_empty();
+            if is_empty && self.qdisc(index)?.as_deref() == Some("clsact") {
+                let request = Message::DelQueueDiscipline(request(index, TcHandle::CLSACT));
+                self.netlink.change(&request).context("cannot delete our clsact qdisc")?;
             }
         }
         Ok(())

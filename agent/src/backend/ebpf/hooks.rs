@@ -147,14 +147,18 @@ impl Hooks {
     }
 
     pub fn detach_all_but(&self, kept: &BTreeSet<(u32, Hook)>) -> Result<()> {
-        let pins: Vec<_> = kept.iter().map(|&(index, hook)| pin(index, hook)).collect();
-        let mut names = self.pins.names()?;
-        // An ingress program that outlived the egress one would drop replies.
-        names.sort_by_key(|name| name.contains("_out"));
-        for name in names.iter().filter(|name| name.starts_with(PIN_PREFIX) && !pins.contains(name)) {
-            self.replace(name, None)?;
+        let kept_pins: Vec<_> = kept.iter().map(|&(index, hook)| pin(index, hook)).collect();
+        for name in self.pins.names()? {
+            if name.starts_with(PIN_PREFIX) && !kept_pins.contains(&name) {
+                self.replace(&name, None)?;
+            }
         }
         if self.has_tcx { Ok(()) } else { self.clsact.detach_all_but(kept) }
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        self.detach_all_but(&BTreeSet::new())?;
+        self.clsact.delete_qdiscs()
     }
 
     fn pinned(&self, pin: &str) -> Result<FdLink> {

@@ -29,7 +29,7 @@ use crate::sources::links::{Framing, Link};
 
 /// Longer than the keepalives of most connections that pods hold open.
 const ADOPTION_SECONDS: u32 = 15 * 60;
-/// Tells the agent after a killed one that the flow tables saw only one direction, and are not to be trusted.
+/// Tells the agent after a killed one that the flow tables missed packets, and are not to be trusted.
 const ONE_SIDED: &str = "one_sided";
 
 /// Other tools' tc programs on the uplinks.
@@ -161,18 +161,15 @@ impl Ebpf {
 
     /// Removes what earlier states needed. Counts stay, whichever backend is in use.
     pub fn tidy(&mut self, series: &[Series]) -> Result<()> {
-        if self.attached.is_empty() && Flows::exist(&self.pins) {
-            self.pins.mark(ONE_SIDED)?;
+        let is_unused = self.attached.is_empty();
+        if is_unused {
+            self.switch_off()?;
         }
         self.hooks.detach_all_but(&self.attached)?;
-        if self.attached.is_empty() {
-            self.programs = None;
-            self.pins.remove(programs::TABLES_PIN)?;
-        }
         for name in self.pins.names()? {
-            let stem = |pin: &str| pin.rsplit_once("_v").map(|(stem, _)| stem.to_owned());
-            let mut maps = flows::MAPS.iter().chain([&samples::MAP]).map(|&(_, pin)| pin);
-            if maps.any(|pin| stem(pin) == stem(&name) && (pin != name || self.attached.is_empty())) {
+            let stem = name.split("_v").next().unwrap_or_default();
+            let mut maps = flows::MAPS.iter().chain([&samples::MAP, &programs::TABLES]).map(|&(_, pin)| pin);
+            if maps.any(|pin| pin.split("_v").next() == Some(stem) && (pin != name || is_unused)) {
                 self.pins.remove(&name)?;
             }
         }
@@ -197,9 +194,18 @@ impl Ebpf {
 
     pub fn remove(&mut self) -> Result<()> {
         self.stand_down();
-        (self.programs, self.held) = (None, Held::default());
-        self.hooks.detach_all_but(&self.attached)?;
-        self.pins.remove_all()
+        self.held = Held::default();
+        let switched_off = self.switch_off();
+        self.hooks.remove()?;
+        self.pins.remove_all().and(switched_off)
+    }
+
+    fn switch_off(&mut self) -> Result<()> {
+        self.programs = None;
+        if Flows::exist(&self.pins) {
+            self.pins.mark(ONE_SIDED)?;
+        }
+        programs::switch_off(&self.pins)
     }
 
     /// Who is on the tc ingress and egress hooks of each link.

@@ -1,6 +1,6 @@
 //! Loading the programs, and giving them their tables.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::MapData;
@@ -8,12 +8,12 @@ use aya::programs::{Program, ProgramError, ProgramInfo, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use rolewall_datapath::layout::BLOCK_MARGIN;
 
-use super::pins::Pins;
-use super::sys::Cell;
+use super::pins::{Pins, unless_missing};
+use super::sys::{self, Cell};
 use super::{counters, flows, samples};
 
 const NEEDS: &str = "eBPF needs Linux 5.15, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
-pub const TABLES_PIN: &str = "tables";
+pub const TABLES: (&str, &str) = ("TABLES", "tables_v1");
 /// Growing past a capacity means loading the programs again, so it starts with room to spare.
 const LEAST_CAPACITY: usize = 256 << 10;
 
@@ -33,15 +33,14 @@ impl Programs {
         let tables = Cell::of_cell(&block).context("cannot create the map of tables")?;
         point(&tables, &block)?;
         // A pin is the only way to hand aya a map. Earlier programs keep theirs without one.
-        pins.remove(TABLES_PIN)?;
-        MapData::from_fd(tables.fd.try_clone()?)?.pin(pins.path(TABLES_PIN))?;
+        pins.remove(TABLES.1)?;
+        MapData::from_fd(tables.fd.try_clone()?)?.pin(pins.path(TABLES.1))?;
 
         let mask = (capacity - 1) as u32;
         let mut loader = EbpfLoader::new();
         // The programs need none of the kernel's BTF, which is larger than the rest of our heap.
         loader.btf(None).override_global("OFFSET_MASK", &mask, true);
-        for (map, pin) in [("TABLES", TABLES_PIN), counters::MAP, samples::MAP].into_iter().chain(flows::MAPS)
-        {
+        for (map, pin) in [TABLES, counters::MAP, samples::MAP].into_iter().chain(flows::MAPS) {
             loader.map_pin_path(map, pins.path(pin));
         }
         let object = loader.load(aya::include_bytes_aligned!(env!("ROLEWALL_PROGRAMS")));
@@ -88,6 +87,13 @@ impl Programs {
     fn program(&mut self, name: &str) -> Result<&mut Program> {
         self.object.program_mut(name).with_context(|| format!("this build has no program {name}"))
     }
+}
+
+/// Makes the programs on all hooks pass everything, in one step. They are detached one by one, and
+/// either direction's would drop answers without the other's.
+pub fn switch_off(pins: &Pins) -> Result<()> {
+    let emptied = sys::open_pin(&pins.path(TABLES.1)).and_then(|tables| sys::empty(tables.as_fd()));
+    unless_missing(emptied).map(drop).context("cannot switch the programs off")
 }
 
 fn digest(block: &[u64]) -> u64 {

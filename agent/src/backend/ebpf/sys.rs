@@ -16,6 +16,7 @@ use super::pins::unless_missing;
 
 const MAP_CREATE: i32 = 0;
 const MAP_UPDATE_ELEM: i32 = 2;
+const MAP_DELETE_ELEM: i32 = 3;
 const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const OBJ_GET_INFO_BY_FD: i32 = 15;
@@ -98,6 +99,14 @@ impl Cell {
         // SAFETY: the key and the value are of the sizes that the map was made with.
         unsafe { bpf(MAP_UPDATE_ELEM, &mut attributes(&words)) }.map(drop)
     }
+}
+
+/// Takes the cell out of a cell of cells, and waits until no program is using it.
+pub fn empty(cell: BorrowedFd<'_>) -> io::Result<()> {
+    let key = 0_u32;
+    // SAFETY: a cell's key is of this size.
+    unsafe { bpf(MAP_DELETE_ELEM, &mut attributes(&[pair(number(cell), 0), &raw const key as u64])) }
+        .map(drop)
 }
 
 pub fn cores() -> io::Result<usize> {
