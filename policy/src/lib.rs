@@ -10,6 +10,7 @@ mod document;
 mod explanation;
 mod exposure;
 mod extent;
+mod holdings;
 mod lifelines;
 mod limits;
 mod lint;

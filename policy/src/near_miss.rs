@@ -54,7 +54,7 @@ impl<'a> Trial<'a> {
         packet: Packet,
         now: Timestamp,
     ) -> Self {
-        let held: Vec<_> = view.definitions.roles.iter().map(|role| role.is_held_by(node)).collect();
+        let held = view.held_by(node);
         let is_to_own = packet.to.is_some_and(|to| node.addresses.contains(&to));
         let (mut misses, mut is_decided) = (Vec::new(), false);
         for rule in view.rules.iter().filter(|rule| rule.direction == packet.direction) {

@@ -94,6 +94,19 @@ impl Direction {
             Self::Egress => "egress",
         }
     }
+
+    /// Of a source and a destination, the peer's end and then the node's own.
+    pub fn peer_and_own<T>(self, from: T, to: T) -> (T, T) {
+        match self {
+            Self::Ingress => (from, to),
+            Self::Egress => (to, from),
+        }
+    }
+
+    /// The key of a rule that names the peer.
+    pub fn peer_key(self) -> &'static str {
+        self.peer_and_own("from", "to").0
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

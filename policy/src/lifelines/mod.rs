@@ -9,6 +9,7 @@ mod kinds;
 mod machines;
 mod needs;
 mod offline;
+mod rulebook;
 mod trial;
 
 use std::net::{IpAddr, SocketAddr};

@@ -1,16 +1,18 @@
 //! The guard's test with no machine to look at: it assumes the usual listeners.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use jiff::Timestamp;
 
 use super::breach::Breach;
+use super::kinds::{self, Duties};
 use super::machines::{API_PORT, CONTROL_PLANE, Cluster, ETCD, labelled};
 use super::needs::{self, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, Need, Peers, SSH_PORT, tcp};
+use super::rulebook::{self, Rulebook};
 use super::trial::Trial;
-use super::{Facts, Lifeline, kinds};
-use crate::compile::Compiler;
+use super::{Facts, Lifeline};
+use crate::address::{ALL_IPV4, ALL_IPV6};
 use crate::diagnostic::Diagnostic;
 use crate::document::Mode;
 use crate::membership::Identity;
@@ -18,6 +20,7 @@ use crate::nodes::Node;
 use crate::plan::Plan;
 use crate::policy_set::PolicySet;
 use crate::reach::Witnesses;
+use crate::roster::Roster;
 use crate::series::Direction;
 use crate::service::Service;
 use crate::span::Span;
@@ -39,58 +42,52 @@ impl PolicySet {
     ) -> Vec<Diagnostic> {
         let usual = [SSH_PORT, HTTPS_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, API_PORT, KUBELET_PORT];
         let services: Vec<_> = api_servers.iter().map(SocketAddr::port).chain(usual).map(tcp).collect();
-        let mut policies = self.clone();
-        for view in &mut policies.views {
-            view.rules.retain(|rule| services.iter().any(|&service| rule.services.contains(service)));
-        }
         let mut rehearsal =
-            Rehearsal { policies: &policies, now, reported: HashSet::new(), found: Vec::new() };
+            Rehearsal { policies: self, services, now, reported: HashSet::new(), found: Vec::new() };
         match nodes.filter(|nodes| !nodes.is_empty()) {
-            Some(nodes) => rehearsal.try_nodes(nodes, api_servers, &services),
-            None => rehearsal.try_roles(self),
+            Some(nodes) => rehearsal.try_nodes(nodes, api_servers),
+            None => rehearsal.try_roles(),
         }
         rehearsal.found
     }
 
     /// The usual one, unless a control-plane node has no rule for it, and has one for HTTPS alone.
     fn likely_api_port(&self, node: &Identity) -> u16 {
-        let has_rule = |port| {
-            self.views.iter().any(|view| {
-                let held: Vec<_> = view.definitions.roles.iter().map(|role| role.is_held_by(node)).collect();
-                let rules = view.rules.iter().filter(|rule| rule.direction == Direction::Ingress);
-                rules
-                    .filter(|rule| rule.applies_with(&held))
-                    .any(|rule| rule.services.contains(tcp(port)) && !rule.services.contains(tcp(HTTP_PORT)))
-            })
-        };
+        let rules = self.views.iter().flat_map(|view| view.rules_for(node));
+        let rules: Vec<_> = rules
+            .filter(|rule| rule.direction == Direction::Ingress && !rule.services.contains(tcp(HTTP_PORT)))
+            .collect();
+        let has_rule = |port| rules.iter().any(|rule| rule.services.contains(tcp(port)));
         if !has_rule(API_PORT) && has_rule(HTTPS_PORT) { HTTPS_PORT } else { API_PORT }
     }
 }
 
 struct Rehearsal<'a> {
-    /// With only the rules that bear on a lifeline.
     policies: &'a PolicySet,
+    /// Those that a lifeline may be on.
+    services: Vec<Service>,
     now: Timestamp,
     reported: HashSet<(Mode, Direction, u16)>,
     found: Vec<Diagnostic>,
 }
 
-impl Rehearsal<'_> {
+impl<'a> Rehearsal<'a> {
     /// One Node of each kind.
-    fn try_nodes(&mut self, nodes: &[Node], endpoints: &[SocketAddr], services: &[Service]) {
-        let policies = self.policies;
+    fn try_nodes(&mut self, nodes: &[Node], endpoints: &[SocketAddr]) {
         let first = labelled(nodes, CONTROL_PLANE).next();
-        let api_port = first.map_or(API_PORT, |node| policies.likely_api_port(&node.into()));
+        let api_port = first.map_or(API_PORT, |node| self.policies.likely_api_port(&node.into()));
         let cluster = Cluster::new(nodes, endpoints, api_port);
         let etcd_label = if labelled(nodes, ETCD).next().is_some() { ETCD } else { CONTROL_PLANE };
-        let duties = |node: &Node| [CONTROL_PLANE, etcd_label].map(|label| node.labels.contains_key(label));
+        let duties = |node: &Node| Duties {
+            has_api: node.labels.contains_key(CONTROL_PLANE),
+            has_etcd: node.labels.contains_key(etcd_label),
+        };
 
-        let mut compiler = Compiler::new(policies, nodes, self.now);
-        for node in kinds::one_of_each(policies, &mut compiler.memberships, nodes, services, self.now, duties)
-        {
-            let [has_api, has_etcd] = duties(node);
-            // Past the limit of rules, it is refused in any case.
-            let Ok(plan) = compiler.compile(&node.into()) else { continue };
+        let mut books = self.books(nodes, &nodes.iter().map(Identity::from).collect::<Vec<_>>());
+        for position in kinds::one_of_each(&mut books, nodes, &self.services, duties) {
+            let node = &nodes[position];
+            let Duties { has_api, has_etcd } = duties(node);
+            let Some(plan) = rulebook::plan(&mut books, position, &node.addresses) else { continue };
             let own = endpoints.iter().find(|endpoint| node.addresses.contains(&endpoint.ip()));
             let api_port = has_api.then(|| own.map_or(api_port, SocketAddr::port));
             let facts = usual_facts(node, api_port, has_etcd);
@@ -99,24 +96,33 @@ impl Rehearsal<'_> {
     }
 
     /// With no Nodes, nobody is known to need a port. It can only tell one that is closed to all.
-    fn try_roles(&mut self, whole: &PolicySet) {
-        let witnesses = Witnesses::new(&[whole]);
-        let mut compiler = Compiler::new(self.policies, &witnesses.nodes, self.now);
+    fn try_roles(&mut self) {
+        let witnesses = Witnesses::new(&[self.policies]);
+        let (names, machines): (Vec<_>, Vec<_>) = stand_ins(self.policies, &witnesses).into_iter().unzip();
+        let mut books = self.books(&witnesses.nodes, &machines);
         let except = needs::no_sources().without(&witnesses.addresses().map(Span::one).collect());
-        for (whom, identity) in stand_ins(whole, &witnesses) {
-            let Ok(plan) = compiler.compile(&identity) else { continue };
+        for (position, (whom, identity)) in names.iter().zip(&machines).enumerate() {
+            let Some(plan) = rulebook::plan(&mut books, position, &identity.addresses) else { continue };
             let mut ports = vec![(Lifeline::Ssh, SSH_PORT)];
             ports.extend(identity.labels.is_some().then_some((Lifeline::Kubelet, KUBELET_PORT)));
             if identity.labels.as_ref().is_some_and(|labels| labels.contains_key(CONTROL_PLANE)) {
-                ports.push((Lifeline::Api, self.policies.likely_api_port(&identity)));
+                ports.push((Lifeline::Api, self.policies.likely_api_port(identity)));
             }
             let local: Vec<_> = identity.addresses.iter().copied().chain(destinations(&plan)).collect();
             let need = |(lifeline, port)| {
                 let peers = Peers::Anyone { except: except.clone() };
                 Need { lifeline, direction: Direction::Ingress, port, local: local.clone(), peers }
             };
-            self.judge(&whom, &ports.into_iter().map(need).collect::<Vec<_>>(), &plan);
+            self.judge(whom, &ports.into_iter().map(need).collect::<Vec<_>>(), &plan);
         }
+    }
+
+    fn books<'n>(&self, nodes: &'n [Node], machines: &[Identity]) -> Vec<Rulebook<'n>>
+    where
+        'a: 'n,
+    {
+        let book = |view| Rulebook::new(view, nodes, machines, &self.services, self.now);
+        self.policies.views.iter().map(book).collect()
     }
 
     fn judge(&mut self, whom: &str, needs: &[Need<'_>], plan: &Plan) {
@@ -152,13 +158,16 @@ fn usual_facts(node: &Node, api_port: Option<u16>, has_etcd: bool) -> Facts {
 
 /// A machine of each role. One that has no selector and no rules may well be outside the cluster.
 fn stand_ins(policies: &PolicySet, witnesses: &Witnesses) -> BTreeMap<String, Identity> {
-    let mut stand_ins = BTreeMap::new();
+    let (mut stand_ins, mut first_cidrs) = (BTreeMap::new(), HashMap::new());
     for view in &policies.views {
-        let enforcing: HashSet<_> = view.rules.iter().flat_map(|rule| rule.roles.iter().flatten()).collect();
+        let (enforcing, roster) =
+            (view.roles_with_rules(), Roster::new(&view.definitions.roles, &witnesses.nodes));
         for (index, role) in view.definitions.roles.iter().enumerate() {
-            let node = witnesses.nodes.iter().find(|node| role.selects(&node.labels));
+            let cidrs = *first_cidrs.entry(&role.name).or_insert(&role.cidrs);
+            let node = roster.selected_by(role).minimum().map(|first| &witnesses.nodes[first]);
             if node.is_some() || enforcing.contains(&index) {
-                let in_cidrs = policies.sample_addresses(&role.name, &[]);
+                let first_in = |family| Some(cidrs.within(family).next()?.first);
+                let in_cidrs: Vec<_> = [ALL_IPV4, ALL_IPV6].into_iter().filter_map(first_in).collect();
                 let identity = Identity {
                     labels: node.map(|node| node.labels.clone()),
                     addresses: if in_cidrs.is_empty() { SOMEWHERE.into() } else { in_cidrs },

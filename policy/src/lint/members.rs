@@ -1,7 +1,5 @@
 //! Names that hold nobody, or the wrong machines.
 
-use std::collections::HashSet;
-
 use crate::diagnostic::Diagnostic;
 use crate::membership::{Group, Membership};
 use crate::names::Peer;
@@ -11,7 +9,7 @@ use crate::roster::Roster;
 use crate::rule::Rule;
 
 pub fn empty_roles<'a>(view: &'a View, nodes: Option<&'a [Node]>) -> impl Iterator<Item = Diagnostic> {
-    let enforcing: HashSet<_> = view.rules.iter().flat_map(|rule| rule.roles.iter().flatten()).collect();
+    let enforcing = view.roles_with_rules();
     let own = view.definitions.roles.iter().enumerate().filter(|(_, role)| role.mode == view.mode);
     let roster = Roster::new(&view.definitions.roles, nodes.unwrap_or_default());
     own.filter_map(move |(index, role)| {

@@ -75,7 +75,8 @@ impl AddressAtoms {
 
         // Made-up addresses are never shown: not themselves, and not as holes in what surrounds them.
         let set = |addresses: &[IpAddr]| self.atoms.set(addresses.iter().copied().map(Span::one));
-        let surroundings = set(&witnesses.surroundings);
+        let surroundings: Set =
+            witnesses.surroundings.iter().map(|&address| self.atoms.of(address)).collect();
         let examples: Vec<_> =
             witnesses.examples().map(|(text, addresses)| (text, set(&addresses))).collect();
         Vocabulary::new(names, move |set, most| {

@@ -1,5 +1,8 @@
 //! The pieces of a key space that no rule or name tells apart.
 
+use std::collections::BTreeSet;
+use std::iter;
+
 use fixedbitset::FixedBitSet;
 
 use crate::partition::Partition;
@@ -26,11 +29,14 @@ pub fn complement(set: &Set) -> Set {
     others
 }
 
+/// They are numbered in the order of their first keys.
 pub struct Atoms<K> {
     /// They cover the space, in order. Each has its atom.
     runs: Vec<(Span<K>, usize)>,
-    /// For each atom, its first run and its last.
-    extents: Vec<(usize, usize)>,
+    /// By atom.
+    first_run: Vec<usize>,
+    /// By run: the next one of the same atom.
+    next_run: Vec<Option<usize>>,
 }
 
 impl<K: Key> Atoms<K> {
@@ -41,15 +47,15 @@ impl<K: Key> Atoms<K> {
     {
         let partition = Partition::of_layers(layers);
         let runs: Vec<_> = partition.within(Span::ALL).collect();
-        let mut extents = vec![(usize::MAX, 0); partition.classes().len()];
-        for (index, &(_, atom)) in runs.iter().enumerate() {
-            extents[atom] = (extents[atom].0.min(index), index);
+        let (mut first_run, mut next_run) = (vec![None; partition.classes().len()], vec![None; runs.len()]);
+        for (run, &(_, atom)) in runs.iter().enumerate().rev() {
+            next_run[run] = first_run[atom].replace(run);
         }
-        Self { runs, extents }
+        Self { runs, first_run: first_run.into_iter().flatten().collect(), next_run }
     }
 
     pub fn count(&self) -> usize {
-        self.extents.len()
+        self.first_run.len()
     }
 
     pub fn none(&self) -> Set {
@@ -60,25 +66,59 @@ impl<K: Key> Atoms<K> {
         &self.runs
     }
 
-    /// The atoms that `spans` touch, some more than once.
-    pub fn touched(&self, spans: impl IntoIterator<Item = Span<K>>) -> impl Iterator<Item = usize> {
-        spans.into_iter().flat_map(|span| {
-            let start = self.runs.partition_point(|(run, _)| run.last < span.first);
-            self.runs[start..].iter().take_while(move |(run, _)| run.first <= span.last).map(|run| run.1)
-        })
+    /// The atom that holds `key`.
+    pub fn of(&self, key: K) -> usize {
+        self.runs[self.runs.partition_point(|(run, _)| run.last < key)].1
     }
 
+    /// `spans` must make up a whole number of atoms, so that an atom's first key tells whether they hold it.
     pub fn set(&self, spans: impl IntoIterator<Item = Span<K>>) -> Set {
         let mut set = self.none();
-        set.extend(self.touched(spans));
+        for span in spans {
+            let start = self.first_run.partition_point(|&run| self.runs[run].0.first < span.first);
+            let end = self.first_run.partition_point(|&run| self.runs[run].0.first <= span.last);
+            set.insert_range(start..end);
+        }
         set
     }
 
     pub fn spans(&self, set: &Set) -> impl Iterator<Item = Span<K>> {
-        let extent = set.ones().map(|atom| self.extents[atom]).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
-        let runs = extent.map(|(first, last)| &self.runs[first..=last]).unwrap_or_default();
-        let stretches = runs.chunk_by(|one, next| set[one.1] == set[next.1]);
-        let inside = stretches.filter(|runs| set[runs[0].1]);
-        inside.map(|runs| Span { first: runs[0].0.first, last: runs[runs.len() - 1].0.last })
+        // A span starts and ends where a run inside meets one outside, so the smaller side shows them all.
+        let fewer = if 2 * set.count_ones(..) <= self.count() { set.clone() } else { complement(set) };
+        let edges = self.runs_of(&fewer).flat_map(|run| [run, run + 1]);
+        let mut start = None;
+        iter::once(0).chain(edges).chain([self.runs.len()]).filter_map(move |edge| {
+            if self.runs.get(edge).is_some_and(|&(_, atom)| set[atom]) {
+                start.get_or_insert(self.runs[edge].0.first);
+                return None;
+            }
+            Some(Span { first: start.take()?, last: self.runs[edge - 1].0.last })
+        })
+    }
+
+    /// In order.
+    fn runs_of(&self, set: &Set) -> impl Iterator<Item = usize> + use<'_, K> {
+        let mut waiting: BTreeSet<_> = set.ones().map(|atom| self.first_run[atom]).collect();
+        iter::from_fn(move || waiting.pop_first().inspect(|&run| waiting.extend(self.next_run[run])))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::span::tests::spans;
+
+    #[test]
+    fn each_set_of_atoms_becomes_its_spans_and_back() {
+        let layers =
+            [spans(&[(0, 9), (200, 255)]), spans(&[(5, 20), (30, 30), (199, 210)]), spans(&[(31, 31)])];
+        let atoms = Atoms::new(layers.iter());
+        assert_eq!(atoms.count(), 5);
+        for bits in 0..1 << atoms.count() {
+            let set = Set::with_capacity_and_blocks(atoms.count(), [bits]);
+            let expected: Spans<_> = (0..=255).filter(|&key| set[atoms.of(key)]).map(Span::one).collect();
+            assert_eq!(atoms.spans(&set).collect::<Vec<_>>(), expected.iter().collect::<Vec<_>>());
+            assert_eq!(atoms.set(expected.iter()), set);
+        }
     }
 }

@@ -98,7 +98,11 @@ impl Steps {
         let count = rules.clauses.len() + rules.fallbacks.len();
         let (mut steps, mut by_service) = (Vec::new(), vec![Set::with_capacity(count); space.ports.count()]);
         for (from, to, services, series) in clauses.chain(fallbacks) {
-            space.ports.touched(services.iter()).for_each(|service| by_service[service].insert(steps.len()));
+            space
+                .ports
+                .set(services.iter())
+                .ones()
+                .for_each(|service| by_service[service].insert(steps.len()));
             let block = Block { from: set(from), to: set(to) };
             steps.push(Step { block, drops: !plan.series[series].allows() });
         }

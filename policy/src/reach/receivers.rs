@@ -10,12 +10,12 @@ use super::atoms::{Atoms, Set, complement};
 use super::side::{Side, tagged};
 use super::vocabulary::{Name, Vocabulary, Word};
 use crate::address::ALL_IPV4;
+use crate::holdings::roles_held;
 use crate::membership::{Group, Identity};
 use crate::names::Peer;
 use crate::nodes::Node;
 use crate::span::{Span, Spans};
 
-#[derive(Default)]
 pub struct Receivers {
     groups: IndexMap<Kind, Members>,
 }
@@ -23,8 +23,8 @@ pub struct Receivers {
 /// All that a plan depends on.
 #[derive(PartialEq, Eq, Hash)]
 struct Kind {
-    /// For each role of each side.
-    held: Vec<bool>,
+    /// Among the roles of all sides.
+    held: Set,
     /// Its addresses that a rule's `to: [pods]` leaves out.
     own_in_pods: Vec<IpAddr>,
 }
@@ -32,46 +32,44 @@ struct Kind {
 struct Members {
     /// One of them.
     identity: Identity,
-    named: Vec<String>,
-    made_up: Vec<String>,
-    /// Where those with no Node are.
-    machines: Vec<Span<IpAddr>>,
+    all: Vec<Member>,
+}
+
+enum Member {
+    Named(String),
+    MadeUp(String),
+    /// Machines with no Node, by where they are.
+    Machines(Vec<Span<IpAddr>>),
 }
 
 impl Receivers {
     pub fn new(sides: &[Side<'_>], nodes: &[Node], are_made_up: bool) -> Self {
-        let (mut receivers, roles) =
-            (Self::default(), || sides.iter().flat_map(Side::roles).map(|role| role.0));
-        let is_to_pods = sides.iter().flat_map(Side::rules).any(|rule| rule.to.contains(&Peer::Pods));
-        let groups = sides.iter().flat_map(|side| &side.groups);
-        let pods = groups.filter(|peers| is_to_pods && peers.group == Group::Peer(Peer::Pods));
-        let pods: Spans<_> = pods.flat_map(|peers| peers.addresses.iter()).collect();
-        let kind = |identity: &Identity| Kind {
-            held: roles().map(|role| role.is_held_by(identity)).collect(),
-            own_in_pods: identity.addresses.iter().copied().filter(|&own| pods.contains(own)).collect(),
-        };
-
-        for node in nodes {
-            let members = receivers.group_of(node.into(), kind);
-            if are_made_up { &mut members.made_up } else { &mut members.named }.push(node.name.clone());
-        }
+        let roles: Vec<_> = sides.iter().flat_map(Side::roles).map(|(role, _)| role).collect();
+        let of_node = if are_made_up { Member::MadeUp } else { Member::Named };
+        let mut all: Vec<_> = nodes.iter().map(|node| (node.into(), of_node(node.name.clone()))).collect();
         for places in places_in_roles(sides) {
             let identity = Identity { addresses: vec![places[0].first], ..Identity::default() };
-            receivers.group_of(identity, kind).machines.extend(places);
+            all.push((identity, Member::Machines(places)));
         }
-        for role in roles().filter(|role| role.selector.is_none() && role.cidrs.is_empty()) {
-            let identity = Identity { roles: vec![role.name.clone()], ..Identity::default() };
-            receivers.group_of(identity, kind).named = vec![format!("--role {}", role.name)];
+        let only_by_flag = roles.iter().filter(|role| role.selector.is_none() && role.cidrs.is_empty());
+        for name in only_by_flag.map(|role| &role.name).collect::<IndexSet<_>>() {
+            let identity = Identity { roles: vec![name.clone()], ..Identity::default() };
+            all.push((identity, Member::Named(format!("--role {name}"))));
         }
         if are_made_up || nodes.is_empty() {
-            receivers.group_of(Identity::default(), kind).named.push("machines with no role".into());
+            all.push((Identity::default(), Member::Named("machines with no role".into())));
         }
-        receivers
-    }
 
-    fn group_of(&mut self, identity: Identity, kind: impl Fn(&Identity) -> Kind) -> &mut Members {
-        let (named, made_up, machines) = Default::default();
-        self.groups.entry(kind(&identity)).or_insert(Members { identity, named, made_up, machines })
+        let (identities, members): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+        let (held, pods) = (roles_held(&roles, &identities), pods_as_destination(sides));
+        let mut groups = IndexMap::new();
+        for ((identity, member), held) in identities.into_iter().zip(members).zip(held) {
+            let own_in_pods = identity.addresses.iter().copied().filter(|&own| pods.contains(own)).collect();
+            let group =
+                groups.entry(Kind { held, own_in_pods }).or_insert(Members { identity, all: Vec::new() });
+            group.all.push(member);
+        }
+        Self { groups }
     }
 
     /// One of each group. Their positions are the atoms of the vocabulary.
@@ -95,15 +93,28 @@ impl Receivers {
         });
         let names = [Name::new(EVERY_NODE, complement(&self.none()))].into_iter().chain(tagged(roles));
         Vocabulary::new(names.collect(), |set, _| {
-            let members = || set.ones().map(|group| &self.groups[group]);
-            let named = members().flat_map(|members| &members.named).cloned().map(Word::plain);
-            let made_up = members().flat_map(|members| &members.made_up).cloned().map(Word::example);
-            let machines: Spans<_> = members().flat_map(|members| &members.machines).copied().collect();
+            let (mut named, mut made_up, mut machines) = (Vec::new(), Vec::new(), Vec::new());
+            for member in set.ones().flat_map(|group| &self.groups[group].all) {
+                match member {
+                    Member::Named(name) => named.push(Word::plain(name.clone())),
+                    Member::MadeUp(name) => made_up.push(Word::example(name.clone())),
+                    Member::Machines(places) => machines.extend_from_slice(places),
+                }
+            }
+            let machines = Spans::from_iter(machines);
             let machines =
                 machines.iter().flat_map(cidrs).map(|cidr| Word::plain(format!("machines in {cidr}")));
-            Some(named.chain(made_up).chain(machines).collect())
+            Some(named.into_iter().chain(made_up).chain(machines).collect())
         })
     }
+}
+
+/// What `pods` holds on any side, if a rule has it in `to`.
+fn pods_as_destination(sides: &[Side<'_>]) -> Spans<IpAddr> {
+    let is_to_pods = sides.iter().flat_map(Side::rules).any(|rule| rule.to.contains(&Peer::Pods));
+    let groups = sides.iter().flat_map(|side| &side.groups);
+    let pods = groups.filter(|peers| is_to_pods && peers.group == Group::Peer(Peer::Pods));
+    pods.flat_map(|peers| peers.addresses.iter()).collect()
 }
 
 /// Where a machine with no Node has a role, in parts that no rule or name tells apart.

@@ -5,10 +5,13 @@ use std::iter;
 use std::net::IpAddr;
 
 use crate::address::{ALL_IPV4, ALL_IPV6};
+use crate::holdings::roles_held;
+use crate::membership::Identity;
 use crate::node_labels::NodeLabels;
 use crate::nodes::{Node, NodeFields};
 use crate::partition::Partition;
 use crate::policy_set::PolicySet;
+use crate::selector::Selector;
 use crate::span::{Key, Span};
 
 #[derive(Default)]
@@ -21,13 +24,15 @@ pub struct Witnesses {
 
 impl Witnesses {
     pub fn new(sides: &[&PolicySet]) -> Self {
-        let selectors: Vec<_> =
-            sides.iter().flat_map(|side| side.roles()).filter_map(|role| role.selector.as_ref()).collect();
-        let labellings = selectors.iter().flat_map(|selector| selector.borderline_labels());
-        let mut seen = HashSet::<Vec<_>>::new();
-        let mut nodes: Vec<_> = iter::once(NodeLabels::default())
-            .chain(labellings)
-            .filter(|labels| seen.insert(selectors.iter().map(|selector| selector.matches(labels)).collect()))
+        let roles: Vec<_> = sides.iter().flat_map(|side| side.roles()).collect();
+        let selectors = roles.iter().filter_map(|role| role.selector.as_ref());
+        let labellings =
+            iter::once(NodeLabels::default()).chain(selectors.flat_map(Selector::borderline_labels));
+        let candidates: Vec<_> =
+            labellings.map(|labels| Identity { labels: Some(labels), ..Identity::default() }).collect();
+        let (held, mut seen) = (roles_held(&roles, &candidates), HashSet::new());
+        let mut nodes: Vec<_> = iter::zip(candidates, &held)
+            .filter_map(|(candidate, held)| candidate.labels.filter(|_| seen.insert(held)))
             .map(|labels| NodeFields { name: name(&labels), labels, ..NodeFields::default() })
             .collect();
 

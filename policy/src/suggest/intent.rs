@@ -30,13 +30,15 @@ pub(super) struct Intent<'a> {
 
 impl<'a> Intent<'a> {
     pub fn new(view: &'a View, membership: Membership<'a>, identity: &Identity, plan: &Plan) -> Self {
-        let held: Vec<_> = view.definitions.roles.iter().map(|role| role.is_held_by(identity)).collect();
+        let own: Vec<_> = view.rules_for(identity).collect();
         // The plan lasts until the first of the rules that it still has expires.
         let has_expired =
             |rule: &Rule| rule.expires.is_some_and(|end| plan.valid_until.is_none_or(|next| end < next));
         let rules = |action, is_expired| {
-            let own = view.rules.iter().filter(|rule| rule.applies_with(&held));
-            own.filter(|rule| rule.action == action && has_expired(rule) == is_expired).collect()
+            own.iter()
+                .copied()
+                .filter(|rule| rule.action == action && has_expired(rule) == is_expired)
+                .collect()
         };
         let (denies, expired_allows) = (rules(Action::Deny, false), rules(Action::Allow, true));
         Self { membership, denies, expired_allows, overlaps: HashMap::new() }
