@@ -62,7 +62,7 @@ impl PolicySet {
     ) -> Result<Explanation, CompileError> {
         let mut compiler = Compiler::new(self, nodes, now);
         let plan = compiler.compile(node)?;
-        let peer = if packet.direction == Direction::Ingress { packet.from } else { packet.to };
+        let (peer, _) = packet.direction.peer_and_own(packet.from, packet.to);
         let is_own_traffic = peer.is_some_and(|peer| peer.is_loopback() || node.addresses.contains(&peer));
         let doors: &[Door] = match packet.direction {
             _ if is_own_traffic => &[],

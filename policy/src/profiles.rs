@@ -37,12 +37,8 @@ impl BuiltIn {
 
 /// The names in an annotation.
 fn listed<'a>(policy: &'a Policy, key: &str) -> impl Iterator<Item = &'a str> + use<'a> {
-    policy
-        .annotations
-        .get(&format!("rolewall.dev/{key}"))
-        .into_iter()
-        .flatten()
-        .flat_map(|names| names.split(','))
+    let names = policy.annotations.get(&format!("rolewall.dev/{key}")).and_then(Option::as_ref);
+    names.into_iter().flat_map(|names| names.split(','))
 }
 
 /// `NAME=CIDR,..`
@@ -127,24 +123,21 @@ impl Recipe {
     /// Returns warnings.
     fn define(&self, spec: &mut Spec) -> Result<Vec<String>, Failure> {
         let mut warnings = Vec::new();
-        let roles = self.roles.iter().map(|role| (true, role));
-        for (is_role, Definition { name, prefixes }) in roles.chain(self.networks.iter().map(|n| (false, n)))
-        {
-            match (spec.roles.has(name), spec.networks.has(name) || name == "pods") {
-                (true, _) if !is_role => {
-                    return Err(format!("{name:?} is a role; give it with --role").into());
-                }
-                (_, true) if is_role => {
-                    return Err(format!("{name:?} is a network; give it with --network").into());
-                }
-                (false, false) => warnings.push(unused(spec, name)),
-                _ => {}
+        let is_network = |spec: &Spec, name: &str| spec.networks.has(name) || name == "pods";
+        for Definition { name, prefixes } in &self.roles {
+            if is_network(spec, name) {
+                return Err(format!("{name:?} is a network; give it with --network").into());
             }
-            let list = match is_role {
-                true => &mut spec.roles.entry(name).get_or_insert_default().cidrs,
-                false => spec.networks.entry(name),
-            };
-            list.get_or_insert_default().extend(prefixes.iter().cloned().map(made));
+            warnings.extend((!spec.roles.has(name)).then(|| unused(spec, name)));
+            let cidrs = spec.roles.entry(name).get_or_insert_default().cidrs.get_or_insert_default();
+            cidrs.extend(prefixes.iter().cloned().map(made));
+        }
+        for Definition { name, prefixes } in &self.networks {
+            if spec.roles.has(name) {
+                return Err(format!("{name:?} is a role; give it with --role").into());
+            }
+            warnings.extend((!is_network(spec, name)).then(|| unused(spec, name)));
+            spec.networks.entry(name).get_or_insert_default().extend(prefixes.iter().cloned().map(made));
         }
         Ok(warnings)
     }
@@ -162,12 +155,10 @@ impl Recipe {
     fn check_needs(&self, spec: &Spec, needs: &IndexSet<String>) -> Result<(), Failure> {
         let missing = needs.iter().filter(|name| !self.gives(name));
         let flags: Vec<_> = missing.map(|name| flag(spec, name)).collect();
-        match flags.is_empty() {
-            true => Ok(()),
-            false => {
-                Err(format!("the policy needs addresses that only you know; add {}", flags.join(" ")).into())
-            }
+        if flags.is_empty() {
+            return Ok(());
         }
+        Err(format!("the policy needs addresses that only you know; add {}", flags.join(" ")).into())
     }
 }
 

@@ -41,8 +41,7 @@ impl Rule {
         written: &document::Rule,
     ) -> Self {
         let (name, place) = (&written.name.value, policy.place(&written.name));
-        let peer =
-            if direction == Direction::Ingress { ("from", &written.from) } else { ("to", &written.to) };
+        let (peer, _) = direction.peer_and_own(("from", &written.from), ("to", &written.to));
         for ((key, field), example) in [(peer, "[any]"), (("ports", &written.ports), "[22/tcp]")] {
             if field.is_none() {
                 let message = format!("rule {name:?} has no {key:?}; add one, such as `{key}: {example}`");

@@ -102,31 +102,9 @@ impl Selector {
         })
     }
 
-    /// The labels that a Node must have, and those that can only count against it.
-    pub fn needed_and_barred_labels(&self) -> (Vec<&str>, Vec<&str>) {
-        let keys =
-            |is_needed| self.conditions().filter(|c| c.is_needed == is_needed).map(|c| c.key).collect();
-        (keys(true), keys(false))
-    }
-}
-
-impl Requirement {
-    /// `label` is the value that a Node has for its key.
-    fn is_met_by(&self, label: Option<&str>) -> bool {
-        let is_listed = label.is_some_and(|label| self.values.iter().any(|value| value == label));
-        match self.operator {
-            Operator::In => is_listed,
-            Operator::NotIn => !is_listed,
-            Operator::Exists => label.is_some(),
-            Operator::DoesNotExist => label.is_none(),
-        }
-    }
-}
-
-impl Selector {
     /// Labels that it matches, if any do, and those again with one key changed: to each value that it
     /// mentions, to one that it does not, and to none. Two selectors that differ disagree on one of theirs.
-    pub(crate) fn borderline_labels(&self) -> Vec<NodeLabels> {
+    pub fn borderline_labels(&self) -> Vec<NodeLabels> {
         let requirements = || self.match_expressions.iter().map(|requirement| &requirement.value);
         let mut choices = BTreeMap::<_, Vec<_>>::new();
         for (key, value) in &self.match_labels {
@@ -152,5 +130,18 @@ impl Selector {
         });
         let changes = choices.iter().flat_map(|(&key, values)| values.iter().map(move |&value| (key, value)));
         changes.map(|(key, value)| with(&matching, key, value).into()).collect()
+    }
+}
+
+impl Requirement {
+    /// `label` is the value that a Node has for its key.
+    fn is_met_by(&self, label: Option<&str>) -> bool {
+        let is_listed = label.is_some_and(|label| self.values.iter().any(|value| value == label));
+        match self.operator {
+            Operator::In => is_listed,
+            Operator::NotIn => !is_listed,
+            Operator::Exists => label.is_some(),
+            Operator::DoesNotExist => label.is_none(),
+        }
     }
 }

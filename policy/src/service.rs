@@ -120,9 +120,13 @@ pub(crate) fn width(services: &Spans<Service>) -> u32 {
     services.iter().filter(|&span| span != Span::one(Service::PING6)).flat_map(protocols).sum()
 }
 
+/// Port 0 does not count, since nothing listens there.
+pub(crate) fn covers_all_ports(services: &Spans<Service>, protocol: u8) -> bool {
+    services.covers(Span { first: Service { protocol, port: 1 }, ..Service::all_of(protocol) })
+}
+
 pub(crate) fn covers_all_tcp_or_udp(services: &Spans<Service>) -> bool {
-    let usable_ports = |protocol| Span { first: Service { protocol, port: 1 }, ..Service::all_of(protocol) };
-    services.covers(usable_ports(TCP)) || services.covers(usable_ports(UDP))
+    covers_all_ports(services, TCP) || covers_all_ports(services, UDP)
 }
 
 /// Reads one entry of `ports`. Where the families differ, IPv4's span comes first.

@@ -35,9 +35,6 @@ pub enum Part {
 impl Sighting {
     /// The end that is not the node's.
     pub fn peer(&self) -> IpAddr {
-        match self.direction {
-            Direction::Ingress => self.source,
-            Direction::Egress => self.destination,
-        }
+        self.direction.peer_and_own(self.source, self.destination).0
     }
 }

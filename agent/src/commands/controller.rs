@@ -77,12 +77,12 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
                 tokio::time::sleep(PAUSE).await;
             }
         };
-        tokio::join!(
+        let (_, _, written) = tokio::join!(
             watch::follow::<Whole>(&api, on_policies, drop),
             watch::follow::<NodeObject>(&api, on_nodes, drop),
             write
-        )
-        .2
+        );
+        written
     })
 }
 
@@ -98,13 +98,8 @@ async fn write_statuses(
     let mut outcome = Ok(());
     for policy in policies {
         let Some(status) = status::correction(policy, &review) else { continue };
-        let patch = Patch::Merge(json!({"status": status}));
-        let request = Whole::requests().patch_subresource(
-            "status",
-            &policy.metadata.name,
-            &PatchParams::default(),
-            &patch,
-        )?;
+        let (name, patch) = (&policy.metadata.name, Patch::Merge(json!({"status": status})));
+        let request = Whole::requests().patch_subresource("status", name, &PatchParams::default(), &patch)?;
         outcome = outcome.and(api.request::<Value>(request).await.map(drop));
     }
     Ok(outcome?)

@@ -1,6 +1,5 @@
 //! `rolewall init`.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
@@ -8,7 +7,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use jiff::{SignedDuration, Timestamp};
 use rolewall_policy::{ADDONS, BuiltIn, Definition, Mode, PROFILES, Recipe};
 
-use super::print;
+use super::{print, print_warning};
 
 const UNTIL_EXPIRY: SignedDuration = SignedDuration::from_hours(24);
 
@@ -42,15 +41,7 @@ pub fn run(Arguments { profile, addons, roles, networks, audit }: Arguments) -> 
     let (mode, expires) = (if audit { Mode::Audit } else { Mode::Enforce }, Timestamp::now() + UNTIL_EXPIRY);
     let recipe = Recipe { profile, addons, roles, networks, mode, expires };
     let (policy, warnings) = recipe.write().map_err(|error| anyhow!(error))?;
-    warn(&warnings);
+    warnings.iter().for_each(|warning| print_warning(warning));
     print(policy.trim_end())?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// For a command whose standard output is a policy.
-pub(super) fn warn(warnings: &[String]) {
-    for warning in warnings {
-        // With standard error closed, the policy is still wanted.
-        let _ = writeln!(io::stderr(), "warning: {warning}");
-    }
 }

@@ -22,12 +22,13 @@ pub mod uninstall;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use rolewall_policy::Diagnostics;
+use anyhow::{Context, Result, ensure};
+use rolewall_policy::{Diagnostics, Node, PolicySet};
 use serde::Serialize;
 
 use self::style::{BAD, CAUTION, paint};
 use crate::serve::http::Endpoint;
+use crate::sources::{self, files::Files};
 
 #[derive(Clone, Debug, clap::Args)]
 struct StateDir {
@@ -78,6 +79,17 @@ impl Output {
         };
         print(&text)
     }
+}
+
+/// For a command that has nothing to say without a policy. The Nodes are `None` if only policy files are named.
+fn read_some_policies(files: &Files) -> Result<(PolicySet, Option<Vec<Node>>)> {
+    let (policies, nodes) = sources::read_once(files)?;
+    let (policies, nodes) = (policies?, nodes.transpose()?);
+    ensure!(
+        !policies.is_empty(),
+        "the cluster has no policy, so nothing is dropped; apply one, or use --policy"
+    );
+    Ok((policies.set, nodes.map(|nodes| nodes.list)))
 }
 
 /// A reader that has seen enough, such as `head`, is no error.

@@ -51,7 +51,7 @@ impl Filters {
         fn among<T>(values: &[T], holds: impl Fn(&T) -> bool) -> bool {
             values.is_empty() || values.iter().any(holds)
         }
-        let address = if record.direction == Direction::Ingress { record.source } else { record.destination };
+        let (address, _) = record.direction.peer_and_own(record.source, record.destination);
         let is_peer = |peer: &String| {
             let mut names = record.peer.node.iter().chain(&record.peer.roles).chain(&record.peer.networks);
             let cidr = peer.parse::<IpNet>().ok().or_else(|| peer.parse::<IpAddr>().ok().map(IpNet::from));
@@ -93,7 +93,7 @@ pub fn run(Arguments { state, filters, mut count, output }: Arguments) -> Result
 }
 
 fn as_text(record: &Record) -> String {
-    let Record { policy, rule, port, destination, .. } = record;
+    let Record { time, policy, rule, port, destination, .. } = record;
     let source = match record.source_port {
         0 => record.source.to_string(),
         port => SocketAddr::new(record.source, port).to_string(),
@@ -104,15 +104,9 @@ fn as_text(record: &Record) -> String {
         Direction::Ingress => format!("{source}{peer} > {destination}"),
         Direction::Egress => format!("{source} > {destination}{peer}"),
     };
-    format!(
-        "{:.3} {} {:7} {ends} {port} {}: {policy}{}{rule}",
-        record.time,
-        paint(
-            if record.verdict == Verdict::Drop { BAD } else { CAUTION },
-            format!("{:5}", record.verdict.name())
-        ),
-        record.direction.name(),
-        record.reason.map_or("", Reason::name),
-        if policy.is_empty() { "" } else { "/" },
-    )
+    let style = if record.verdict == Verdict::Drop { BAD } else { CAUTION };
+    let verdict = paint(style, format!("{:5}", record.verdict.name()));
+    let (direction, reason) = (record.direction.name(), record.reason.map_or("", Reason::name));
+    let slash = if policy.is_empty() { "" } else { "/" };
+    format!("{time:.3} {verdict} {direction:7} {ends} {port} {reason}: {policy}{slash}{rule}")
 }

@@ -29,14 +29,8 @@ pub fn run(Arguments { daemon_set, patch, access, daemon }: Arguments) -> Result
         let api = access.connect().await?;
         let requests =
             Request::new(format!("/apis/apps/v1/namespaces/{}/daemonsets", api.client().default_namespace()));
-        match api
-            .request::<Value>(requests.patch(
-                &daemon_set,
-                &PatchParams::default(),
-                &Patch::Strategic(patch),
-            )?)
-            .await
-        {
+        let patch = requests.patch(&daemon_set, &PatchParams::default(), &Patch::Strategic(patch))?;
+        match api.request::<Value>(patch).await {
             Err(error) if is_not_found(&error) => return Ok(()),
             patched => patched.context("cannot patch the DaemonSet")?,
         };

@@ -8,8 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, ensure};
 use rolewall_policy::{Evidence, Proposal};
 
-use super::init::warn;
-use super::{Output, StateDir};
+use super::{Output, StateDir, print_warning};
 use crate::serve::control::{self, Request};
 use crate::sources::files::Files;
 
@@ -40,20 +39,20 @@ pub fn run(Arguments { files, policies, state, output }: Arguments) -> Result<Ex
     }
     let policies = (!policies.is_empty()).then(|| Files { policies, nodes: None }.read_policy_sources());
     let proposal = Proposal::new(evidence, policies.transpose()?).map_err(|error| anyhow!(error))?;
-    warn(&proposal.warnings);
+    proposal.warnings.iter().for_each(|warning| print_warning(warning));
     output.print(&proposal, |proposal| proposal.yaml.trim_end().into())?;
     Ok(ExitCode::SUCCESS)
 }
 
 /// A file may hold the output of several nodes, one after another.
 fn read(path: &Path) -> Result<Vec<Evidence>> {
-    let mut reader: Box<dyn Read> = match path.as_os_str() == "-" {
-        true => Box::new(io::stdin()),
-        false => Box::new(File::open(path).with_context(|| format!("cannot read {path:?}"))?),
-    };
-    let fix = "save what `rolewall suggest --output json` prints on a node";
     let mut bytes = Vec::new();
-    reader.read_to_end(&mut bytes).with_context(|| format!("cannot read {path:?}"))?;
+    match path.as_os_str() == "-" {
+        true => io::stdin().read_to_end(&mut bytes),
+        false => File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
+    }
+    .with_context(|| format!("cannot read {path:?}"))?;
+    let fix = "save what `rolewall suggest --output json` prints on a node";
     let text = encoding_rs::UTF_8.decode(&bytes).0;
     let all = serde_json::Deserializer::from_str(&text).into_iter();
     let all: Vec<_> =

@@ -2,10 +2,9 @@
 
 use std::fmt;
 
-use super::Lifeline;
 use super::needs::Need;
 use super::trial::Loss;
-use crate::series::{Direction, Reason, Series};
+use crate::series::{Reason, Series};
 use crate::sighting::Sighting;
 
 /// A rule that a message offers lists no more addresses than this.
@@ -38,15 +37,15 @@ impl<'a> Breach<'a> {
     /// It opens the port no wider than the lifeline needs.
     fn missing_rule(&self) -> String {
         let Need { lifeline, direction, port, .. } = *self.need;
-        let peers = match (lifeline, direction) {
-            _ if self.losses[0].machine.is_none() => "YOUR-NETWORK".into(),
-            (Lifeline::Api, Direction::Ingress) | (Lifeline::Kubelet, Direction::Egress) => "nodes".into(),
-            _ => {
+        let peers = match self.losses[0].machine {
+            None => "YOUR-NETWORK".into(),
+            Some(_) if self.need.is_for_all_nodes() => "nodes".into(),
+            Some(_) => {
                 let addresses = self.losses.iter().take(MOST_ADDRESSES).map(|loss| loss.packet.peer());
                 addresses.map(|address| format!("\"{address}\"")).collect::<Vec<_>>().join(", ")
             }
         };
-        let side = if direction == Direction::Ingress { "from" } else { "to" };
+        let side = direction.peer_key();
         format!(
             "{{name: {}-{port}-{}, {side}: [{peers}], ports: [{port}/tcp]}}",
             lifeline.name(),
@@ -61,7 +60,7 @@ impl fmt::Display for Breach<'_> {
         let Sighting { source, destination, service, .. } = self.losses[0].packet;
         let Series { policy, rule, reason, is_audited, .. } = self.outcome();
         let (cuts, is) = if *is_audited { ("would cut", "would be") } else { ("cuts", "is") };
-        let way = if self.need.direction == Direction::Ingress { "from" } else { "to" };
+        let way = self.need.direction.peer_key();
         write!(f, "the policy {cuts} lifeline {lifeline} {way} {}: ", self.who())?;
         write!(f, "a packet from {source} to {destination} on {service} {is} dropped, as ")?;
         match reason {

@@ -56,7 +56,7 @@ fn warning(need: &Need<'_>, cuts: &str, peers: &BTreeSet<IpAddr>) -> Option<Stri
     if peers.len() > MOST_NAMED {
         named += &format!(" and {} more", peers.len() - MOST_NAMED);
     }
-    let way = if need.direction == Direction::Ingress { "from" } else { "to" };
+    let way = need.direction.peer_key();
     (!peers.is_empty()).then(|| {
         format!(
             "the policy {cuts} the open connections {way} {named} on {} ({}); allow them if they are a load \

@@ -26,7 +26,6 @@ use crate::document::Mode;
 use crate::nodes::Node;
 use crate::plan::Plan;
 use crate::policy_set::PolicySet;
-use crate::series::Direction;
 
 /// Among this many that get through, one Node that does not is likelier to be at fault than the policy.
 const ENOUGH_OTHERS: usize = 3;
@@ -134,11 +133,8 @@ fn judge<'a>(
         }
         _ => (Vec::new(), losses),
     };
-    let is_for_all_nodes = matches!(
-        (need.lifeline, need.direction),
-        (Lifeline::Api, Direction::Ingress) | (Lifeline::Kubelet, Direction::Egress)
-    );
-    if is_for_all_nodes && refused.len() == 1 && need.machines().len() - excused.len() > ENOUGH_OTHERS {
+    if need.is_for_all_nodes() && refused.len() == 1 && need.machines().len() - excused.len() > ENOUGH_OTHERS
+    {
         excused.append(&mut refused);
     }
     (Breach::new(need, refused), Breach::new(need, excused))

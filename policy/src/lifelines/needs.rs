@@ -48,6 +48,13 @@ impl Need<'_> {
         tcp(self.port)
     }
 
+    pub fn is_for_all_nodes(&self) -> bool {
+        matches!(
+            (self.lifeline, self.direction),
+            (Lifeline::Api, Direction::Ingress) | (Lifeline::Kubelet, Direction::Egress)
+        )
+    }
+
     pub fn machines(&self) -> &[Machine<'_>] {
         match &self.peers {
             Peers::Each(machines) => machines,
@@ -125,15 +132,8 @@ impl<'a> Survey<'_, 'a> {
         let local = self.facts.listening_at(SSH_PORT);
         if !local.is_empty() {
             let claimed = self.facts.node.iter().flat_map(|node| &node.addresses);
-            let except = self
-                .facts
-                .addresses
-                .iter()
-                .chain(claimed)
-                .copied()
-                .map(Span::one)
-                .chain(no_sources().iter())
-                .collect();
+            let own = self.facts.addresses.iter().chain(claimed).copied().map(Span::one);
+            let except = no_sources().union(&own.collect());
             let (lifeline, peers) = (Lifeline::Ssh, Peers::Anyone { except });
             self.needs.push(Need { lifeline, direction: Direction::Ingress, port: SSH_PORT, local, peers });
         }

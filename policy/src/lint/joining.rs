@@ -15,9 +15,9 @@ use crate::policy_set::View;
 use crate::roster::Roster;
 use crate::rule::Rule;
 use crate::series::Direction;
-use crate::service::Service;
 use crate::service::protocol::TCP;
-use crate::span::{Span, Spans};
+use crate::service::{Service, covers_all_ports};
+use crate::span::Spans;
 
 /// The API server's, and etcd's.
 const JOINING_PORTS: [u16; 4] = [6443, 443, 2379, 2380];
@@ -82,8 +82,7 @@ fn gates(view: &View, now: Timestamp) -> BTreeMap<(Option<usize>, bool), Gate<'_
         else {
             continue;
         };
-        let is_wide =
-            rule.services.covers(Span { first: Service { protocol: TCP, port: 1 }, ..Service::all_of(TCP) });
+        let is_wide = covers_all_ports(&rule.services, TCP);
         for peer in &rule.from {
             let key = match *peer {
                 Peer::Role(role) => Some(role),

@@ -21,10 +21,11 @@ const KUBELET_LABELS: [&str; 10] = [
 
 pub fn self_assignable(view: &View) -> impl Iterator<Item = Diagnostic> {
     view.own_roles().filter_map(|role| {
-        let (needed, barred) = role.selector.as_ref()?.needed_and_barred_labels();
+        let (needed, barred): (Vec<_>, Vec<_>) =
+            role.selector.as_ref()?.conditions().partition(|c| c.is_needed);
         // A role for all Nodes but some grants nothing special, as long as those cannot join it.
         let deciding = if needed.is_empty() { barred } else { needed };
-        let label = deciding.first().filter(|_| !deciding.iter().any(|label| is_protected(label)))?;
+        let label = deciding.first().filter(|_| !deciding.iter().any(|c| is_protected(c.key)))?.key;
         Some(role.place.warning(format!(
             "role {:?} selects by the label {label:?}, which a kubelet can set on itself; \
              select by one under node-restriction.kubernetes.io/, or use cidrs alone",

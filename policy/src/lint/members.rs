@@ -40,22 +40,21 @@ pub fn empty_pods(view: &View, nodes: Option<&[Node]>) -> Option<Diagnostic> {
 
 pub fn against_the_selector<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<Item = Diagnostic> {
     let roster = Roster::new(view.own_roles(), nodes);
-    view.own_roles().filter(|role| role.selector.is_some() && !role.cidrs.is_empty()).filter_map(
-        move |role| {
-            let (covered, selected) = (roster.covered_by(role), roster.selected_by(role));
-            let mut rejected = covered.difference(&selected);
-            let first = &nodes[rejected.next()?].name;
-            let more = match rejected.count() {
-                0 => String::new(),
-                count => format!(" and {count} more"),
-            };
-            Some(role.place.warning(format!(
-                "the cidrs of role {:?} give it to Node {first:?}{more}, which its selector rejects; \
+    let with_both = view.own_roles().filter(|role| role.selector.is_some() && !role.cidrs.is_empty());
+    with_both.filter_map(move |role| {
+        let (covered, selected) = (roster.covered_by(role), roster.selected_by(role));
+        let mut rejected = covered.difference(&selected);
+        let first = &nodes[rejected.next()?].name;
+        let more = match rejected.count() {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        Some(role.place.warning(format!(
+            "the cidrs of role {:?} give it to Node {first:?}{more}, which its selector rejects; \
              narrow the cidrs, or mend the labels",
-                role.name
-            )))
-        },
-    )
+            role.name
+        )))
+    })
 }
 
 pub fn pods_among_nodes(view: &View, nodes: &[Node]) -> Option<Diagnostic> {

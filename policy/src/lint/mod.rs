@@ -29,12 +29,12 @@ impl PolicySet {
         found.extend(self.mixed_modes());
         found.extend(self.lifeline_warnings(nodes, api_servers, now));
         for view in &self.views {
-            found.extend(some(rules::exposing(view, now)));
-            found.extend(some(rules::expired(view, now)));
-            found.extend(some(rules::never_winning(view, now)));
-            found.extend(some(labels::self_assignable(view)));
-            found.extend(some(joining::without_cidrs(view, nodes, now)));
-            found.extend(some(members::against_the_selector(view, nodes.unwrap_or_default())));
+            found.extend(first_few(rules::exposing(view, now)));
+            found.extend(first_few(rules::expired(view, now)));
+            found.extend(first_few(rules::never_winning(view, now)));
+            found.extend(first_few(labels::self_assignable(view)));
+            found.extend(first_few(joining::without_cidrs(view, nodes, now)));
+            found.extend(first_few(members::against_the_selector(view, nodes.unwrap_or_default())));
             found.extend(members::pods_among_nodes(view, nodes.unwrap_or_default()));
         }
         found.sort_by(|a, b| {
@@ -46,7 +46,8 @@ impl PolicySet {
 
     /// The part of the warnings that is cheap enough to work out whenever a Node changes.
     pub fn warnings_of_no_members(&self, nodes: Option<&[Node]>) -> Vec<Diagnostic> {
-        let of_view = |view| some(members::empty_roles(view, nodes)).chain(members::empty_pods(view, nodes));
+        let of_view =
+            |view| first_few(members::empty_roles(view, nodes)).chain(members::empty_pods(view, nodes));
         self.views.iter().flat_map(of_view).collect()
     }
 
@@ -59,7 +60,7 @@ impl PolicySet {
     }
 }
 
-fn some(found: impl Iterator<Item = Diagnostic>) -> impl Iterator<Item = Diagnostic> {
+fn first_few(found: impl Iterator<Item = Diagnostic>) -> impl Iterator<Item = Diagnostic> {
     found.take(Diagnostics::MOST_OF_A_KIND)
 }
 

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 
 use super::cover::{Cover, Shape};
-use super::symbol::{Peers, fixed};
+use super::symbol::{Peers, fixed_addresses};
 use crate::address::{ALL_IPV4, ALL_IPV6};
 use crate::diagnostic::Diagnostic;
 use crate::document::Action;
@@ -37,11 +37,12 @@ pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic>
         if rule.mode != view.mode || !may_reach_the_node(view, rule) {
             return None;
         }
-        let (from, mut is_open_now, mut open) = (fixed(&strangers).collect::<Vec<_>>(), false, Vec::new());
+        let (from, mut is_open_now, mut open) =
+            (fixed_addresses(&strangers).collect::<Vec<_>>(), false, Vec::new());
         for &(name, service, _) in GUARDED.iter().filter(|&&(_, service, _)| rule.services.contains(service))
         {
             let part = shape.with(service, &from);
-            if denies.find(&part, |deny| end(deny) >= end(rule)).is_none() {
+            if denies.find(&part, |deny| end_of(deny) >= end_of(rule)).is_none() {
                 is_open_now |= denies.find(&part, |_| true).is_none();
                 open.push((name, service.to_string()));
             }
@@ -74,7 +75,7 @@ fn strangers(view: &View) -> impl FnMut(&Rule) -> Option<Spans<IpAddr>> {
     }
 }
 
-fn end(rule: &Rule) -> Timestamp {
+fn end_of(rule: &Rule) -> Timestamp {
     rule.expires.unwrap_or(Timestamp::MAX)
 }
 
@@ -103,7 +104,7 @@ pub fn never_winning(view: &View, now: Timestamp) -> impl Iterator<Item = Diagno
         }
         let earlier = if rule.direction == Direction::Ingress { &mut ingress } else { &mut egress };
         let shape = Shape::of(rule, &mut peers);
-        let Some(shadows) = earlier.find(&shape, |other| end(other) >= end(rule)) else {
+        let Some(shadows) = earlier.find(&shape, |other| end_of(other) >= end_of(rule)) else {
             earlier.add(shape);
             return None;
         };

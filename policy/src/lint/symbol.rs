@@ -71,7 +71,7 @@ fn addresses(span: Span<IpAddr>) -> Span<Symbol> {
     Span { first: Symbol::address(span.first), last: Symbol::address(span.last) }
 }
 
-pub fn fixed(spans: &Spans<IpAddr>) -> impl Iterator<Item = Span<Symbol>> {
+pub fn fixed_addresses(spans: &Spans<IpAddr>) -> impl Iterator<Item = Span<Symbol>> {
     [ALL_IPV4, ALL_IPV6].into_iter().flat_map(|family| spans.within(family)).map(addresses)
 }
 
@@ -91,13 +91,13 @@ impl<'a> Peers<'a> {
         let list = |addresses: &Spans<IpAddr>, if_empty| match addresses {
             _ if addresses.is_empty() => set([Span::one(if_empty)]),
             _ if addresses.covers(Span::ALL) => set([Span::ALL]),
-            _ => set(fixed(addresses)),
+            _ => set(fixed_addresses(addresses)),
         };
         let work_out = || match (peer, pods) {
             (Peer::Any, _) => set([Span::ALL]),
             (Peer::Nodes, _) => {
                 let every_role = Span { first: Symbol(ROLE, 0), last: Symbol(ROLE, u128::MAX) };
-                set(roles.iter().flat_map(|role| fixed(&role.cidrs)).chain([every_role]))
+                set(roles.iter().flat_map(|role| fixed_addresses(&role.cidrs)).chain([every_role]))
             }
             // As a destination it leaves out the node's own addresses, and so is no fixed list.
             (Peer::Pods, Some(pods)) if !is_destination => list(&pods.addresses, Symbol(PODS, 0)),
@@ -105,7 +105,9 @@ impl<'a> Peers<'a> {
             (Peer::Role(role), _) if roles[role].selector.is_none() => {
                 list(&roles[role].cidrs, Symbol::role(role))
             }
-            (Peer::Role(role), _) => set(fixed(&roles[role].cidrs).chain([Span::one(Symbol::role(role))])),
+            (Peer::Role(role), _) => {
+                set(fixed_addresses(&roles[role].cidrs).chain([Span::one(Symbol::role(role))]))
+            }
             (Peer::Network(network), _) => list(&networks[network].addresses, Symbol(BLANK, network as u128)),
         };
         self.known.entry((peer, is_destination)).or_insert_with(work_out).clone()

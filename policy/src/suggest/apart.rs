@@ -185,7 +185,7 @@ pub(super) fn comments(list: &[Apart]) -> String {
 impl Apart {
     fn in_words(&self) -> String {
         let Traffic { direction, peer, name, denied_by, once_allowed_by, .. } = &self.traffic;
-        let way = if *direction == Direction::Ingress { "from" } else { "to" };
+        let way = direction.peer_key();
         let more = if self.more_ports > 0 { format!(" and {} more", self.more_ports) } else { String::new() };
         let ports = self.ports.join(", ") + &more;
         let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();

@@ -26,8 +26,16 @@ pub(super) struct Entry {
     addresses: Arc<Spans<IpAddr>>,
 }
 
+/// Which of two names for an address is the better, before their breadth decides.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Role { members: usize },
+    Nodes,
+    Network,
+}
+
 pub(super) struct Directory<'a> {
-    /// The best first: roles, then `nodes`, then networks, each from the narrowest.
+    /// The best first.
     entries: Vec<Entry>,
     own: &'a [IpAddr],
     /// The narrowest.
@@ -37,19 +45,20 @@ pub(super) struct Directory<'a> {
 impl<'a> Directory<'a> {
     pub fn new(view: &View, membership: &mut Membership<'_>, nodes: &[Node], identity: &'a Identity) -> Self {
         let (roles, networks) = (&view.definitions.roles, &view.definitions.networks);
-        let members = membership.member_counts.clone();
-        let of_roles = roles.iter().enumerate();
-        let of_roles =
-            of_roles.map(|(i, role)| ((0, members[i]), Name::Role(role.name.clone()), Peer::Role(i)));
-        let of_networks = networks.iter().enumerate();
-        let of_networks = of_networks.filter_map(|(i, network)| {
-            Some(((2, 0), Name::Network(network.name.clone()?), Peer::Network(i)))
-        });
-        let built_in = [((1, 0), Name::Nodes, Peer::Nodes), ((2, 0), Name::Pods, Peer::Pods)];
+        let mut names = Vec::new();
+        for (index, (role, &members)) in roles.iter().zip(&membership.member_counts).enumerate() {
+            names.push((Rank::Role { members }, Name::Role(role.name.clone()), Peer::Role(index)));
+        }
+        names.extend([(Rank::Nodes, Name::Nodes, Peer::Nodes), (Rank::Network, Name::Pods, Peer::Pods)]);
+        for (index, network) in networks.iter().enumerate() {
+            names.extend(
+                network.name.clone().map(|name| (Rank::Network, Name::Network(name), Peer::Network(index))),
+            );
+        }
 
         let (blocklists, is_control_plane) = (blocklists(view), control_plane_test(roles, nodes));
         let mut ranked = Vec::new();
-        for (rank, name, peer) in of_roles.chain(built_in).chain(of_networks) {
+        for (rank, name, peer) in names {
             let addresses = membership.addresses(Group::Peer(peer));
             let may_use_etcd = matches!(peer, Peer::Role(role)
                 if roles[role].is_held_by(identity) || is_control_plane(&roles[role]));

@@ -27,17 +27,6 @@ pub struct Evidence {
     pub missed: u64,
 }
 
-impl Evidence {
-    pub fn new(
-        node: Option<String>,
-        policies: Vec<Source>,
-        observations: Vec<Observation>,
-        missed: u64,
-    ) -> Self {
-        Self { node, policies, observations, missed }
-    }
-}
-
 /// One kind of packet that would be dropped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

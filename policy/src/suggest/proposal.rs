@@ -134,8 +134,7 @@ fn already_grants(rule: &Rule, need: &Grant<'_>) -> bool {
         let mut words = field.iter().filter_map(|field| field.value.as_ref()).flatten();
         field.is_none() || words.any(|word| word.value == "any" || Some(word.value.as_str()) == name)
     };
-    let (peers, own) =
-        if need.direction == Direction::Ingress { (&rule.from, &rule.to) } else { (&rule.to, &rule.from) };
+    let (peers, own) = need.direction.peer_and_own(&rule.from, &rule.to);
     let opens = |service: &Service| {
         let entries = rule.ports.iter().filter_map(|ports| ports.value.as_ref()).flatten();
         let mut spans = entries.flat_map(|entry| parse_ports(&entry.value)).flatten();

@@ -1,4 +1,3 @@
-use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::process::Command;
 
@@ -7,7 +6,7 @@ use serde_json::json;
 
 use crate::Desk;
 use crate::matrix::{document, lines};
-use crate::watches::{answer, page};
+use crate::watches::{answer, kubeconfig, page, request_line};
 
 const NOTHING: &str = "Nothing opens or closes.\n";
 
@@ -151,20 +150,13 @@ fn the_cluster_may_be_the_old_side() {
     std::thread::spawn(move || {
         // It is asked once for the policies and once for the Nodes.
         for stream in server.incoming().take(2).map(Result::unwrap) {
-            let head =
-                BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
-            let is_for_nodes = head.collect::<Vec<_>>()[0].contains("/nodes?");
+            let is_for_nodes = request_line(&stream).contains("/nodes?");
             let spec = json!({"ingress": [{"name": "a", "from": ["10.0.0.0/31"], "ports": ["22/tcp"]}]});
             let policies = json!({"metadata": {"resourceVersion": "1"}, "items": [{"metadata": {"name": "p"}, "spec": spec}]});
             answer(stream, 200, if is_for_nodes { page("a", "10.0.0.1", "") } else { policies });
         }
     });
-    let config = json!({
-        "clusters": [{"name": "c", "cluster": {"server": "http://127.0.0.1:8080"}}],
-        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-        "current-context": "c",
-    });
-    write(&host.folder.join("kubeconfig"), config.to_string());
+    write(&host.folder.join("kubeconfig"), kubeconfig("http://127.0.0.1:8080").to_string());
     write(
         &host.folder.join("new.yaml"),
         document("p", "ingress: [{name: a, from: [nodes], ports: [22/tcp]}]"),

@@ -1,4 +1,4 @@
-use rolewall_lab::EXAMPLE_POLICY;
+use rolewall_lab::{EXAMPLE_POLICY, egress_policy, in_audit_mode};
 use serde_json::{Value, json};
 
 use crate::Desk;
@@ -60,7 +60,7 @@ fn the_nodes_own_addresses_get_a_note() {
     let desk = Desk::new();
     desk.write(
         "policy.yaml",
-        rolewall_lab::egress_policy(
+        egress_policy(
             &["name: routed, from: [pods], to: [pods], ports: [any]"],
             &["name: no, action: deny, to: [any], ports: [25/tcp]"],
         ),
@@ -226,7 +226,7 @@ fn egress_passes_unless_a_rule_denies_it() {
 fn what_is_audited_is_allowed() {
     let outcome = ["/verdict", "/rule", "/reason", "/audit"];
     let desk = Desk::new();
-    desk.write("policy.yaml", EXAMPLE_POLICY.replace("spec:\n", "spec:\n  mode: Audit\n"));
+    desk.write("policy.yaml", in_audit_mode(EXAMPLE_POLICY));
     let etcd = "--node controller-a --from worker-a --port 2379/tcp";
     let audit = json!({"policy": "cluster", "rule": "etcd", "reason": "source-not-allowed"});
     assert_eq!(ask(&desk, etcd, &outcome), json!(["allow", "etcd", "source-not-allowed", audit]));

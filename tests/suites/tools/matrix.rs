@@ -1,4 +1,4 @@
-use rolewall_lab::{EXAMPLE_POLICY, scale};
+use rolewall_lab::{EXAMPLE_POLICY, in_audit_mode, scale};
 use serde_json::json;
 
 use crate::Desk;
@@ -110,7 +110,7 @@ fn a_selector_stands_for_its_nodes_whatever_ranges_are_denied() {
 #[test]
 fn audit_policies_are_shown_only_when_there_are_no_others() {
     let desk = Desk::new();
-    let alone = matrix(&desk, &EXAMPLE_POLICY.replace("\nspec:", "\nspec:\n  mode: Audit"));
+    let alone = matrix(&desk, &in_audit_mode(EXAMPLE_POLICY));
     assert!(alone[..9] == lines(EXAMPLE) && alone[9].contains("as if enforced"), "{alone:?}");
 
     let trial = document("trial", "mode: Audit, egress: [{name: a, to: [any], ports: [tcp], action: deny}]");

@@ -1,6 +1,6 @@
 //! `suggest`, on what nodes have reported.
 
-use rolewall_lab::{EXAMPLE_POLICY, seed};
+use rolewall_lab::{EXAMPLE_POLICY, in_audit_mode, seed};
 use serde_json::{Value, json};
 
 use crate::Desk;
@@ -15,7 +15,7 @@ const OFFICE: Peer = ("10.20.8.1", r#"{"network": "office"}"#);
 const STRANGER: Peer = ("192.0.2.1", "null");
 
 fn audited() -> String {
-    EXAMPLE_POLICY.replace("spec:\n", "spec:\n  mode: Audit\n")
+    in_audit_mode(EXAMPLE_POLICY)
 }
 
 /// A SYN, unless it is changed.
@@ -31,11 +31,9 @@ fn seen(node: Peer, peer: Peer, port: u16) -> Value {
 }
 
 fn changed(mut seen: Value, changes: Value) -> Value {
-    changes
-        .as_object()
-        .unwrap()
-        .iter()
-        .for_each(|(path, new)| *seen.pointer_mut(path).unwrap() = new.clone());
+    for (path, new) in changes.as_object().unwrap() {
+        *seen.pointer_mut(path).unwrap() = new.clone();
+    }
     seen
 }
 

@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-use rolewall_lab::{EXAMPLE_NODES, EXAMPLE_POLICY};
+use rolewall_lab::{EXAMPLE_NODES, EXAMPLE_POLICY, in_audit_mode};
 
 use crate::Desk;
 
@@ -136,7 +136,7 @@ fn time_and_mode_are_warned_of() {
     let desk = Desk::new();
     let old = with_rules(&["from: [any], ports: [2379/tcp], expires: 2020-01-01T00:00:00Z"]);
     assert_warns(&desk, WITH_NODES, &old, &[("a", "expired at 2020-01-01T00:00:00Z")]);
-    let audit = EXAMPLE_POLICY.replace("spec:\n", "spec:\n  mode: Audit\n");
+    let audit = in_audit_mode(EXAMPLE_POLICY);
     assert_warns(&desk, WITH_NODES, &audit, &[]);
     // The copy's rules are not shadowed by the enforced ones, which it is there to replace.
     let both = format!("{EXAMPLE_POLICY}---\n{}", audit.replace("name: cluster", "name: trial"));

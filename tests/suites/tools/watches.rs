@@ -14,20 +14,16 @@ impl Script {
     fn expect(&self, parameter: &str, held: &mut Vec<TcpStream>) -> TcpStream {
         loop {
             let (stream, _) = self.0.accept().expect("the agent asks again");
-            let head: Vec<_> = BufReader::new(&stream)
-                .lines()
-                .map(Result::unwrap)
-                .take_while(|line| !line.is_empty())
-                .collect();
+            let line = request_line(&stream);
             // The agent's probe connects and asks nothing.
-            if head.is_empty() {
+            if line.is_empty() {
                 continue;
             }
-            if head[0].contains("/nodes?") {
-                assert!(head[0].contains(parameter), "{}", head[0]);
+            if line.contains("/nodes?") {
+                assert!(line.contains(parameter), "{line}");
                 return stream;
             }
-            if head[0].contains("watch=true") {
+            if line.contains("watch=true") {
                 held.push(stream);
                 continue;
             }
@@ -41,6 +37,13 @@ impl Script {
     }
 }
 
+/// Reads the whole head, and returns its first line.
+pub fn request_line(stream: &TcpStream) -> String {
+    let lines = BufReader::new(stream).lines().map(Result::unwrap);
+    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    head.into_iter().next().unwrap_or_default()
+}
+
 pub fn answer(mut stream: TcpStream, status: u16, body: Value) {
     writeln!(stream, "HTTP/1.1 {status} X\r\nConnection: close\r\n\r\n{body}").unwrap();
 }
@@ -52,14 +55,17 @@ pub fn page(name: &str, address: &str, next: &str) -> Value {
     json!({"metadata": {"resourceVersion": "7", "continue": next}, "items": [node]})
 }
 
-/// An agent that reads from the API server at `url`.
-pub fn agent_of_cluster(node: &Host, url: &str) -> Agent {
-    let config = json!({
+pub fn kubeconfig(url: &str) -> Value {
+    json!({
         "clusters": [{"name": "c", "cluster": {"server": url}}],
         "contexts": [{"name": "c", "context": {"cluster": "c"}}],
         "current-context": "c",
-    });
-    write(&node.folder.join("kubeconfig"), config.to_string());
+    })
+}
+
+/// An agent that reads from the API server at `url`.
+pub fn agent_of_cluster(node: &Host, url: &str) -> Agent {
+    write(&node.folder.join("kubeconfig"), kubeconfig(url).to_string());
     let process = node.spawn([
         "env",
         "KUBECONFIG=kubeconfig",

@@ -12,8 +12,8 @@ use rolewall_policy::{
 };
 
 use self::answer::Answer;
-use super::Output;
-use crate::sources::{self, files::Files};
+use super::{Output, read_some_policies};
+use crate::sources::files::Files;
 
 #[derive(Debug, clap::Args)]
 #[command(group(clap::ArgGroup::new("judge").required(true).args(["node", "roles"])))]
@@ -61,13 +61,8 @@ fn one_port(text: &str) -> Result<String, String> {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let (policies, nodes) = sources::read_once(&arguments.files)?;
-    let (policies, nodes) = (policies?, nodes.transpose()?.unwrap_or_default().list);
-    ensure!(
-        !policies.is_empty(),
-        "the cluster has no policy, so nothing is dropped; apply one, or use --policy"
-    );
-    let policies = policies.set;
+    let (policies, nodes) = read_some_policies(&arguments.files)?;
+    let nodes = nodes.unwrap_or_default();
 
     let (identity, own) = judge(&arguments, &policies, &nodes)?;
     let [from, to] = ends(&arguments, &own, &nodes)?;

@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rolewall_policy::Direction;
+
 use super::table;
 use crate::report::Report;
 
@@ -15,7 +17,7 @@ pub struct Counters(BTreeMap<Rule, Counts>);
 /// In the order of the table.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Rule {
-    direction: Reverse<String>,
+    direction: Direction,
     is_default: bool,
     policy: String,
     name: String,
@@ -40,7 +42,7 @@ impl Counters {
         let mut rules = BTreeMap::<_, Counts>::new();
         for counter in &report.counters {
             let rule = Rule {
-                direction: Reverse(counter.direction.name().into()),
+                direction: counter.direction,
                 is_default: counter.policy.is_empty(),
                 policy: counter.policy.to_string(),
                 name: counter.rule.to_string(),
@@ -81,7 +83,7 @@ impl Counters {
 }
 
 fn row(rule: &Rule, counts: &Counts) -> Vec<String> {
-    let names = [if rule.is_default { "-" } else { &rule.policy }, &rule.name, &rule.direction.0];
+    let names = [if rule.is_default { "-" } else { &rule.policy }, &rule.name, rule.direction.name()];
     let numbers = counts.packets().into_iter().chain([counts.dropped_bytes]);
     names.into_iter().map(String::from).chain(numbers.map(|number| number.to_string())).collect()
 }
