@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use kube::{Client, Config};
 use serde::de::DeserializeOwned;
 
@@ -50,7 +50,11 @@ impl Access {
         configs.insert(0, usual);
         let address = ApiAddress { all: configs.iter().map(first_hop).collect(), current: Arc::default() };
         let clients = configs.into_iter().map(Client::try_from).collect::<Result<_, _>>();
-        Ok(Api { clients: clients.context("cannot use the cluster's credentials")?, address })
+        // Its text holds that of its causes, which a chain of errors would print again.
+        let fix = "mend the kubeconfig, or the pod's service account";
+        let clients =
+            clients.map_err(|error| anyhow!("cannot use the cluster's credentials; {fix} ({error})"))?;
+        Ok(Api { clients, address })
     }
 }
 

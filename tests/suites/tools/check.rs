@@ -2,6 +2,7 @@ use rolewall_lab::EXAMPLE_POLICY;
 use serde_json::json;
 
 use crate::Desk;
+use crate::watches::kubeconfig;
 
 #[test]
 fn the_example_is_valid() {
@@ -145,4 +146,14 @@ fn wrong_usage_and_missing_files_have_their_own_status() {
         ["frob", "check --frob", "check absent.yaml"].map(|arguments| desk.run(arguments).status),
         [2, 2, 1]
     );
+}
+
+#[test]
+fn unusable_credentials_are_reported_once() {
+    let (desk, mut config) = (Desk::new(), kubeconfig("http://127.0.0.1:8080"));
+    config["users"] = json!([{"name": "u", "user": {"tokenFile": "absent"}}]);
+    config["contexts"][0]["context"]["user"] = json!("u");
+    desk.write("kubeconfig", config.to_string());
+    let said = desk.sh("KUBECONFIG=kubeconfig $ROLEWALL check").err;
+    assert!(said.contains("credentials") && said.matches("No such file").count() == 1, "{said}");
 }
