@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::series::Direction;
 use crate::service::{Service, protocol};
-use crate::span::{Span, Spans};
 
 /// Every role may have every peer reach every service.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,12 +61,14 @@ fn join(grants: BTreeSet<Grant<'_>>, axis: Axis) -> BTreeSet<Grant<'_>> {
 
 /// As entries of `ports`, with adjacent ones joined.
 pub(super) fn entries(services: &BTreeSet<Service>) -> Vec<String> {
-    let spans: Spans<_> = services.iter().copied().map(Span::one).collect();
-    let entry = |Span { first, last }: Span<Service>| match first != last
-        && protocol::WITH_PORTS.contains(&first.protocol)
-    {
-        true => format!("{}-{last}", first.port),
-        false => first.to_string(),
+    let are_adjacent = |one: &&Service, next: &&Service| {
+        protocol::WITH_PORTS.contains(&one.protocol)
+            && one.protocol == next.protocol
+            && one.port + 1 == next.port
     };
-    spans.iter().map(entry).collect()
+    let entry = |range: &[&Service]| match range {
+        [first, .., last] => format!("{}-{last}", first.port),
+        _ => range[0].to_string(),
+    };
+    Vec::from_iter(services).chunk_by(are_adjacent).map(entry).collect()
 }

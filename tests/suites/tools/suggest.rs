@@ -100,6 +100,14 @@ fn the_reports_of_several_nodes_make_few_rules() {
 }
 
 #[test]
+fn the_last_port_is_not_joined_with_the_next_protocol() {
+    let desk = Desk::new();
+    let next = changed(seen(WORKER, POD, 0), json!({"/sample/service/protocol": 7}));
+    write_report(&desk, "a.json", &[seen(WORKER, POD, 65535), next]);
+    assert_eq!(desk.json("suggest a.json")["rules"]["ingress"][0]["ports"], json!(["65535/tcp", "ip/7"]));
+}
+
+#[test]
 fn the_result_admits_what_was_seen_and_no_more() {
     let (desk, mut random) = (Desk::new(), fastrand::Rng::with_seed(seed()));
     let mut cases = Vec::new();
