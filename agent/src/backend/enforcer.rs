@@ -59,6 +59,8 @@ impl Enforcer {
             self.nftables.adopt(desired, &existing::find(&desired.own_addresses)?)?;
         }
         self.nftables.switch(prepared, desired, &coverage)?;
+        // The first inspection takes note of our rules, so it must come before anyone can change them.
+        self.nftables.is_whole()?;
         self.ebpf.tidy(&desired.plan.series)?;
         self.stamps = Some(desired.stamps.clone());
         Ok(placements)

@@ -1,5 +1,7 @@
 //! Telling the cluster that this node has refused a policy.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use jiff::Timestamp;
 use kube::core::Request;
@@ -15,6 +17,9 @@ use super::watch::Resource;
 /// Events about an object that has no namespace go in this one.
 const EVENTS: &str = "/api/v1/namespaces/default/events";
 const LONGEST_MESSAGE: usize = 1000;
+/// Few, since the refusal may soon no longer hold.
+const ATTEMPTS: usize = 3;
+const RETRY: Duration = Duration::from_secs(3);
 
 #[derive(Deserialize)]
 struct List {
@@ -25,8 +30,10 @@ struct List {
 pub async fn announce(api: &Api, node: &str, mut refusals: watch::Receiver<String>) {
     while refusals.changed().await.is_ok() {
         let refusal = refusals.borrow_and_update().clone();
-        if let Err(error) = send(api, node, &refusal).await {
+        for _ in 0..ATTEMPTS {
+            let Err(error) = send(api, node, &refusal).await else { break };
             tracing::warn!("cannot send an Event: {error:#}");
+            tokio::time::sleep(RETRY).await;
         }
     }
 }

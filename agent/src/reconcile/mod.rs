@@ -8,7 +8,7 @@ mod network;
 mod probe;
 mod rollback;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -70,6 +70,8 @@ pub struct Reconciler {
     /// `None` with files.
     api_address: Option<ApiAddress>,
     report: Report,
+    /// The last Event about each source, until it is good again.
+    announced: BTreeMap<Culprit, String>,
     in_force: Option<Compiled>,
     /// The newest policies are unreadable or were rolled back, so a plan that compiles clears no rejection.
     has_lost_newest: bool,
@@ -101,6 +103,7 @@ impl Reconciler {
                 rejections: Culprit::ALL.map(|culprit| (culprit, 0)).into(),
                 ..Report::default()
             },
+            announced: BTreeMap::new(),
             in_force: None,
             has_lost_newest: false,
             has_rolled_back: false,
@@ -233,6 +236,8 @@ impl Reconciler {
                 return Err(error);
             }
             Some(compiled) if !self.has_lost_newest => drop(self.accept(Culprit::Policy, compiled)),
+            // `status` goes on saying why the newest policies are lost.
+            Some(Err(error)) => self.announce(Culprit::Policy, format!("{error:#}")),
             _ => {}
         }
 
@@ -301,19 +306,29 @@ impl Reconciler {
 
     fn accept<T>(&mut self, culprit: Culprit, outcome: Result<T>) -> Option<T> {
         match &outcome {
-            Ok(_) => drop(self.report.rejected.remove(&culprit)),
+            Ok(_) => {
+                self.report.rejected.remove(&culprit);
+                self.announced.remove(&culprit);
+            }
             Err(error) => {
                 let message = format!("{error:#}");
-                for line in message.lines() {
-                    error!(source = culprit.name(), "keeping the last good state: {line}");
-                }
-                *self.report.rejections.entry(culprit).or_default() += 1;
-                if self.report.rejected.insert(culprit, message.clone()).as_ref() != Some(&message) {
-                    self.outlets.refusals.send_replace(message);
-                }
+                self.announce(culprit, message.clone());
+                self.report.rejected.insert(culprit, message);
             }
         }
         outcome.ok()
+    }
+
+    /// Logs and counts a refusal, and sends an Event if it is news.
+    fn announce(&mut self, culprit: Culprit, message: String) {
+        for line in message.lines() {
+            error!(source = culprit.name(), "keeping the last good state: {line}");
+        }
+        *self.report.rejections.entry(culprit).or_default() += 1;
+        if self.announced.get(&culprit) != Some(&message) {
+            self.announced.insert(culprit, message.clone());
+            self.outlets.refusals.send_replace(message);
+        }
     }
 
     fn pause(&mut self) -> Result<()> {

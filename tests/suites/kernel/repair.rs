@@ -32,8 +32,6 @@ fn damage_to_the_table_is_repaired_and_counted(backend: Backend) {
         "nft 'add chain inet rolewall postrouting { policy drop; }'".into(),
     ];
     for (damage, round) in damages.iter().zip(1..) {
-        // It takes note of its rules at its first inspection after a change.
-        std::thread::sleep(traffic::SILENCE);
         node.sh(damage);
         wait_for_repair(&agent, round);
         stranger.dial(node, CONTROLLER[0], 2379).assert_closed();
