@@ -69,7 +69,7 @@ impl<'a> Compiler<'a> {
         let (mut series, mut valid_until) = (IndexSet::from_iter([Series::uncounted()]), None);
         for (view, membership) in self.policies.views.iter().zip(&mut self.memberships) {
             let defined = &view.definitions.roles;
-            let held: Vec<_> = defined.iter().map(|role| role.is_held_by(node)).collect();
+            let held = view.held_by(node);
             for ((role, &held), &members) in defined.iter().zip(&held).zip(&membership.member_counts) {
                 roles.entry(&role.name).or_insert_with(|| Role { name: role.name.clone(), held, members });
             }

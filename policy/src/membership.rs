@@ -8,6 +8,7 @@ use fixedbitset::FixedBitSet;
 use serde::{Deserialize, Serialize};
 
 use crate::address::{ALL_IPV4, ALL_IPV6};
+use crate::document::Action;
 use crate::names::{Definitions, Peer, Role};
 use crate::node_labels::NodeLabels;
 use crate::nodes::Node;
@@ -75,7 +76,7 @@ impl PolicySet {
         self.roles().map(move |role| Census {
             policy: &role.policy,
             role: &role.name,
-            members: roster.member_count(role),
+            members: roster.members(role).count_ones(..),
         })
     }
 
@@ -107,6 +108,15 @@ pub(crate) enum Group {
     RoleWithoutContested(usize),
 }
 
+impl Group {
+    pub fn of(peer: Peer, action: Action) -> Self {
+        match (peer, action) {
+            (Peer::Role(role), Action::Deny) => Self::RoleWithoutContested(role),
+            _ => Self::Peer(peer),
+        }
+    }
+}
+
 /// A role's selected Nodes, its `cidrs`, and whether it leaves out contested addresses.
 type Makeup<'a> = (FixedBitSet, &'a Spans<IpAddr>, bool);
 
@@ -128,7 +138,8 @@ impl<'a> Membership<'a> {
         let roster = Roster::new(&definitions.roles, nodes);
         let claims = roster.addresses();
         let contested = claims.clone().zip(claims.skip(1)).filter(|(a, b)| a == b).map(|(a, _)| a).collect();
-        let member_counts = definitions.roles.iter().map(|role| roster.member_count(role)).collect();
+        let member_counts =
+            definitions.roles.iter().map(|role| roster.members(role).count_ones(..)).collect();
         Self {
             definitions,
             nodes,

@@ -144,10 +144,7 @@ impl<'a> Trial<'a> {
 }
 
 fn holds(membership: &mut Membership<'_>, rule: &Rule, peer: Peer, address: Option<IpAddr>) -> bool {
-    let addresses = membership.addresses(match (peer, rule.action) {
-        (Peer::Role(role), Action::Deny) => Group::RoleWithoutContested(role),
-        _ => Group::Peer(peer),
-    });
+    let addresses = membership.addresses(Group::of(peer, rule.action));
     address.map_or(addresses.covers(Span::ALL), |address| addresses.contains(address))
 }
 

@@ -1,5 +1,7 @@
 //! Splitting a key space into classes of keys that every rule treats alike.
 
+use std::cmp::Reverse;
+use std::collections::binary_heap::{BinaryHeap, PeekMut};
 use std::hash::Hash;
 
 use fixedbitset::FixedBitSet;
@@ -23,24 +25,26 @@ impl<K: Key> Partition<K, FixedBitSet> {
         K: 'a,
     {
         let mut inside = FixedBitSet::with_capacity(layers.len());
-        let layers: Vec<_> = layers.collect();
-        let mut edges = Vec::with_capacity(layers.iter().map(|spans| 2 * spans.len()).sum());
-        for (spans, layer) in layers.into_iter().zip(0_u32..) {
-            for span in spans.iter() {
-                edges.push((span.first, layer));
-                edges.extend(span.last.next().map(|after| (after, layer)));
+        let (mut edges, lengths): (Vec<_>, Vec<_>) = layers.map(|spans| (spans.edges(), spans.len())).unzip();
+        let most_runs = 2 * lengths.iter().sum::<usize>() + 1;
+        let mut partition = Self { runs: Vec::with_capacity(most_runs), classes: IndexSet::default() };
+
+        // Each layer's next edge, the least first.
+        let mut next_edge = |layer: usize| edges[layer].next().map(|key| Reverse((key.rank(), layer, key)));
+        let mut queue: BinaryHeap<_> = (0..inside.len()).filter_map(&mut next_edge).collect();
+        let mut start = K::MIN;
+        while let Some(mut least) = queue.peek_mut() {
+            let Reverse((_, layer, key)) = *least;
+            if key != start {
+                partition.start_run(std::mem::replace(&mut start, key), &inside);
+            }
+            inside.toggle(layer);
+            match next_edge(layer) {
+                Some(edge) => *least = edge,
+                None => drop(PeekMut::pop(least)),
             }
         }
-        edges.sort_by_key(|&(key, _)| key.rank());
-
-        let mut partition = Self { runs: Vec::with_capacity(edges.len() + 1), classes: IndexSet::default() };
-        if edges.first().is_none_or(|&(key, _)| key != K::MIN) {
-            partition.start_run(K::MIN, &inside);
-        }
-        for edges in edges.chunk_by(|a, b| a.0 == b.0) {
-            edges.iter().for_each(|&(_, layer)| inside.toggle(layer as usize));
-            partition.start_run(edges[0].0, &inside);
-        }
+        partition.start_run(start, &inside);
         partition
     }
 

@@ -93,8 +93,8 @@ impl<'a> Roster<'a> {
         covered
     }
 
-    pub fn member_count(&self, role: &Role) -> usize {
-        self.selected_by(role).union_count(&self.covered_by(role))
+    pub fn members(&self, role: &Role) -> FixedBitSet {
+        &self.selected_by(role) | &self.covered_by(role)
     }
 
     fn nobody(&self) -> FixedBitSet {

@@ -49,6 +49,11 @@ impl<K: Key> Spans<K> {
         self.0.iter().copied()
     }
 
+    /// The keys at which it starts or stops holding them, in order.
+    pub(crate) fn edges(&self) -> impl Iterator<Item = K> {
+        self.iter().flat_map(|span| [Some(span.first), span.last.next()]).flatten()
+    }
+
     pub fn len(&self) -> usize {
         self.0.len()
     }

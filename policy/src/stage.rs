@@ -131,10 +131,7 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
     fn addresses(&mut self, peers: &[Peer], action: Action, is_destination: bool) -> Addresses {
         let mut ids = Vec::new();
         for &peer in peers {
-            let group = match (peer, action) {
-                (Peer::Role(role), Action::Deny) => Group::RoleWithoutContested(role),
-                _ => Group::Peer(peer),
-            };
+            let group = Group::of(peer, action);
             // The node's address on the pod network is still the node's.
             let leaves_out_own = is_destination && peer == Peer::Pods;
             let intern = || {

@@ -103,7 +103,7 @@ fn control_plane_test<'a>(roles: &'a [Role], nodes: &'a [Node]) -> impl Fn(&Role
     let control_plane: FixedBitSet =
         (0..nodes.len()).filter(|&position| nodes[position].labels.contains_key(CONTROL_PLANE)).collect();
     move |role| {
-        let members = &roster.selected_by(role) | &roster.covered_by(role);
+        let members = roster.members(role);
         !members.is_clear() && members.is_subset(&control_plane)
     }
 }
