@@ -16,7 +16,6 @@ use super::pins::unless_missing;
 
 const MAP_CREATE: i32 = 0;
 const MAP_UPDATE_ELEM: i32 = 2;
-const MAP_DELETE_ELEM: i32 = 3;
 const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const OBJ_GET_INFO_BY_FD: i32 = 15;
@@ -70,7 +69,14 @@ impl Cell {
         let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, cell.fd.as_raw_fd());
         // SAFETY: the mapping is new, is as long as `start`, and is not used after it is removed.
         unsafe {
-            let mapping = libc::mmap(ptr::null_mut(), start.len(), access, libc::MAP_SHARED, fd, 0);
+            let mapping = libc::mmap(
+                ptr::null_mut(),
+                start.len(),
+                access,
+                libc::MAP_SHARED | libc::MAP_POPULATE,
+                fd,
+                0,
+            );
             if mapping == libc::MAP_FAILED {
                 return Err(io::Error::last_os_error());
             }
@@ -99,14 +105,6 @@ impl Cell {
         // SAFETY: the key and the value are of the sizes that the map was made with.
         unsafe { bpf(MAP_UPDATE_ELEM, &mut attributes(&words)) }.map(drop)
     }
-}
-
-/// Takes the cell out of a cell of cells, and waits until no program is using it.
-pub fn empty(cell: BorrowedFd<'_>) -> io::Result<()> {
-    let key = 0_u32;
-    // SAFETY: a cell's key is of this size.
-    unsafe { bpf(MAP_DELETE_ELEM, &mut attributes(&[pair(number(cell), 0), &raw const key as u64])) }
-        .map(drop)
 }
 
 pub fn cores() -> io::Result<usize> {

@@ -8,7 +8,9 @@ use rolewall_policy::{ALL_IPV4, ALL_IPV6, Span};
 
 /// A root of up to 4 KiB settles most small tries in one step.
 const LEAST_ROOT_BITS: u32 = 10;
-const MOST_BITS: u32 = 18;
+const MOST_BITS: u32 = 19;
+/// With more runs than this, each step of a search misses the cache, and a wider node saves steps.
+const MOST_CACHED_RUNS: usize = 1 << 15;
 
 /// Where a run of keys starts, and what they lead to. It lasts until the next one starts.
 pub type Run = (u64, Entry);
@@ -32,6 +34,10 @@ impl Writer {
 
     /// A trie of the keys up to `last`. The first run starts at 0.
     pub fn trie(&mut self, runs: impl IntoIterator<Item = Run>, last: u64) -> Entry {
+        self.trie_with_root(runs, last, LEAST_ROOT_BITS)
+    }
+
+    fn trie_with_root(&mut self, runs: impl IntoIterator<Item = Run>, last: u64, least_bits: u32) -> Entry {
         let mut tidy: Vec<Run> = Vec::new();
         for (first, entry) in runs {
             tidy.pop_if(|empty| empty.0 == first);
@@ -39,7 +45,7 @@ impl Writer {
                 tidy.push((first, entry));
             }
         }
-        self.node(&tidy, Span { first: 0, last }, 0)
+        self.node(&tidy, Span { first: 0, last }, 0, least_bits)
     }
 
     pub fn address_trie<I>(&mut self, runs_within: impl Fn(Span<IpAddr>) -> I) -> AddressTrie
@@ -61,7 +67,9 @@ impl Writer {
         let (mut by_high_half, mut carried) = (Vec::new(), Entry::NO);
         for runs in runs.chunk_by(|a, b| high_half(a) == high_half(b)) {
             let low_halves = runs.iter().map(|&(first, entry)| (first as u64, entry));
-            let mut entry = self.trie([(0, carried)].into_iter().chain(low_halves), u64::MAX);
+            // There may be thousands of these tries, so each is no larger than its runs need.
+            let low_halves = [(0, carried)].into_iter().chain(low_halves);
+            let mut entry = self.trie_with_root(low_halves, u64::MAX, Node::least_bits(0));
             if entry.0 & Entry::NODE != 0 {
                 entry.0 ^= Entry::NODE | Entry::LOW_HALF;
             }
@@ -73,14 +81,14 @@ impl Writer {
     }
 
     /// `runs` are those that overlap `window`.
-    fn node(&mut self, runs: &[Run], window: Span<u64>, depth: u32) -> Entry {
+    fn node(&mut self, runs: &[Run], window: Span<u64>, depth: u32, least_bits: u32) -> Entry {
         let [head, .., tail] = *runs else { return runs[0].1 };
         let outside = if runs[1].0 - window.first > window.last - tail.0 { head.1 } else { tail.1 };
         let first = if head.1 == outside { runs[1].0 } else { window.first };
         let last = if tail.1 == outside { tail.0 - 1 } else { window.last };
 
-        let least_bits = if depth == 0 { LEAST_ROOT_BITS } else { Node::least_bits(depth) };
-        let bits = (2 * runs.len()).ilog2().clamp(least_bits, MOST_BITS);
+        let buckets_for_a_run = if runs.len() > MOST_CACHED_RUNS { 8 } else { 2 };
+        let bits = (buckets_for_a_run * runs.len()).ilog2().clamp(least_bits, MOST_BITS);
         // Buckets need be no finer than the edges between runs.
         let edges = runs.iter().map(|run| run.0).filter(|&edge| first < edge && edge <= last);
         let coarsest = edges.map(|edge| (edge - first).trailing_zeros()).min().unwrap_or(u64::BITS - 1);
@@ -93,7 +101,7 @@ impl Writer {
             let bucket = Span { first: start, last: start.saturating_add((1 << shift) - 1).min(last) };
             rest = &rest[rest.iter().take_while(|run| run.0 <= bucket.first).count() - 1..];
             let overlapping = rest.iter().take_while(|run| run.0 <= bucket.last).count();
-            children.push(self.node(&rest[..overlapping], bucket, depth + 1));
+            children.push(self.node(&rest[..overlapping], bucket, depth + 1, Node::least_bits(depth + 1)));
         }
         let node = self.push(&[Node { first, span: last - first, shift, outside }]);
         self.push(&children);
