@@ -88,6 +88,11 @@ fn changes(
     let what = format!("`{name}`, a policy edit, from its event to enforced, ms");
     table.row(&what, [enforced]).against("request to event", [served]).print(Target::Under(250.0));
 
+    if worker.launch.backend == Backend::Nftables {
+        let closed = repeated(5, || Ok([worker.repair()?]))?;
+        table.row("`nftables`, the ruleset flushed, to enforced again, ms", closed).print(Target::None);
+    }
+
     let [ready, watching] = repeated(3, || {
         let (started, ready) = restart(&mut agent, || worker.join_cluster())?;
         wait_until_watching(&agent);
@@ -221,6 +226,16 @@ impl Worker {
         Agent { process: host.spawn(command.into_iter().chain(flags)), launch: self.launch.clone() }
     }
 
+    /// Returns for how many milliseconds a closed port is open after `nft flush ruleset`.
+    fn repair(&self) -> Result<f64> {
+        let probe = self.probe(ip(OUTSIDER[0]), VXLAN_PORT)?;
+        std::thread::scope(|scope| {
+            scope.spawn(|| self.launch.host.sh("nft flush ruleset"));
+            probe.wait_until_open(Instant::now())?;
+            probe.wait_until(false, Instant::now())
+        })
+    }
+
     /// A rule that opens a port of its own, and a probe of that port.
     fn new_rule(&self, number: u16) -> Result<(Value, Probe<'_>)> {
         let (name, port) = (format!("new-{number}"), 7000 + number);
@@ -252,9 +267,13 @@ impl Probe<'_> {
         self.socket.recv(&mut [0]).is_ok()
     }
 
-    /// Returns the milliseconds since `started`.
     fn wait_until_open(&self, started: Instant) -> Result<f64> {
-        while !self.gets_in() {
+        self.wait_until(true, started)
+    }
+
+    /// Returns the milliseconds since `started`.
+    fn wait_until(&self, gets_in: bool, started: Instant) -> Result<f64> {
+        while self.gets_in() != gets_in {
             ensure!(started.elapsed() < PATIENCE, "the change was never enforced");
             std::thread::sleep(POLL);
         }

@@ -15,6 +15,13 @@ use super::measure::{interleaved, joined, on_core};
 use super::table::{Table, Target};
 
 const ROUNDS: usize = 101;
+/// On the hooks that our table uses for the node's own traffic, which is the least that it could cost.
+const EMPTY_CHAINS: &str = "
+    table inet hooks {
+        chain prerouting { type filter hook prerouting priority -175; }
+        chain input { type filter hook input priority 105; }
+        chain postrouting { type filter hook postrouting priority 300; }
+    }";
 
 /// One round's work.
 struct Work {
@@ -57,17 +64,25 @@ pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
         };
         ensure!(!reaches_etcd(ours)? && reaches_etcd(floor)?, "{} is not enforcing", ours.name);
 
-        for work in &WORKS {
-            let [our_in, floor_in, our_out, floor_out] = interleaved(
-                ROUNDS,
-                [Path::inbound(ours)?, Path::inbound(floor)?, Path::outbound(ours)?, Path::outbound(floor)?],
-                |path| path.rate(work),
-            )?;
-            table
-                .row(&format!("{}, {}, in / out", ours.name, work.name), [our_in, our_out])
-                .against("floor", [floor_in, floor_out])
-                .print(Target::AtLeast(0.97));
-        }
+        compare(ours, floor, Target::AtLeast(0.97), table)?;
+    }
+    let floor = || node().floor(Backend::Tc, Verdict::Pass);
+    let mut hooked = floor().nftables(EMPTY_CHAINS);
+    hooked.name = "three empty chains".into();
+    compare(&hooked, &floor(), Target::None, table)
+}
+
+fn compare(ours: &Contender, floor: &Contender, target: Target, table: &mut Table) -> Result<()> {
+    for work in &WORKS {
+        let [our_in, floor_in, our_out, floor_out] = interleaved(
+            ROUNDS,
+            [Path::inbound(ours)?, Path::inbound(floor)?, Path::outbound(ours)?, Path::outbound(floor)?],
+            |path| path.rate(work),
+        )?;
+        table
+            .row(&format!("{}, {}, in / out", ours.name, work.name), [our_in, our_out])
+            .against("floor", [floor_in, floor_out])
+            .print(target);
     }
     Ok(())
 }
