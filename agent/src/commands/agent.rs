@@ -21,7 +21,7 @@ use crate::report::Board;
 use crate::serve::{control, http};
 use crate::sources::files::Files;
 use crate::sources::follow::Follower;
-use crate::sources::{Mailbox, Update, cluster, links};
+use crate::sources::{Mailbox, Policies, Update, cluster, links};
 use crate::state::{Options, Saved, Store};
 use crate::uplinks::Chooser;
 
@@ -77,7 +77,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let api = if files.policies.is_empty() { Some(access.connect().await?) } else { None };
     let wants_nodes = api.is_some() && files.nodes.is_none();
     if !wants_nodes {
-        follow_files(&files, saved.is_some(), send.clone())?;
+        follow_files(&files, saved.as_ref().map(|(compiled, _)| &*compiled.policies), send.clone())?;
     }
 
     let listener = http::listen(listen.listen).await?;
@@ -132,11 +132,19 @@ async fn take_node(meter: &Meter) -> Result<Samples> {
 }
 
 /// Fails if the files are bad from the start, unless there is a saved state to go on with.
-fn follow_files(files: &Files, has_saved_state: bool, send: impl Fn(Update) + Send + 'static) -> Result<()> {
+fn follow_files(
+    files: &Files,
+    saved: Option<&Policies>,
+    send: impl Fn(Update) + Send + 'static,
+) -> Result<()> {
     let mut follower = Follower::new(files.clone());
-    let (mut policies, mut nodes) =
-        ((!files.policies.is_empty()).then(|| files.read_policies()), files.read_nodes());
-    if !has_saved_state {
+    let read_policies = || {
+        let sources = files.read_policy_sources()?;
+        let same = saved.filter(|saved| *saved.sources == sources).cloned();
+        Ok(same.map_or_else(|| Policies::parse(sources), Ok)?)
+    };
+    let (mut policies, mut nodes) = ((!files.policies.is_empty()).then(read_policies), files.read_nodes());
+    if saved.is_none() {
         (policies, nodes) = (policies.transpose()?.map(Ok), Ok(nodes?));
     }
     send(Update { policies, nodes: Some(nodes), ..Update::default() });

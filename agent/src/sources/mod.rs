@@ -12,6 +12,7 @@ use anyhow::Result;
 use rolewall_policy::{Diagnostics, Node, PolicySet, Source};
 use xxhash_rust::xxh3::Xxh3;
 
+#[derive(Clone)]
 pub struct Policies {
     pub set: PolicySet,
     pub sources: Arc<[Source]>,
