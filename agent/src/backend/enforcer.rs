@@ -7,12 +7,17 @@ use super::nftables::Nftables;
 use super::placement::{Choice, Placement, Placer};
 use super::{Desired, Health, Meter, existing};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Attempt {
+    First,
+    /// eBPF is then only switched once nftables is known to follow.
+    AfterRefusal,
+}
+
 pub struct Enforcer {
     nftables: Nftables,
     ebpf: Ebpf,
     placer: Placer,
-    /// Those of the last state that was applied.
-    stamps: Option<[String; 2]>,
 }
 
 impl Enforcer {
@@ -20,7 +25,7 @@ impl Enforcer {
     pub fn open(meter: &Meter, choice: Choice) -> Result<Self> {
         let ebpf = Ebpf::open(meter.pins.clone())?;
         let nftables = Nftables::open(meter.nftables.clone())?;
-        Ok(Self { nftables, ebpf, placer: Placer::new(choice), stamps: None })
+        Ok(Self { nftables, ebpf, placer: Placer::new(choice) })
     }
 
     pub fn is_installed(&self) -> Result<bool> {
@@ -39,30 +44,30 @@ impl Enforcer {
 
     /// eBPF and nftables each switch in one step. Between the two, a packet passes if both states
     /// allow it and is dropped if neither does. After an error, apply the last good state again.
-    /// If it `has_failed` before, eBPF is only switched once nftables is known to follow.
-    pub fn apply(&mut self, desired: &Desired, has_failed: bool) -> Result<Vec<Placement>> {
+    pub fn apply(&mut self, desired: &Desired, attempt: Attempt) -> Result<Vec<Placement>> {
         self.ebpf.pin_again().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         let was_installed = self.is_installed()?;
         // A change of Nodes reaches the uplinks first. Little of nftables changes with it.
-        let [policies, plan] = &desired.stamps;
-        let is_of_nodes = self.stamps.take().is_some_and(|last| last[0] == *policies && last[1] != *plan);
+        let is_of_nodes = self.bears(&desired.stamps.policies)? && !self.bears(&desired.stamps.plan)?;
         let early =
-            (is_of_nodes && was_installed && !has_failed).then(|| self.placer.place(&mut self.ebpf, desired));
+            (is_of_nodes && attempt == Attempt::First).then(|| self.placer.place(&mut self.ebpf, desired));
         // This is the step that may be refused for its size, so it comes before a new policy is in force.
-        let prepared = self.nftables.prepare(desired)?;
-        if has_failed {
-            self.nftables.rehearse(&prepared, desired)?;
+        let mut prepared = self.nftables.prepare(desired)?;
+        if attempt == Attempt::AfterRefusal {
+            self.nftables.rehearse(&mut prepared, desired)?;
         }
         let (placements, coverage) = early.unwrap_or_else(|| self.placer.place(&mut self.ebpf, desired));
-        self.ebpf.finish(desired)?;
-        if !was_installed {
-            self.nftables.adopt(desired, &existing::find(&desired.own_addresses)?)?;
+        if self.ebpf.is_unfinished() || !was_installed {
+            let flows = existing::find(&desired.own_addresses)?;
+            self.ebpf.finish(desired, &flows)?;
+            if !was_installed {
+                self.nftables.adopt(desired, &flows)?;
+            }
         }
         self.nftables.switch(prepared, desired, &coverage)?;
         // The first inspection takes note of our rules, so it must come before anyone can change them.
         self.nftables.is_whole()?;
         self.ebpf.tidy(&desired.plan.series)?;
-        self.stamps = Some(desired.stamps.clone());
         Ok(placements)
     }
 

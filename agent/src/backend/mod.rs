@@ -15,9 +15,10 @@ use std::sync::Arc;
 use rolewall_datapath::layout::Lifetimes;
 use rolewall_datapath::sample::Topic;
 use rolewall_policy::{Plan, Series};
+use serde::{Deserialize, Serialize};
 
 pub use self::counts::{FlowTable, Meter};
-pub use self::enforcer::Enforcer;
+pub use self::enforcer::{Attempt, Enforcer};
 pub use self::existing::tcp_sockets;
 pub use self::lifetimes::lifetimes;
 pub use self::placement::{Choice, Placement};
@@ -33,8 +34,27 @@ pub struct Desired {
     pub lifetimes: Lifetimes,
     /// Whether anyone is watching the drops.
     pub is_monitored: bool,
-    /// Words that go into the kernel with the rules, by which a later agent knows them.
-    pub stamps: [String; 2],
+    pub stamps: Stamps,
+}
+
+/// Digests that go into the kernel with the rules, by which a later agent knows them.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "[String; 2]", into = "[String; 2]")]
+pub struct Stamps {
+    pub policies: String,
+    pub plan: String,
+}
+
+impl From<[String; 2]> for Stamps {
+    fn from([policies, plan]: [String; 2]) -> Self {
+        Self { policies, plan }
+    }
+}
+
+impl From<Stamps> for [String; 2] {
+    fn from(Stamps { policies, plan }: Stamps) -> Self {
+        [policies, plan]
+    }
 }
 
 impl Desired {

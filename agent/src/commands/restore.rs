@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use glob::Pattern;
 
 use super::{PinDir, StateDir, print};
-use crate::backend::{Choice, Enforcer, Meter, Samples};
+use crate::backend::{Attempt, Choice, Enforcer, Meter, Samples};
 use crate::reconcile::Network;
 use crate::state::{Saved, Store};
 use crate::uplinks::Chooser;
@@ -39,11 +39,11 @@ pub fn run(Arguments { state, pins }: Arguments) -> Result<ExitCode> {
     let is_as_saved = desired.uplinks.entrance_ids() == saved.entrances;
     let mut enforcer =
         Enforcer::open(&meter, if is_as_saved { saved.options.backend } else { Choice::Nftables })?;
-    if enforcer.is_installed()? && !store.is_on_trial() && !enforcer.bears(&saved.stamps[1])? {
+    if enforcer.is_installed()? && !store.is_on_trial() && !enforcer.bears(&saved.stamps.plan)? {
         return print("The kernel holds a newer state than the saved one, and keeps it.")
             .map(|()| ExitCode::SUCCESS);
     }
-    enforcer.apply(&desired, false)?;
+    enforcer.apply(&desired, Attempt::First)?;
     let (names, revision) = (compiled.policies.set.policy_names().join(", "), &compiled.policies.revision);
     print(&format!("Restored {names} (revision {revision})."))?;
     Ok(ExitCode::SUCCESS)

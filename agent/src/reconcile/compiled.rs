@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use rolewall_policy::{Identity, Node, Plan, compile};
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
+use crate::backend::Stamps;
 use crate::sources::Policies;
 
 #[derive(Clone)]
@@ -16,8 +17,7 @@ pub struct Compiled {
     pub nodes: Arc<[Node]>,
     pub identity: Identity,
     pub plan: Arc<Plan>,
-    /// Digests of the policies and of the plan.
-    pub stamps: [String; 2],
+    pub stamps: Stamps,
 }
 
 impl Compiled {
@@ -25,11 +25,19 @@ impl Compiled {
         // With no policy there are no roles either, whatever `--role` says.
         let identity = if policies.is_empty() { Identity::default() } else { identity.clone() };
         let plan = compile(&policies.set, nodes, &identity, Timestamp::now())?;
-        let stamps = [
-            format!("policy_{}", policies.revision),
-            format!("plan_{:016x}", Xxh3DefaultBuilder.hash_one(&plan)),
-        ];
+        let stamps = Stamps {
+            policies: format!("policy_{}", policies.revision),
+            plan: format!("plan_{:016x}", Xxh3DefaultBuilder.hash_one(&plan)),
+        };
         Ok(Self { policies: policies.clone(), nodes: nodes.clone(), identity, plan: plan.into(), stamps })
+    }
+
+    /// What the same policies come to now, with these Nodes.
+    pub fn among(&self, nodes: &Arc<[Node]>) -> Result<Self> {
+        match Arc::ptr_eq(&self.nodes, nodes) && !self.has_expired() {
+            true => Ok(self.clone()),
+            false => Self::new(&self.policies, nodes, &self.identity),
+        }
     }
 
     pub fn roles(&self) -> Vec<&str> {

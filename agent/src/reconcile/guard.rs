@@ -69,7 +69,7 @@ impl Guard {
             api_servers: self.api_servers.clone().unwrap_or_default(),
             reads_cluster: self.api_servers.is_some(),
         };
-        let before = good.and_then(|good| Compiled::new(&good.policies, &new.nodes, &good.identity).ok());
+        let before = good.and_then(|good| good.among(&new.nodes).ok());
         let before = before.as_ref().map(|before| (&before.policies.set, &*before.plan));
         let judge = |facts: &Facts| guard((&new.policies.set, &new.plan), before, &new.nodes, facts);
 

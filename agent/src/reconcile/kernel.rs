@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use tracing::{error, info, warn};
 
-use crate::backend::{Desired, Enforcer, Placement};
+use crate::backend::{Attempt, Desired, Enforcer, Placement};
 
 pub struct Kernel {
     pub enforcer: Enforcer,
@@ -28,11 +28,11 @@ impl Kernel {
     /// If it fails on a node that had no policy, it leaves none. Otherwise it goes back to `earlier`.
     pub fn start(&mut self, desired: Desired, earlier: impl FnOnce() -> Option<Desired>) -> Result<()> {
         let was_installed = self.enforcer.is_installed()? || self.enforcer.has_programs();
-        let outcome = self.apply(desired, false).and_then(|()| self.named_backend_runs());
+        let outcome = self.apply(desired, Attempt::First).and_then(|()| self.named_backend_runs());
         let undone = match &outcome {
             Err(_) if !was_installed => self.remove(),
             Err(_) if self.applied.is_none() => {
-                earlier().map_or(Ok(()), |earlier| self.apply(earlier, false))
+                earlier().map_or(Ok(()), |earlier| self.apply(earlier, Attempt::First))
             }
             _ => Ok(()),
         };
@@ -41,23 +41,25 @@ impl Kernel {
     }
 
     pub fn apply_or_undo(&mut self, desired: Desired) -> Result<()> {
-        let outcome = self.apply(desired.clone(), self.refused.as_ref() == Some(&desired.stamps[0]));
+        let was_refused = self.refused.as_ref() == Some(&desired.stamps.policies);
+        let outcome =
+            self.apply(desired.clone(), if was_refused { Attempt::AfterRefusal } else { Attempt::First });
         match outcome {
-            Ok(()) => drop(self.refused.take_if(|refused| *refused == desired.stamps[0])),
-            Err(_) => self.refused = Some(desired.stamps[0].clone()),
+            Ok(()) => drop(self.refused.take_if(|refused| *refused == desired.stamps.policies)),
+            Err(_) => self.refused = Some(desired.stamps.policies.clone()),
         }
         if let (Err(_), Some(last_good)) = (&outcome, self.applied.clone()) {
             let Desired { plan, is_monitored, stamps, .. } = last_good;
-            let undone = self.apply(Desired { plan, is_monitored, stamps, ..desired }, false);
+            let undone = self.apply(Desired { plan, is_monitored, stamps, ..desired }, Attempt::First);
             undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
         }
         outcome
     }
 
-    fn apply(&mut self, desired: Desired, has_failed: bool) -> Result<()> {
+    fn apply(&mut self, desired: Desired, attempt: Attempt) -> Result<()> {
         let started = Instant::now();
         self.is_whole = false;
-        let placements = self.enforcer.apply(&desired, has_failed)?;
+        let placements = self.enforcer.apply(&desired, attempt)?;
         for Placement { name, backend, reason, .. } in
             placements.iter().filter(|new| !self.placements.contains(new))
         {

@@ -23,7 +23,7 @@ pub use self::guard::Refusal;
 pub use self::inputs::Inputs;
 use self::kernel::Kernel;
 pub use self::network::Network;
-use crate::backend::{Desired, Enforcer, Health};
+use crate::backend::{Desired, Enforcer, Health, Stamps};
 use crate::heap;
 use crate::kubernetes::ApiAddress;
 use crate::observe::Observer;
@@ -119,7 +119,7 @@ impl Reconciler {
     pub fn resume(&mut self, saved: Saved, compiled: Compiled) -> Result<()> {
         let enforcer = &self.kernel.enforcer;
         let stands = !enforcer.is_installed()? || self.outlets.store.is_on_trial();
-        let [policies, plan] = &saved.stamps;
+        let Stamps { policies, plan } = &saved.stamps;
         self.inputs.guard.remember(saved.refusal);
         self.inputs.resume(
             compiled,
@@ -274,7 +274,7 @@ impl Reconciler {
         self.report.idle = false;
         if self.kernel.applies == 0 {
             let (network, enforcer) = (&mut self.inputs.network, &self.kernel.enforcer);
-            let earlier = earlier.filter(|earlier| enforcer.bears(&earlier.stamps[0]).unwrap_or(false));
+            let earlier = earlier.filter(|earlier| enforcer.bears(&earlier.stamps.policies).unwrap_or(false));
             return self.kernel.start(desired, || Some(network.desired(earlier?, None))).map(Ok);
         }
         let is_news = is_retry || self.kernel.applied.as_ref() != Some(&desired);

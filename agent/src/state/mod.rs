@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::saver::Saver;
 pub use self::store::{Store, Stored};
-use crate::backend::{Choice, Desired};
+use crate::backend::{Choice, Desired, Stamps};
 use crate::reconcile::{Compiled, Refusal};
 use crate::sources::Policies;
 
@@ -26,8 +26,8 @@ pub struct Saved {
     /// This machine's Node, which may have been deleted since.
     pub node: Option<Node>,
     pub identity: Identity,
-    /// Those of the policies and of the plan. The kernel bears them until something newer is applied.
-    pub stamps: [String; 2],
+    /// The kernel bears them until something newer is applied.
+    pub stamps: Stamps,
     pub refusal: Option<Refusal>,
     #[serde(flatten)]
     pub options: Options,

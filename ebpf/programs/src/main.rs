@@ -15,7 +15,7 @@ use rolewall_datapath::frame::Frame;
 use rolewall_datapath::judge;
 
 use crate::frames::{TcFrame, XdpFrame};
-use crate::maps::{Block, Maps};
+use crate::maps::{Block, Maps, is_off};
 
 /// For kernels before 5.18, which have no multi-buffer XDP.
 #[xdp]
@@ -52,15 +52,16 @@ pub fn rolewall_in(context: TcContext) -> i32 {
 pub fn rolewall_out(context: TcContext) -> i32 {
     let frame = TcFrame::new(&context);
     match Block::current() {
-        Some(tables) if !judge::egress(&frame, frame.link_index(), &tables, &Maps) => TCX_DROP,
+        Some(tables) if !is_off() && !judge::egress(&frame, frame.link_index(), &tables, &Maps) => TCX_DROP,
         _ => TCX_NEXT,
     }
 }
 
 #[inline(always)]
 fn passes(frame: &impl Frame, link_index: u32) -> bool {
-    let Some(tables) = Block::current() else { return true };
-    judge::ingress(frame, link_index, &tables, &Maps)
+    // The agent installs the tables before it attaches a program.
+    let Some(tables) = Block::current() else { return false };
+    is_off() || judge::ingress(frame, link_index, &tables, &Maps)
 }
 
 /// The verifier refuses a program in which this can be reached.

@@ -17,6 +17,10 @@ use rolewall_datapath::tables::Tables;
 #[btf_map]
 static TABLES: ArrayOfMaps<Array<u64, 1>, 1> = ArrayOfMaps::new();
 
+/// Set for good when the agent is about to detach all the programs.
+#[btf_map]
+static IS_OFF: Array<u32, 1> = Array::new();
+
 /// Keeps an offset within the block's capacity, which is a power of two.
 #[unsafe(no_mangle)]
 static OFFSET_MASK: Global<u32> = Global::new(0);
@@ -35,6 +39,11 @@ static PORT_MARKS: Array<PortMarks, PORT_MARK_ENTRIES> = Array::new();
 static DIGESTS: Array<u64, DIGEST_PLACES> = Array::new();
 const DIGEST_PLACES: usize = 1 << 15;
 
+#[inline(always)]
+pub fn is_off() -> bool {
+    IS_OFF.get(0).is_some_and(|&is_off| is_off != 0)
+}
+
 /// One generation of tables. A packet keeps the one that it started with.
 pub struct Block {
     start: *const u8,
@@ -42,7 +51,6 @@ pub struct Block {
 }
 
 impl Block {
-    /// `None` once the agent has switched the programs off, and is about to detach them.
     #[inline(always)]
     pub fn current() -> Option<Self> {
         // A constant `&0` would be merged with the mask, which is 0 until the agent sets it.

@@ -43,7 +43,7 @@ fn damage_to_the_table_is_repaired_and_counted(backend: Backend) {
         }
     }
     assert_eq!(agent.metrics().get("rolewall_repairs_total"), damages.len() as f64);
-    let emptied = "for set in $(nft list sets | sed -n 's/.*set \\(g[0-9].*\\) {/\\1/p'); do ! nft flush set inet rolewall $set; echo refused; done";
+    let emptied = "for set in $(nft list sets | sed -n 's/.*set \\(set_.*\\) {/\\1/p'); do ! nft flush set inet rolewall $set; echo refused; done";
     assert!(node.sh(&format!("({emptied}) 2>&1")).contains("busy"));
 
     agent.kill().uninstall();

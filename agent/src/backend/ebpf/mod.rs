@@ -24,6 +24,7 @@ use self::pins::Held;
 pub use self::pins::Pins;
 use self::programs::Programs;
 pub use self::samples::Ring;
+use super::existing::ExistingFlow;
 use super::{Desired, Health, existing};
 use crate::sources::links::{Framing, Link};
 
@@ -122,16 +123,15 @@ impl Ebpf {
         Ok(())
     }
 
-    /// To be called once the ingress hooks are attached. Until then, new tables missed what came in.
-    pub fn finish(&mut self, desired: &Desired) -> Result<()> {
-        let Some(settings) = self.unfinished.take().filter(|_| !self.attached.is_empty()) else {
-            return Ok(());
-        };
-        Flows::open(&self.pins)?.adopt(
-            &existing::find(&desired.own_addresses)?,
-            &desired.lifetimes,
-            false,
-        )?;
+    /// Whether it runs on new flow tables, which missed what came in before the ingress hooks were attached.
+    pub fn is_unfinished(&self) -> bool {
+        self.unfinished.is_some()
+    }
+
+    /// Adopts the `flows` that there are now, if it is unfinished.
+    pub fn finish(&mut self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
+        let Some(settings) = self.unfinished.take() else { return Ok(()) };
+        Flows::open(&self.pins)?.adopt(flows, &desired.lifetimes, false)?;
         let block = block::lower(desired, &block::Settings { judges_egress: true, ..settings });
         self.programs.as_mut().context("the programs are not loaded")?.switch(block)
     }
@@ -156,7 +156,7 @@ impl Ebpf {
     /// Marks every hook as no longer needed.
     pub fn stand_down(&mut self) {
         self.attached.clear();
-        self.neighbours = Neighbours::default();
+        (self.neighbours, self.unfinished) = Default::default();
     }
 
     /// Removes what earlier states needed. Counts stay, whichever backend is in use.
@@ -168,7 +168,8 @@ impl Ebpf {
         self.hooks.detach_all_but(&self.attached)?;
         for name in self.pins.names()? {
             let stem = name.split("_v").next().unwrap_or_default();
-            let mut maps = flows::MAPS.iter().chain([&samples::MAP, &programs::TABLES]).map(|&(_, pin)| pin);
+            let mut maps =
+                flows::MAPS.iter().chain(&programs::MAPS).chain([&samples::MAP]).map(|&(_, pin)| pin);
             if maps.any(|pin| pin.split("_v").next() == Some(stem) && (pin != name || is_unused)) {
                 self.pins.remove(&name)?;
             }

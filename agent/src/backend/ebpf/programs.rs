@@ -1,19 +1,21 @@
 //! Loading the programs, and giving them their tables.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, anyhow};
-use aya::maps::MapData;
+use aya::maps::{Array, Map, MapData};
 use aya::programs::{Program, ProgramError, ProgramInfo, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use rolewall_datapath::layout::BLOCK_MARGIN;
 
-use super::pins::{Pins, unless_missing};
-use super::sys::{self, Cell};
+use super::pins::Pins;
+use super::sys::Cell;
 use super::{counters, flows, samples};
 
 const NEEDS: &str = "eBPF needs Linux 5.15, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
-pub const TABLES: (&str, &str) = ("TABLES", "tables_v1");
+const TABLES: (&str, &str) = ("TABLES", "tables");
+const IS_OFF: (&str, &str) = ("IS_OFF", "off_switch");
+pub const MAPS: [(&str, &str); 2] = [TABLES, IS_OFF];
 /// Growing past a capacity means loading the programs again, so it starts with room to spare.
 const LEAST_CAPACITY: usize = 256 << 10;
 
@@ -36,11 +38,16 @@ impl Programs {
         pins.remove(TABLES.1)?;
         MapData::from_fd(tables.fd.try_clone()?)?.pin(pins.path(TABLES.1))?;
 
+        // Programs that were switched off stay so.
+        if off_switch(pins)?.is_some_and(|switch| switch.get(&0, 0).is_ok_and(|is_off| is_off != 0)) {
+            pins.remove(IS_OFF.1)?;
+        }
+
         let mask = (capacity - 1) as u32;
         let mut loader = EbpfLoader::new();
         // The programs need none of the kernel's BTF, which is larger than the rest of our heap.
         loader.btf(None).override_global("OFFSET_MASK", &mask, true);
-        for (map, pin) in [TABLES, counters::MAP, samples::MAP].into_iter().chain(flows::MAPS) {
+        for (map, pin) in [TABLES, IS_OFF, counters::MAP, samples::MAP].into_iter().chain(flows::MAPS) {
             loader.map_pin_path(map, pins.path(pin));
         }
         let object = loader.load(aya::include_bytes_aligned!(env!("ROLEWALL_PROGRAMS")));
@@ -89,11 +96,17 @@ impl Programs {
     }
 }
 
-/// Makes the programs on all hooks pass everything, in one step. They are detached one by one, and
-/// either direction's would drop answers without the other's.
+/// Makes the programs on all hooks pass everything, in one step and whichever agents loaded them. They are
+/// detached one by one, and either direction's would drop answers without the other's.
 pub fn switch_off(pins: &Pins) -> Result<()> {
-    let emptied = sys::open_pin(&pins.path(TABLES.1)).and_then(|tables| sys::empty(tables.as_fd()));
-    unless_missing(emptied).map(drop).context("cannot switch the programs off")
+    off_switch(pins)?
+        .map_or(Ok(()), |mut switch| switch.set(0, 1, 0).context("cannot switch the programs off"))
+}
+
+fn off_switch(pins: &Pins) -> Result<Option<Array<MapData, u32>>> {
+    let path = pins.path(IS_OFF.1);
+    let open = || Ok(Map::from_map_data(MapData::from_pin(&path)?)?.try_into()?);
+    path.exists().then(open).transpose()
 }
 
 fn digest(block: &[u64]) -> u64 {

@@ -4,22 +4,16 @@ use rolewall_datapath::packet::{ACK, SYN};
 
 use super::flow_sets::{
     ADMITTED, ADMITTED_PEERS, OPENED, OPENED_PEERS, SERVED, SETTLED, Table, View, icmp, icmp_errors,
-    per_family, queries, tcp_flags,
+    is_reply, per_family, queries,
 };
-use super::syntax::{
-    CT_DIRECTION, CT_STATE, Family, REPLY, Rule, STATE_RELATED, STATE_UNTRACKED, Verdict, rule,
-};
-
-fn is_reply() -> Rule {
-    rule().is(CT_DIRECTION, REPLY)
-}
+use super::syntax::{CT_STATE, Family, Rule, STATE_RELATED, STATE_UNTRACKED, Verdict, rule};
 
 fn is_untracked() -> Rule {
     rule().has(CT_STATE, STATE_UNTRACKED)
 }
 
 pub fn tcp() -> Vec<Rule> {
-    let mut chain = vec![tcp_flags(SYN | ACK, SYN).then(Verdict::Return)];
+    let mut chain = vec![rule().flags(SYN | ACK, SYN).then(Verdict::Return)];
     chain.extend(per_family(View::sending, |flow| {
         [SETTLED, OPENED].map(|own| flow.is_in(own).then(Verdict::Return))
     }));

@@ -1,14 +1,14 @@
 //! Sharing the work with eBPF, so that each packet is counted once.
 
-use rolewall_datapath::layout::{COLLISION_PORTS, FIRST_TRANSLATED_PORT};
+use rolewall_datapath::layout::COLLISION_PORTS;
 use rolewall_datapath::packet::{ACK, SCTP, SYN, TCP, UDP};
 
+use super::flow_sets::{is_reply, tcp_flags};
 use super::judge::{to_dhcp_client, to_dhcpv6_client};
 use super::section::Section;
 use super::syntax::{
-    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES,
-    IN_LINK, LOCAL, Name, OUT_LINK, PROTOCOL, REPLY, Rule, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED,
-    TCP_FLAGS, Verdict, WAS_DECRYPTED, rule,
+    CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES, IN_LINK, LOCAL, Name,
+    OUT_LINK, PROTOCOL, Rule, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED, Verdict, WAS_DECRYPTED, rule,
 };
 use super::tracking::Tracking;
 use crate::backend::Coverage;
@@ -31,9 +31,10 @@ impl Coverage {
                 None => bare.push(vec![index]),
             }
         }
-        let ethernet = section.one_of("ebpf_links", &[IN_LINK, DESTINATION_MAC], &ethernet);
+        // Only `nft` needs the test for Ethernet, to list a set of such keys.
+        let guard = if ethernet.len() > 1 { rule().ethernet() } else { rule() };
         let tests = [
-            ethernet.map(|test| rule().ethernet().and(&test)),
+            section.one_of("ebpf_links", &[IN_LINK, DESTINATION_MAC], &ethernet).map(|test| guard.and(&test)),
             section.one_of("ebpf_links", &[IN_LINK], &bare),
         ];
         tests.into_iter().flatten().map(|test| test.is(WAS_DECRYPTED, [0])).collect()
@@ -43,14 +44,11 @@ impl Coverage {
     /// reply to a flow that has ended or that it cannot see, and, where no other program can have
     /// translated it, the first packet of each flow to the node, in case our hook has been lost.
     pub(super) fn second_look(&self, section: &mut Section, tracking: &Tracking<'_>) -> Name {
-        let low_port =
-            |protocol| rule().protocol(protocol).below(DESTINATION_PORT, FIRST_TRANSLATED_PORT.to_be_bytes());
+        let low_port = |protocol| rule().to_low_port().protocol(protocol);
         let back = |rule: Rule| rule.then(Verdict::Return);
         let mut chain = vec![low_port(TCP).has(CT_STATUS, STATUS_CONFIRMED).accept()];
         // eBPF and conntrack then agree that the node opened it.
-        chain.extend(
-            (!self.beside_egress_program).then(|| rule().protocol(TCP).is(CT_DIRECTION, REPLY).accept()),
-        );
+        chain.extend((!self.beside_egress_program).then(|| is_reply().protocol(TCP).accept()));
         chain.extend([
             low_port(UDP).has(CT_STATUS, STATUS_CONFIRMED).has(CT_STATE, STATE_NEW).accept(),
             back(to_dhcp_client()),
@@ -62,11 +60,8 @@ impl Coverage {
         if self.beside_ingress_program {
             let (first, last) =
                 (COLLISION_PORTS.start.to_be_bytes(), (COLLISION_PORTS.end - 1).to_be_bytes());
-            let may_be_reply = rule().protocol(TCP).between(DESTINATION_PORT, first, last).masked_not(
-                TCP_FLAGS,
-                [SYN | ACK],
-                [SYN],
-            );
+            let may_be_reply =
+                rule().protocol(TCP).between(DESTINATION_PORT, first, last).flags_not(SYN | ACK, SYN);
             chain.push(back(may_be_reply.is(DESTINATION_TYPE, LOCAL)));
         }
         for protocol in [TCP, UDP, SCTP] {
@@ -76,7 +71,7 @@ impl Coverage {
             chain.push(low_port(protocol).and(&settled).accept());
         }
         if self.beside_ingress_program {
-            chain.push(rule().protocol(TCP).masked(TCP_FLAGS, [SYN | ACK], [SYN]).accept());
+            chain.push(tcp_flags(SYN | ACK, SYN).accept());
         }
         let portless = [TCP, UDP, SCTP, FAMILIES[0].icmp, FAMILIES[1].icmp]
             .into_iter()

@@ -26,6 +26,10 @@ use super::syntax::{
 const MOST_ELEMENTS_IN_A_TIER: usize = 50_000;
 /// Up to this many outcomes get a rule each, whose sets other chains can share.
 const MOST_SEPARATE_RULES: usize = 2;
+/// A search among ranges costs the kernel four times as much as a hash of one key. So narrow ranges are
+/// listed key by key, up to this many keys for each range of a map, or this many in all for sources.
+const KEYS_FOR_A_RANGE: usize = 4;
+const SOURCE_KEYS: usize = 1024;
 /// How many ranges a piece of a large map has. Most have two or three times the least.
 const PIECE: RangeInclusive<usize> = 128..=1024;
 
@@ -80,7 +84,7 @@ impl Lowering<'_> {
             return [self.tier(clauses.start..middle), self.tier(middle..clauses.end)].concat();
         }
         let sources = sources.map(|clauses| self.source_chain(&clauses));
-        self.by_address(&sources, |family| family.source)
+        self.by_address(&sources, |family| family.source, SOURCE_KEYS)
     }
 
     fn source_chain(&mut self, clauses: &ClauseSet) -> Option<Target> {
@@ -118,7 +122,7 @@ impl Lowering<'_> {
         let destinations = rules
             .classify_addresses(candidates.iter().copied(), |clause| &clause.to)
             .map(|clauses| Some(Target::Outcome(rules.clauses[clauses.minimum()?].series)));
-        let chain = self.by_address(&destinations, |family| family.destination);
+        let chain = self.by_address(&destinations, |family| family.destination, 0);
         let chain = self.section.new_chain("to", chain);
         self.destination_chains.insert(candidates, chain.clone());
         Some(Target::Chain(chain))
@@ -128,14 +132,19 @@ impl Lowering<'_> {
         &mut self,
         targets: &Partition<IpAddr, Option<Target>>,
         side: fn(&Family) -> Field,
+        spare_keys: usize,
     ) -> Vec<Rule> {
         let mut chain = Vec::new();
         for family in FAMILIES {
             let (guard, field) = (rule().family(family), side(family));
             let all = || runs(targets, family.addresses, bits);
             let is_large = all().nth(*PIECE.end()).is_some();
-            let runs = if is_large { self.pieces(&guard, field, all()) } else { all().collect() };
-            chain.extend(self.dispatch(&guard, field, runs));
+            if is_large {
+                let pieces = self.pieces(&guard, field, all());
+                chain.extend(self.dispatch(&guard, field, pieces));
+            } else {
+                chain.extend(self.dispatch_by_key(&guard, field, all().collect(), spare_keys));
+            }
         }
         chain
     }
@@ -168,7 +177,7 @@ impl Lowering<'_> {
             if targets.within(window).nth(1).is_some() {
                 split.push(protocol);
                 let runs = runs(targets, window, |service| service.port.into()).collect();
-                chain.extend(self.dispatch(&rule().protocol(protocol), field, runs));
+                chain.extend(self.dispatch_by_key(&rule().protocol(protocol), field, runs, 0));
             }
         }
         let whole = (0..=u8::MAX).filter(|protocol| !split.contains(protocol)).flat_map(|protocol| {
@@ -176,6 +185,23 @@ impl Lowering<'_> {
         });
         chain.extend(self.dispatch(&rule(), PROTOCOL, whole.collect()));
         chain
+    }
+
+    /// The same as [`Self::dispatch`], but the narrowest runs come first, key by key.
+    fn dispatch_by_key(
+        &mut self,
+        guard: &Rule,
+        field: Field,
+        runs: Vec<Run>,
+        spare_keys: usize,
+    ) -> Vec<Rule> {
+        let room = (KEYS_FOR_A_RANGE * runs.len() + spare_keys) as u128;
+        let widest = widest_that_fits(runs.iter().map(|&((first, last), _)| last - first), room);
+        let (narrow, wide): (Vec<_>, _) =
+            runs.into_iter().partition(|&((first, last), _)| Some(last - first) <= widest);
+        let keys = |((first, last), target): Run| (first..=last).map(move |key| ((key, key), target.clone()));
+        let narrow = narrow.into_iter().flat_map(keys).collect();
+        [self.dispatch(guard, field, narrow), self.dispatch(guard, field, wide)].concat()
     }
 
     /// Rules that send a packet which passes `guard` to the target for its value of `field`.
@@ -220,7 +246,12 @@ impl Lowering<'_> {
         by_map: fn(Rule, Field, &Name) -> Rule,
     ) -> Vec<Rule> {
         let mut by_name = BTreeMap::<_, Vec<_>>::new();
-        entries.iter().for_each(|(range, name)| by_name.entry(name).or_default().push(*range));
+        for (range, name) in &entries {
+            by_name.entry(name).or_default().push(*range);
+            if by_name.len() > MOST_SEPARATE_RULES {
+                break;
+            }
+        }
         if by_name.len() <= MOST_SEPARATE_RULES {
             return by_name
                 .iter()
@@ -231,6 +262,17 @@ impl Lowering<'_> {
             self.section.ranges("map", field, entries.into_iter().map(|(range, name)| (range, value(name))));
         vec![by_map(rule(), field, &map)]
     }
+}
+
+/// The greatest of `spans` such that it and all lesser ones hold no more than `room` keys.
+fn widest_that_fits(spans: impl Iterator<Item = u128>, mut room: u128) -> Option<u128> {
+    let mut spans: Vec<_> = spans.collect();
+    spans.sort_unstable();
+    let fits = |alike: &&[u128]| {
+        let keys = alike[0].saturating_add(1).saturating_mul(alike.len() as u128);
+        room.checked_sub(keys).map(|left| room = left).is_some()
+    };
+    spans.chunk_by(u128::eq).take_while(fits).last().map(|alike| alike[0])
 }
 
 fn runs<K: rolewall_policy::Key>(

@@ -11,11 +11,10 @@ use super::counts::counter_name;
 use super::judge::{in_mode, preliminaries, routed_discovery};
 use super::links::{Hook, Links};
 use super::sampling::{ending, loss_counter};
-use super::section::Section;
+use super::section::{Salt, Section};
 use super::syntax::{
     CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, LOOPBACK, MARK, Name,
-    ORIGINAL, OUT_LINK, PROTOCOL, Rule, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict,
-    padded, rule,
+    ORIGINAL, PROTOCOL, Rule, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict, padded, rule,
 };
 use super::tracking::{POSTROUTING_PRIORITY, Tracking};
 use crate::backend::counts::losses;
@@ -51,13 +50,8 @@ pub struct Doors<'a> {
 
 impl<'a> Doors<'a> {
     /// `decisions` has a chain for each of the plan's stages.
-    pub fn section(
-        desired: &'a Desired,
-        coverage: &'a Coverage,
-        decisions: &[Name],
-        generation: u64,
-    ) -> Section {
-        let mut doors = Self { desired, coverage, section: Section::new(generation) };
+    pub fn section(desired: &'a Desired, coverage: &'a Coverage, decisions: &[Name], salt: Salt) -> Section {
+        let mut doors = Self { desired, coverage, section: Section::new(salt) };
         for (stage, decision) in desired.plan.stages.iter().zip(decisions) {
             let judge = [rule().jump(&doors.preliminaries(stage)), rule().goto(decision)];
             match stage.door {
@@ -104,14 +98,10 @@ impl<'a> Doors<'a> {
             Mode::Enforce => Verdict::Jump(self.coverage.second_look(section, &tracking)),
             Mode::Audit => Verdict::Accept,
         };
-        let mut prerouting = vec![from_loopback().accept()];
-        prerouting.extend(covered.into_iter().map(|covered| covered.then(after_ebpf.clone())));
-        prerouting.push(rule().jump(&links.sort(section, Hook::Prerouting)));
-        let input = [
-            from_loopback().accept(),
-            rule().jump(&links.sort(section, Hook::Input)),
-            for_transparent_proxy().accept(),
-        ];
+        let mut prerouting: Vec<_> = covered.into_iter().map(|test| test.then(after_ebpf.clone())).collect();
+        prerouting.extend(links.sort(section, Hook::Prerouting));
+        let mut input = links.sort(section, Hook::Input);
+        input.push(for_transparent_proxy().accept());
 
         // With br_netfilter, a frame for a guest becomes the node's if one of its NAT rules takes it.
         if let Some(foreign) = links.foreign_bridged_frame(section) {
@@ -136,8 +126,9 @@ impl<'a> Doors<'a> {
         let judge = [&[for_transparent_proxy().accept()], judge].concat();
         let judge = self.section.chain(&in_mode("judge_for_sockets", stage.mode), judge);
         let guarded = self.section.among(|family| family.destination, &guarded_addresses(stage));
+        let from_loopback = rule().is(IN_LINK, LOOPBACK.to_ne_bytes());
         let rules =
-            [from_loopback().accept()].into_iter().chain(guarded.into_iter().map(|test| test.goto(&judge)));
+            [from_loopback.accept()].into_iter().chain(guarded.into_iter().map(|test| test.goto(&judge)));
         self.base_chain("sockets", stage.mode, In, BEFORE_SOCKETS, rules.collect());
     }
 
@@ -151,19 +142,12 @@ impl<'a> Doors<'a> {
             }
             Mode::Audit => vec![rule()],
         };
-        let mut rules = vec![rule().is(OUT_LINK, LOOPBACK.to_ne_bytes()).accept()];
-        rules.extend(
-            covered
-                .iter()
-                .flat_map(|covered| is_settled.iter().map(|test| covered.clone().and(test).accept())),
-        );
-        rules.push(rule().jump(&Links(&self.desired.uplinks).sort(&mut self.section, Hook::Postrouting)));
+        let settled =
+            |covered: &Rule| is_settled.iter().map(|test| covered.clone().and(test).accept()).collect();
+        let mut rules: Vec<_> = covered.as_ref().map_or_else(Vec::new, settled);
+        rules.extend(Links(&self.desired.uplinks).sort(&mut self.section, Hook::Postrouting));
         self.base_chain("egress", mode, PostRouting, BEFORE_TRACKING, [&rules, judge].concat());
     }
-}
-
-fn from_loopback() -> Rule {
-    rule().is(IN_LINK, LOOPBACK.to_ne_bytes())
 }
 
 /// The destinations for which `stage` may do more than pass a packet.

@@ -2,8 +2,10 @@
 
 use rolewall_datapath::packet::{ICMP_ERRORS, ICMP_QUERIES, ICMPV6_QUERIES, TCP};
 
+use super::section::Section;
 use super::syntax::{
-    DESTINATION_PORT, FAMILIES, Family, Field, Name, PROTOCOL, Rule, SOURCE_PORT, TCP_FLAGS, rule, transport,
+    CT_DIRECTION, DESTINATION_PORT, FAMILIES, Family, Field, Name, PROTOCOL, REPLY, Rule, SOURCE_PORT, rule,
+    transport,
 };
 
 /// One of our sets, in both families.
@@ -123,8 +125,27 @@ pub fn per_family<const N: usize>(view: fn(&Family) -> View, rules: impl Fn(View
     FAMILIES.into_iter().flat_map(guarded).collect()
 }
 
+/// The same, in a chain for each family, which spares each rule its test. They end the calling chain.
+pub fn by_family<R: Into<Vec<Rule>>>(
+    section: &mut Section,
+    name: &str,
+    view: fn(&Family) -> View,
+    rules: impl Fn(View) -> R,
+) -> Vec<Rule> {
+    let branch = |family: &Family| {
+        let chain = section.chain(&format!("{name}{}", family.version), rules(view(family)).into());
+        rule().family(family).goto(&chain)
+    };
+    FAMILIES.map(branch).into()
+}
+
+/// As conntrack sees it.
+pub fn is_reply() -> Rule {
+    rule().is(CT_DIRECTION, REPLY)
+}
+
 pub fn tcp_flags(mask: u8, value: u8) -> Rule {
-    rule().protocol(TCP).masked(TCP_FLAGS, [mask], [value])
+    rule().flags(mask, value).protocol(TCP)
 }
 
 pub fn queries(family: &Family) -> &'static [(u8, u8)] {

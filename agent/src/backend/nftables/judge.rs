@@ -7,6 +7,7 @@ use rolewall_datapath::upkeep::{
 use rolewall_policy::{Direction, Mode, Stage};
 
 use super::answers;
+use super::flow_sets::{View, by_family};
 use super::section::Section;
 use super::syntax::{
     BROADCAST, DESTINATION_PORT, DESTINATION_TYPE, Field, IN_LINK, IPV4, IPV6, LOCAL, NO_LINK, Name, Rule,
@@ -29,17 +30,7 @@ pub fn preliminaries(
     malformed: &Rule,
 ) -> Name {
     let (side, [tcp, udp, sctp, icmp4, icmp6, portless]) = match stage.door.direction() {
-        Direction::Ingress => (
-            "in",
-            [
-                tracking.tcp_replies(),
-                [tracking.datagram_replies(UDP), vec![to_dhcp(section, stage.mode)]].concat(),
-                tracking.datagram_replies(SCTP),
-                tracking.icmp_replies(section, &IPV4),
-                tracking.icmp_replies(section, &IPV6),
-                tracking.portless_replies(),
-            ],
-        ),
+        Direction::Ingress => ("in", received_replies(section, tracking, stage.mode)),
         Direction::Egress => (
             "out",
             [
@@ -69,6 +60,22 @@ pub fn preliminaries(
     section.chain(&name("preliminaries"), chain)
 }
 
+/// For TCP, UDP, SCTP, ICMP, ICMPv6 and the other protocols.
+fn received_replies(section: &mut Section, tracking: &Tracking<'_>, mode: Mode) -> [Vec<Rule>; 6] {
+    let dhcp = section.chain(&in_mode("dhcp_in", mode), dhcp(mode));
+    let to_dhcp =
+        [DHCP_CLIENT, DHCPV6_CLIENT].map(|port| rule().is(DESTINATION_PORT, port.to_be_bytes()).jump(&dhcp));
+    let udp = |flow| [&tracking.datagram_replies(flow, UDP)[..], &to_dhcp].concat();
+    [
+        tracking.tcp_replies(section),
+        by_family(section, &in_mode("udp_in", mode), View::receiving, udp),
+        by_family(section, "sctp_in", View::receiving, |flow| tracking.datagram_replies(flow, SCTP)),
+        tracking.icmp_replies(section, &IPV4),
+        tracking.icmp_replies(section, &IPV6),
+        by_family(section, "portless_in", View::receiving, |flow| tracking.portless_replies(flow)),
+    ]
+}
+
 /// The name of a chain that each mode has its own of.
 pub fn in_mode(name: &str, mode: Mode) -> String {
     format!("{name}{}", if mode == Mode::Audit { "_audit" } else { "" })
@@ -93,16 +100,6 @@ pub fn to_dhcp_client() -> Rule {
 pub fn to_dhcpv6_client() -> Rule {
     let port = rule().family(&IPV6).protocol(UDP).is(DESTINATION_PORT, DHCPV6_CLIENT.to_be_bytes());
     port.and(&link_local(IPV6.destination))
-}
-
-/// One test spares other datagrams the rest.
-fn to_dhcp(section: &mut Section, mode: Mode) -> Rule {
-    let ports = rule().protocol(UDP).between(
-        DESTINATION_PORT,
-        DHCP_CLIENT.to_be_bytes(),
-        DHCPV6_CLIENT.to_be_bytes(),
-    );
-    ports.jump(&section.chain(&in_mode("dhcp_in", mode), dhcp(mode)))
 }
 
 fn dhcp(mode: Mode) -> Vec<Rule> {

@@ -2,8 +2,8 @@
 
 use super::section::Section;
 use super::syntax::{
-    DESTINATION_MAC, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, IN_LINK_NAME, LOCAL, NO_LINK, Name, OUT_LINK,
-    OUT_LINK_KIND, OUT_LINK_NAME, Rule, SOURCE_TYPE, Verdict, padded, rule,
+    DESTINATION_MAC, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, IN_LINK_NAME, LOCAL, LOOPBACK, NO_LINK, Name,
+    OUT_LINK, OUT_LINK_KIND, OUT_LINK_NAME, Rule, SOURCE_TYPE, Verdict, padded, rule,
 };
 use crate::uplinks::{UPLINK_KINDS, Uplinks};
 
@@ -17,9 +17,22 @@ pub enum Hook {
 pub struct Links<'a>(pub &'a Uplinks);
 
 impl Links<'_> {
-    /// A chain that returns for the packets that are judged at `hook`, and accepts the others. Prerouting
-    /// and input ask the same questions, so each packet is judged at one of them.
-    pub fn sort(&self, section: &mut Section, hook: Hook) -> Name {
+    /// Rules that accept the packets that are not judged at `hook`. Prerouting and input ask the same
+    /// questions, so each packet is judged at one of them.
+    pub fn sort(&self, section: &mut Section, hook: Hook) -> Vec<Rule> {
+        let sort = rule().jump(&self.sorting_chain(section, hook));
+        let link = if hook == Hook::Postrouting { OUT_LINK } else { IN_LINK };
+        // Most packets use the first uplink, and one test settles them.
+        let first = self.0.judged.iter().find(|link| link.is_up && !link.is("bridge"));
+        match (first.map(|link| link.index.to_ne_bytes()), hook) {
+            (None, _) => vec![sort],
+            (Some(first), Hook::Input) => vec![rule().is(link, first).accept(), sort],
+            (Some(first), _) => vec![rule().is_not(link, first).and(&sort)],
+        }
+    }
+
+    /// It returns for the packets that are judged at `hook`, and accepts the others.
+    fn sorting_chain(&self, section: &mut Section, hook: Hook) -> Name {
         let (name, mut uplink, other) = match hook {
             Hook::Prerouting => ("only_uplinks", Verdict::Return, Verdict::Accept),
             Hook::Input => ("only_other_links", Verdict::Accept, Verdict::Return),
@@ -47,7 +60,7 @@ impl Links<'_> {
         let indices: Vec<_> =
             self.0.judged.iter().map(|link| vec![link.index.to_ne_bytes().into()]).collect();
         let lookalikes: Vec<_> = lookalikes.iter().map(|index| vec![index.to_ne_bytes().into()]).collect();
-        let mut chain = Vec::new();
+        let mut chain = vec![rule().is(link, LOOPBACK.to_ne_bytes()).accept()];
         chain.extend(section.one_of("uplinks", &[link], &indices).map(|rule| rule.then(uplink.clone())));
         chain
             .extend(section.one_of("not_uplinks", &[link], &lookalikes).map(|rule| rule.then(other.clone())));

@@ -6,9 +6,9 @@ mod beside_ebpf;
 mod counts;
 mod decision;
 mod doors;
+mod draft;
 mod ffi;
 mod flow_sets;
-mod install;
 mod judge;
 mod links;
 mod log;
@@ -24,15 +24,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nftnl::Batch;
 use rolewall_policy::{Mode, Plan};
 
 pub use self::counts::Reader;
 use self::counts::counter_name;
 use self::doors::{Doors, PREROUTING};
+use self::draft::Draft;
 use self::judge::in_mode;
 pub use self::log::Log;
-use self::section::{Parts, Section};
+use self::section::{Salt, Section};
 use self::syntax::{Name, Verdict, rule};
 use self::table::{Contents, Table};
 use self::tracking::Tracking;
@@ -50,6 +50,8 @@ const MOST_UNSWEPT: usize = 8;
 pub struct Nftables {
     table: Table,
     reader: Reader,
+    /// `None` until we have read the table.
+    salt: Option<Salt>,
     /// The decision in force, which a change of links alone can keep.
     decision: Option<Rc<Decision>>,
     /// The counters in force, and the digests of the chains. They need not be read or written again.
@@ -71,14 +73,15 @@ struct Decision {
     chains: Vec<Name>,
     /// One for each of its series.
     counters: Vec<Name>,
-    parts: Parts,
+    /// Of its chains, sets and counters.
+    names: Vec<Name>,
     digests: Vec<u128>,
     lengths: Vec<(Name, usize)>,
 }
 
 /// A generation that is in the kernel but that no packet reaches yet.
 pub struct Prepared {
-    generation: u64,
+    salt: Salt,
     decision: Rc<Decision>,
     tracking: Section,
     present: Contents,
@@ -89,6 +92,7 @@ impl Nftables {
         let table = Table::open().with_context(|| format!("cannot reach nftables; {NEEDS}"))?;
         Ok(Self {
             table,
+            salt: None,
             reader,
             digest: None,
             decision: None,
@@ -131,7 +135,8 @@ impl Nftables {
         // Only a switch that succeeds says again what is written.
         let mut written = std::mem::take(&mut self.written);
         if !self.is_whole()? {
-            (self.decision, written) = Default::default();
+            // With other names, nothing is shared with what was damaged.
+            (self.salt, self.decision, written) = (Some(Salt::random()), None, Default::default());
         }
         self.digest = None;
         let mut present = Contents { counters: written.0, intact: written.1, ..self.contents()? };
@@ -140,27 +145,26 @@ impl Nftables {
         {
             present.counters = self.counter_names()?;
         }
-        let generations =
-            present.chains.iter().chain(&present.sets).filter_map(|name| Section::generation_of(name));
-        let generation = generations.max().unwrap_or(0) + 1;
+        let salt =
+            *self.salt.get_or_insert_with(|| Salt::among(&present.chains).unwrap_or_else(Salt::random));
 
-        let tracking = Tracking(&desired.lifetimes).section(generation);
+        let mut tracking = Tracking(&desired.lifetimes).section(salt);
+        tracking.chain(&salt.chain_name(), Vec::new());
         self.install(&tracking, &mut present)?;
         let decision = match self.decision.clone().filter(|decision| decision.plan == desired.plan) {
             Some(decision) => decision,
-            None => self.build_decision(&desired.plan, generation, &mut present)?.into(),
+            None => self.build_decision(&desired.plan, salt, &mut present)?.into(),
         };
-        Ok(Prepared { generation: generation + 1, decision, tracking, present })
+        Ok(Prepared { salt, decision, tracking, present })
     }
 
-    fn build_decision(&self, plan: &Arc<Plan>, generation: u64, present: &mut Contents) -> Result<Decision> {
+    fn build_decision(&self, plan: &Arc<Plan>, salt: Salt, present: &mut Contents) -> Result<Decision> {
         let last = self.decision.as_deref();
         let counters = last.filter(|last| last.plan.series == plan.series).map(|last| last.counters.clone());
         let counters = counters.unwrap_or_else(|| plan.series.iter().map(counter_name).collect());
         present.intact.extend(last.iter().flat_map(|last| &last.digests));
-        let mut section =
-            Section::new(generation).reusing(last.map(|last| last.parts.clone()).unwrap_or_default());
-        section.counters.extend(counters.iter().filter(|&name| !present.counters.contains(name)).cloned());
+        let mut section = Section::new(salt).beside(present.sets.clone());
+        section.counters.extend(counters.iter().cloned());
         let mut chains = Vec::new();
         for stage in &plan.stages {
             chains.push(decision::lower(&mut section, stage, &plan.series, &counters));
@@ -169,7 +173,21 @@ impl Nftables {
             section.sets.clear();
         }
         let (lengths, digests) = (section.lengths().collect(), section.digests().collect());
-        Ok(Decision { plan: plan.clone(), chains, counters, lengths, digests, parts: section.into_parts() })
+        Ok(Decision {
+            plan: plan.clone(),
+            chains,
+            counters,
+            lengths,
+            digests,
+            names: section.names().collect(),
+        })
+    }
+
+    fn install(&self, section: &Section, present: &mut Contents) -> Result<()> {
+        let mut draft = Draft::new(&self.table, present);
+        draft.declare(section, &self.reader).with_context(refusal)?;
+        draft.write_rules(section);
+        draft.commit().with_context(refusal)
     }
 
     pub fn adopt(&self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
@@ -183,15 +201,50 @@ impl Nftables {
         })
     }
 
+    /// Says whether the kernel would take a switch, and changes no verdict.
+    pub fn rehearse(&self, prepared: &mut Prepared, desired: &Desired) -> Result<()> {
+        let doors = self.declare_doors(prepared, desired, &Coverage::default())?;
+        let mut present = prepared.present.clone();
+        let mut draft = Draft::new(&self.table, &mut present);
+        draft.write_rules(&doors);
+        draft.rehearse().with_context(refusal)
+    }
+
+    /// Their sets need a transaction of their own: some kernels fill a new set of ranges only after they
+    /// have put that transaction's rules in force.
+    fn declare_doors(
+        &self,
+        prepared: &mut Prepared,
+        desired: &Desired,
+        coverage: &Coverage,
+    ) -> Result<Section> {
+        let mut doors = Doors::section(desired, coverage, &prepared.decision.chains, prepared.salt);
+        for stamp in [&desired.stamps.policies, &desired.stamps.plan] {
+            doors.chain(&stamp_chain(stamp), vec![rule().then(Verdict::Return)]);
+        }
+        let mut draft = Draft::new(&self.table, &mut prepared.present);
+        draft.declare(&doors, &self.reader).and_then(|()| draft.commit()).with_context(refusal)?;
+        Ok(doors)
+    }
+
     /// Puts a prepared generation in force, in one transaction.
-    pub fn switch(&mut self, prepared: Prepared, desired: &Desired, coverage: &Coverage) -> Result<()> {
-        let (batch, doors, keep) = self.switching(&prepared, desired, coverage);
-        let Prepared { decision, tracking, present, .. } = prepared;
-        self.table.commit(batch).with_context(refusal)?;
-        let (mut counters, digests) = (present.counters, doors.digests().chain(tracking.digests()));
+    pub fn switch(&mut self, mut prepared: Prepared, desired: &Desired, coverage: &Coverage) -> Result<()> {
+        let doors = self.declare_doors(&mut prepared, desired, coverage)?;
+        let Prepared { decision, tracking, mut present, .. } = prepared;
+        let keep: HashSet<_> =
+            doors.names().chain(tracking.names()).chain(decision.names.iter().cloned()).collect();
+        let is_live =
+            |chain: &&Name| present.base_chains.contains(*chain) || chain.starts_with(&stamp_chain(""));
+        let retired: Vec<_> = present.chains.difference(&keep).filter(is_live).cloned().collect();
+
+        let mut draft = Draft::new(&self.table, &mut present);
+        retired.iter().for_each(|chain| draft.empty_chain(chain));
+        draft.write_rules(&doors);
+        draft.commit().with_context(refusal)?;
+
+        let mut counters = present.counters;
         counters.retain(|name| keep.contains(name));
-        counters.extend(doors.counters.iter().cloned());
-        self.written = (counters, digests.collect());
+        self.written = (counters, doors.digests().chain(tracking.digests()).collect());
         (self.keep, self.digest) = (Some(keep), None);
         self.lengths =
             doors.lengths().chain(tracking.lengths()).chain(decision.lengths.iter().cloned()).collect();
@@ -228,36 +281,6 @@ impl Nftables {
 
     fn counter_names(&self) -> Result<HashSet<Name>> {
         self.table.counter_names().context("cannot read our nftables table")
-    }
-
-    /// Says whether the kernel would take a switch, and changes nothing.
-    pub fn rehearse(&self, prepared: &Prepared, desired: &Desired) -> Result<()> {
-        let (batch, ..) = self.switching(prepared, desired, &Coverage::default());
-        self.table.rehearse(batch).with_context(refusal)
-    }
-
-    /// The transaction of a switch, its doors, and the names that will then be in use.
-    fn switching(
-        &self,
-        prepared: &Prepared,
-        desired: &Desired,
-        coverage: &Coverage,
-    ) -> (Batch, Section, HashSet<Name>) {
-        let Prepared { generation, decision, tracking, present } = prepared;
-        let mut doors = Doors::section(desired, coverage, &decision.chains, *generation);
-        for stamp in &desired.stamps {
-            doors.chain(&stamp_chain(stamp), vec![rule().then(Verdict::Return)]);
-        }
-        let deciding = decision.parts.values().chain(&decision.counters).cloned();
-        let keep: HashSet<_> = doors.names().chain(tracking.names()).chain(deciding).collect();
-        let is_live =
-            |chain: &&Name| present.base_chains.contains(*chain) || chain.starts_with(&stamp_chain(""));
-        let retired: Vec<_> = present.chains.difference(&keep).filter(is_live).cloned().collect();
-        (self.table.installation(&doors, present, &retired, |name| self.reader.last_count(name)), doors, keep)
-    }
-
-    fn install(&self, section: &Section, present: &mut Contents) -> Result<()> {
-        self.table.install(section, present, |name| self.reader.last_count(name)).with_context(refusal)
     }
 }
 

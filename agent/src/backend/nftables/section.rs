@@ -1,9 +1,8 @@
 //! A part of our table that is installed in one transaction.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
-use std::sync::LazyLock;
 
 use rolewall_policy::Spans;
 use xxhash_rust::xxh3::Xxh3;
@@ -15,20 +14,46 @@ use super::syntax::{
 /// A range of a field's values, both ends included.
 pub type Range = (u128, u128);
 
-/// Chains and sets, each by the digest of its contents.
-pub type Parts = HashMap<u128, Name>;
+/// Keys the digests in names, since a kubelet chooses some of what goes into a set.
+#[derive(Clone, Copy, Default)]
+pub struct Salt(u64);
 
+impl Salt {
+    const PREFIX: &str = "salt_";
+
+    pub fn random() -> Self {
+        Self(RandomState::new().hash_one(()))
+    }
+
+    /// The one that a table with these chains was built with, unless there is doubt.
+    pub fn among(chains: &HashSet<Name>) -> Option<Self> {
+        let mut salts = chains.iter().filter_map(|name| name.strip_prefix(Self::PREFIX)?.parse().ok());
+        salts.next().filter(|_| salts.next().is_none()).map(Self)
+    }
+
+    /// An empty chain of this name records it.
+    pub fn chain_name(self) -> String {
+        format!("{}{}", Self::PREFIX, self.0)
+    }
+
+    fn digest(self, contents: &impl Hash) -> u128 {
+        let mut hasher = Xxh3::with_seed(self.0);
+        contents.hash(&mut hasher);
+        hasher.digest128()
+    }
+}
+
+/// Its sets, and the chains from [`Self::new_chain`], are named by a digest of what they hold. So a new
+/// generation is built beside the one in force, and shares all that is the same.
 #[derive(Default)]
 pub struct Section {
-    /// Starts the names that are new in each generation, so that one can be built beside another.
-    prefix: String,
+    salt: Salt,
     pub chains: Vec<Chain>,
     /// Those that are not in the kernel yet.
     pub sets: Vec<(Name, Set)>,
-    /// The chains and sets that it has named. One that is asked for twice is made once.
-    parts: Parts,
-    /// Those of the generation in force. They never change, so this one can share them.
-    reusable: Parts,
+    /// The names that are digests. What is asked for twice is made once.
+    parts: HashSet<Name>,
+    sets_in_kernel: HashSet<Name>,
     /// Sets that the kernel fills, and that outlive every generation.
     pub lasting_sets: Vec<(Name, Set)>,
     /// Counters that its rules refer to, and chains of a later section that they do.
@@ -37,32 +62,24 @@ pub struct Section {
 }
 
 impl Section {
-    pub fn new(generation: u64) -> Self {
-        Self { prefix: format!("g{generation}_"), ..Self::default() }
+    pub fn new(salt: Salt) -> Self {
+        Self { salt, ..Self::default() }
     }
 
-    pub fn reusing(self, reusable: Parts) -> Self {
-        Self { reusable, ..self }
-    }
-
-    /// The generation that a chain or a set belongs to.
-    pub fn generation_of(name: &str) -> Option<u64> {
-        name.strip_prefix('g')?.split_once('_')?.0.parse().ok()
+    /// It will not hold the elements of these sets.
+    pub fn beside(self, sets_in_kernel: HashSet<Name>) -> Self {
+        Self { sets_in_kernel, ..self }
     }
 
     pub fn names(&self) -> impl Iterator<Item = Name> {
         let lasting = self.lasting_sets.iter().map(|(name, _)| name);
         let chains = self.chains.iter().map(|chain| &chain.name);
-        chains.chain(self.parts.values()).chain(lasting).chain(&self.counters).cloned()
-    }
-
-    pub fn into_parts(self) -> Parts {
-        self.parts
+        chains.chain(&self.parts).chain(lasting).chain(&self.counters).cloned()
     }
 
     /// One for each chain, with its name and all its rules.
     pub fn digests(&self) -> impl Iterator<Item = u128> {
-        self.chains.iter().map(digest)
+        self.chains.iter().map(|chain| self.salt.digest(chain))
     }
 
     /// How many rules each chain has.
@@ -88,10 +105,10 @@ impl Section {
     }
 
     pub fn new_chain(&mut self, purpose: &str, rules: Vec<Rule>) -> Name {
-        let digest = digest(&(purpose, &rules));
-        let is_repeat = self.parts.contains_key(&digest);
-        let name = self.name(purpose, digest);
-        self.chains.extend((!is_repeat).then(|| Chain { name: name.clone(), hook: None, rules }));
+        let name = self.name(purpose, &rules);
+        if self.parts.insert(name.clone()) {
+            self.chains.push(Chain { name: name.clone(), hook: None, rules });
+        }
         name
     }
 
@@ -116,18 +133,12 @@ impl Section {
 
     /// The test that `field` lies in one of `ranges`, which are in order and not empty.
     pub fn within(&mut self, field: Field, ranges: &[Range]) -> Rule {
-        let mut merged = ranges.to_vec();
-        merged.dedup_by(|later, earlier| {
-            let touches = earlier.1 + 1 == later.0;
-            if touches {
-                earlier.1 = later.1;
-            }
-            touches
-        });
-        match merged[..] {
+        match *ranges {
             [(first, last)] if first == last => rule().is(field, bytes(field, first)),
-            [(first, last)] => rule().between(field, bytes(field, first), bytes(field, last)),
-            _ => rule().is_in(&[field], &self.ranges("set", field, merged.iter().map(|&r| (r, Value::None)))),
+            [(first, _), .., (_, last)] | [(first, last)] if is_unbroken(ranges) => {
+                rule().between(field, bytes(field, first), bytes(field, last))
+            }
+            _ => rule().is_in(&[field], &self.ranges("set", field, ranges.iter().map(|&r| (r, Value::None)))),
         }
     }
 
@@ -163,29 +174,20 @@ impl Section {
     }
 
     fn set(&mut self, purpose: &str, set: Set) -> Name {
-        let digest = digest(&set);
-        let is_new = !self.parts.contains_key(&digest) && !self.reusable.contains_key(&digest);
-        let name = self.name(purpose, digest);
-        self.sets.extend(is_new.then(|| (name.clone(), set)));
+        let name = self.name(purpose, &set);
+        if self.parts.insert(name.clone()) && !self.sets_in_kernel.contains(&name) {
+            self.sets.push((name.clone(), set));
+        }
         name
     }
 
-    fn name(&mut self, purpose: &str, digest: u128) -> Name {
-        let number = self.parts.len();
-        let new = || format!("{}{purpose}_{number}", self.prefix).into();
-        self.parts
-            .entry(digest)
-            .or_insert_with(|| self.reusable.get(&digest).cloned().unwrap_or_else(new))
-            .clone()
+    fn name(&self, purpose: &str, contents: &impl Hash) -> Name {
+        format!("{purpose}_{:032x}", self.salt.digest(contents)).into()
     }
 }
 
-/// It is keyed, because a kubelet chooses some of what goes in.
-fn digest(contents: &impl Hash) -> u128 {
-    static SEED: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
-    let mut hasher = Xxh3::with_seed(*SEED);
-    contents.hash(&mut hasher);
-    hasher.digest128()
+fn is_unbroken(ranges: &[Range]) -> bool {
+    ranges.is_sorted_by(|(_, last), (next, _)| last + 1 == *next)
 }
 
 fn bytes(field: Field, value: u128) -> Key {

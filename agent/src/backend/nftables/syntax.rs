@@ -1,10 +1,14 @@
 //! nftables as plain data, with builders that read like `nft`'s own language.
 //!
 //! Rules keep to forms that `nft` itself would write, so that it can always list our table.
+//!
+//! The kernel tests an aligned word of the packet in line, by a mask and `==`. Every other expression
+//! costs it a call, so rules that most packets meet have few of those, and have them last.
 
 use std::net::IpAddr;
 use std::rc::Rc;
 
+use rolewall_datapath::layout::FIRST_TRANSLATED_PORT;
 use rolewall_policy::{ALL_IPV4, ALL_IPV6, Span};
 use smallvec::SmallVec;
 
@@ -91,7 +95,8 @@ pub const DESTINATION_TYPE: Field =
 pub const SOURCE_TYPE: Field = Field { source: Source::AddressType { of_source: true }, ..conntrack(0, 4) };
 pub const SOURCE_PORT: Field = Field { data_type: data_type::PORT, ..transport(0, 2) };
 pub const DESTINATION_PORT: Field = Field { data_type: data_type::PORT, ..transport(2, 2) };
-pub const TCP_FLAGS: Field = transport(13, 1);
+const PORTS_WORD: Field = transport(0, 4);
+const TCP_FLAGS_WORD: Field = transport(12, 4);
 pub const CT_STATE: Field = conntrack(libc::NFT_CT_STATE, 4);
 /// A rule that loads either of these fails on a packet that conntrack has no entry for.
 pub const CT_STATUS: Field = conntrack(libc::NFT_CT_STATUS, 4);
@@ -244,6 +249,21 @@ impl Rule {
 
     pub fn protocol(self, protocol: u8) -> Self {
         self.is(PROTOCOL, [protocol])
+    }
+
+    /// It does not test that the packet is TCP.
+    pub fn flags(self, mask: u8, value: u8) -> Self {
+        self.masked(TCP_FLAGS_WORD, [0, mask, 0, 0], [0, value, 0, 0])
+    }
+
+    pub fn flags_not(self, mask: u8, value: u8) -> Self {
+        self.masked_not(TCP_FLAGS_WORD, [0, mask, 0, 0], [0, value, 0, 0])
+    }
+
+    /// The destination port is below [`FIRST_TRANSLATED_PORT`].
+    pub fn to_low_port(self) -> Self {
+        const { assert!(FIRST_TRANSLATED_PORT == 0x8000) };
+        self.masked(PORTS_WORD, [0, 0, 0x80, 0], [0; 4])
     }
 
     pub fn ethernet(self) -> Self {

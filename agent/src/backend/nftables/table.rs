@@ -30,7 +30,7 @@ const NFTA_COUNTER_PACKETS: u16 = 2;
 const GENERIC_HEADER: [u8; 4] = [libc::NFPROTO_INET as u8, 0, 0, 0];
 
 /// The names of what the table holds.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Contents {
     pub chains: HashSet<Name>,
     /// Those of the chains that are on a hook.
@@ -43,7 +43,7 @@ pub struct Contents {
 
 pub struct Table {
     netlink: Netlink,
-    pub table: nftnl::Table,
+    table: nftnl::Table,
 }
 
 impl Table {
@@ -134,11 +134,16 @@ impl Table {
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        let mut batch = Batch::new();
-        // Adding it first makes it no error that there was none.
-        batch.add(&self.table, MsgType::Add);
+        let mut batch = self.new_batch();
         batch.add(&self.table, MsgType::Del);
         self.commit(batch)
+    }
+
+    /// It starts by making the table, if there is none.
+    pub fn new_batch(&self) -> Batch {
+        let mut batch = Batch::new();
+        batch.add(&self.table, MsgType::Add);
+        batch
     }
 
     pub fn chain(&self, name: &str) -> nftnl::Chain<'_> {

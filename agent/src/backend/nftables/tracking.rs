@@ -7,14 +7,14 @@ use rolewall_datapath::layout::{FIRST_TRANSLATED_PORT, Lifetimes};
 use rolewall_datapath::packet::{ACK, FIN, RST, SCTP, SYN, TCP, UDP};
 
 use super::flow_sets::{
-    ADMITTED, ADMITTED_PEERS, MASQUERADED, OPENED, OPENED_PEERS, SERVED, SETTLED, Table, View, icmp,
-    icmp_errors, per_family, queries, tcp_flags,
+    ADMITTED, ADMITTED_PEERS, MASQUERADED, OPENED, OPENED_PEERS, SERVED, SETTLED, Table, View, by_family,
+    icmp, icmp_errors, is_reply, per_family, queries, tcp_flags,
 };
-use super::section::Section;
+use super::section::{Salt, Section};
 use super::syntax::{
-    CT_DIRECTION, CT_STATE, CT_STATUS, Element, FAMILIES, Family, IN_LINK, LOOPBACK, NO_LINK, Name, OUT_LINK,
-    PROTOCOL, REPLY, Rule, SOURCE_PORT, STATE_NEW, STATE_RELATED, STATE_UNTRACKED, STATUS_CONFIRMED,
-    STATUS_DNAT, STATUS_SNAT, Set, SetKind, TCP_FLAGS, Value, Verdict, key, octets, rule,
+    CT_STATE, CT_STATUS, Element, FAMILIES, Family, IN_LINK, LOOPBACK, NO_LINK, Name, OUT_LINK, PROTOCOL,
+    Rule, SOURCE_PORT, STATE_NEW, STATE_RELATED, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, STATUS_SNAT,
+    Set, SetKind, Value, Verdict, key, octets, rule,
 };
 use crate::backend::existing::{ExistingFlow, Origin};
 
@@ -25,9 +25,9 @@ pub struct Tracking<'a>(pub &'a Lifetimes);
 
 impl Tracking<'_> {
     /// Our sets, and the chains that watch what leaves. Installing it also turns conntrack on.
-    pub fn section(&self, generation: u64) -> Section {
+    pub fn section(&self, salt: Salt) -> Section {
         let lifetimes = self.0;
-        let mut section = Section::new(generation);
+        let mut section = Section::new(salt);
         for table in [OPENED, SETTLED, ADMITTED, OPENED_PEERS, ADMITTED_PEERS, MASQUERADED, SERVED] {
             for view in FAMILIES.map(View::sending) {
                 let kind = SetKind::Dynamic { capacity: table.capacity };
@@ -37,13 +37,14 @@ impl Tracking<'_> {
             }
         }
 
-        let accepts = || tcp_flags(ACK, ACK).is(IN_LINK, NO_LINK.to_ne_bytes());
-        let handshake = per_family(View::sending, |flow| {
+        let handshake = by_family(&mut section, "sent_syn", View::sending, |flow| {
+            let accepts = || rule().flags(ACK, ACK).is(IN_LINK, NO_LINK.to_ne_bytes());
+            let note_served = flow.add(SERVED, lifetimes.tcp).then(Verdict::Return);
             [
-                accepts().has(CT_STATE, STATE_UNTRACKED).and(&flow.add(SERVED, lifetimes.tcp)),
                 // A NodePort is no listener, and the node's own connections may use its number.
-                accepts().masked(CT_STATUS, STATUS_DNAT, [0; 4]).and(&flow.add(SERVED, lifetimes.tcp)),
-                tcp_flags(ACK, 0).and(&flow.is_in(SERVED)).and(&flow.add(OPENED, lifetimes.tcp_transient)),
+                accepts().masked(CT_STATUS, STATUS_DNAT, [0; 4]).and(&note_served),
+                accepts().has(CT_STATE, STATE_UNTRACKED).and(&note_served),
+                rule().flags(ACK, 0).and(&flow.is_in(SERVED)).and(&flow.add(OPENED, lifetimes.tcp_transient)),
             ]
         });
         let handshake = section.chain("sent_syn", handshake);
@@ -63,7 +64,7 @@ impl Tracking<'_> {
     fn sent_untracked(&self, section: &mut Section) -> Name {
         let lifetimes = self.0;
         let mut chain = per_family(View::sending, |flow| {
-            let closes = rule().protocol(TCP).has(TCP_FLAGS, [FIN | RST]);
+            let closes = rule().flags_not(FIN | RST, 0).protocol(TCP);
             [
                 tcp_flags(SYN | ACK, SYN).and(&flow.add(OPENED, lifetimes.tcp_transient)),
                 closes.and(&flow.shift(SETTLED, OPENED, lifetimes.tcp_transient)),
@@ -94,21 +95,24 @@ impl Tracking<'_> {
     }
 
     /// For TCP: accepts a reply, and returns from the chain on a bare SYN, which is never one.
-    pub fn tcp_replies(&self) -> Vec<Rule> {
+    pub fn tcp_replies(&self, section: &mut Section) -> Vec<Rule> {
         let Lifetimes { tcp, tcp_transient, .. } = *self.0;
-        let reply = || rule().is(CT_DIRECTION, REPLY);
-        let mut chain = vec![tcp_flags(SYN | ACK, SYN).then(Verdict::Return)];
-        chain.extend(per_family(View::receiving, |flow| [reply().and(&flow.is_not_in(SERVED)).accept()]));
-        chain.push(reply().has(CT_STATUS, STATUS_SNAT).accept());
-        chain.extend(per_family(View::receiving, |flow| {
-            [
-                tcp_flags(RST, RST).and(&flow.shift(SETTLED, OPENED, tcp_transient)),
-                tcp_flags(SYN, SYN).and(&flow.shift(OPENED, SETTLED, tcp)),
+        let mut chain = vec![rule().flags(SYN | ACK, SYN).then(Verdict::Return)];
+        for (family, flow) in FAMILIES.map(|family| (family, View::receiving(family))) {
+            let by_our_sets = vec![
+                rule().flags(RST, RST).and(&flow.shift(SETTLED, OPENED, tcp_transient)),
+                rule().flags(SYN, SYN).and(&flow.shift(OPENED, SETTLED, tcp)),
                 flow.renew(SETTLED, tcp).accept(),
                 flow.renew(OPENED, tcp_transient).accept(),
-                reply().and(&flow.add(SERVED, tcp)),
-            ]
-        }));
+            ];
+            let by_conntrack = [flow.is_not_in(SERVED).accept(), rule().has(CT_STATUS, STATUS_SNAT).accept()];
+            let as_reply = [&by_conntrack[..], &by_our_sets, &[flow.add(SERVED, tcp)]].concat();
+            let as_reply = section.chain(&format!("tcp_reply{}", family.version), as_reply);
+            let rules = [vec![is_reply().goto(&as_reply)], by_our_sets].concat();
+            chain.push(
+                rule().family(family).goto(&section.chain(&format!("tcp_in{}", family.version), rules)),
+            );
+        }
         chain
     }
 
@@ -123,23 +127,12 @@ impl Tracking<'_> {
     }
 
     /// For UDP or SCTP.
-    pub fn datagram_replies(&self, protocol: u8) -> Vec<Rule> {
-        self.replies(OPENED, ADMITTED, self.0.of(protocol, 0))
+    pub fn datagram_replies(&self, flow: View, protocol: u8) -> Vec<Rule> {
+        replies(flow, OPENED, ADMITTED, self.0.of(protocol, 0))
     }
 
-    pub fn portless_replies(&self) -> Vec<Rule> {
-        self.replies(OPENED_PEERS, ADMITTED_PEERS, self.0.other)
-    }
-
-    /// Once conntrack has lost an inbound flow, it takes the node's next answer for a request.
-    fn replies(&self, opened: Table, admitted: Table, seconds: u32) -> Vec<Rule> {
-        let reply = || rule().is(CT_DIRECTION, REPLY);
-        let mut chain = per_family(View::receiving, |flow| {
-            [reply().and(&flow.renew(admitted, seconds)).then(Verdict::Return)]
-        });
-        chain.push(reply().accept());
-        chain.extend(per_family(View::receiving, |flow| [flow.renew(opened, seconds).accept()]));
-        chain
+    pub fn portless_replies(&self, flow: View) -> Vec<Rule> {
+        replies(flow, OPENED_PEERS, ADMITTED_PEERS, self.0.other)
     }
 
     /// For the family's own ICMP: answers, and errors about known flows.
@@ -161,7 +154,7 @@ impl Tracking<'_> {
         let of_type = |message_type| icmp(family).is(family.icmp_type, [message_type]);
         let mut chain: Vec<_> = icmp_errors(family).into_iter().map(|error| error.goto(&errors)).collect();
         for &(_, answer) in queries(family) {
-            chain.push(of_type(answer).is(CT_DIRECTION, REPLY).accept());
+            chain.push(of_type(answer).and(&is_reply()).accept());
             chain.push(of_type(answer).and(&View::receiving(family).is_in(OPENED_PEERS)).accept());
         }
         chain
@@ -204,4 +197,13 @@ impl Tracking<'_> {
         };
         flows.iter().filter_map(element).collect()
     }
+}
+
+/// Once conntrack has lost an inbound flow, it takes the node's next answer for a request.
+fn replies(flow: View, opened: Table, admitted: Table, seconds: u32) -> Vec<Rule> {
+    vec![
+        is_reply().and(&flow.renew(admitted, seconds)).then(Verdict::Return),
+        is_reply().accept(),
+        flow.renew(opened, seconds).accept(),
+    ]
 }
