@@ -65,8 +65,6 @@ impl Enforcer {
             }
         }
         self.nftables.switch(prepared, desired, &coverage)?;
-        // The first inspection takes note of our rules, so it must come before anyone can change them.
-        self.nftables.is_whole()?;
         self.ebpf.tidy(&desired.plan.series)?;
         Ok(placements)
     }

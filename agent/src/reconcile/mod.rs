@@ -6,17 +6,18 @@ mod inputs;
 mod kernel;
 mod network;
 mod probe;
+mod reporting;
 mod rollback;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rolewall_policy::{Cut, Diagnostics, Lifeline, Mode};
+use rolewall_policy::Diagnostics;
 use tokio::sync::watch;
-use tracing::{error, info, warn};
+use tracing::{info, warn};
 
 pub use self::compiled::Compiled;
 pub use self::guard::Refusal;
@@ -281,56 +282,6 @@ impl Reconciler {
         Ok(if is_news { self.kernel.apply_or_undo(desired) } else { Ok(()) })
     }
 
-    fn note_what_is_in_force(&mut self) {
-        let Some(compiled) = self.inputs.compiled() else { return };
-        let policies = &compiled.policies;
-        let is_revised = self.report.revision != policies.revision;
-        self.report.node = self.inputs.node().map(|node| node.name.clone());
-        if is_revised && !policies.is_empty() {
-            info!(revision = policies.revision, node = self.report.node, "enforcing");
-        }
-        self.report.revision.clone_from(&policies.revision);
-        self.report.policies = policies.set.policy_names().into();
-        (self.report.dropping, self.report.auditing) =
-            (policies.set.has(Mode::Enforce), policies.set.has(Mode::Audit));
-
-        self.in_force = self.kernel.applied.as_ref().map(|_| compiled.clone());
-        if let Some(applied) = self.kernel.applied.as_ref() {
-            let saved = Saved::new(compiled, self.inputs.node(), applied, &self.outlets.options);
-            self.saver.save(Saved { refusal: self.inputs.guard.refusal().cloned(), ..saved });
-        }
-        if is_revised || self.has_rolled_back || self.kernel.refused.is_some() {
-            self.outlets.store.set_on_trial(false);
-        }
-    }
-
-    fn accept<T>(&mut self, culprit: Culprit, outcome: Result<T>) -> Option<T> {
-        match &outcome {
-            Ok(_) => {
-                self.report.rejected.remove(&culprit);
-                self.announced.remove(&culprit);
-            }
-            Err(error) => {
-                let message = format!("{error:#}");
-                self.announce(culprit, message.clone());
-                self.report.rejected.insert(culprit, message);
-            }
-        }
-        outcome.ok()
-    }
-
-    /// Logs and counts a refusal, and sends an Event if it is news.
-    fn announce(&mut self, culprit: Culprit, message: String) {
-        for line in message.lines() {
-            error!(source = culprit.name(), "keeping the last good state: {line}");
-        }
-        *self.report.rejections.entry(culprit).or_default() += 1;
-        if self.announced.get(&culprit) != Some(&message) {
-            self.announced.insert(culprit, message.clone());
-            self.outlets.refusals.send_replace(message);
-        }
-    }
-
     fn pause(&mut self) -> Result<()> {
         warn!("paused by `rolewall uninstall`: nothing is enforced until the agent is restarted");
         (self.report.paused, self.report.idle) = (true, false);
@@ -344,27 +295,6 @@ impl Reconciler {
         let removed = self.kernel.remove();
         self.post();
         removed
-    }
-
-    fn post(&self) {
-        let (kernel, findings) = (&self.kernel, &self.inputs.guard.findings);
-        let lifelines = |cuts: &[Cut]| cuts.iter().map(|cut| cut.lifeline).collect::<BTreeSet<_>>();
-        let report = Report {
-            // A cluster whose only policy is refused has one all the same.
-            idle: self.report.idle && !self.report.rejected.contains_key(&Culprit::Policy),
-            enforcing: kernel.is_whole && kernel.named_backend_runs().is_ok(),
-            interfaces: kernel.placements.clone(),
-            applies: kernel.applies,
-            last_apply_seconds: kernel.last_apply_seconds,
-            lockouts: lifelines(&findings.refused)
-                .into_iter()
-                .chain(self.has_rolled_back.then_some(Lifeline::Api))
-                .collect(),
-            audited_lockouts: lifelines(&findings.would_refuse),
-            warnings: self.inputs.warnings().cloned().collect(),
-            ..self.report.clone()
-        };
-        self.outlets.board.post(report, self.in_force.clone());
     }
 }
 

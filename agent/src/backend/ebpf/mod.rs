@@ -166,11 +166,10 @@ impl Ebpf {
             self.switch_off()?;
         }
         self.hooks.detach_all_but(&self.attached)?;
+        let pins = flows::MAPS.into_iter().chain(programs::MAPS).chain([samples::MAP]).map(|(_, pin)| pin);
         for name in self.pins.names()? {
-            let stem = name.split("_v").next().unwrap_or_default();
-            let mut maps =
-                flows::MAPS.iter().chain(&programs::MAPS).chain([&samples::MAP]).map(|&(_, pin)| pin);
-            if maps.any(|pin| pin.split("_v").next() == Some(stem) && (pin != name || is_unused)) {
+            let current = pins.clone().find(|pin| without_layout(pin) == without_layout(&name));
+            if current.is_some_and(|current| is_unused || current != name) {
                 self.pins.remove(&name)?;
             }
         }
@@ -215,6 +214,11 @@ impl Ebpf {
             |index, side| self.hooks.occupancy(index, Hook::Tc(side)).context("cannot inspect a tc hook");
         links.map(|index| Ok((on(index, Side::Ingress)?, on(index, Side::Egress)?))).collect()
     }
+}
+
+/// A map's pin may end in the number of its layout.
+fn without_layout(pin: &str) -> &str {
+    pin.rsplit_once("_v").map_or(pin, |(stem, _)| stem)
 }
 
 fn neighbours(ingress: &[Occupancy], egress: &[Occupancy]) -> Neighbours {

@@ -2,11 +2,12 @@
 
 use rolewall_datapath::packet::{ACK, SYN};
 
+use super::fields::{CT_STATE, Family, STATE_RELATED, STATE_UNTRACKED};
 use super::flow_sets::{
     ADMITTED, ADMITTED_PEERS, OPENED, OPENED_PEERS, SERVED, SETTLED, Table, View, icmp, icmp_errors,
     is_reply, per_family, queries,
 };
-use super::syntax::{CT_STATE, Family, Rule, STATE_RELATED, STATE_UNTRACKED, Verdict, rule};
+use super::syntax::{Rule, Verdict, rule};
 
 fn is_untracked() -> Rule {
     rule().has(CT_STATE, STATE_UNTRACKED)

@@ -3,13 +3,14 @@
 use rolewall_datapath::layout::COLLISION_PORTS;
 use rolewall_datapath::packet::{ACK, SCTP, SYN, TCP, UDP};
 
+use super::fields::{
+    CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES, IN_LINK, LOCAL,
+    OUT_LINK, PROTOCOL, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED, WAS_DECRYPTED,
+};
 use super::flow_sets::{is_reply, tcp_flags};
 use super::judge::{to_dhcp_client, to_dhcpv6_client};
 use super::section::Section;
-use super::syntax::{
-    CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES, IN_LINK, LOCAL, Name,
-    OUT_LINK, PROTOCOL, Rule, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED, Verdict, WAS_DECRYPTED, rule,
-};
+use super::syntax::{Name, Rule, Verdict, rule};
 use super::tracking::Tracking;
 use crate::backend::Coverage;
 

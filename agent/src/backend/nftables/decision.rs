@@ -16,11 +16,10 @@ use rolewall_policy::{Addresses, ClauseSet, Partition, Rules, Series, SeriesId, 
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::doors::admit_chain;
+use super::fields::{DESTINATION_PORT, FAMILIES, Family, Field, IPV4, IPV6, PROTOCOL, bits};
 use super::sampling::ending_chain;
 use super::section::{Range, Section};
-use super::syntax::{
-    DESTINATION_PORT, FAMILIES, Family, Field, IPV4, IPV6, Name, PROTOCOL, Rule, Value, Verdict, bits, rule,
-};
+use super::syntax::{Name, Rule, Value, Verdict, rule};
 
 /// Clauses are split into tiers, tried in turn, once their maps would hold more elements than this.
 const MOST_ELEMENTS_IN_A_TIER: usize = 50_000;

@@ -8,14 +8,15 @@ use rolewall_datapath::packet::TCP;
 use rolewall_policy::{Addresses, Door, Mode, Series, Span, Spans, Stage};
 
 use super::counts::counter_name;
+use super::fields::{
+    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, LOOPBACK, MARK, ORIGINAL,
+    PROTOCOL, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, padded,
+};
 use super::judge::{in_mode, preliminaries, routed_discovery};
 use super::links::{Hook, Links};
 use super::sampling::{ending, loss_counter};
 use super::section::{Salt, Section};
-use super::syntax::{
-    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, LOOPBACK, MARK, Name,
-    ORIGINAL, PROTOCOL, Rule, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict, padded, rule,
-};
+use super::syntax::{Name, Rule, Verdict, rule};
 use super::tracking::{POSTROUTING_PRIORITY, Tracking};
 use crate::backend::counts::losses;
 use crate::backend::{Coverage, Desired};

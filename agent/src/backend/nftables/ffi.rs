@@ -13,7 +13,8 @@ use nftnl::{MsgType, NlMsg, nftnl_sys as sys};
 use rolewall_datapath::layout;
 
 use super::TABLE;
-use super::syntax::{Element, Expr, Set, SetKind, Source, Value, Verdict};
+use super::fields::Source;
+use super::syntax::{Element, Expr, Set, SetKind, Value, Verdict};
 
 const FIRST_REGISTER: u32 = libc::NFT_REG32_00 as u32;
 const VERDICT_REGISTER: u32 = libc::NFT_REG_VERDICT as u32;

@@ -2,11 +2,11 @@
 
 use rolewall_datapath::packet::{ICMP_ERRORS, ICMP_QUERIES, ICMPV6_QUERIES, TCP};
 
-use super::section::Section;
-use super::syntax::{
-    CT_DIRECTION, DESTINATION_PORT, FAMILIES, Family, Field, Name, PROTOCOL, REPLY, Rule, SOURCE_PORT, rule,
-    transport,
+use super::fields::{
+    CT_DIRECTION, DESTINATION_PORT, FAMILIES, Family, Field, PROTOCOL, REPLY, SOURCE_PORT, transport,
 };
+use super::section::Section;
+use super::syntax::{Name, Rule, rule};
 
 /// One of our sets, in both families.
 #[derive(Clone, Copy)]

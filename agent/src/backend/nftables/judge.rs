@@ -7,12 +7,13 @@ use rolewall_datapath::upkeep::{
 use rolewall_policy::{Direction, Mode, Stage};
 
 use super::answers;
+use super::fields::{
+    BROADCAST, DESTINATION_PORT, DESTINATION_TYPE, Field, IN_LINK, IPV4, IPV6, LOCAL, NO_LINK, SOURCE_PORT,
+    transport,
+};
 use super::flow_sets::{View, by_family};
 use super::section::Section;
-use super::syntax::{
-    BROADCAST, DESTINATION_PORT, DESTINATION_TYPE, Field, IN_LINK, IPV4, IPV6, LOCAL, NO_LINK, Name, Rule,
-    SOURCE_PORT, Verdict, rule, transport,
-};
+use super::syntax::{Name, Rule, Verdict, rule};
 use super::tracking::Tracking;
 
 const TCP_HEADER_WORDS: Field = transport(12, 1);

@@ -1,10 +1,11 @@
 //! Telling uplinks from other links, and the node's frames from its guests'.
 
-use super::section::Section;
-use super::syntax::{
-    DESTINATION_MAC, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, IN_LINK_NAME, LOCAL, LOOPBACK, NO_LINK, Name,
-    OUT_LINK, OUT_LINK_KIND, OUT_LINK_NAME, Rule, SOURCE_TYPE, Verdict, padded, rule,
+use super::fields::{
+    DESTINATION_MAC, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, IN_LINK_NAME, LOCAL, LOOPBACK, NO_LINK,
+    OUT_LINK, OUT_LINK_KIND, OUT_LINK_NAME, SOURCE_TYPE, padded,
 };
+use super::section::Section;
+use super::syntax::{Name, Rule, Verdict, rule};
 use crate::uplinks::{UPLINK_KINDS, Uplinks};
 
 #[derive(Clone, Copy, PartialEq)]

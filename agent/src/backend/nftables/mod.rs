@@ -8,12 +8,15 @@ mod decision;
 mod doors;
 mod draft;
 mod ffi;
+mod fields;
 mod flow_sets;
+mod inspector;
 mod judge;
 mod links;
 mod log;
 mod sampling;
 mod section;
+mod sweeper;
 mod syntax;
 mod table;
 mod tracking;
@@ -21,7 +24,6 @@ mod tracking;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rolewall_policy::{Mode, Plan};
@@ -30,9 +32,11 @@ pub use self::counts::Reader;
 use self::counts::counter_name;
 use self::doors::{Doors, PREROUTING};
 use self::draft::Draft;
+use self::inspector::Inspector;
 use self::judge::in_mode;
 pub use self::log::Log;
 use self::section::{Salt, Section};
+use self::sweeper::Sweeper;
 use self::syntax::{Name, Verdict, rule};
 use self::table::{Contents, Table};
 use self::tracking::Tracking;
@@ -42,10 +46,7 @@ use super::{Coverage, Desired};
 const TABLE: &str = "rolewall";
 const NEEDS: &str =
     "the agent needs CAP_NET_ADMIN and a kernel with nf_tables, nft_ct, nft_fib_inet, nft_limit and nft_log";
-/// Far longer than a packet stays in the rules.
-const GRACE: Duration = Duration::from_millis(100);
-/// Under a stream of changes, we stop and wait for a sweep after this many.
-const MOST_UNSWEPT: usize = 8;
+const UNREADABLE: &str = "cannot read our nftables table";
 
 pub struct Nftables {
     table: Table,
@@ -54,17 +55,17 @@ pub struct Nftables {
     salt: Option<Salt>,
     /// The decision in force, which a change of links alone can keep.
     decision: Option<Rc<Decision>>,
-    /// The counters in force, and the digests of the chains. They need not be read or written again.
-    written: (HashSet<Name>, HashSet<u128>),
-    /// The chains, sets and counters in force, while there may be others to sweep away.
-    keep: Option<HashSet<Name>>,
-    /// When each switch since the last sweep was made.
-    switches: Vec<Instant>,
-    /// How many rules each chain in force should have, and the version of the ruleset when it last did.
-    lengths: Vec<(Name, usize)>,
-    inspected: Vec<u8>,
-    /// Of those chains, as the first inspection after a switch found them.
-    digest: Option<u64>,
+    written: Written,
+    inspector: Inspector,
+    sweeper: Sweeper,
+}
+
+/// What the last switch has left in the table, and need not be read or written again.
+#[derive(Default)]
+struct Written {
+    counters: HashSet<Name>,
+    /// By their digests.
+    chains: HashSet<u128>,
 }
 
 struct Decision {
@@ -90,60 +91,45 @@ pub struct Prepared {
 impl Nftables {
     pub fn open(reader: Reader) -> Result<Self> {
         let table = Table::open().with_context(|| format!("cannot reach nftables; {NEEDS}"))?;
-        Ok(Self {
-            table,
-            salt: None,
-            reader,
-            digest: None,
-            decision: None,
-            written: Default::default(),
-            keep: None,
-            switches: Vec::new(),
-            lengths: Vec::new(),
-            inspected: Vec::new(),
-        })
+        let (salt, decision, written, inspector, sweeper) = Default::default();
+        Ok(Self { table, reader, salt, decision, written, inspector, sweeper })
     }
 
     pub fn is_enforcing(&self) -> Result<bool> {
         let has = |mode| self.table.has_rules_in(&in_mode(PREROUTING, mode));
         let found = has(Mode::Enforce).and_then(|enforces| Ok(enforces || has(Mode::Audit)?));
-        found.with_context(|| format!("cannot read our nftables table; {NEEDS}"))
+        found.with_context(|| format!("{UNREADABLE}; {NEEDS}"))
     }
 
     /// Whether the rules in force bear `stamp`.
     pub fn bears(&self, stamp: &str) -> Result<bool> {
-        self.table.has_rules_in(&stamp_chain(stamp)).context("cannot read our nftables table")
+        self.table.has_rules_in(&stamp_chain(stamp)).context(UNREADABLE)
     }
 
-    /// Whether our rules are still as we wrote them. They are only read when some table has changed.
+    /// Whether our rules are still as we wrote them.
     pub fn is_whole(&mut self) -> Result<bool> {
-        let version = self.table.ruleset_version().context("cannot reach nftables")?;
-        if version != self.inspected {
-            let (chains, lengths): (Vec<_>, Vec<_>) = self.lengths.iter().cloned().unzip();
-            let (found, digest) = self.table.inspect(&chains).context("cannot read our nftables table")?;
-            if found != lengths || *self.digest.get_or_insert(digest) != digest {
-                return Ok(false);
-            }
-            self.inspected = version;
-        }
-        Ok(true)
+        self.inspector.is_whole(&self.table).context(UNREADABLE)
     }
 
     /// Starts tracking flows, and builds the plan's chains and maps beside those in force.
     pub fn prepare(&mut self, desired: &Desired) -> Result<Prepared> {
-        self.keep = None;
+        self.sweeper.hold();
         // Only a switch that succeeds says again what is written.
         let mut written = std::mem::take(&mut self.written);
         if !self.is_whole()? {
             // With other names, nothing is shared with what was damaged.
-            (self.salt, self.decision, written) = (Some(Salt::random()), None, Default::default());
+            (self.salt, self.decision, written) = (Some(Salt::random()), None, Written::default());
         }
-        self.digest = None;
-        let mut present = Contents { counters: written.0, intact: written.1, ..self.contents()? };
+        self.inspector.forget_digest();
+        let mut present = Contents {
+            counters: written.counters,
+            intact: written.chains,
+            ..self.table.contents().context(UNREADABLE)?
+        };
         if self.decision.as_ref().is_none_or(|last| last.plan.series != desired.plan.series)
             || present.counters.is_empty()
         {
-            present.counters = self.counter_names()?;
+            present.counters = self.table.counter_names().context(UNREADABLE)?;
         }
         let salt =
             *self.salt.get_or_insert_with(|| Salt::among(&present.chains).unwrap_or_else(Salt::random));
@@ -244,43 +230,24 @@ impl Nftables {
 
         let mut counters = present.counters;
         counters.retain(|name| keep.contains(name));
-        self.written = (counters, doors.digests().chain(tracking.digests()).collect());
-        (self.keep, self.digest) = (Some(keep), None);
-        self.lengths =
-            doors.lengths().chain(tracking.lengths()).chain(decision.lengths.iter().cloned()).collect();
+        self.written = Written { counters, chains: doors.digests().chain(tracking.digests()).collect() };
+        let lengths = doors.lengths().chain(tracking.lengths()).chain(decision.lengths.iter().cloned());
+        self.inspector = Inspector::expecting(lengths);
+        self.sweeper.note_switch(keep);
         self.decision = Some(decision);
-        self.switches.push(Instant::now());
+        // The first inspection takes note of our rules, so it must come before anyone can change them.
+        // If it fails, the next one does that.
+        let _ = self.is_whole();
         Ok(())
     }
 
-    /// Deletes earlier generations. It comes a while after the switch, because the kernel empties a
-    /// deleted map at once, under any packet that is still in the old rules.
     pub fn sweep(&mut self) -> Result<()> {
-        let wait = self.switches.last().map_or(Duration::ZERO, |last| GRACE.saturating_sub(last.elapsed()));
-        if !wait.is_zero() && self.switches.len() < MOST_UNSWEPT {
-            return Ok(());
-        }
-        let Some(keep) = self.keep.take() else { return Ok(()) };
-        std::thread::sleep(wait);
-        self.switches.clear();
-        let mut unused = Contents { counters: self.counter_names()?, ..self.contents()? };
-        for names in [&mut unused.chains, &mut unused.sets, &mut unused.counters] {
-            names.retain(|name| !keep.contains(name));
-        }
-        self.table.delete(&unused).context("cannot delete an earlier generation of nftables rules")
+        self.sweeper.sweep(&self.table).context("cannot delete an earlier generation of nftables rules")
     }
 
     pub fn remove(&mut self) -> Result<()> {
-        (self.keep, self.decision, self.written) = Default::default();
+        (self.sweeper, self.decision, self.written) = Default::default();
         self.table.remove().with_context(|| format!("cannot delete our nftables table; {NEEDS}"))
-    }
-
-    fn contents(&self) -> Result<Contents> {
-        self.table.contents().context("cannot read our nftables table")
-    }
-
-    fn counter_names(&self) -> Result<HashSet<Name>> {
-        self.table.counter_names().context("cannot read our nftables table")
     }
 }
 

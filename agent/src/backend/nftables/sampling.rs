@@ -5,9 +5,10 @@ use rolewall_datapath::packet::{SCTP, TCP, UDP};
 use rolewall_datapath::sample::{Loss, MEMORY_SECONDS, MEMORY_SIZE, Rate, Topic};
 use rolewall_policy::Series;
 
+use super::fields::{DESTINATION_PORT, FAMILIES, Field, PROTOCOL};
 use super::log::GROUP;
 use super::section::Section;
-use super::syntax::{DESTINATION_PORT, FAMILIES, Field, Name, PROTOCOL, Rule, Set, SetKind, Verdict, rule};
+use super::syntax::{Name, Rule, Set, SetKind, Verdict, rule};
 use crate::backend::{Desired, loss_name, topic_name};
 
 /// `None` for what is only accepted. A drop always has one, so that `monitor` changes nothing else.

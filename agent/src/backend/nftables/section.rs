@@ -7,9 +7,8 @@ use std::net::IpAddr;
 use rolewall_policy::Spans;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::syntax::{
-    Chain, Element, FAMILIES, Family, Field, Key, Name, Rule, Set, SetKind, Value, bits, key, rule,
-};
+use super::fields::{FAMILIES, Family, Field, bits};
+use super::syntax::{Chain, Element, Key, Name, Rule, Set, SetKind, Value, key, rule};
 
 /// A range of a field's values, both ends included.
 pub type Range = (u128, u128);

@@ -6,16 +6,16 @@
 use rolewall_datapath::layout::{FIRST_TRANSLATED_PORT, Lifetimes};
 use rolewall_datapath::packet::{ACK, FIN, RST, SCTP, SYN, TCP, UDP};
 
+use super::fields::{
+    CT_STATE, CT_STATUS, FAMILIES, Family, IN_LINK, LOOPBACK, NO_LINK, OUT_LINK, PROTOCOL, SOURCE_PORT,
+    STATE_NEW, STATE_RELATED, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, STATUS_SNAT, octets,
+};
 use super::flow_sets::{
     ADMITTED, ADMITTED_PEERS, MASQUERADED, OPENED, OPENED_PEERS, SERVED, SETTLED, Table, View, by_family,
     icmp, icmp_errors, is_reply, per_family, queries, tcp_flags,
 };
 use super::section::{Salt, Section};
-use super::syntax::{
-    CT_STATE, CT_STATUS, Element, FAMILIES, Family, IN_LINK, LOOPBACK, NO_LINK, Name, OUT_LINK, PROTOCOL,
-    Rule, SOURCE_PORT, STATE_NEW, STATE_RELATED, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, STATUS_SNAT,
-    Set, SetKind, Value, Verdict, key, octets, rule,
-};
+use super::syntax::{Element, Name, Rule, Set, SetKind, Value, Verdict, key, rule};
 use crate::backend::existing::{ExistingFlow, Origin};
 
 /// After source NAT, so that a flow is recorded as its replies will arrive.

@@ -1,0 +1,84 @@
+//! Telling the log, the metrics, the saved state and the cluster what the loop has taken and refused.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use rolewall_policy::{Cut, Lifeline, Mode};
+use tracing::{error, info};
+
+use super::Reconciler;
+use crate::report::{Culprit, Report};
+use crate::state::Saved;
+
+impl Reconciler {
+    pub(super) fn note_what_is_in_force(&mut self) {
+        let Some(compiled) = self.inputs.compiled() else { return };
+        let policies = &compiled.policies;
+        let is_revised = self.report.revision != policies.revision;
+        self.report.node = self.inputs.node().map(|node| node.name.clone());
+        if is_revised && !policies.is_empty() {
+            info!(revision = policies.revision, node = self.report.node, "enforcing");
+        }
+        self.report.revision.clone_from(&policies.revision);
+        self.report.policies = policies.set.policy_names().into();
+        (self.report.dropping, self.report.auditing) =
+            (policies.set.has(Mode::Enforce), policies.set.has(Mode::Audit));
+
+        self.in_force = self.kernel.applied.as_ref().map(|_| compiled.clone());
+        if let Some(applied) = self.kernel.applied.as_ref() {
+            let saved = Saved::new(compiled, self.inputs.node(), applied, &self.outlets.options);
+            self.saver.save(Saved { refusal: self.inputs.guard.refusal().cloned(), ..saved });
+        }
+        if is_revised || self.has_rolled_back || self.kernel.refused.is_some() {
+            self.outlets.store.set_on_trial(false);
+        }
+    }
+
+    pub(super) fn accept<T>(&mut self, culprit: Culprit, outcome: Result<T>) -> Option<T> {
+        match &outcome {
+            Ok(_) => {
+                self.report.rejected.remove(&culprit);
+                self.announced.remove(&culprit);
+            }
+            Err(error) => {
+                let message = format!("{error:#}");
+                self.announce(culprit, message.clone());
+                self.report.rejected.insert(culprit, message);
+            }
+        }
+        outcome.ok()
+    }
+
+    /// Logs and counts a refusal, and sends an Event if it is news.
+    pub(super) fn announce(&mut self, culprit: Culprit, message: String) {
+        for line in message.lines() {
+            error!(source = culprit.name(), "keeping the last good state: {line}");
+        }
+        *self.report.rejections.entry(culprit).or_default() += 1;
+        if self.announced.get(&culprit) != Some(&message) {
+            self.announced.insert(culprit, message.clone());
+            self.outlets.refusals.send_replace(message);
+        }
+    }
+
+    pub(super) fn post(&self) {
+        let (kernel, findings) = (&self.kernel, &self.inputs.guard.findings);
+        let lifelines = |cuts: &[Cut]| cuts.iter().map(|cut| cut.lifeline).collect::<BTreeSet<_>>();
+        let report = Report {
+            // A cluster whose only policy is refused has one all the same.
+            idle: self.report.idle && !self.report.rejected.contains_key(&Culprit::Policy),
+            enforcing: kernel.is_whole && kernel.named_backend_runs().is_ok(),
+            interfaces: kernel.placements.clone(),
+            applies: kernel.applies,
+            last_apply_seconds: kernel.last_apply_seconds,
+            lockouts: lifelines(&findings.refused)
+                .into_iter()
+                .chain(self.has_rolled_back.then_some(Lifeline::Api))
+                .collect(),
+            audited_lockouts: lifelines(&findings.would_refuse),
+            warnings: self.inputs.warnings().cloned().collect(),
+            ..self.report.clone()
+        };
+        self.outlets.board.post(report, self.in_force.clone());
+    }
+}
