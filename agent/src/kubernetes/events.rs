@@ -34,6 +34,9 @@ pub async fn announce(api: &Api, node: &str, mut refusals: watch::Receiver<Strin
             let Err(error) = send(api, node, &refusal).await else { break };
             tracing::warn!("cannot send an Event: {error:#}");
             tokio::time::sleep(RETRY).await;
+            if refusals.has_changed().unwrap_or(true) {
+                break;
+            }
         }
     }
 }

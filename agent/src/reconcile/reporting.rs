@@ -30,7 +30,7 @@ impl Reconciler {
             self.saver.save(Saved { refusal: self.inputs.guard.refusal().cloned(), ..saved });
         }
         if is_revised || self.has_rolled_back || self.kernel.refused.is_some() {
-            self.outlets.store.set_on_trial(false);
+            self.outlets.store.end_trial();
         }
     }
 

@@ -32,7 +32,7 @@ impl Reconciler {
 
     /// An agent that was killed while it tried out a node's first policy has left nothing to go back to.
     pub(super) fn end_first_trial(&mut self) -> Result<()> {
-        let is_first_trial = self.outlets.store.is_on_trial() && self.inputs.last_good().is_none();
+        let is_first_trial = self.outlets.store.is_on_first_trial() && self.inputs.last_good().is_none();
         let is_cut_off = |address: &ApiAddress| (0..ATTEMPTS).all(|_| Probe::find(&address.get()).is_none());
         if is_first_trial && self.api_address.as_ref().is_some_and(is_cut_off) {
             warn!(
@@ -53,9 +53,10 @@ impl Reconciler {
             Some(earlier) => earlier.policies.revision != policies.revision,
             None => !self.kernel.enforcer.is_installed()?,
         };
+        let is_first = earlier.is_none_or(|earlier| earlier.policies.is_empty());
         let may_cut = !policies.set.has(Mode::Enforce) || policies.set.may_cut(Lifeline::Api);
         let probe = (is_new && !may_cut).then(|| Probe::find(&address.get())).flatten();
-        Ok(probe.inspect(|_| self.outlets.store.set_on_trial(true)))
+        Ok(probe.inspect(|_| self.outlets.store.start_trial(is_first)))
     }
 
     pub(super) fn roll_back(&mut self, earlier: Option<Compiled>, probe: &Probe) -> Result<Result<()>> {

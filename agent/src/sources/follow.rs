@@ -59,26 +59,21 @@ impl Follower {
                 Some(_) => self.events.recv_timeout(POLL).into_iter().for_each(|event| self.note(event)),
                 None => std::thread::sleep(POLL),
             }
-            let (seen, since) = (stamps(&self.files), Instant::now());
-            // Large files take longer to read than to settle, so the two go side by side.
-            let update = (seen != self.reported && self.is_settled(&seen)).then(|| self.read_news(&seen));
-            std::thread::sleep(SETTLE.saturating_sub(since.elapsed()));
-            if self.is_settled(&seen) && seen != self.reported {
-                let update = update.unwrap_or_else(|| self.read_news(&seen));
-                if stamps(&self.files) == seen {
-                    self.reported = seen;
-                    return update;
-                }
+            let seen = stamps(&self.files);
+            std::thread::sleep(SETTLE);
+            if !self.is_settled(&seen) || seen == self.reported {
+                continue;
             }
-        }
-    }
-
-    fn read_news(&mut self, seen: &Stamps) -> Update {
-        self.watch_folders();
-        Update {
-            policies: (seen.policies != self.reported.policies).then(|| self.files.read_policies()),
-            nodes: (seen.nodes != self.reported.nodes).then(|| self.files.read_nodes()),
-            ..Update::default()
+            self.watch_folders();
+            let update = Update {
+                policies: (seen.policies != self.reported.policies).then(|| self.files.read_policies()),
+                nodes: (seen.nodes != self.reported.nodes).then(|| self.files.read_nodes()),
+                ..Update::default()
+            };
+            if stamps(&self.files) == seen {
+                self.reported = seen;
+                return update;
+            }
         }
     }
 

@@ -15,6 +15,7 @@ use super::{Audited, Saved};
 const VERSION: u64 = 1;
 /// It is there while a new policy is in force that may yet be rolled back.
 const ON_TRIAL: &str = "on-trial";
+const FIRST: &str = "first";
 
 pub trait Stored: Serialize + DeserializeOwned {
     const FILE: &str;
@@ -84,10 +85,18 @@ impl Store {
         self.0.join(ON_TRIAL).exists()
     }
 
+    /// Whether the policy on trial is the node's first.
+    pub fn is_on_first_trial(&self) -> bool {
+        fs::read_to_string(self.0.join(ON_TRIAL)).is_ok_and(|mark| mark == FIRST)
+    }
+
     /// On a full disk the trial goes on, and only a crash within it would not be undone.
-    pub fn set_on_trial(&self, is_on_trial: bool) {
-        let path = self.0.join(ON_TRIAL);
-        let _ = if is_on_trial { fs::write(path, "") } else { fs::remove_file(path) };
+    pub fn start_trial(&self, is_first: bool) {
+        let _ = fs::write(self.0.join(ON_TRIAL), if is_first { FIRST } else { "" });
+    }
+
+    pub fn end_trial(&self) {
+        let _ = fs::remove_file(self.0.join(ON_TRIAL));
     }
 
     /// With `and_kept`, also the files that were set aside.

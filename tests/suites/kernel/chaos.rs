@@ -86,12 +86,17 @@ impl Chaos<'_> {
         let process = format!("/proc/{}", self.agent.process.id());
         let status = std::fs::read_to_string(format!("{process}/status")).unwrap();
         let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        // It opens some for a moment, now and then.
+        let count_descriptors = |_| {
+            std::thread::sleep(Duration::from_millis(30));
+            std::fs::read_dir(format!("{process}/fd")).unwrap().count()
+        };
         Holdings {
             pins: self
                 .node
                 .sh("find /run/bpf -type f ! -name '*counters*' ! -name '*slots*' | sort; ls state"),
             nftables_objects: ruleset().lines().filter(|line| line.ends_with('{')).count(),
-            descriptors: std::fs::read_dir(format!("{process}/fd")).unwrap().count(),
+            descriptors: (0..3).map(count_descriptors).min().unwrap(),
             kibibytes: memory.trim().trim_end_matches(" kB").parse().unwrap(),
         }
     }

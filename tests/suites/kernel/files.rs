@@ -188,6 +188,6 @@ fn a_switch_neither_leaks_nor_loses(backend: Backend) {
         }
     });
     assert_eq!(closed.receive(false), None);
-    let generations = || node.sh("nft list chains").matches("_ingress_").count();
+    let generations = || node.sh("nft list chains").matches("chain ingress_").count();
     wait_until("earlier generations are swept away", || generations() == 1);
 }

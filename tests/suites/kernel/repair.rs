@@ -7,6 +7,7 @@ use rolewall_lab::prober::{DROPS, RULES};
 use rolewall_lab::*;
 
 on_each_backend!(damage_to_the_table_is_repaired_and_counted, a_failed_apply_leaves_the_old_policy_whole);
+on_backends!(an_uninstall_that_misses_the_agent_is_undone: xdp = Xdp, tc = Tc);
 on_backends!(deleted_pins_cost_nothing: xdp = Xdp, tc = Tc);
 
 #[track_caller]
@@ -66,6 +67,24 @@ fn deleted_pins_cost_nothing(backend: Backend) {
     });
     agent.wait_for_backend("eth0", backend);
     agent.kill().start().assert_drops(&[(DROPS, probes.to_closed_port)]);
+}
+
+fn an_uninstall_that_misses_the_agent_is_undone(backend: Backend) {
+    let scene = Scene::new();
+    let (Scene { node, stranger, .. }, pod) = (&scene, scene.masqueraded_pod());
+    stranger.sh(&format!("ip route add {} via {}", POD[0], CONTROLLER[0]));
+    let agent = node.agent(backend).start();
+    let mut elsewhere = agent.launch.clone();
+    elsewhere.host.folder.clone_from(&stranger.folder);
+    agent.process.signal(Signal::SIGSTOP);
+    assert_eq!(elsewhere.command("uninstall", &[elsewhere.pin_flag()]).wait().code(), Some(1));
+    stranger.dial(&pod, POD[0], 80).assert_open();
+
+    agent.process.signal(Signal::SIGCONT);
+    wait_for_repair(&agent, 1);
+    // Only eBPF judges what goes on to a pod.
+    stranger.dial(&pod, POD[0], 80).assert_closed();
+    scene.assert_protected();
 }
 
 /// A `log` rule needs a set of this name, of another type. The sweep after an apply takes it away.

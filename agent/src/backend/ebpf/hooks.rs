@@ -45,6 +45,16 @@ impl Side {
     }
 }
 
+impl Hook {
+    fn pin_suffix(self) -> &'static str {
+        match self {
+            Self::Xdp => "_xdp",
+            Self::Tc(Side::Ingress) => "_in",
+            Self::Tc(Side::Egress) => "_out",
+        }
+    }
+}
+
 /// Who is on a hook.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Occupancy {
@@ -148,7 +158,10 @@ impl Hooks {
 
     pub fn detach_all_but(&self, kept: &BTreeSet<(u32, Hook)>) -> Result<()> {
         let kept_pins: Vec<_> = kept.iter().map(|&(index, hook)| pin(index, hook)).collect();
-        for name in self.pins.names()? {
+        let mut names = self.pins.names()?;
+        // An ingress program that outlived its egress program would drop replies.
+        names.sort_by_key(|name| name.contains(Hook::Tc(Side::Egress).pin_suffix()));
+        for name in names {
             if name.starts_with(PIN_PREFIX) && !kept_pins.contains(&name) {
                 self.replace(&name, None)?;
             }
@@ -174,12 +187,7 @@ impl Hooks {
 }
 
 fn pin(index: u32, hook: Hook) -> String {
-    let hook = match hook {
-        Hook::Xdp => "xdp",
-        Hook::Tc(Side::Ingress) => "in",
-        Hook::Tc(Side::Egress) => "out",
-    };
-    format!("{PIN_PREFIX}{index}_{hook}")
+    format!("{PIN_PREFIX}{index}{}", hook.pin_suffix())
 }
 
 fn xdp_refusal(error: ProgramError) -> anyhow::Error {

@@ -88,7 +88,8 @@ impl Ebpf {
         let (ingress, egress) = self.survey(links.iter().map(|link| link.index))?;
         self.neighbours = neighbours(&ingress, &egress);
 
-        let had_flows = Flows::exist(&self.pins) && !self.pins.path(ONE_SIDED).exists();
+        let has_missed_packets = self.pins.path(ONE_SIDED).exists() || programs::are_off(&self.pins)?;
+        let had_flows = Flows::exist(&self.pins) && !has_missed_packets;
         if !had_flows {
             self.pins.mark(ONE_SIDED)?;
             self.adopts_until = flows::now()? + ADOPTION_SECONDS;
@@ -181,6 +182,9 @@ impl Ebpf {
     pub fn health(&self) -> Result<Health> {
         if !self.held.are_all_pinned() {
             return Ok(Health::Damaged("one of our pins was removed"));
+        }
+        if programs::are_off(&self.pins)? {
+            return Ok(Health::Damaged("our programs were switched off"));
         }
         for &(index, hook) in &self.attached {
             if !self.hooks.occupancy(index, hook)?.is_first {

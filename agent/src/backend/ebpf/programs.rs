@@ -39,7 +39,7 @@ impl Programs {
         MapData::from_fd(tables.fd.try_clone()?)?.pin(pins.path(TABLES.1))?;
 
         // Programs that were switched off stay so.
-        if off_switch(pins)?.is_some_and(|switch| switch.get(&0, 0).is_ok_and(|is_off| is_off != 0)) {
+        if are_off(pins)? {
             pins.remove(IS_OFF.1)?;
         }
 
@@ -101,6 +101,10 @@ impl Programs {
 pub fn switch_off(pins: &Pins) -> Result<()> {
     off_switch(pins)?
         .map_or(Ok(()), |mut switch| switch.set(0, 1, 0).context("cannot switch the programs off"))
+}
+
+pub fn are_off(pins: &Pins) -> Result<bool> {
+    Ok(off_switch(pins)?.map(|switch| switch.get(&0, 0)).transpose()?.is_some_and(|is_off| is_off != 0))
 }
 
 fn off_switch(pins: &Pins) -> Result<Option<Array<MapData, u32>>> {

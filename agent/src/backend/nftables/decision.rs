@@ -194,6 +194,11 @@ impl Lowering<'_> {
         runs: Vec<Run>,
         spare_keys: usize,
     ) -> Vec<Rule> {
+        // Older kernels validate each path through verdict maps, and chains by destination make many.
+        let jumps = |(_, target): &Run| matches!(target, Target::Chain(_));
+        if !self.destination_chains.is_empty() && runs.iter().any(jumps) {
+            return self.dispatch(guard, field, runs);
+        }
         let room = (KEYS_FOR_A_RANGE * runs.len() + spare_keys) as u128;
         let widest = widest_that_fits(runs.iter().map(|&((first, last), _)| last - first), room);
         let (narrow, wide): (Vec<_>, _) =

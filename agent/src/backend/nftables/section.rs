@@ -10,6 +10,9 @@ use xxhash_rust::xxh3::Xxh3;
 use super::fields::{FAMILIES, Family, Field, bits};
 use super::syntax::{Chain, Element, Key, Name, Rule, Set, SetKind, Value, key, rule};
 
+/// The kernel makes a set of single ports a bitmap of 32 KiB. More than these are made of ranges.
+const MOST_PORT_BITMAPS: usize = 256;
+
 /// A range of a field's values, both ends included.
 pub type Range = (u128, u128);
 
@@ -43,7 +46,8 @@ impl Salt {
 }
 
 /// Its sets, and the chains from [`Self::new_chain`], are named by a digest of what they hold. So a new
-/// generation is built beside the one in force, and shares all that is the same.
+/// generation is built beside the one in force, and shares all that is the same. A release that
+/// hands the kernel the same [`Set`] in another form must change [`Salt::PREFIX`].
 #[derive(Default)]
 pub struct Section {
     salt: Salt,
@@ -53,6 +57,7 @@ pub struct Section {
     /// The names that are digests. What is asked for twice is made once.
     parts: HashSet<Name>,
     sets_in_kernel: HashSet<Name>,
+    port_bitmaps: usize,
     /// Sets that the kernel fills, and that outlive every generation.
     pub lasting_sets: Vec<(Name, Set)>,
     /// Counters that its rules refer to, and chains of a later section that they do.
@@ -130,7 +135,8 @@ impl Section {
         self.set(purpose, Set { key: fields.into(), kind: SetKind::Exact, elements })
     }
 
-    /// The test that `field` lies in one of `ranges`, which are in order and not empty.
+    /// The test that `field` lies in one of `ranges`, which are in order and not empty. Neighbours are not
+    /// joined, so that single keys stay in a hash table.
     pub fn within(&mut self, field: Field, ranges: &[Range]) -> Rule {
         match *ranges {
             [(first, last)] if first == last => rule().is(field, bytes(field, first)),
@@ -159,7 +165,11 @@ impl Section {
         entries: impl Iterator<Item = (Range, Value)>,
     ) -> Name {
         let entries: Vec<_> = entries.collect();
-        let is_exact = entries.iter().all(|((first, last), _)| first == last);
+        let mut is_exact = entries.iter().all(|((first, last), _)| first == last);
+        if is_exact && field.length == 2 && entries.iter().all(|(_, value)| *value == Value::None) {
+            self.port_bitmaps += 1;
+            is_exact = self.port_bitmaps <= MOST_PORT_BITMAPS;
+        }
         let greatest = u128::MAX >> (128 - 8 * field.length);
         let mut elements = Vec::with_capacity(entries.len() * if is_exact { 1 } else { 2 });
         for ((first, last), value) in entries {

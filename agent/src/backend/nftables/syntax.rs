@@ -1,6 +1,6 @@
 //! nftables as plain data, with builders that read like `nft`'s own language.
 //!
-//! Rules keep to forms that `nft` itself would write, so that it can always list our table.
+//! Rules keep to forms that `nft` can list, if only as raw bits: it aborts on others.
 //!
 //! The kernel tests an aligned word of the packet in line, by a mask and `==`. Every other expression
 //! costs it a call, so rules that most packets meet have few of those, and have them last.

@@ -37,7 +37,7 @@ pub struct Contents {
     pub base_chains: HashSet<Name>,
     pub sets: HashSet<Name>,
     pub counters: HashSet<Name>,
-    /// The digests of the chains that are known to be as we wrote them.
+    /// The digests of the chains that need no writing.
     pub intact: HashSet<u128>,
 }
 
