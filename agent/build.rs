@@ -25,15 +25,18 @@ fn output(program: &str, arguments: &[&str]) -> Option<String> {
     String::from_utf8(output.stdout).ok()
 }
 
+fn sysroot() -> Result<PathBuf, String> {
+    Ok(output(&variable("RUSTC")?, &["--print", "sysroot"]).ok_or("rustc does not run")?.trim().into())
+}
+
 fn check_prerequisites() -> Result<(), String> {
-    let sysroot = output(&variable("RUSTC")?, &["--print", "sysroot"]).ok_or("rustc does not run")?;
     let libraries = output("pkg-config", &["--libs-only-L", "libnftnl >= 1.2.4", "libmnl"]);
     for folder in libraries.iter().flat_map(|flags| flags.split_whitespace()) {
         println!("cargo::rustc-link-search=native={}", folder.trim_start_matches("-L"));
     }
     let prerequisites = [
         (
-            Path::new(sysroot.trim()).join("lib/rustlib/src/rust/library").exists(),
+            sysroot()?.join("lib/rustlib/src/rust/library").exists(),
             "Rust's library source is missing. Run: rustup component add rust-src",
         ),
         (
@@ -76,7 +79,19 @@ fn build_programs() -> Result<PathBuf, String> {
         return Err("the eBPF programs did not build; the compiler's messages follow".into());
     }
     let programs = out_dir.join("programs.o");
-    std::fs::copy(folder.join(target).join("ebpf/rolewall-programs"), &programs)
-        .map_err(|error| error.to_string())?;
+    strip(&folder.join(target).join("ebpf/rolewall-programs"), &programs)?;
     Ok(programs)
+}
+
+/// The kernel needs the BTF. The DWARF that it was made from is most of the file, and the loader would
+/// read it into the agent's memory.
+fn strip(built: &Path, stripped: &Path) -> Result<(), String> {
+    let libraries = sysroot()?.join("lib");
+    let objcopy = libraries.join("rustlib").join(variable("HOST")?).join("bin/rust-objcopy");
+    let mut command = Command::new(&objcopy);
+    command.env("LD_LIBRARY_PATH", libraries).arg("--strip-debug").args([built, stripped]);
+    match command.status() {
+        Ok(status) if status.success() => Ok(()),
+        _ => Err(format!("{} did not run; install Rust with rustup", objcopy.display())),
+    }
 }

@@ -19,8 +19,8 @@ use super::process::{cpu_time, kernel_maps, resident};
 use super::table::{Table, Target};
 
 const POLL: Duration = Duration::from_micros(100);
-/// So that a change does not find the agent still busy with the last.
-const PAUSE: Duration = Duration::from_millis(100);
+/// So that a change does not find the agent still busy with the last, or with sweeping up after it.
+const PAUSE: Duration = Duration::from_millis(250);
 /// A kubelet with no news reports every five minutes.
 const HEARTBEATS: f64 = NODES as f64 / 300.0;
 const NODES_UP: &str = "rolewall_api_up{resource=\"nodes\"}";
