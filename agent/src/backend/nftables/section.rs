@@ -1,4 +1,4 @@
-//! A part of our table that is installed in one transaction.
+//! A part of our table that is written as a whole.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, Hash, RandomState};

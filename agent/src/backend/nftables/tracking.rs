@@ -97,22 +97,23 @@ impl Tracking<'_> {
     /// For TCP: accepts a reply, and returns from the chain on a bare SYN, which is never one.
     pub fn tcp_replies(&self, section: &mut Section) -> Vec<Rule> {
         let Lifetimes { tcp, tcp_transient, .. } = *self.0;
-        let mut chain = vec![rule().flags(SYN | ACK, SYN).then(Verdict::Return)];
-        for (family, flow) in FAMILIES.map(|family| (family, View::receiving(family))) {
-            let by_our_sets = vec![
+        let by_our_sets = |flow: View| {
+            [
                 rule().flags(RST, RST).and(&flow.shift(SETTLED, OPENED, tcp_transient)),
                 rule().flags(SYN, SYN).and(&flow.shift(OPENED, SETTLED, tcp)),
                 flow.renew(SETTLED, tcp).accept(),
                 flow.renew(OPENED, tcp_transient).accept(),
-            ];
+            ]
+        };
+        let as_reply = by_family(section, "tcp_reply", View::receiving, |flow| {
             let by_conntrack = [flow.is_not_in(SERVED).accept(), rule().has(CT_STATUS, STATUS_SNAT).accept()];
-            let as_reply = [&by_conntrack[..], &by_our_sets, &[flow.add(SERVED, tcp)]].concat();
-            let as_reply = section.chain(&format!("tcp_reply{}", family.version), as_reply);
-            let rules = [vec![is_reply().goto(&as_reply)], by_our_sets].concat();
-            chain.push(
-                rule().family(family).goto(&section.chain(&format!("tcp_in{}", family.version), rules)),
-            );
-        }
+            [&by_conntrack[..], &by_our_sets(flow), &[flow.add(SERVED, tcp)]].concat()
+        });
+        let mut chain = vec![
+            rule().flags(SYN | ACK, SYN).then(Verdict::Return),
+            is_reply().goto(&section.chain("tcp_reply", as_reply)),
+        ];
+        chain.extend(by_family(section, "tcp_in", View::receiving, by_our_sets));
         chain
     }
 
