@@ -1,14 +1,15 @@
 //! Which Node this machine is, and which addresses are its own.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use rolewall_policy::{Identity, Node};
 
-use crate::sources::links::{Link, Links};
+use crate::sources::links::{Address, Link, Links, Routes};
 use crate::uplinks::Uplinks;
 
-/// kube-proxy in IPVS mode puts every Service's addresses here, and anyone may make a Service.
-const SERVICE_ADDRESSES: &str = "kube-ipvs0";
+/// kube-proxy in IPVS mode and kube-router put every Service's addresses here, and anyone may make a Service.
+const SERVICE_LINKS: [&str; 2] = ["kube-ipvs0", "kube-dummy-if"];
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Claims {
@@ -44,27 +45,67 @@ impl Claims {
         })
     }
 
-    pub fn identity(&self, node: Option<&Node>, nodes: &[Node], links: &Links) -> Identity {
-        let mut identity = node.map(Identity::from).unwrap_or_default();
+    pub fn identity(&self, node: Option<&Node>, nodes: &[Node], links: &Links, routes: &Routes) -> Identity {
+        let claims = node.map_or(&[][..], |node| &node.addresses);
         // Claiming another Node's address must not bring its roles.
-        identity
-            .addresses
-            .retain(|claim| nodes.iter().filter(|node| node.addresses.contains(claim)).count() <= 1);
-        identity.addresses.extend(machine_addresses(links));
-        identity.shared_addresses = links.values().flat_map(|link| &link.shared_addresses).copied().collect();
-        identity.roles.clone_from(&self.roles);
-        identity
+        let is_undisputed =
+            |claim: &IpAddr| nodes.iter().filter(|node| node.addresses.contains(claim)).count() <= 1;
+        let mut fixed: BTreeSet<_> = claims.iter().copied().filter(is_undisputed).collect();
+        let mut others = BTreeSet::new();
+        for link in own_links(links) {
+            others.extend(&link.shared_addresses);
+            for address in &link.addresses {
+                if address.is_routable() && !is_floating(address, link, links, claims) {
+                    fixed.insert(address.ip());
+                } else if address.is_routable() || address.ip().is_ipv4() && !address.ip().is_loopback() {
+                    // IPv6's link-local addresses all count as the node's, so that pods' links change nothing.
+                    others.insert(address.ip());
+                }
+            }
+        }
+        Identity {
+            labels: node.map(|node| node.labels.clone()),
+            addresses: fixed.into_iter().collect(),
+            shared_addresses: others.into_iter().collect(),
+            local_routes: routes.local.clone(),
+            roles: self.roles.clone(),
+        }
     }
 }
 
+/// Whether `address` looks like one that keepalived, kube-vip and their like move between machines: it
+/// stands beside the address that the machine is known by. `claims` are those of the machine's Node.
+fn is_floating(address: &Address, link: &Link, links: &Links, claims: &[IpAddr]) -> bool {
+    if claims.contains(&address.ip()) || !address.is_permanent {
+        return false;
+    }
+    let is_wider = |other: &Address| {
+        other.is_routable()
+            && other.ip().is_ipv4() == address.ip().is_ipv4()
+            && other.prefix.prefix_len() < address.prefix.prefix_len()
+    };
+    let is_alone_in_its_subnet = address.prefix.prefix_len() == address.prefix.max_prefix_len();
+    if is_alone_in_its_subnet && (!claims.is_empty() || link.addresses.iter().any(is_wider)) {
+        return true;
+    }
+    let all = own_links(links).flat_map(|link| &link.addresses);
+    let mut around = all.filter(|other| other.prefix.contains(&address.ip()));
+    address.is_secondary || around.any(|other| is_wider(other) || claims.contains(&other.ip()))
+}
+
+fn own_links(links: &Links) -> impl Iterator<Item = &Link> {
+    links.values().filter(|link| !SERVICE_LINKS.contains(&link.name.as_str()))
+}
+
+/// Floating ones too.
 pub fn machine_addresses(links: &Links) -> Vec<IpAddr> {
-    links.values().filter(|link| link.name != SERVICE_ADDRESSES).flat_map(Link::routable_addresses).collect()
+    own_links(links).flat_map(Link::routable_addresses).collect()
 }
 
 /// Every address at which a packet on an uplink reaches the node. The link-local addresses of other
 /// links are left out, so that a pod's coming and going changes nothing.
 pub fn own_addresses(links: &Links, uplinks: &Uplinks) -> Vec<IpAddr> {
-    let on_uplinks = uplinks.judged.iter().flat_map(|link| link.addresses.iter().copied());
+    let on_uplinks = uplinks.judged.iter().flat_map(|link| link.addresses.iter().map(Address::ip));
     let mut addresses: Vec<_> = links.values().flat_map(Link::routable_addresses).chain(on_uplinks).collect();
     addresses.sort();
     addresses.dedup();

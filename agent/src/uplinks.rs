@@ -39,12 +39,14 @@ pub struct Entrance {
     pub link: Link,
     /// The hardware address that the node's frames carry here.
     pub mac: Option<[u8; 6]>,
-    /// If it is a bond, its members.
+    /// If it is a bond or the like, its members.
     pub members: Vec<u32>,
     /// The VLANs on it that share its hardware address.
     pub vlans: Vec<u32>,
     /// Whether a frame with that address may reach the IP stack on some other link than these.
     pub is_shared: bool,
+    /// Whether Open vSwitch takes its frames, or its VLANs'. It may steer them past the host.
+    pub is_switch_port: bool,
 }
 
 /// What tells an uplink from another virtual link.
@@ -100,7 +102,7 @@ impl Chooser {
         let is_on_bridge =
             |link: &&Link| link.is("bridge") || master(links, link).is_some_and(is_judged_bridge);
         Uplinks {
-            entrances: entrances.map(|link| entrance(links, link)).collect(),
+            entrances: entrances.map(|link| entrance(links, link, &lowest)).collect(),
             judged: judged_links().cloned().collect(),
             by_default,
             names: self.remembered_names.clone(),
@@ -145,9 +147,10 @@ impl Chooser {
             if !visited.insert(link.index) {
                 continue;
             }
+            pending.extend(across_the_switch(links, link));
             let trunk = link.lower.filter(|_| link.is("vlan") && self.globs.is_empty());
             if let Some(next) =
-                master(links, link).filter(|master| master.is_bond()).or_else(|| links.get(&trunk?))
+                master(links, link).filter(|master| master.aggregates()).or_else(|| links.get(&trunk?))
             {
                 pending.push(next);
                 continue;
@@ -171,6 +174,19 @@ fn ports<'a>(links: &'a Links, master: &Link) -> impl Iterator<Item = &'a Link> 
     links.values().filter(|link| link.master == Some(master.index))
 }
 
+fn is_switch_port(links: &Links, link: &Link) -> bool {
+    !link.is_open_vswitch() && master(links, link).is_some_and(Link::is_open_vswitch)
+}
+
+/// The kernel does not say which port and which internal link are of one Open vSwitch bridge. But the
+/// bridge takes its hardware address from a port.
+fn across_the_switch<'a>(links: &'a Links, link: &'a Link) -> impl Iterator<Item = &'a Link> {
+    let is_pair = |port: &Link, internal: &Link| is_switch_port(links, port) && internal.is_open_vswitch();
+    links
+        .values()
+        .filter(move |other| other.mac() == link.mac() && (is_pair(link, other) || is_pair(other, link)))
+}
+
 /// `lowest`, and each link on which their frames can reach the IP stack.
 fn with_all_above(links: &Links, lowest: &BTreeSet<u32>) -> BTreeSet<u32> {
     let mut found = BTreeSet::new();
@@ -178,26 +194,36 @@ fn with_all_above(links: &Links, lowest: &BTreeSet<u32>) -> BTreeSet<u32> {
     while let Some(link) = pending.pop() {
         if found.insert(link.index) {
             pending.extend(links.values().filter(|upper| upper.lower == Some(link.index)));
-            pending.extend(master(links, link).filter(|master| master.is("bridge") || master.is_bond()));
+            pending.extend(master(links, link).filter(|master| master.is("bridge") || master.aggregates()));
             // A member is an uplink of its own from the moment that it leaves.
-            pending.extend(ports(links, link).filter(|_| link.is_bond()));
+            pending.extend(ports(links, link).filter(|_| link.aggregates()));
         }
     }
     found
 }
 
-fn entrance(links: &Links, link: &Link) -> Entrance {
-    let members: Vec<_> = ports(links, link).filter(|_| link.is_bond()).map(|member| member.index).collect();
+fn entrance(links: &Links, link: &Link, lowest: &BTreeSet<u32>) -> Entrance {
+    let members: Vec<_> =
+        ports(links, link).filter(|_| link.aggregates()).map(|member| member.index).collect();
     let stack = with_all_above(links, &[link.index].into());
     let stack = || stack.iter().filter(|index| !members.contains(index)).map(|index| &links[index]);
     let is_plain_vlan =
         |upper: &Link| upper.is("vlan") && upper.index != link.index && upper.mac() == link.mac();
+    // What Open vSwitch gives the host arrives by an internal link, which is an entrance of its own.
     let is_shared = |upper: &Link| {
-        upper.master.is_some() || upper.index != link.index && upper.mac() == link.mac() && !upper.is("vlan")
+        upper.master.is_some() && !master(links, upper).is_some_and(Link::is_open_vswitch)
+            || upper.index != link.index && upper.mac() == link.mac() && !upper.is("vlan")
+    };
+    let bridge_has_another_mac =
+        is_switch_port(links, link) && across_the_switch(links, link).next().is_none();
+    let bridge = match bridge_has_another_mac {
+        true => lowest.iter().map(|index| &links[index]).find(|other| other.is_open_vswitch()),
+        false => master(links, link).filter(|master| master.is("bridge")),
     };
     Entrance {
         link: link.clone(),
-        mac: master(links, link).filter(|master| master.is("bridge")).unwrap_or(link).mac(),
+        mac: bridge.unwrap_or(link).mac(),
+        is_switch_port: stack().any(|upper| is_switch_port(links, upper)),
         vlans: stack().filter(|upper| is_plain_vlan(upper)).map(|vlan| vlan.index).collect(),
         is_shared: stack().any(is_shared),
         members,

@@ -45,6 +45,12 @@ impl From<IpNet> for Span<IpAddr> {
     }
 }
 
+/// Multicast, the broadcast address and IPv6's link-local addresses. No node routes these on.
+pub(crate) fn for_the_whole_link() -> impl Iterator<Item = Span<IpAddr>> {
+    let prefixes = ["224.0.0.0/4", "255.255.255.255", "fe80::/10", "ff00::/8"];
+    prefixes.into_iter().filter_map(parse_prefix).map(Span::from)
+}
+
 /// Reads an address or a CIDR. The address goes through `std`, which refuses the ambiguous
 /// leading zeros that `ipnet` would take.
 pub(crate) fn parse_prefix(text: &str) -> Option<IpNet> {

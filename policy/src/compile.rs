@@ -1,6 +1,7 @@
 //! Compiling the merged policies for one node.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
@@ -14,7 +15,7 @@ use crate::plan::{Door, Plan, Role, Stage};
 use crate::policy_set::PolicySet;
 use crate::rule::Rule;
 use crate::series::{Direction, Series};
-use crate::span::Span;
+use crate::span::Spans;
 use crate::stage::StageBuilder;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -63,8 +64,12 @@ impl<'a> Compiler<'a> {
     }
 
     pub fn compile(&mut self, node: &Identity) -> Result<Plan, CompileError> {
+        self.compile_at(node, &node.local_addresses())
+    }
+
+    /// Takes only the roles from `node`, and `local` for its addresses.
+    pub fn compile_at(&mut self, node: &Identity, local: &Spans<IpAddr>) -> Result<Plan, CompileError> {
         self.check_roles(node)?;
-        let own = node.addresses.iter().chain(&node.shared_addresses).copied().map(Span::one).collect();
         let (mut roles, mut stages) = (IndexMap::new(), Vec::<Stage>::new());
         let (mut series, mut valid_until) = (IndexSet::from_iter([Series::uncounted()]), None);
         for (view, membership) in self.policies.views.iter().zip(&mut self.memberships) {
@@ -92,7 +97,7 @@ impl<'a> Compiler<'a> {
             for (door, rules, _) in doors.into_iter().filter(|&(.., is_needed)| is_needed) {
                 let is_first = stages.iter().all(|stage| stage.door != door);
                 stages.push(
-                    StageBuilder::new(door, view.mode, membership, &own, &mut series).build(rules, is_first),
+                    StageBuilder::new(door, view.mode, membership, local, &mut series).build(rules, is_first),
                 );
             }
         }

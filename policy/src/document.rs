@@ -166,7 +166,8 @@ pub(crate) struct Rule {
     #[schemars(with = "Vec<NameOrPrefix>")]
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
     pub from: Optional<Vec<Text>>,
-    /// The packet's destination, written like from. Left out of an ingress rule, any address.
+    /// The packet's destination, written like from. In an ingress rule, self is the node itself. Left out,
+    /// an ingress rule that allows is for self, and one that denies is for any address.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Vec<NameOrPrefix>")]
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]

@@ -17,7 +17,7 @@ use crate::series::{Direction, Series};
 use crate::service::Service;
 use crate::span::Key;
 
-/// A packet that is no reply. An unknown address matches only rules that take any.
+/// A packet that is no reply. An unknown address is the node's own.
 #[derive(Clone, Copy, Debug)]
 pub struct Packet {
     pub direction: Direction,
@@ -60,6 +60,11 @@ impl PolicySet {
         packet: Packet,
         now: Timestamp,
     ) -> Result<Explanation, CompileError> {
+        let mut node = node.clone();
+        if packet.direction == Direction::Ingress && packet.is_for_the_node {
+            node.shared_addresses.extend(packet.to);
+        }
+        let node = &node;
         let mut compiler = Compiler::new(self, nodes, now);
         let plan = compiler.compile(node)?;
         let (peer, _) = packet.direction.peer_and_own(packet.from, packet.to);
@@ -91,10 +96,10 @@ impl PolicySet {
         if stop.is_none()
             && packet.direction == Direction::Ingress
             && winner.is_some_and(|rule| rule.to.contains(&Peer::Pods))
-            && let Some(to) = packet.to.filter(|&to| self.may_be_gateway(to, node, nodes))
+            && !packet.is_for_the_node
+            && packet.to.is_some_and(|to| self.may_be_gateway(to, node, nodes))
         {
-            let owner = Identity { addresses: [&node.addresses[..], &[to]].concat(), ..node.clone() };
-            let if_own = self.explain(nodes, &owner, Packet { is_for_the_node: true, ..packet }, now)?;
+            let if_own = self.explain(nodes, node, Packet { is_for_the_node: true, ..packet }, now)?;
             note = (if_own.outcome.drops() || if_own.audit.is_some()).then_some(Note::MayBeOwnAddress);
         }
         Ok(Explanation {

@@ -4,6 +4,7 @@
 //! to a [`Plan`], in which priorities, ties, membership and the charging of drops are settled.
 
 mod address;
+mod claims;
 mod compile;
 mod diagnostic;
 mod document;
@@ -49,9 +50,9 @@ pub use limits::{MAX_NODE_LIST_BYTES, MAX_NODES, MAX_POLICY_BYTES, MAX_RULES_PER
 pub use membership::{Census, Identity};
 pub use near_miss::{Miss, NearMiss};
 pub use node_labels::NodeLabels;
-pub use nodes::{Node, NodeFields, parse_nodes};
+pub use nodes::{CONTROL_PLANE, Node, NodeFields, parse_nodes};
 pub use partition::Partition;
-pub use plan::{Addresses, Clause, ClauseSet, Door, Plan, Role, Rules, Stage};
+pub use plan::{Addresses, Clause, ClauseSet, Delivery, Door, Plan, Role, Rules, Stage};
 pub use policy_set::PolicySet;
 pub use profiles::{ADDONS, BuiltIn, Definition, PROFILES, Recipe};
 pub use reach::{Change, Description, Only, Reach, Way, diff, matrix};

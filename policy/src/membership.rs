@@ -1,13 +1,16 @@
 //! Which roles a node has, and which addresses each peer stands for.
 
-use std::collections::{HashMap, HashSet};
+use std::cell::OnceCell;
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::address::{ALL_IPV4, ALL_IPV6};
+use crate::address::{ALL_IPV4, ALL_IPV6, for_the_whole_link};
+use crate::claims::{self, Disputes};
 use crate::document::Action;
 use crate::names::{Definitions, Peer, Role};
 use crate::node_labels::NodeLabels;
@@ -21,10 +24,14 @@ use crate::span::{Span, Spans};
 pub struct Identity {
     /// The labels of its Node, if it has one.
     pub labels: Option<NodeLabels>,
+    /// Those of its addresses that give it the roles in whose `cidrs` they lie.
     pub addresses: Vec<IpAddr>,
-    /// Others at which its sockets can be reached: its links' broadcast and anycast addresses. They give no role.
+    /// Its other addresses, such as floating, broadcast and anycast ones. They give no role.
     #[serde(rename = "sharedAddresses")]
     pub shared_addresses: Vec<IpAddr>,
+    /// Prefixes that are routed to it as local, as cloud load balancers' addresses are. They give no role.
+    #[serde(default, rename = "localRoutes", skip_serializing_if = "Vec::is_empty")]
+    pub local_routes: Vec<IpNet>,
     /// Roles that it is told it has, on top of those it qualifies for.
     pub roles: Vec<String>,
 }
@@ -32,6 +39,15 @@ pub struct Identity {
 impl From<&Node> for Identity {
     fn from(node: &Node) -> Self {
         Self { labels: Some(node.labels.clone()), addresses: node.addresses.clone(), ..Self::default() }
+    }
+}
+
+impl Identity {
+    /// Every destination at which a packet is for the node itself.
+    pub(crate) fn local_addresses(&self) -> Spans<IpAddr> {
+        let held = self.addresses.iter().chain(&self.shared_addresses).copied().map(Span::one);
+        let routed = self.local_routes.iter().copied().map(Span::from);
+        held.chain(routed).chain(for_the_whole_link()).collect()
     }
 }
 
@@ -50,10 +66,10 @@ impl Role {
             || self.covers(&node.addresses)
     }
 
-    /// Its `cidrs`, and the addresses of those `nodes` that are `selected`.
-    fn addresses(&self, nodes: &[Node], selected: &FixedBitSet, skipping: &HashSet<IpAddr>) -> Spans<IpAddr> {
+    /// Its `cidrs`, and the addresses of those `nodes` that are `selected`, less the `withheld` ones.
+    fn addresses(&self, nodes: &[Node], selected: &FixedBitSet, withheld: &Spans<IpAddr>) -> Spans<IpAddr> {
         let lent = selected.ones().flat_map(|position| &nodes[position].addresses);
-        let lent = lent.filter(|address| !skipping.contains(address)).copied().map(Span::one);
+        let lent = lent.copied().filter(|&address| !withheld.contains(address)).map(Span::one);
         self.cidrs.iter().chain(lent).collect()
     }
 }
@@ -84,7 +100,7 @@ impl PolicySet {
     pub fn sample_addresses(&self, role: &str, nodes: &[Node]) -> Vec<IpAddr> {
         let role = self.roles().find(|known| known.name == role);
         let addresses = role.map(|role| {
-            role.addresses(nodes, &Roster::new([role], nodes).selected_by(role), &HashSet::new())
+            role.addresses(nodes, &Roster::new([role], nodes).selected_by(role), &Spans::default())
         });
         let addresses = addresses.unwrap_or_default();
         [ALL_IPV4, ALL_IPV6]
@@ -103,28 +119,33 @@ impl PolicySet {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Group {
     Peer(Peer),
-    /// A role as a deny rule names it. A kubelet can claim any address, and must not be able to
-    /// get another Node's address denied that way.
-    RoleWithoutContested(usize),
+    /// A peer as a deny rule names it. A kubelet can claim any address, and must not be able to get
+    /// another's address denied that way.
+    Undisputed(Peer),
 }
 
 impl Group {
     pub fn of(peer: Peer, action: Action) -> Self {
         match (peer, action) {
-            (Peer::Role(role), Action::Deny) => Self::RoleWithoutContested(role),
+            (Peer::Role(_) | Peer::Nodes | Peer::Pods, Action::Deny) => Self::Undisputed(peer),
             _ => Self::Peer(peer),
         }
     }
+
+    pub fn peer(self) -> Peer {
+        let (Self::Peer(peer) | Self::Undisputed(peer)) = self;
+        peer
+    }
 }
 
-/// A role's selected Nodes, its `cidrs`, and whether it leaves out contested addresses.
+/// A role's selected Nodes, its `cidrs`, and whether it leaves out disputed addresses.
 type Makeup<'a> = (FixedBitSet, &'a Spans<IpAddr>, bool);
 
 /// What one view's names come to among some Nodes. It works each answer out once.
 pub(crate) struct Membership<'a> {
     definitions: &'a Definitions,
     nodes: &'a [Node],
-    contested: HashSet<IpAddr>,
+    disputes: OnceCell<Disputes>,
     /// By role.
     pub member_counts: Vec<usize>,
     roster: Roster<'a>,
@@ -136,14 +157,12 @@ pub(crate) struct Membership<'a> {
 impl<'a> Membership<'a> {
     pub fn new(definitions: &'a Definitions, nodes: &'a [Node]) -> Self {
         let roster = Roster::new(&definitions.roles, nodes);
-        let claims = roster.addresses();
-        let contested = claims.clone().zip(claims.skip(1)).filter(|(a, b)| a == b).map(|(a, _)| a).collect();
         let member_counts =
             definitions.roles.iter().map(|role| roster.members(role).count_ones(..)).collect();
         Self {
             definitions,
             nodes,
-            contested,
+            disputes: OnceCell::new(),
             member_counts,
             roster,
             known: HashMap::new(),
@@ -152,30 +171,43 @@ impl<'a> Membership<'a> {
     }
 
     pub fn addresses(&mut self, group: Group) -> Arc<Spans<IpAddr>> {
-        let Self {
-            definitions: Definitions { roles, networks, pods }, nodes, contested, roster, alike, ..
-        } = self;
-        let mut of_role = |role: &'a Role, skipping: &HashSet<_>| {
-            let makeup = (roster.selected_by(role), &role.cidrs, !skipping.is_empty());
-            alike
-                .entry(makeup)
-                .or_insert_with_key(|(selected, ..)| role.addresses(nodes, selected, skipping).into())
-                .clone()
+        if let Some(known) = self.known.get(&group) {
+            return known.clone();
+        }
+        let addresses = self.work_out(group);
+        self.known.insert(group, addresses.clone());
+        addresses
+    }
+
+    fn work_out(&mut self, group: Group) -> Arc<Spans<IpAddr>> {
+        let Self { definitions, nodes, roster, alike, .. } = self;
+        let no_disputes = Disputes::default();
+        let disputes = match group {
+            Group::Peer(_) => &no_disputes,
+            Group::Undisputed(_) => self.disputes.get_or_init(|| Disputes::new(definitions, roster)),
         };
-        let work_out = || match (group, pods) {
-            (Group::Peer(Peer::Any), _) => Arc::new([Span::ALL].into_iter().collect()),
-            (Group::Peer(Peer::Nodes), _) => {
-                let addresses = roster.addresses().map(Span::one);
-                Arc::new(roles.iter().flat_map(|role| role.cidrs.iter()).chain(addresses).collect())
+        match (group.peer(), &definitions.pods) {
+            // Any address may turn out to be the node's own. Only its plan knows which are.
+            (Peer::Any | Peer::Local, _) => Arc::new([Span::ALL].into_iter().collect()),
+            (Peer::Nodes, _) => {
+                let claimed = roster.claims().iter().map(|&(address, _)| address);
+                let lent = claimed.filter(|&address| !disputes.for_nodes.contains(address)).map(Span::one);
+                Arc::new(definitions.roles.iter().flat_map(|role| role.cidrs.iter()).chain(lent).collect())
             }
-            (Group::Peer(Peer::Pods), Some(defined)) => defined.addresses.clone(),
-            (Group::Peer(Peer::Pods), None) => {
-                Arc::new(nodes.iter().flat_map(|node| &node.pod_cidrs).map(|&cidr| cidr.into()).collect())
+            (Peer::Pods, Some(defined)) => defined.addresses.clone(),
+            (Peer::Pods, None) => {
+                let claimed: Spans<_> = claims::pod_cidrs(roster).map(|(cidr, _)| cidr.into()).collect();
+                Arc::new(claimed.without(&disputes.for_pods))
             }
-            (Group::Peer(Peer::Role(role)), _) => of_role(&roles[role], &HashSet::new()),
-            (Group::Peer(Peer::Network(network)), _) => networks[network].addresses.clone(),
-            (Group::RoleWithoutContested(role), _) => of_role(&roles[role], contested),
-        };
-        self.known.entry(group).or_insert_with(work_out).clone()
+            (Peer::Role(role), _) => {
+                let (role, withheld) = (&definitions.roles[role], &disputes.for_roles);
+                let makeup = (roster.selected_by(role), &role.cidrs, !withheld.is_empty());
+                let entry = alike.entry(makeup);
+                entry
+                    .or_insert_with_key(|(selected, ..)| role.addresses(nodes, selected, withheld).into())
+                    .clone()
+            }
+            (Peer::Network(network), _) => definitions.networks[network].addresses.clone(),
+        }
     }
 }

@@ -15,6 +15,8 @@ use crate::span::{Span, Spans};
 
 /// With more, finding what a misspelt name meant would take seconds.
 const MOST_NAMES_TO_SEARCH: usize = 1000;
+/// The name of [`Peer::Local`], unless a policy defines it.
+pub(crate) const SELF: &str = "self";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Role {
@@ -40,6 +42,8 @@ pub(crate) enum Peer {
     Any,
     Nodes,
     Pods,
+    /// `self`: the node that enforces the rule. Only as the destination of ingress.
+    Local,
     Role(usize),
     Network(usize),
 }
@@ -155,7 +159,8 @@ impl<'a> Resolver<'a> {
     }
 
     fn peer(&mut self, policy: &Policy, name: &Text) -> Option<Peer> {
-        let peer = self.names.get(name.value.as_str()).map(|&(peer, _)| peer);
+        let defined = self.names.get(name.value.as_str()).map(|&(peer, _)| peer);
+        let peer = defined.or((name.value == SELF).then_some(Peer::Local));
         if peer.is_none() {
             self.undefined(policy, name, "role or network", |_| true);
         }

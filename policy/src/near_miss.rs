@@ -8,9 +8,10 @@ use serde::Serialize;
 use crate::document::Action;
 use crate::explanation::Packet;
 use crate::membership::{Group, Identity, Membership};
-use crate::names::Peer;
+use crate::names::{Peer, SELF};
 use crate::policy_set::View;
 use crate::rule::Rule;
+use crate::series::Direction;
 use crate::service::{Service, covers_all_tcp_or_udp, protocol, width};
 use crate::span::Span;
 
@@ -55,12 +56,14 @@ impl<'a> Trial<'a> {
         now: Timestamp,
     ) -> Self {
         let held = view.held_by(node);
-        let is_to_own = packet.to.is_some_and(|to| node.addresses.contains(&to));
+        let is_local = packet.direction == Direction::Ingress
+            && packet.to.is_none_or(|to| node.local_addresses().contains(to));
         let (mut misses, mut is_decided) = (Vec::new(), false);
         for rule in view.rules.iter().filter(|rule| rule.direction == packet.direction) {
             let Some((service_miss, _)) = nearest_service(rule, packet.service) else { continue };
             let mut holds = |peer, address| holds(membership, rule, peer, address);
-            let mut to = rule.to.iter().filter(|&&peer| !(is_to_own && peer == Peer::Pods));
+            let left_out = if is_local { Peer::Pods } else { Peer::Local };
+            let mut to = rule.to.iter().filter(|&&peer| peer != left_out);
             let tests = [
                 (Miss::Expired, !rule.has_expired(now)),
                 (Miss::Outranked, !is_decided),
@@ -117,6 +120,9 @@ impl<'a> Trial<'a> {
                 let roles = rule.roles.iter().flatten().map(|&role| Peer::Role(role));
                 format!("is for nodes of other roles: {}", self.names(roles))
             }
+            Miss::Destination if rule.to == [Peer::Local] => {
+                "is only for addresses that the node holds, floating ones among them".into()
+            }
             Miss::Destination => {
                 format!("is for other destinations: {}", self.names(rule.to.iter().copied()))
             }
@@ -132,6 +138,7 @@ impl<'a> Trial<'a> {
             Peer::Any => "any".into(),
             Peer::Nodes => "nodes".into(),
             Peer::Pods => "pods".into(),
+            Peer::Local => SELF.into(),
             Peer::Role(role) => definitions.roles[role].name.clone(),
             Peer::Network(network) => {
                 let network = &definitions.networks[network];

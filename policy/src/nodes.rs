@@ -18,6 +18,10 @@ use crate::node_labels::NodeLabels;
 use crate::skim::skim_nodes;
 use crate::yaml::{self, empty_if_null};
 
+pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+/// The older name of that label, which some distributions still set alone. A kubelet can set neither.
+const MASTER: &str = "node-role.kubernetes.io/master";
+
 /// Each change makes a new list of Nodes, which shares them with the last.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Node(Arc<NodeFields>);
@@ -54,12 +58,15 @@ impl Node {
     /// so what is no address goes to `leave_out`, and does not hold up the other Nodes.
     pub fn new<'a, T: 'a>(
         name: String,
-        labels: BTreeMap<String, String>,
+        mut labels: BTreeMap<String, String>,
         claims: impl Iterator<Item = (&'a str, &'a T)>,
         pod_cidrs: &'a [T],
         text: fn(&T) -> &str,
         mut leave_out: impl FnMut(&T),
     ) -> Self {
+        if let Some(value) = labels.get(MASTER).cloned() {
+            labels.entry(CONTROL_PLANE.into()).or_insert(value);
+        }
         let mut node = NodeFields { name, labels: labels.into(), ..NodeFields::default() };
         let mut seen = HashSet::<IpAddr>::new();
         for (_, claim) in claims.filter(|(kind, _)| matches!(*kind, "InternalIP" | "ExternalIP")) {

@@ -31,8 +31,8 @@ impl Plan {
         self.stages.iter().filter(move |stage| stage.door == door)
     }
 
-    /// The outcome at each stage that a packet reaches, if it is no reply. An unknown address matches
-    /// only clauses that take any.
+    /// The outcome at each stage that a packet reaches, if it is no reply. An unknown address is the
+    /// node's own, and matches only clauses that take any, or the node itself.
     pub fn judge(
         &self,
         door: Door,
@@ -65,12 +65,17 @@ impl Plan {
         outcomes
     }
 
-    /// A plan that judges this one service alike, and quickly.
+    /// A plan that judges this one service alike, and quickly. It takes every packet that arrives to be
+    /// for the node itself, since a listener may be bound to a floating address that is elsewhere for now.
     pub(crate) fn narrowed(&self, direction: Direction, service: Service) -> Self {
         let narrow = |stage: &Stage| {
             let Rules { clauses, groups, .. } = &stage.rules;
+            let clauses = clauses.iter().filter(|clause| clause.services.contains(service));
+            let delivery = if direction == Direction::Ingress { Delivery::Local } else { Delivery::Transit };
+            let for_delivery =
+                |clause: &Clause| Clause { to: stage.rules.destinations(clause, delivery), ..clause.clone() };
             let rules = Rules {
-                clauses: clauses.iter().filter(|clause| clause.services.contains(service)).cloned().collect(),
+                clauses: clauses.map(for_delivery).collect(),
                 fallbacks: Vec::new(),
                 otherwise: stage.rules.fallback(service),
                 groups: groups.clone(),
@@ -122,7 +127,24 @@ pub struct Rules {
     /// The outcome of what no rule is about. It is the last fallback, unless rules leave nothing to it.
     pub otherwise: SeriesId,
     /// The address groups that clauses refer to, each held once.
-    pub groups: Vec<Arc<Spans<IpAddr>>>,
+    pub groups: Vec<AddressGroup>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct AddressGroup {
+    /// As they are on the node now.
+    pub addresses: Arc<Spans<IpAddr>>,
+    /// Set if the group depends on which addresses the node holds.
+    pub only: Option<Delivery>,
+}
+
+/// Whom a packet that arrives is addressed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Delivery {
+    /// The node itself, though NAT may then send it on.
+    Local,
+    /// Something beyond the node.
+    Transit,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -151,13 +173,30 @@ impl Rules {
         clause.map_or_else(|| self.fallback(service), |clause| clause.series)
     }
 
+    /// Only the node's own address may be unknown.
     pub(crate) fn holds(&self, addresses: &Addresses, address: Option<IpAddr>) -> bool {
+        let group_holds = |group: &AddressGroup| match address {
+            Some(address) => group.addresses.contains(address),
+            None => group.only == Some(Delivery::Local),
+        };
         match addresses {
             Addresses::Any => true,
-            Addresses::In(groups) => {
-                address.is_some_and(|a| groups.iter().any(|&g| self.groups[g].contains(a)))
-            }
+            Addresses::In(groups) => groups.iter().any(|&group| group_holds(&self.groups[group])),
         }
+    }
+
+    /// What `clause` asks of the destination of a packet whose `delivery` is known.
+    pub(crate) fn destinations(&self, clause: &Clause, delivery: Delivery) -> Addresses {
+        let Addresses::In(groups) = &clause.to else { return Addresses::Any };
+        let may_hold = |&group: &usize| self.groups[group].only.is_none_or(|only| only == delivery);
+        let groups: Vec<_> = groups.iter().copied().filter(may_hold).collect();
+        let is_local = |&group: &usize| self.groups[group].only == Some(Delivery::Local);
+        if groups.iter().any(is_local) { Addresses::Any } else { Addresses::In(groups) }
+    }
+
+    /// The node's own addresses, if some clause is for those.
+    pub fn local_addresses(&self) -> Option<&Spans<IpAddr>> {
+        self.groups.iter().find(|group| group.only == Some(Delivery::Local)).map(|group| &*group.addresses)
     }
 
     /// The groups on the `side` of each clause that has one.
@@ -169,7 +208,7 @@ impl Rules {
             Addresses::Any => &[][..],
             Addresses::In(groups) => groups,
         });
-        groups.map(|&group| &*self.groups[group])
+        groups.map(|&group| &*self.groups[group].addresses)
     }
 
     fn fallback(&self, service: Service) -> SeriesId {
@@ -199,7 +238,7 @@ impl Rules {
                 }),
             }
         }
-        let layers = Partition::of_layers(by_group.keys().map(|&group| &*self.groups[group]));
+        let layers = Partition::of_layers(by_group.keys().map(|&group| &*self.groups[group].addresses));
         let users: Vec<_> = by_group.into_values().collect();
         layers.map(|groups| {
             let mut clauses = everywhere.clone();

@@ -13,6 +13,8 @@ use crate::rule::Rule;
 #[derive(Clone, Debug)]
 pub struct PolicySet {
     pub(crate) names: Vec<String>,
+    /// Of those in Enforce mode.
+    pub(crate) enforcing: Vec<String>,
     /// One for each mode that a policy has, Enforce first.
     pub(crate) views: Vec<View>,
 }
@@ -59,11 +61,16 @@ impl PolicySet {
             return Err(diagnostics);
         }
         let names = policies.iter().map(|policy| policy.name.value.clone()).collect();
-        Ok((Self { names, views }, diagnostics))
+        let enforcing = in_mode(Mode::Enforce).map(|policy| policy.name.value.clone()).collect();
+        Ok((Self { names, enforcing, views }, diagnostics))
     }
 
     pub fn policy_names(&self) -> &[String] {
         &self.names
+    }
+
+    pub fn enforcing_names(&self) -> &[String] {
+        &self.enforcing
     }
 
     pub fn rule_count(&self) -> usize {

@@ -8,11 +8,11 @@ use foldhash::HashMap;
 
 use crate::names::Role;
 use crate::nodes::Node;
-use crate::span::Key;
+use crate::span::{Key, Span};
 
 /// Its answers are sets of positions among the Nodes.
 pub(crate) struct Roster<'a> {
-    nodes: &'a [Node],
+    pub nodes: &'a [Node],
     /// Only the labels that some role asks about.
     labels: HashMap<&'a str, Holders<'a>>,
     claims: OnceCell<Vec<(IpAddr, usize)>>,
@@ -41,13 +41,8 @@ impl<'a> Roster<'a> {
         Self { nodes, labels, claims: OnceCell::new() }
     }
 
-    /// In order, and once for each Node that claims it.
-    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + Clone {
-        self.claims().iter().map(|&(address, _)| address)
-    }
-
     /// Each address with its Node's position, in order.
-    fn claims(&self) -> &[(IpAddr, usize)] {
+    pub fn claims(&self) -> &[(IpAddr, usize)] {
         self.claims.get_or_init(|| {
             let nodes = self.nodes.iter().zip(0..);
             let mut claims: Vec<_> = nodes
@@ -56,6 +51,12 @@ impl<'a> Roster<'a> {
             claims.sort_unstable_by_key(|&(address, _)| address.rank());
             claims
         })
+    }
+
+    pub fn claims_within(&self, span: Span<IpAddr>) -> &[(IpAddr, usize)] {
+        let start = self.claims().partition_point(|&(address, _)| address < span.first);
+        let end = self.claims().partition_point(|&(address, _)| address <= span.last);
+        &self.claims()[start..end]
     }
 
     pub fn selected_by(&self, role: &Role) -> FixedBitSet {
@@ -86,9 +87,7 @@ impl<'a> Roster<'a> {
     pub fn covered_by(&self, role: &Role) -> FixedBitSet {
         let mut covered = self.nobody();
         for span in role.cidrs.iter() {
-            let start = self.claims().partition_point(|&(address, _)| address < span.first);
-            let end = self.claims().partition_point(|&(address, _)| address <= span.last);
-            covered.extend(self.claims()[start..end].iter().map(|&(_, position)| position));
+            covered.extend(self.claims_within(span).iter().map(|&(_, position)| position));
         }
         covered
     }

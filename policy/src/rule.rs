@@ -48,11 +48,18 @@ impl Rule {
                 resolver.error(place.clone(), message);
             }
         }
-        let mut peers = |key, field| match resolver.optional(policy, key, field) {
+        let action = resolver.optional(policy, "action", &written.action).copied().unwrap_or(Action::Allow);
+        let admits = (direction, action) == (Direction::Ingress, Action::Allow);
+        let mut peers = |key, field, default| match resolver.optional(policy, key, field) {
             Some(entries) => resolver.peers(policy, Vec::as_slice(entries)),
-            None => vec![Peer::Any],
+            None => vec![default],
         };
-        let (from, to) = (peers("from", &written.from), peers("to", &written.to));
+        let from = peers("from", &written.from, Peer::Any);
+        let to = peers("to", &written.to, if admits { Peer::Local } else { Peer::Any });
+        if from.contains(&Peer::Local) || direction == Direction::Egress && to.contains(&Peer::Local) {
+            let message = "\"self\" is only for the \"to\" of an ingress rule; name a role or a network";
+            resolver.error(place.clone(), message);
+        }
         let roles = resolver
             .optional(policy, "roles", &written.roles)
             .and_then(|names| resolver.roles(policy, names));
@@ -67,17 +74,17 @@ impl Rule {
             from,
             to,
             services: services(resolver, policy, written),
-            action: resolver.optional(policy, "action", &written.action).copied().unwrap_or(Action::Allow),
+            action,
             priority: priority(resolver, policy, written),
             logs: written.log.unwrap_or(false),
             expires: expiry(resolver, policy, written),
             is_forward_only: written.forward_only.unwrap_or(false),
         };
         // After NAT, only its destination tells a packet that the rule let in from any other.
-        let may_be_forward_only =
-            (direction, rule.action) == (Direction::Ingress, Action::Allow) && !rule.to.contains(&Peer::Any);
-        if rule.is_forward_only && !may_be_forward_only {
-            let message = "forwardOnly is for an ingress rule that allows, and whose \"to\" is not any";
+        let names_its_destinations = !rule.to.contains(&Peer::Any) && !rule.to.contains(&Peer::Local);
+        if rule.is_forward_only && !(admits && names_its_destinations) {
+            let message =
+                "forwardOnly is for an ingress rule that allows, and whose \"to\" is not any or self";
             resolver.error(rule.place.clone(), message);
         }
         rule

@@ -10,35 +10,75 @@ use crate::limits::MAX_CLAUSES;
 use crate::membership::{Group, Membership};
 use crate::names::Peer;
 use crate::partition::IndexSet;
-use crate::plan::{Addresses, Clause, Door, Rules, Stage};
+use crate::plan::{AddressGroup, Addresses, Clause, Delivery, Door, Rules, Stage};
 use crate::rule::Rule;
 use crate::series::{Direction, Reason, Series, SeriesId};
 use crate::service::{Service, cluster_services, covers_all_tcp_or_udp, width};
 use crate::span::{Span, Spans};
 
 /// Takes decisions in order of precedence, and keeps only the parts that can still match.
-pub(crate) struct StageBuilder<'a, 'n> {
-    door: Door,
-    mode: Mode,
-    membership: &'a mut Membership<'n>,
-    own: &'a Spans<IpAddr>,
-    series: &'a mut IndexSet<Series>,
+#[derive(Default)]
+struct Decisions {
     clauses: Vec<Clause>,
     fallbacks: Vec<(Spans<Service>, SeriesId)>,
     /// The services that have a fallback: no later decision can reach them.
     settled: Spans<Service>,
+}
+
+impl Decisions {
+    fn add(&mut self, from: Addresses, to: Addresses, services: &Spans<Service>, series: SeriesId) {
+        let services = services.without(&self.settled);
+        if services.is_empty() {
+            return;
+        }
+        if from == Addresses::Any && to == Addresses::Any {
+            self.settled = self.settled.union(&services);
+            self.fallbacks.push((services, series));
+        } else {
+            self.clauses.push(Clause { from, to, services, series });
+        }
+    }
+}
+
+impl Rules {
+    /// Rules that decide alike for the packets of one `delivery`, and need not ask whose the destination is.
+    pub fn for_delivery(&self, delivery: Delivery) -> Self {
+        let mut decisions = Decisions::default();
+        for clause in &self.clauses {
+            let to = self.destinations(clause, delivery);
+            if to != Addresses::In(Vec::new()) {
+                decisions.add(clause.from.clone(), to, &clause.services, clause.series);
+            }
+        }
+        for (services, series) in &self.fallbacks {
+            decisions.add(Addresses::Any, Addresses::Any, services, *series);
+        }
+        let Decisions { clauses, fallbacks, .. } = decisions;
+        Self { clauses, fallbacks, otherwise: self.otherwise, groups: self.groups.clone() }
+    }
+}
+
+pub(crate) struct StageBuilder<'a, 'n> {
+    door: Door,
+    mode: Mode,
+    membership: &'a mut Membership<'n>,
+    /// The node's own addresses.
+    local: &'a Spans<IpAddr>,
+    series: &'a mut IndexSet<Series>,
+    decisions: Decisions,
+    /// The cluster's own services on which no more is to be decided for the node itself.
+    settled_locally: Spans<Service>,
     groups: IndexSet<Shared>,
-    /// By group, and whether it leaves out the node's own addresses.
-    group_ids: HashMap<(Group, bool), usize>,
+    group_ids: HashMap<(Group, Option<Delivery>), usize>,
 }
 
 /// A group of addresses. It can hold every Node, so only its size and its start are hashed.
 #[derive(PartialEq, Eq)]
-struct Shared(Arc<Spans<IpAddr>>);
+struct Shared(AddressGroup);
 
 impl Hash for Shared {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.0.len(), self.0.iter().next()).hash(state);
+        (self.0.addresses.len(), self.0.addresses.iter().next()).hash(state);
     }
 }
 
@@ -47,11 +87,20 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
         door: Door,
         mode: Mode,
         membership: &'a mut Membership<'n>,
-        own: &'a Spans<IpAddr>,
+        local: &'a Spans<IpAddr>,
         series: &'a mut IndexSet<Series>,
     ) -> Self {
-        let (clauses, fallbacks, settled, groups, group_ids) = Default::default();
-        Self { door, mode, membership, own, series, clauses, fallbacks, settled, groups, group_ids }
+        Self {
+            door,
+            mode,
+            membership,
+            local,
+            series,
+            decisions: Decisions::default(),
+            settled_locally: Spans::default(),
+            groups: IndexSet::default(),
+            group_ids: HashMap::new(),
+        }
     }
 
     /// Unless it `is_first` at its door, an earlier stage has counted what passes.
@@ -82,14 +131,21 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
         }
         // What no rule took is charged to the narrowest allow rule that only its source kept it from.
         chargeable.sort_by_cached_key(|(_, rule)| width(&rule.services));
-        for (to, rule) in chargeable {
+        for (position, (to, rule)) in chargeable.iter().enumerate() {
             let series = self.dropped(Series::of(rule), Reason::SourceNotAllowed);
-            self.charge(to, &rule.services, series);
+            if self.decisions.clauses.len() + chargeable.len() - position < MAX_CLAUSES {
+                self.single_out_members(to, &rule.services, series);
+            }
+            self.decide(Addresses::Any, to.clone(), &rule.services, series);
         }
         let otherwise = if self.door == Door::Ingress { no_rule } else { Series::UNCOUNTED };
-        self.charge(Addresses::Any, &[Span::ALL].into_iter().collect(), otherwise);
+        let everything = [Span::ALL].into_iter().collect();
+        if self.decisions.clauses.len() < MAX_CLAUSES {
+            self.single_out_members(&Addresses::Any, &everything, otherwise);
+        }
+        self.decide(Addresses::Any, Addresses::Any, &everything, otherwise);
 
-        let Self { door, mode, clauses, fallbacks, groups, .. } = self;
+        let Self { door, mode, decisions: Decisions { clauses, fallbacks, .. }, groups, .. } = self;
         let rules = Rules {
             clauses,
             fallbacks,
@@ -115,33 +171,45 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
     }
 
     /// A node that is dropped on one of the cluster's own ports is worth an alert, and a stranger is not.
-    fn charge(&mut self, to: Addresses, services: &Spans<Service>, series: SeriesId) {
-        if to == Addresses::Any && self.series[series].drops() && self.clauses.len() < MAX_CLAUSES {
-            let cluster = cluster_services();
-            let services = cluster.without(&cluster.without(services)).without(&self.settled);
-            if !services.is_empty() {
-                let nodes = self.addresses(&[Peer::Nodes], Action::Allow, false);
-                let part = self.id(Series { is_from_member: true, ..self.series[series].clone() });
-                self.decide(nodes, Addresses::Any, &services, part);
-            }
+    fn single_out_members(&mut self, to: &Addresses, services: &Spans<Service>, series: SeriesId) {
+        if !self.holds_the_node(to) || !self.series[series].drops() {
+            return;
         }
-        self.decide(Addresses::Any, to, services, series);
+        let services = of_the_cluster(services).without(&self.settled_locally);
+        if !services.is_empty() {
+            let nodes = self.addresses(&[Peer::Nodes], Action::Allow, false);
+            let part = self.id(Series { is_from_member: true, ..self.series[series].clone() });
+            self.decide(nodes, to.clone(), &services, part);
+        }
+    }
+
+    fn holds_the_node(&self, to: &Addresses) -> bool {
+        match to {
+            Addresses::Any => true,
+            Addresses::In(ids) => ids.iter().any(|&id| self.groups[id].0.only == Some(Delivery::Local)),
+        }
     }
 
     fn addresses(&mut self, peers: &[Peer], action: Action, is_destination: bool) -> Addresses {
         let mut ids = Vec::new();
         for &peer in peers {
             let group = Group::of(peer, action);
-            // The node's address on the pod network is still the node's.
-            let leaves_out_own = is_destination && peer == Peer::Pods;
-            let intern = || {
-                let all = self.membership.addresses(group);
-                self.groups
-                    .insert_full(Shared(if leaves_out_own { all.without(self.own).into() } else { all }))
-                    .0
+            let only = match peer {
+                Peer::Local => Some(Delivery::Local),
+                // The node's address on the pod network is still the node's.
+                Peer::Pods if is_destination && self.door != Door::Egress => Some(Delivery::Transit),
+                _ => None,
             };
-            let id = *self.group_ids.entry((group, leaves_out_own)).or_insert_with(intern);
-            if self.groups[id].0.covers(Span::ALL) {
+            let intern = || {
+                let addresses = match only {
+                    None => self.membership.addresses(group),
+                    Some(Delivery::Local) => Arc::new(self.local.clone()),
+                    Some(Delivery::Transit) => self.membership.addresses(group).without(self.local).into(),
+                };
+                self.groups.insert_full(Shared(AddressGroup { addresses, only })).0
+            };
+            let id = *self.group_ids.entry((group, only)).or_insert_with(intern);
+            if only.is_none() && self.groups[id].0.addresses.covers(Span::ALL) {
                 return Addresses::Any;
             }
             ids.push(id);
@@ -152,15 +220,15 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
     }
 
     fn decide(&mut self, from: Addresses, to: Addresses, services: &Spans<Service>, series: SeriesId) {
-        let services = services.without(&self.settled);
-        if services.is_empty() {
-            return;
+        if from == Addresses::Any && self.holds_the_node(&to) {
+            self.settled_locally = self.settled_locally.union(&of_the_cluster(services));
         }
-        if from == Addresses::Any && to == Addresses::Any {
-            self.settled = self.settled.union(&services);
-            self.fallbacks.push((services, series));
-        } else {
-            self.clauses.push(Clause { from, to, services, series });
-        }
+        self.decisions.add(from, to, services, series);
     }
+}
+
+/// Those of `services` that nodes use among themselves.
+fn of_the_cluster(services: &Spans<Service>) -> Spans<Service> {
+    let cluster = cluster_services();
+    cluster.without(&cluster.without(services))
 }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::claims;
 use crate::nodes::Node;
 use crate::policy_set::PolicySet;
 
@@ -32,8 +33,7 @@ impl PolicySet {
         let networks = definitions.pods.iter().chain(&definitions.networks);
         let networks = networks.filter(|network| network.addresses.contains(address));
         whois.networks = networks.filter_map(|network| network.name.clone()).collect();
-        let mut pod_cidrs = nodes.iter().flat_map(|node| &node.pod_cidrs);
-        if definitions.pods.is_none() && pod_cidrs.any(|cidr| cidr.contains(&address)) {
+        if definitions.pods.is_none() && claims::is_in_a_pod_cidr(address, nodes) {
             whois.networks.insert(0, "pods".into());
         }
         whois

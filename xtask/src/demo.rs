@@ -27,10 +27,10 @@ pub fn run() -> Result<()> {
     let lab = Lab::new();
     let hosts = HOSTS.map(|(name, addresses)| lab.machine(name, addresses));
     println!("Running `rolewall agent --policy examples/policy.yaml --nodes examples/nodes.yaml`");
-    let agents = [&hosts[0], &hosts[1]].map(|host| host.agent(Backend::Auto).start());
+    let agents = [hosts[0].agent(Backend::Xdp).start(), hosts[1].agent(Backend::Auto).start()];
     for agent in &agents {
-        let (backend, _) = agent.placement("eth0").unwrap_or_default();
-        println!("  on the {}, with the {backend} backend", agent.launch.host.name);
+        let (backend, why) = agent.placement("eth0").unwrap_or_default();
+        println!("  on the {}, with the {backend} backend ({why})", agent.launch.host.name);
     }
 
     println!("\n{:<14}{:<12}{:<17}{:<9}COUNTED UNDER", "FROM", "TO", "PORT", "RESULT");

@@ -1,11 +1,12 @@
 //! Changing eBPF and nftables in an order that leaves no gap.
 
 use anyhow::Result;
+use rolewall_policy::Mode;
 
 use super::ebpf::Ebpf;
 use super::nftables::Nftables;
 use super::placement::{Choice, Placement, Placer};
-use super::{Desired, Health, Meter, existing};
+use super::{Desired, Health, Meter, existing, turns};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Attempt {
@@ -30,6 +31,23 @@ impl Enforcer {
 
     pub fn is_installed(&self) -> Result<bool> {
         self.nftables.is_enforcing()
+    }
+
+    /// Whether what is installed has a policy in Enforce mode.
+    pub fn is_dropping(&self) -> Result<bool> {
+        self.nftables.has(Mode::Enforce)
+    }
+
+    /// Whether it has been waiting to attach or detach XDP, and the next apply will.
+    pub fn has_reached_its_turn(&self) -> bool {
+        self.placer.has_reached_its_turn()
+    }
+
+    /// Returns whether a driver was asked to change its XDP program since the last call.
+    pub fn wait_for_carrier(&mut self) -> bool {
+        let links = self.ebpf.take_reset_links();
+        turns::wait_for_carrier(&links);
+        !links.is_empty()
     }
 
     /// Whether an earlier agent has left any.
@@ -85,6 +103,7 @@ impl Enforcer {
 
     /// Goes on after an error, since this is what an operator reaches for in an emergency.
     pub fn remove(&mut self) -> Result<()> {
+        self.placer.stop_waiting();
         let removed = self.ebpf.remove();
         self.nftables.remove().and(removed)
     }

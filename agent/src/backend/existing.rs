@@ -64,8 +64,7 @@ pub fn find(own: &[IpAddr]) -> Result<Vec<ExistingFlow>> {
 
     let ephemeral = ephemeral_ports();
     for protocol in [TCP, UDP] {
-        let sockets =
-            sockets(protocol).context("cannot list the open sockets; load tcp_diag and udp_diag")?;
+        let sockets = if protocol == TCP { tcp_sockets()? } else { udp_sockets()? };
         let listeners: HashSet<_> =
             sockets.iter().filter(|(_, remote)| remote.port() == 0).map(|s| s.0).collect();
         for &(local, remote) in
@@ -93,6 +92,17 @@ pub fn find(own: &[IpAddr]) -> Result<Vec<ExistingFlow>> {
 /// The local and remote end of each. A listener's remote port is 0.
 pub fn tcp_sockets() -> Result<Vec<(SocketAddr, SocketAddr)>> {
     sockets(TCP).context("cannot list the open sockets; load tcp_diag")
+}
+
+/// Some kernels are built without udp_diag. Conntrack then has to tell which UDP flows are open.
+fn udp_sockets() -> Result<Vec<(SocketAddr, SocketAddr)>> {
+    match sockets(UDP) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            tracing::debug!("the kernel has no udp_diag, so only conntrack's UDP flows are adopted");
+            Ok(Vec::new())
+        }
+        found => found.context("cannot list the open UDP sockets"),
+    }
 }
 
 fn is_local(own: &HashSet<IpAddr>, address: &SocketAddr) -> bool {

@@ -8,9 +8,11 @@ mod lifetimes;
 mod nftables;
 mod placement;
 mod samples;
+mod turns;
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rolewall_datapath::layout::Lifetimes;
 use rolewall_datapath::sample::Topic;
@@ -23,6 +25,7 @@ pub use self::existing::tcp_sockets;
 pub use self::lifetimes::lifetimes;
 pub use self::placement::{Choice, Placement};
 pub use self::samples::{Samples, loss_name, topic_name};
+pub use self::turns::turn;
 use crate::uplinks::Uplinks;
 
 /// All that the kernel should hold.
@@ -32,6 +35,10 @@ pub struct Desired {
     pub uplinks: Uplinks,
     pub own_addresses: Vec<IpAddr>,
     pub lifetimes: Lifetimes,
+    /// What the Node's label chooses, in place of `--backend`.
+    pub labelled_backend: Option<Choice>,
+    /// How long this node waits before it attaches or detaches XDP.
+    pub turn: Duration,
     /// Whether anyone is watching the drops.
     pub is_monitored: bool,
     pub stamps: Stamps,

@@ -1,14 +1,18 @@
 //! Choosing each uplink's backend, and saying why.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
+use rolewall_policy::Node;
 use serde::{Deserialize, Serialize};
 
 use super::ebpf::{Ebpf, Hook, Side};
 use super::{Coverage, Desired};
 use crate::sources::links::{Framing, Link};
 use crate::uplinks::Entrance;
+
+const LABEL: &str = "rolewall.dev/backend";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -22,6 +26,25 @@ pub enum Choice {
 impl Choice {
     pub fn names_ebpf(self) -> bool {
         matches!(self, Self::Xdp | Self::Tc)
+    }
+
+    /// What a Node's label chooses. The error is a warning.
+    pub fn of_label(node: &Node) -> Result<Option<Self>, String> {
+        let read = |value: &str| {
+            <Self as clap::ValueEnum>::from_str(value, true).map_err(|_| {
+                format!("this Node's label {LABEL}={value:?} is ignored; use auto, xdp, tc or nftables")
+            })
+        };
+        node.labels.get(LABEL).map(read).transpose()
+    }
+
+    /// The backend that it is after. XDP resets many links and takes their offloads, so `auto` never is.
+    fn backend(self) -> Backend {
+        match self {
+            Self::Xdp => Backend::Xdp,
+            Self::Auto | Self::Tc => Backend::Tc,
+            Self::Nftables => Backend::Nftables,
+        }
     }
 }
 
@@ -48,25 +71,51 @@ pub struct Placement {
     pub name: String,
     pub backend: Backend,
     pub reason: String,
-    /// The backend that was named cannot run here, and nftables stands in for it.
+    /// The backend that was chosen cannot run here, and another stands in for it.
+    pub fallback: bool,
+    /// The same, where `--backend` has named it.
     pub failed: bool,
+    /// Some of the link's traffic goes past the backend unseen.
+    pub blind: bool,
+}
+
+impl Placement {
+    fn new(link: &Link, backend: Backend, reason: String) -> Self {
+        Self { name: link.name.clone(), backend, reason, fallback: false, failed: false, blind: false }
+    }
 }
 
 pub struct Placer {
-    choice: Choice,
+    /// What `--backend` says.
+    option: Choice,
     /// Asking again could take the hook in the moment that its owner restarts.
     xdp_refusals: HashMap<u32, String>,
+    /// Since when some link has had XDP to gain or to lose.
+    waiting_since: Option<Instant>,
+    /// Until when it goes on as it is.
+    waiting_until: Option<Instant>,
 }
 
 impl Placer {
-    pub fn new(choice: Choice) -> Self {
-        Self { choice, xdp_refusals: HashMap::new() }
+    pub fn new(option: Choice) -> Self {
+        Self { option, xdp_refusals: HashMap::new(), waiting_since: None, waiting_until: None }
+    }
+
+    pub fn has_reached_its_turn(&self) -> bool {
+        self.waiting_until.is_some_and(|turn| turn <= Instant::now())
+    }
+
+    pub fn stop_waiting(&mut self) {
+        (self.waiting_since, self.waiting_until) = (None, None);
     }
 
     /// Attaches eBPF wherever it belongs. What it cannot cover is left to nftables.
     pub(super) fn place(&mut self, ebpf: &mut Ebpf, desired: &Desired) -> (Vec<Placement>, Coverage) {
         let uplinks = &desired.uplinks;
-        self.xdp_refusals.retain(|index, _| uplinks.entrances.iter().any(|known| known.link.index == *index));
+        let wants_xdp = self.choice(desired) == Choice::Xdp;
+        let is_known = |index: &u32| uplinks.entrances.iter().any(|known| known.link.index == *index);
+        self.xdp_refusals.retain(|index, _| wants_xdp && is_known(index));
+        self.find_turn(ebpf, desired);
         let prepared = self.prepare(ebpf, desired).map_err(|error| format!("{error:#}"));
         let mut coverage = Coverage {
             beside_ingress_program: ebpf.neighbours.on_ingress,
@@ -76,26 +125,22 @@ impl Placer {
         let mut placements = HashMap::new();
         for entrance in &uplinks.entrances {
             let Entrance { link, mac, vlans, is_shared, .. } = entrance;
-            let (backend, reason) = match &prepared {
-                Ok(()) => self.attach(ebpf, link),
-                Err(reason) => (Backend::Nftables, reason.clone()),
-            };
-            if backend != Backend::Nftables && !is_shared {
+            let placement = self.place_one(ebpf, desired, entrance, &prepared);
+            if placement.backend != Backend::Nftables && !is_shared {
                 coverage.links.extend(vlans.iter().chain([&link.index]).map(|&index| (index, *mac)));
             }
             if prepared.is_ok() && link.framing != Framing::Other && !is_shared {
                 coverage.exits.extend(vlans.iter().chain([&link.index]));
             }
-            let through = format!("through {}", link.name);
-            placements.extend(
-                vlans.iter().chain(&entrance.members).map(|&i| (i, (backend, through.clone(), false))),
-            );
-            placements.insert(
-                link.index,
-                (backend, reason, backend == Backend::Nftables && self.choice.names_ebpf()),
-            );
+            let is_carried =
+                |upper: &&Link| vlans.contains(&upper.index) || entrance.members.contains(&upper.index);
+            for carried in uplinks.judged.iter().filter(is_carried) {
+                let reason = format!("through {}", link.name);
+                placements.insert(carried.index, Placement::new(carried, placement.backend, reason));
+            }
+            placements.insert(link.index, placement);
         }
-        if placements.values().all(|(backend, ..)| *backend == Backend::Nftables) {
+        if placements.values().all(|placement| placement.backend == Backend::Nftables) {
             ebpf.stand_down();
             coverage.exits.clear();
         }
@@ -104,15 +149,34 @@ impl Placer {
                 true => "a bridge also carries its guests' frames, and netfilter sees which are the node's",
                 false => "it has its own hardware address on another uplink",
             };
-            let (backend, reason, failed) =
-                placements.remove(&link.index).unwrap_or((Backend::Nftables, reason.into(), false));
-            Placement { name: link.name.clone(), backend, reason, failed }
+            placements.remove(&link.index).unwrap_or(Placement::new(link, Backend::Nftables, reason.into()))
         };
         (uplinks.judged.iter().map(placement).collect(), coverage)
     }
 
+    fn choice(&self, desired: &Desired) -> Choice {
+        desired.labelled_backend.unwrap_or(self.option)
+    }
+
+    fn find_turn(&mut self, ebpf: &Ebpf, desired: &Desired) {
+        if desired.uplinks.entrances.iter().any(|entrance| self.would_reset(ebpf, desired, &entrance.link)) {
+            let turn = *self.waiting_since.get_or_insert_with(Instant::now) + desired.turn;
+            self.waiting_until = (turn > Instant::now()).then_some(turn);
+        } else {
+            self.stop_waiting();
+        }
+    }
+
+    /// Whether a link that is in use has XDP to gain or to lose.
+    fn would_reset(&self, ebpf: &Ebpf, desired: &Desired, link: &Link) -> bool {
+        let may_take_xdp = link.mac().is_some() && !self.xdp_refusals.contains_key(&link.index);
+        let wants_xdp = self.choice(desired) == Choice::Xdp && may_take_xdp;
+        link.is_up && wants_xdp != ebpf.is_attached(link, Hook::Xdp)
+    }
+
     fn prepare(&self, ebpf: &mut Ebpf, desired: &Desired) -> Result<()> {
-        ensure!(self.choice != Choice::Nftables, "named by --backend");
+        let wants_nftables = self.choice(desired) == Choice::Nftables && self.waiting_until.is_none();
+        ensure!(!wants_nftables, self.why_chosen(desired));
         ensure!(!desired.uplinks.entrances.is_empty(), "there is no link to attach to");
         let mut links = desired.uplinks.entrances.iter().map(|entrance| &entrance.link);
         if let Some(link) = links.find(|link| link.framing == Framing::Other && !link.addresses.is_empty()) {
@@ -121,51 +185,100 @@ impl Placer {
         ebpf.prepare(desired)
     }
 
-    fn attach(&mut self, ebpf: &mut Ebpf, link: &Link) -> (Backend, String) {
-        let candidates = match self.choice {
-            Choice::Xdp => &[Backend::Xdp][..],
-            Choice::Tc => &[Backend::Tc],
-            _ => &[Backend::Xdp, Backend::Tc],
+    fn place_one(
+        &mut self,
+        ebpf: &mut Ebpf,
+        desired: &Desired,
+        entrance: &Entrance,
+        prepared: &Result<(), String>,
+    ) -> Placement {
+        let link = &entrance.link;
+        let waits = self.waiting_until.is_some() && self.would_reset(ebpf, desired, link);
+        let wanted = match self.choice(desired).backend() {
+            Backend::Xdp if waits => Backend::Tc,
+            _ if waits => Backend::Xdp,
+            chosen => chosen,
         };
-        let mut reasons = Vec::new();
-        for &backend in candidates {
-            match self.attach_one(ebpf, link, backend) {
-                Ok(()) => return (backend, self.reason(ebpf, reasons)),
-                Err(error) => reasons.push(format!("not {}: {error:#}", backend.name())),
-            }
+        let (backend, mut reasons) = match prepared {
+            Ok(()) => self.attach(ebpf, desired, entrance, wanted),
+            Err(reason) => (Backend::Nftables, vec![reason.clone()]),
+        };
+        if waits {
+            let seconds = desired.turn.as_secs();
+            reasons.push(format!(
+                "XDP may reset the link, so the change waits {seconds} s for this node's turn"
+            ));
         }
-        (Backend::Nftables, reasons.join("; "))
-    }
-
-    fn attach_one(&mut self, ebpf: &mut Ebpf, link: &Link, backend: Backend) -> Result<()> {
-        ensure!(link.framing != Framing::Other, "eBPF cannot read its frames");
-        if backend == Backend::Tc {
-            return ebpf.attach(link, Hook::Tc(Side::Ingress));
-        }
-        ensure!(link.framing != Framing::Bare, "it has no Ethernet header");
-        if self.choice == Choice::Xdp {
-            return ebpf.attach(link, Hook::Xdp);
-        }
-        ensure!(!link.is_bond(), "a bond with XDP turns away any new member whose driver lacks it");
-        ensure!(link.is_up || ebpf.is_attached(link, Hook::Xdp), "it is down");
-        if let Some(refusal) = self.xdp_refusals.get(&link.index) {
-            bail!("{refusal}");
-        }
-        ebpf.attach(link, Hook::Xdp)
-            .inspect_err(|error| drop(self.xdp_refusals.insert(link.index, format!("{error:#}"))))
-    }
-
-    fn reason(&self, ebpf: &Ebpf, mut reasons: Vec<String>) -> String {
         if reasons.is_empty() {
-            reasons.push(
-                if self.choice == Choice::Auto { "the fastest backend" } else { "named by --backend" }.into(),
-            );
+            reasons.push(self.why_chosen(desired));
         }
-        if ebpf.neighbours.on_egress {
+        if backend != Backend::Nftables && ebpf.neighbours.on_egress {
             let sharing =
                 "another tool's tc program may translate addresses, so nftables judges possible replies";
             reasons.push(sharing.into());
         }
-        reasons.join("; ")
+        let blind = backend == Backend::Nftables && entrance.is_switch_port;
+        if blind {
+            reasons
+                .push("what Open vSwitch steers past the host is not filtered, as only eBPF sees it".into());
+        }
+        let is_out_of_use = link.framing == Framing::Other && link.addresses.is_empty();
+        let fallback = backend != wanted && wanted != Backend::Nftables && !is_out_of_use;
+        let is_named = desired.labelled_backend.is_none() && self.option.names_ebpf();
+        Placement {
+            fallback,
+            failed: fallback && is_named,
+            blind,
+            ..Placement::new(link, backend, reasons.join("; "))
+        }
+    }
+
+    /// The first that works, from `wanted` down, and why none before it did.
+    fn attach(
+        &mut self,
+        ebpf: &mut Ebpf,
+        desired: &Desired,
+        entrance: &Entrance,
+        wanted: Backend,
+    ) -> (Backend, Vec<String>) {
+        let (link, mut reasons) = (&entrance.link, Vec::new());
+        if link.framing == Framing::Other {
+            return (Backend::Nftables, vec!["eBPF cannot read its frames".into()]);
+        }
+        let mut backend = Backend::Tc;
+        if wanted == Backend::Xdp {
+            match self.attach_xdp(ebpf, desired, link) {
+                // XDP cannot tag a frame, so on a port of Open vSwitch it only drops, and tc counts the rest.
+                Ok(()) if entrance.is_switch_port => backend = Backend::Xdp,
+                Ok(()) => return (Backend::Xdp, reasons),
+                Err(error) => reasons.push(format!("not xdp: {error:#}")),
+            }
+        }
+        if let Err(error) = ebpf.attach(link, Hook::Tc(Side::Ingress)) {
+            reasons.push(format!("not tc: {error:#}"));
+            backend = Backend::Nftables;
+        }
+        (backend, reasons)
+    }
+
+    fn attach_xdp(&mut self, ebpf: &mut Ebpf, desired: &Desired, link: &Link) -> Result<()> {
+        ensure!(link.framing != Framing::Bare, "it has no Ethernet header");
+        if let Some(refusal) = self.xdp_refusals.get(&link.index) {
+            bail!("{refusal}");
+        }
+        let attached = ebpf.attach(link, Hook::Xdp);
+        // What `--backend` names is an error until it runs, and so is tried again.
+        if let (Err(error), Some(_)) = (&attached, desired.labelled_backend) {
+            self.xdp_refusals.insert(link.index, format!("{error:#}"));
+        }
+        attached
+    }
+
+    fn why_chosen(&self, desired: &Desired) -> String {
+        match (desired.labelled_backend, self.option) {
+            (Some(_), _) => format!("chosen by the Node's label {LABEL}"),
+            (None, Choice::Auto) => "the default, which touches no driver".into(),
+            (None, _) => "named by --backend".into(),
+        }
     }
 }

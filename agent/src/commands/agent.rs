@@ -33,7 +33,7 @@ pub struct Arguments {
     access: Access,
     #[command(flatten)]
     claims: Claims,
-    /// How to enforce on uplinks; auto takes the first that works and is correct on each
+    /// How to enforce on uplinks; auto takes tc, or else nftables. A Node's label rolewall.dev/backend overrides it
     #[arg(long, env = "ROLEWALL_BACKEND", default_value = "auto")]
     backend: Choice,
     /// The uplinks, in place of those that the agent finds; may be repeated
@@ -89,7 +89,8 @@ async fn serve(arguments: Arguments) -> Result<()> {
     thread::spawn(move || flows_board.tend_flow_tables());
 
     let node_name = claims.name();
-    let ((refuse, refusals), (report_end, end)) = (watch::channel(String::new()), oneshot::channel());
+    let ((refuse, refusals), (report_end, end)) =
+        (watch::channel(events::Refusal::default()), oneshot::channel());
     let options = Options {
         backend,
         interfaces: interfaces.iter().map(ToString::to_string).collect(),

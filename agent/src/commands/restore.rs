@@ -37,6 +37,7 @@ pub fn run(Arguments { state, pins }: Arguments) -> Result<ExitCode> {
 
     // Bonds and bridges are yet to be made, and only nftables follows links with no agent.
     let is_as_saved = desired.uplinks.entrance_ids() == saved.entrances;
+    desired.labelled_backend.take_if(|_| !is_as_saved);
     let mut enforcer =
         Enforcer::open(&meter, if is_as_saved { saved.options.backend } else { Choice::Nftables })?;
     if enforcer.is_installed()? && !store.is_on_trial() && !enforcer.bears(&saved.stamps.plan)? {

@@ -1,4 +1,4 @@
-//! Telling the cluster that this node has refused a policy.
+//! Telling the cluster that this node has refused a policy, or misses one.
 
 use std::time::Duration;
 
@@ -21,13 +21,20 @@ const LONGEST_MESSAGE: usize = 1000;
 const ATTEMPTS: usize = 3;
 const RETRY: Duration = Duration::from_secs(3);
 
+/// Why a node keeps its last good policy.
+#[derive(Clone, Default)]
+pub struct Refusal {
+    pub message: String,
+    pub is_policy_missing: bool,
+}
+
 #[derive(Deserialize)]
 struct List {
     items: Vec<PolicyObject>,
 }
 
 /// Ends when the sender of `refusals` does.
-pub async fn announce(api: &Api, node: &str, mut refusals: watch::Receiver<String>) {
+pub async fn announce(api: &Api, node: &str, mut refusals: watch::Receiver<Refusal>) {
     while refusals.changed().await.is_ok() {
         let refusal = refusals.borrow_and_update().clone();
         for _ in 0..ATTEMPTS {
@@ -41,25 +48,36 @@ pub async fn announce(api: &Api, node: &str, mut refusals: watch::Receiver<Strin
     }
 }
 
-/// The Event goes on the policy that the refusal names, or else on the first.
-async fn send(api: &Api, node: &str, refusal: &str) -> Result<()> {
+/// The policy that `message` names, or else the first.
+async fn policy_at_fault(api: &Api, message: &str) -> Result<Option<Value>> {
     let List { items } = api.request(PolicyObject::requests().list(&ListParams::default())?).await?;
     let is_named = |policy: &&PolicyObject| {
         let name = &policy.metadata.name;
-        refusal.starts_with(&(PolicyObject::source_name(name) + ":"))
-            || refusal.contains(&format!("of policy {name:?}"))
+        message.starts_with(&(PolicyObject::source_name(name) + ":"))
+            || message.contains(&format!("of policy {name:?}"))
     };
-    let Some(policy) = items.iter().find(is_named).or(items.first()).map(|policy| &policy.metadata) else {
-        return Ok(());
-    };
+    Ok(items.iter().find(is_named).or(items.first()).map(|PolicyObject { metadata, .. }| {
+        json!({"apiVersion": format!("{GROUP}/{VERSION}"), "kind": KIND, "name": metadata.name, "uid": metadata.uid})
+    }))
+}
 
-    let message = format!("Node {node} keeps the last good policy: {refusal}");
+async fn send(api: &Api, node: &str, refusal: &Refusal) -> Result<()> {
+    let (reason, object) = match refusal.is_policy_missing {
+        // As with the kubelet's Events, `kubectl describe node` finds it by the name in place of the uid.
+        true => {
+            ("PolicyMissing", Some(json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": node})))
+        }
+        false => ("PolicyRefused", policy_at_fault(api, &refusal.message).await?),
+    };
+    let Some(object) = object else { return Ok(()) };
+
+    let message = format!("Node {node} keeps the last good policy: {}", refusal.message);
     let now = Timestamp::now().strftime("%FT%TZ").to_string();
     let event = json!({
         "metadata": {"generateName": "rolewall-"},
-        "involvedObject": {"apiVersion": format!("{GROUP}/{VERSION}"), "kind": KIND, "name": policy.name, "uid": policy.uid},
+        "involvedObject": object,
         "type": "Warning",
-        "reason": "PolicyRefused",
+        "reason": reason,
         "message": message[..message.floor_char_boundary(LONGEST_MESSAGE)],
         "source": {"component": "rolewall", "host": node},
         "firstTimestamp": now,

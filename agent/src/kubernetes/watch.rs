@@ -1,6 +1,7 @@
 //! List and watch, keeping only what matters of each object.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
@@ -74,9 +75,19 @@ async fn list_again<R: Resource>(api: &Api, known: Option<&Objects<R>>) -> Resul
     }
 }
 
+/// Its CRD has been deleted, or was never there.
+#[derive(Debug)]
+struct NoSuchResource;
+
+impl fmt::Display for NoSuchResource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("there is no such resource; install rolewall's chart")
+    }
+}
+
 fn list_error<R: Resource>(error: kube::Error) -> anyhow::Error {
     let cause = match error {
-        _ if is_not_found(&error) => anyhow!("there is no such resource; install rolewall's chart"),
+        _ if is_not_found(&error) => anyhow!(NoSuchResource),
         kube::Error::Api(status) => anyhow!("{} ({})", status.message, status.code),
         unreachable => anyhow!("the API server is out of reach: {}", anyhow!(unreachable).root_cause()),
     };
@@ -90,7 +101,13 @@ pub async fn follow<R: Resource>(api: &Api, on_change: impl Fn(&Objects<R>), on_
     loop {
         let started = Instant::now();
         let error = match list_again::<R>(api, known.as_ref()).await {
-            Err(error) => error,
+            Err(error) => {
+                // Objects do not outlive their CRD.
+                if error.is::<NoSuchResource>() && known.as_ref().is_none_or(|known| !known.is_empty()) {
+                    on_change(known.insert(Objects::<R>::new()));
+                }
+                error
+            }
             Ok((listed, mut version)) => {
                 if known.as_ref() != Some(&listed) {
                     on_change(&listed);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use rolewall_policy::{Identity, Node};
@@ -9,7 +10,7 @@ use tracing::warn;
 
 use super::guard::Guard;
 use super::{Compiled, Network};
-use crate::backend::Desired;
+use crate::backend::{self, Choice, Desired};
 use crate::identity::{Claims, machine_addresses};
 use crate::sources::Policies;
 
@@ -122,7 +123,14 @@ impl Inputs {
     /// `None` if there is nothing to enforce.
     pub fn desired(&mut self) -> Option<Desired> {
         let compiled = self.compiled().filter(|compiled| !compiled.policies.is_empty())?.clone();
-        Some(self.network.desired(&compiled, self.node.as_ref()))
+        let desired = self.network.desired(&compiled, self.node.as_ref());
+        // With files and no label, whoever starts the agent has chosen the moment.
+        let takes_turns = self.guard.api_servers.is_some() || desired.labelled_backend.is_some();
+        let own = self.node.as_ref().filter(|_| takes_turns);
+        Some(Desired {
+            turn: own.map_or(Duration::ZERO, |own| backend::turn(own, &compiled.nodes)),
+            ..desired
+        })
     }
 
     /// `None` if there was nothing new to compile. It takes as much of what is new as it can: after an
@@ -130,19 +138,24 @@ impl Inputs {
     pub fn compile(&mut self) -> Option<Result<()>> {
         let (nodes, links) = (self.nodes.clone()?, &self.network.links);
         self.node = self.claims.node(&nodes, links).cloned().or(self.node.take());
-        let identity = self.claims.identity(self.node.as_ref(), &nodes, links);
+        let identity = self.claims.identity(self.node.as_ref(), &nodes, links, &self.network.routes);
         if self.compiled_for.as_ref() == Some(&identity) && !self.has_expired() {
             return None;
         }
         let good = self.good.clone();
         let enforced = good.as_ref().filter(|good| !good.policies.is_empty());
-        let old_identity = enforced.map(|good| &good.identity).filter(|&old| *old != identity);
-        let choices = self.candidate.clone().into_iter().chain(good.iter().map(|good| good.policies.clone()));
-        let attempts = choices.flat_map(|policies| {
-            [&identity].into_iter().chain(old_identity).map(move |who| (policies.clone(), who))
-        });
+        let old_roles = enforced.map(|good| with_roles_of(&good.identity, &identity));
+        let old_roles = old_roles.filter(|old| *old != identity);
 
-        let mut outcome = Ok(());
+        let mut outcome = match (&self.candidate, enforced) {
+            (Some(candidate), Some(good)) => candidate.may_replace(&good.policies),
+            _ => Ok(()),
+        };
+        let candidate = self.candidate.clone().filter(|_| outcome.is_ok());
+        let choices = candidate.into_iter().chain(good.iter().map(|good| good.policies.clone()));
+        let attempts = choices.flat_map(|policies| {
+            [&identity].into_iter().chain(&old_roles).map(move |who| (policies.clone(), who))
+        });
         self.guard.findings.refused.clear();
         for (policies, identity) in attempts {
             let addresses = machine_addresses(&self.network.links);
@@ -175,9 +188,20 @@ impl Inputs {
                 "this machine is not among the Nodes, so no selector gives it a role; see --node-name".into(),
             );
         }
+        warnings.extend(self.node().and_then(|node| Choice::of_label(node).err()));
         warnings.extend(self.guard.findings.would_refuse.iter().map(|cut| cut.message.clone()));
         warnings.extend(self.guard.findings.warnings.iter().cloned());
         warnings.difference(&self.warnings).for_each(|warning| warn!("{warning}"));
         self.warnings = warnings;
+    }
+}
+
+/// The machine as it is `now`, but with what gave it its roles in `old`.
+fn with_roles_of(old: &Identity, now: &Identity) -> Identity {
+    let gained = now.addresses.iter().filter(|address| !old.addresses.contains(address));
+    Identity {
+        shared_addresses: now.shared_addresses.iter().chain(gained).copied().collect(),
+        local_routes: now.local_routes.clone(),
+        ..old.clone()
     }
 }

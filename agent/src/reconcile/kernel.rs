@@ -60,10 +60,13 @@ impl Kernel {
         let started = Instant::now();
         self.is_whole = false;
         let placements = self.enforcer.apply(&desired, attempt)?;
-        for Placement { name, backend, reason, .. } in
+        for Placement { name, backend, reason, fallback, blind, .. } in
             placements.iter().filter(|new| !self.placements.contains(new))
         {
-            info!(interface = name, backend = backend.name(), reason, "uplink");
+            match *fallback || *blind {
+                true => warn!(interface = name, backend = backend.name(), reason, "uplink"),
+                false => info!(interface = name, backend = backend.name(), reason, "uplink"),
+            }
         }
         if placements.is_empty() && (self.applied.is_none() || !self.placements.is_empty()) {
             warn!("no uplink was found, so only what is addressed to the node is judged; see --interface");
@@ -82,6 +85,10 @@ impl Kernel {
     pub fn remove(&mut self) -> Result<()> {
         (self.is_whole, self.applied, self.placements) = (false, None, Vec::new());
         self.enforcer.remove()
+    }
+
+    pub fn is_blind(&self) -> bool {
+        self.placements.iter().any(|placement| placement.blind)
     }
 
     pub fn named_backend_runs(&self) -> Result<()> {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use rolewall_policy::Diagnostics;
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -26,11 +26,11 @@ use self::kernel::Kernel;
 pub use self::network::Network;
 use crate::backend::{Desired, Enforcer, Health, Stamps};
 use crate::heap;
-use crate::kubernetes::ApiAddress;
+use crate::kubernetes::{ApiAddress, events};
 use crate::observe::Observer;
 use crate::report::{Board, Culprit, Report};
 use crate::sources::links::Change;
-use crate::sources::{Mailbox, Nodes, Update};
+use crate::sources::{Mailbox, Nodes, Policies, PolicyMissing, Update};
 use crate::state::{Options, Saved, Saver, Store};
 
 /// How often we check that the kernel still holds our nftables table. The hooks, which send no events,
@@ -58,7 +58,7 @@ pub struct Outlets {
     pub board: Board,
     pub observer: Observer,
     /// Gets each new reason for refusing a policy.
-    pub refusals: watch::Sender<String>,
+    pub refusals: watch::Sender<events::Refusal>,
     pub store: Store,
     pub options: Options,
 }
@@ -148,7 +148,7 @@ impl Reconciler {
             let is_due = self.keep_time();
             if !self.report.paused && (has_news || is_due) {
                 let _turn = self.outlets.observer.hold();
-                self.reconcile(link_changes.contains(&Change::DefaultRoutes))?;
+                self.reconcile(link_changes.contains(&Change::Routes))?;
                 self.post();
             }
         }
@@ -158,6 +158,7 @@ impl Reconciler {
         self.report.updates += 1;
         self.inputs.guard.api_servers = update.api_servers.or(self.inputs.guard.api_servers.take());
         if let Some(policies) = update.policies {
+            let policies = policies.and_then(|policies| self.unless_only_the_kernel_has_one(policies));
             let policies = self.accept(Culprit::Policy, policies);
             policies.iter().for_each(|policies| log_warnings(&policies.warnings));
             (self.has_lost_newest, self.has_rolled_back) = (policies.is_none(), false);
@@ -177,6 +178,17 @@ impl Reconciler {
         }
     }
 
+    /// An agent that has lost its saved state does not know the policy in the kernel, and must keep it
+    /// all the same.
+    fn unless_only_the_kernel_has_one(&self, policies: Policies) -> Result<Policies> {
+        let is_unknown = self.inputs.compiled().is_none();
+        if policies.is_empty() && is_unknown && self.kernel.enforcer.is_dropping()? {
+            let fix = "apply it again, or run `rolewall uninstall`";
+            bail!(PolicyMissing(format!("the policy in the kernel has disappeared from the cluster; {fix}")));
+        }
+        Ok(policies)
+    }
+
     /// Does what is done by the clock. Returns whether it is time to reconcile.
     fn keep_time(&mut self) -> bool {
         let now = Instant::now();
@@ -190,6 +202,9 @@ impl Reconciler {
         } else if self.inputs.holds_back() && self.kernel.enforcer.is_installed().is_ok_and(|is| !is) {
             self.inputs.settle_for_saved();
             self.retry = Some(now);
+        }
+        if self.kernel.enforcer.has_reached_its_turn() {
+            self.retry.get_or_insert(now);
         }
         let is_retry = self.retry.is_some_and(|retry| retry <= Instant::now());
         if is_due(&mut self.trimming, TRIMMING) {
@@ -238,7 +253,7 @@ impl Reconciler {
             }
             Some(compiled) if !self.has_lost_newest => drop(self.accept(Culprit::Policy, compiled)),
             // `status` goes on saying why the newest policies are lost.
-            Some(Err(error)) => self.announce(Culprit::Policy, format!("{error:#}")),
+            Some(Err(error)) => self.announce(Culprit::Policy, &error),
             _ => {}
         }
 
@@ -246,9 +261,10 @@ impl Reconciler {
         let mut outcome = self.converge(is_retry, earlier.as_ref())?;
         if outcome.is_err() {
             self.put_off(earlier)?;
-        } else if let Some(probe) = probe.filter(|probe| !probe.still_connects()) {
+        } else if let Some(probe) = probe.filter(|probe| !self.still_connects(probe)) {
             outcome = self.roll_back(earlier, &probe)?;
         }
+        self.kernel.enforcer.wait_for_carrier();
         if is_compiled {
             self.inputs.log_new_warnings();
         }

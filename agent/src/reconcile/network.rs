@@ -1,30 +1,30 @@
 //! This machine's links, and where a plan goes among them.
 
-use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::Result;
 use rolewall_policy::Node;
 
 use super::Compiled;
-use crate::backend::{self, Desired};
+use crate::backend::{self, Choice, Desired};
 use crate::identity::own_addresses;
-use crate::sources::links::{self, Links};
+use crate::sources::links::{self, Links, Routes};
 use crate::uplinks::{Chooser, Clues};
 
 pub struct Network {
     pub links: Links,
-    default_routes: BTreeSet<u32>,
+    pub routes: Routes,
     chooser: Chooser,
 }
 
 impl Network {
     pub fn new(chooser: Chooser) -> Result<Self> {
-        Ok(Self { links: links::links()?, default_routes: links::default_route_links()?, chooser })
+        Ok(Self { links: links::links()?, routes: links::routes()?, chooser })
     }
 
     pub fn read_again(&mut self, with_routes: bool) -> Result<()> {
         if with_routes {
-            self.default_routes = links::default_route_links()?;
+            self.routes = links::routes()?;
         }
         self.links = links::links()?;
         Ok(())
@@ -33,7 +33,7 @@ impl Network {
     /// `node` is this machine's.
     pub fn desired(&mut self, compiled: &Compiled, node: Option<&Node>) -> Desired {
         let clues = Clues {
-            default_routes: &self.default_routes,
+            default_routes: &self.routes.default_links,
             is_node_address: &|address| node.is_some_and(|node| node.addresses.contains(&address)),
             is_in_a_role: &|address| compiled.policies.set.is_in_a_role(address),
         };
@@ -43,6 +43,8 @@ impl Network {
             own_addresses: own_addresses(&self.links, &uplinks),
             uplinks,
             lifetimes: backend::lifetimes(),
+            labelled_backend: node.and_then(|node| Choice::of_label(node).ok().flatten()),
+            turn: Duration::ZERO,
             is_monitored: false,
             stamps: compiled.stamps.clone(),
         }

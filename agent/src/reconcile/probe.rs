@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 const PATIENCE: Duration = Duration::from_secs(1);
 pub const ATTEMPTS: usize = 3;
+/// After a link's reset, its switch port may need this long to forward again, as for spanning tree.
+const RECOVERY: Duration = Duration::from_secs(35);
 
 /// An address at which the API server has just answered.
 pub struct Probe(pub SocketAddr);
@@ -23,6 +25,16 @@ impl Probe {
             }
             connects
         })
+    }
+
+    pub fn connects_after_a_reset(&self) -> bool {
+        let deadline = Instant::now() + RECOVERY;
+        while Instant::now() < deadline {
+            if self.still_connects() {
+                return true;
+            }
+        }
+        false
     }
 
     fn connects(&self) -> bool {

@@ -7,7 +7,9 @@ use rolewall_policy::{Cut, Lifeline, Mode};
 use tracing::{error, info};
 
 use super::Reconciler;
+use crate::kubernetes::events::Refusal;
 use crate::report::{Culprit, Report};
+use crate::sources::PolicyMissing;
 use crate::state::Saved;
 
 impl Reconciler {
@@ -17,7 +19,8 @@ impl Reconciler {
         let is_revised = self.report.revision != policies.revision;
         self.report.node = self.inputs.node().map(|node| node.name.clone());
         if is_revised && !policies.is_empty() {
-            info!(revision = policies.revision, node = self.report.node, "enforcing");
+            let state = if policies.set.has(Mode::Enforce) { "enforcing" } else { "auditing" };
+            info!(revision = policies.revision, node = self.report.node, "{state}");
         }
         self.report.revision.clone_from(&policies.revision);
         self.report.policies = policies.set.policy_names().into();
@@ -35,29 +38,34 @@ impl Reconciler {
     }
 
     pub(super) fn accept<T>(&mut self, culprit: Culprit, outcome: Result<T>) -> Option<T> {
+        if culprit == Culprit::Policy {
+            self.report.policy_missing = outcome.as_ref().is_err_and(|error| error.is::<PolicyMissing>());
+        }
         match &outcome {
             Ok(_) => {
                 self.report.rejected.remove(&culprit);
                 self.announced.remove(&culprit);
             }
             Err(error) => {
-                let message = format!("{error:#}");
-                self.announce(culprit, message.clone());
-                self.report.rejected.insert(culprit, message);
+                self.announce(culprit, error);
+                self.report.rejected.insert(culprit, format!("{error:#}"));
             }
         }
         outcome.ok()
     }
 
     /// Logs and counts a refusal, and sends an Event if it is news.
-    pub(super) fn announce(&mut self, culprit: Culprit, message: String) {
+    pub(super) fn announce(&mut self, culprit: Culprit, error: &anyhow::Error) {
+        let message = format!("{error:#}");
         for line in message.lines() {
             error!(source = culprit.name(), "keeping the last good state: {line}");
         }
         *self.report.rejections.entry(culprit).or_default() += 1;
         if self.announced.get(&culprit) != Some(&message) {
             self.announced.insert(culprit, message.clone());
-            self.outlets.refusals.send_replace(message);
+            self.outlets
+                .refusals
+                .send_replace(Refusal { message, is_policy_missing: error.is::<PolicyMissing>() });
         }
     }
 
@@ -67,7 +75,7 @@ impl Reconciler {
         let report = Report {
             // A cluster whose only policy is refused has one all the same.
             idle: self.report.idle && !self.report.rejected.contains_key(&Culprit::Policy),
-            enforcing: kernel.is_whole && kernel.named_backend_runs().is_ok(),
+            enforcing: kernel.is_whole && kernel.named_backend_runs().is_ok() && !kernel.is_blind(),
             interfaces: kernel.placements.clone(),
             applies: kernel.applies,
             last_apply_seconds: kernel.last_apply_seconds,

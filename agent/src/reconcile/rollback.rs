@@ -59,13 +59,21 @@ impl Reconciler {
         Ok(probe.inspect(|_| self.outlets.store.start_trial(is_first)))
     }
 
+    /// A link that we have made its driver reset is no fault of the policy.
+    pub(super) fn still_connects(&mut self, probe: &Probe) -> bool {
+        match self.kernel.enforcer.wait_for_carrier() {
+            true => probe.connects_after_a_reset(),
+            false => probe.still_connects(),
+        }
+    }
+
     pub(super) fn roll_back(&mut self, earlier: Option<Compiled>, probe: &Probe) -> Result<Result<()>> {
         let Some(tried) = self.inputs.last_good().cloned() else { return Ok(Ok(())) };
         let nothing = || Compiled::new(&Policies::parse([])?.into(), &tried.nodes, &tried.identity);
         self.inputs.roll_back(earlier.map_or_else(nothing, Ok)?);
         drop(self.inputs.compile());
         let outcome = self.converge(false, None)?;
-        if outcome.is_ok() && !probe.still_connects() {
+        if outcome.is_ok() && !self.still_connects(probe) {
             warn!("the API server is out of reach under the earlier policy too, so the new one stands");
             self.inputs.roll_back(tried);
             return self.converge(false, None);

@@ -22,6 +22,8 @@ pub struct Report {
     pub auditing: bool,
     /// The cluster has no policy.
     pub idle: bool,
+    /// A policy or its file has disappeared, and the node keeps the last good one.
+    pub policy_missing: bool,
     pub paused: bool,
     /// This is `uninstall --stay`, and it is done.
     pub uninstalled: bool,

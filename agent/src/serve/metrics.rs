@@ -62,6 +62,8 @@ fn drop_labels(counter: &CounterReport) -> Option<[(&str, &str); 4]> {
 fn enforcement(out: &mut Families<'_>, report: &Report) -> fmt::Result {
     let uplinks = report.interfaces.iter().map(|i| [("interface", &*i.name), ("backend", i.backend.name())]);
     out.gauge("interface_info", "Each uplink and its backend.", uplinks.map(|labels| (labels, 1.0)))?;
+    let fallbacks = report.interfaces.iter().map(|i| ([("interface", &*i.name)], i.fallback));
+    out.gauge("backend_fallback", "1 if an uplink cannot have the backend that was chosen.", fallbacks)?;
     out.gauge("enforcing", "1 if the kernel holds the policy on every uplink.", only(report.enforcing))?;
     let revision = [("revision", &*report.revision)];
     out.gauge("revision_info", "A digest of the policies in force.", [(revision, 1.0)])?;
@@ -78,6 +80,8 @@ fn enforcement(out: &mut Families<'_>, report: &Report) -> fmt::Result {
         }
     }
     out.gauge("lockout", "1 while a change is refused for cutting a lifeline, or would be.", lockouts)?;
+    let help = "1 while the node keeps a policy that has disappeared.";
+    out.gauge("policy_missing", help, only(report.policy_missing))?;
     out.gauge("idle", "1 if the cluster has no policy.", only(report.idle))
 }
 

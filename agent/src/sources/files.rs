@@ -6,10 +6,10 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rolewall_policy::{MAX_NODE_LIST_BYTES, MAX_POLICY_BYTES, Source, parse_nodes};
 
-use super::{Nodes, Policies};
+use super::{Nodes, Policies, PolicyMissing};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Files {
@@ -30,7 +30,10 @@ impl Files {
         let mut sources = Vec::new();
         let mut room = MAX_POLICY_BYTES;
         for path in self.policy_files()? {
-            let source = read(&path, room)?;
+            let source = read(&path, room).map_err(|error| match path.try_exists() {
+                Ok(false) => anyhow!(PolicyMissing(format!("{error:#}"))),
+                _ => error,
+            })?;
             let limit = MAX_POLICY_BYTES >> 20;
             let source = source
                 .with_context(|| format!("{path:?} takes the policies past the limit of {limit} MiB"))?;
@@ -77,7 +80,8 @@ impl Files {
         let mut files: Vec<_> = entries.with_context(|| format!("cannot read the folder {folder:?}"))?;
         files.retain(is_policy);
         files.sort();
-        ensure!(!files.is_empty(), "the folder {folder:?} holds no policy; add a .yaml, .yml or .json file");
+        let fix = "add a .yaml, .yml or .json file";
+        ensure!(!files.is_empty(), PolicyMissing(format!("the folder {folder:?} holds no policy; {fix}")));
         Ok(files)
     }
 }

@@ -9,9 +9,11 @@ use ipnet::IpNet;
 use rtnetlink::MulticastGroup;
 use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
-use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
+use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
+};
 
 use crate::netlink::Netlink;
 
@@ -27,9 +29,33 @@ pub struct Link {
     pub master: Option<u32>,
     /// The link that it is stacked on, if that is in our namespace.
     pub lower: Option<u32>,
-    pub addresses: Vec<IpAddr>,
+    pub addresses: Vec<Address>,
     /// Its subnets' broadcast addresses, and their routers' anycast addresses.
     pub shared_addresses: Vec<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// The address, with the length of its subnet's prefix.
+    pub prefix: IpNet,
+    /// It has no lifetime, unlike one from DHCP or a router.
+    pub is_permanent: bool,
+    /// The link had another IPv4 address in the same subnet first.
+    pub is_secondary: bool,
+}
+
+impl Address {
+    pub fn ip(&self) -> IpAddr {
+        self.prefix.addr()
+    }
+
+    /// Whether it means something beyond one link.
+    pub fn is_routable(&self) -> bool {
+        match self.ip() {
+            IpAddr::V4(address) => !address.is_loopback() && !address.is_link_local(),
+            IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,6 +81,17 @@ impl Link {
         self.is("bond") || self.is("team")
     }
 
+    /// As a master, whether it takes in all its ports' frames as its own. Hyper-V's synthetic link and
+    /// virtio's failover link, which have no kind, do that for an SR-IOV function.
+    pub fn aggregates(&self) -> bool {
+        self.is_bond() || self.is_physical()
+    }
+
+    /// The master of all Open vSwitch's ports, or one of its internal links.
+    pub fn is_open_vswitch(&self) -> bool {
+        self.is("openvswitch")
+    }
+
     pub fn mac(&self) -> Option<[u8; 6]> {
         match self.framing {
             Framing::Ethernet(mac) => Some(mac),
@@ -62,12 +99,8 @@ impl Link {
         }
     }
 
-    /// Its addresses that mean something beyond one link.
     pub fn routable_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.addresses.iter().copied().filter(|address| match address {
-            IpAddr::V4(address) => !address.is_loopback() && !address.is_link_local(),
-            IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
-        })
+        self.addresses.iter().filter(|address| address.is_routable()).map(Address::ip)
     }
 }
 
@@ -102,26 +135,58 @@ pub fn links() -> Result<Links> {
     Ok(links)
 }
 
-/// The links that a default route of the main table leaves by.
-pub fn default_route_links() -> Result<BTreeSet<u32>> {
+/// The routes that bear on the firewall.
+#[derive(Default)]
+pub struct Routes {
+    /// The links that a default route of the main table leaves by.
+    pub default_links: BTreeSet<u32>,
+    /// What `ip route add local` has made the node's own, with no address on any link.
+    pub local: Vec<IpNet>,
+}
+
+pub fn routes() -> Result<Routes> {
     let request = Message::GetRoute(RouteMessage::default());
     let found = Netlink::open(libc::NETLINK_ROUTE)?.dump_messages(&request, |answer| match answer? {
-        Message::NewRoute(route) if is_default(&route) => Some(route.attributes),
+        Message::NewRoute(route) if is_default(&route) || is_added_as_local(&route) => Some(route),
         _ => None,
     });
-    let exits = |attribute| match attribute {
-        RouteAttribute::Oif(index) => vec![index],
-        RouteAttribute::MultiPath(hops) => hops.iter().map(|hop| hop.interface_index).collect(),
-        _ => Vec::new(),
-    };
-    Ok(found.context("cannot list the routes")?.into_iter().flatten().flat_map(exits).collect())
+    let mut routes = Routes::default();
+    for route in found.context("cannot list the routes")? {
+        let (is_default, length) = (is_default(&route), route.header.destination_prefix_length);
+        for attribute in route.attributes {
+            match attribute {
+                RouteAttribute::Oif(index) if is_default => routes.default_links.extend([index]),
+                RouteAttribute::MultiPath(hops) if is_default => {
+                    routes.default_links.extend(hops.iter().map(|hop| hop.interface_index));
+                }
+                RouteAttribute::Destination(RouteAddress::Inet(first)) => {
+                    routes.local.extend(IpNet::new(first.into(), length));
+                }
+                RouteAttribute::Destination(RouteAddress::Inet6(first)) => {
+                    routes.local.extend(IpNet::new(first.into(), length));
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(routes)
+}
+
+/// Whether a link is up and has a carrier. One that is gone has none.
+pub fn has_carrier(index: u32) -> Result<bool> {
+    let request = Message::GetLink(LinkMessage::default());
+    let found = Netlink::open(libc::NETLINK_ROUTE)?.dump_messages(&request, |answer| match answer? {
+        Message::NewLink(link) if link.header.index == index => Some(link.header.flags),
+        _ => None,
+    });
+    Ok(found.context("cannot list the links")?.iter().any(|flags| flags.contains(LinkFlags::LowerUp)))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     Links,
     /// Listing routes is slow on a node that holds a full table, so it is only done on this.
-    DefaultRoutes,
+    Routes,
 }
 
 /// Subscribes at once. The future then reports each change for as long as it is polled.
@@ -136,13 +201,13 @@ pub fn follow(report: impl Fn(Change)) -> Result<impl Future<Output = ()>> {
         while let Some((message, _)) = messages.next().await {
             match message.payload {
                 NetlinkPayload::InnerMessage(Message::NewRoute(route) | Message::DelRoute(route)) => {
-                    if is_default(&route) {
-                        report(Change::DefaultRoutes);
+                    if is_default(&route) || is_added_as_local(&route) {
+                        report(Change::Routes);
                     }
                 }
                 NetlinkPayload::InnerMessage(_) => report(Change::Links),
                 // An overrun: we may have missed anything.
-                _ => report(Change::DefaultRoutes),
+                _ => report(Change::Routes),
             }
         }
     })
@@ -151,6 +216,12 @@ pub fn follow(report: impl Fn(Change)) -> Result<impl Future<Output = ()>> {
 fn is_default(route: &RouteMessage) -> bool {
     let RouteHeader { destination_prefix_length, table, kind, .. } = route.header;
     (destination_prefix_length, table, kind) == (0, RouteHeader::RT_TABLE_MAIN, RouteType::Unicast)
+}
+
+/// The kernel's own local routes are those of the links' addresses.
+fn is_added_as_local(route: &RouteMessage) -> bool {
+    let RouteHeader { table, kind, protocol, .. } = route.header;
+    (table, kind) == (libc::RT_TABLE_LOCAL, RouteType::Local) && protocol != RouteProtocol::Kernel
 }
 
 fn link(message: LinkMessage) -> Link {
@@ -187,7 +258,7 @@ fn link(message: LinkMessage) -> Link {
 }
 
 /// On a point-to-point link, `Address` is the far end's.
-fn local_address(message: &AddressMessage) -> Option<IpAddr> {
+fn local_address(message: &AddressMessage) -> Option<Address> {
     let (mut local, mut either) = (None, None);
     for attribute in &message.attributes {
         match *attribute {
@@ -196,7 +267,12 @@ fn local_address(message: &AddressMessage) -> Option<IpAddr> {
             _ => {}
         }
     }
-    local.or(either)
+    let flags = message.header.flags;
+    Some(Address {
+        prefix: IpNet::new(local.or(either)?, message.header.prefix_len).ok()?,
+        is_permanent: flags.contains(AddressHeaderFlags::Permanent),
+        is_secondary: flags.contains(AddressHeaderFlags::Secondary),
+    })
 }
 
 fn shared_addresses(message: &AddressMessage) -> Vec<IpAddr> {

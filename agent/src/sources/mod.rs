@@ -5,11 +5,12 @@ pub mod files;
 pub mod follow;
 pub mod links;
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::Result;
-use rolewall_policy::{Diagnostics, Node, PolicySet, Source};
+use anyhow::{Result, bail};
+use rolewall_policy::{Diagnostics, Mode, Node, PolicySet, Source};
 use xxhash_rust::xxh3::Xxh3;
 
 #[derive(Clone)]
@@ -33,6 +34,32 @@ impl Policies {
     /// Only a cluster can have none.
     pub fn is_empty(&self) -> bool {
         self.set.policy_names().is_empty()
+    }
+
+    /// Enforcement ends only when someone has set an enforcing policy to Audit. Pruning, a bad merge or a
+    /// slip of the hand can each make a policy vanish.
+    pub fn may_replace(&self, earlier: &Self) -> Result<()> {
+        let enforced = earlier.set.enforcing_names();
+        let is_still_there = |name: &String| self.set.policy_names().contains(name);
+        match enforced.first() {
+            Some(name) if !self.set.has(Mode::Enforce) && !enforced.iter().any(is_still_there) => {
+                bail!(PolicyMissing(format!(
+                    "the policy {name:?} has disappeared, and stays in force; put it back, or to stop \
+                     enforcing, put it back with `mode: Audit`"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The error when a policy, its file or its folder is gone.
+#[derive(Debug)]
+pub struct PolicyMissing(pub String);
+
+impl fmt::Display for PolicyMissing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
     }
 }
 

@@ -17,7 +17,8 @@ use crate::backend::{Choice, Desired, Stamps};
 use crate::reconcile::{Compiled, Refusal};
 use crate::sources::Policies;
 
-/// The last good policy and membership. Any change to this needs a new version, and a way to read the old.
+/// The last good policy and membership. A change that older files would not fit needs a new version, and
+/// a way to read the old.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Saved {

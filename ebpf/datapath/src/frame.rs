@@ -32,6 +32,11 @@ pub trait Frame {
         false
     }
 
+    /// Tags the frame, and returns whether it lacked that tag. XDP has nowhere to put one, and says no.
+    fn tag(&self, _tag: u32) -> bool {
+        false
+    }
+
     /// The programs make this a function of its own, which the verifier then follows only once.
     fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
         packet::parse(self, offset, is_ipv6, is_quoted, packet)

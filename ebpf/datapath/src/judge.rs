@@ -11,6 +11,9 @@ use crate::upkeep::{is_sent_upkeep, is_upkeep};
 /// In a new network namespace, such as a pod's.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
+/// With the direction's flag, the tag of a frame that has been counted on its way through a switch.
+const COUNTED: u32 = 0x7200;
+
 /// Where outcomes are written down.
 pub trait Ledger {
     fn count(&self, slot: u32, length: u32);
@@ -41,7 +44,7 @@ where
         Payload::TooManyTags if has_own_mac => Parsed::Malformed,
         _ => return true,
     };
-    let verdict = Verdict::new(state, link, has_own_mac, 0);
+    let verdict = Verdict::new(state, frame, link, has_own_mac, 0);
     match parsed {
         Parsed::Whole => {}
         Parsed::LaterFragment => return true,
@@ -95,7 +98,7 @@ where
     if parsed == Parsed::LaterFragment || !has_own_mac && !is_own() {
         return true;
     }
-    let (door, verdict) = (&header.egress, Verdict::new(state, link, has_own_mac, Sample::IS_EGRESS));
+    let (door, verdict) = (&header.egress, Verdict::new(state, frame, link, has_own_mac, Sample::IS_EGRESS));
     if parsed == Parsed::Malformed {
         return door.stages == 0 || verdict.on_malformed(&packet, door.malformed);
     }
@@ -120,15 +123,18 @@ where
 
 struct Verdict<'a, L> {
     ledger: &'a L,
-    /// Otherwise nftables judges the packet in full as well, and counts it if it gets there.
+    /// Otherwise nftables, or the program on another link, judges the packet as well and counts it.
     counts_what_passes: bool,
     flags: u8,
 }
 
 impl<'a, L: Ledger> Verdict<'a, L> {
     #[inline(always)]
-    fn new(ledger: &'a L, link: &Link, has_own_mac: bool, flags: u8) -> Self {
-        Self { ledger, counts_what_passes: has_own_mac && link.flags & Link::DROPS_ONLY == 0, flags }
+    fn new(ledger: &'a L, frame: &(impl Frame + ?Sized), link: &Link, has_own_mac: bool, flags: u8) -> Self {
+        let counts_what_passes = has_own_mac
+            && (link.flags & (Link::DROPS_ONLY | Link::ON_SWITCH) == 0
+                || link.flags & Link::DROPS_ONLY == 0 && frame.tag(COUNTED | u32::from(flags)));
+        Self { ledger, counts_what_passes, flags }
     }
 
     /// Returns whether the packet passes.

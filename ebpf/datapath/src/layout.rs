@@ -134,6 +134,8 @@ impl Link {
     pub const DROPS_ONLY: u16 = 2;
     /// Its frames have no Ethernet header.
     pub const IS_BARE: u16 = 4;
+    /// A port or an internal link of Open vSwitch. A frame may cross one of each, and the first counts it.
+    pub const ON_SWITCH: u16 = 8;
 }
 
 /// A place in a trie: the offset of a record, or of a [`Node`] to search on in.

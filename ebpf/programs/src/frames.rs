@@ -145,6 +145,15 @@ impl Frame for TcFrame<'_> {
     fn is_from_host(&self) -> bool {
         self.fields().ingress_ifindex == 0
     }
+
+    /// CNIs have claimed every bit of the mark, and VLANs reset the priority. `tc_index` is free.
+    #[inline(always)]
+    fn tag(&self, tag: u32) -> bool {
+        let is_new = self.fields().tc_index != tag;
+        // SAFETY: the context is the running program's, and tc programs may write this field.
+        unsafe { (*self.0.skb.skb).tc_index = tag };
+        is_new
+    }
 }
 
 /// Makes the parser a global function. The verifier checks one by itself, and not again for each

@@ -78,7 +78,7 @@ fn effects(book: &mut Rulebook<'_>, numbers: &[usize], position: usize, node: &N
         let (rule, rule_number) = (&book.view.rules[index], numbers[index]);
         let (_, own) = rule.direction.peer_and_own(&rule.from, &rule.to);
         // What is the same on every node tells none apart.
-        if rule.roles.is_none() && own.contains(&Peer::Any) {
+        if rule.roles.is_none() && (own.contains(&Peer::Any) || own.contains(&Peer::Local)) {
             continue;
         }
         for &peer in own {

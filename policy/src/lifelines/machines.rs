@@ -4,9 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use crate::nodes::Node;
+use crate::nodes::{CONTROL_PLANE, Node};
 
-pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 pub const ETCD: &str = "node-role.kubernetes.io/etcd";
 pub const API_PORT: u16 = 6443;
 

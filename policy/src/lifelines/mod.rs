@@ -18,7 +18,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::breach::Breach;
-pub(crate) use self::machines::CONTROL_PLANE;
 use self::machines::{API_PORT, Cluster};
 use self::needs::Need;
 use self::trial::Trial;

@@ -3,9 +3,10 @@
 use std::collections::{BTreeSet, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
-use super::machines::{API_PORT, CONTROL_PLANE, Cluster, ETCD, Machine, labelled};
+use super::machines::{API_PORT, Cluster, ETCD, Machine, labelled};
 use super::{Facts, Lifeline};
 use crate::address::parse_prefix;
+use crate::nodes::CONTROL_PLANE;
 use crate::series::Direction;
 use crate::service::{Service, protocol};
 use crate::span::{Span, Spans};

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::breach::Breach;
 use super::kinds::{self, Duties};
-use super::machines::{API_PORT, CONTROL_PLANE, Cluster, ETCD, labelled};
+use super::machines::{API_PORT, Cluster, ETCD, labelled};
 use super::needs::{self, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, Need, Peers, SSH_PORT, tcp};
 use super::rulebook::{self, Rulebook};
 use super::trial::Trial;
@@ -16,7 +16,7 @@ use crate::address::{ALL_IPV4, ALL_IPV6};
 use crate::diagnostic::Diagnostic;
 use crate::document::Mode;
 use crate::membership::Identity;
-use crate::nodes::Node;
+use crate::nodes::{CONTROL_PLANE, Node};
 use crate::plan::Plan;
 use crate::policy_set::PolicySet;
 use crate::reach::Witnesses;

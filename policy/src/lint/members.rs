@@ -1,6 +1,10 @@
 //! Names that hold nobody, or the wrong machines.
 
-use crate::diagnostic::Diagnostic;
+use std::collections::HashSet;
+
+use crate::claims;
+use crate::diagnostic::{Diagnostic, Diagnostics};
+use crate::document::Action;
 use crate::membership::{Group, Membership};
 use crate::names::Peer;
 use crate::nodes::Node;
@@ -36,6 +40,36 @@ pub fn empty_pods(view: &View, nodes: Option<&[Node]>) -> Option<Diagnostic> {
         "rule {:?} names \"pods\", which has no members: no Node has podCIDRs; define spec.networks.pods",
         rule.name
     )))
+}
+
+pub fn ignored_pod_cidrs(view: &View, nodes: &[Node]) -> Vec<Diagnostic> {
+    let roster = Roster::new([], nodes);
+    let messages = claims::ignored_pod_cidrs(&roster).take(Diagnostics::MOST_OF_A_KIND);
+    messages.map(|message| view.place.warning(message)).collect()
+}
+
+/// A deny rule that misses a Node, because someone else holds an address that the Node claims.
+pub fn disputed_claims<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<Item = Diagnostic> {
+    let denies = view.own_rules().filter(|rule| rule.action == Action::Deny);
+    let peers = denies.flat_map(|rule| rule.from.iter().chain(&rule.to).map(move |&peer| (rule, peer)));
+    let (mut membership, mut seen) = (None, HashSet::new());
+    let by_claims = peers.filter(|&(_, peer)| Group::of(peer, Action::Deny) != Group::Peer(peer));
+    by_claims.filter(move |&(_, peer)| seen.insert(peer)).filter_map(move |(rule, peer)| {
+        let membership = membership.get_or_insert_with(|| Membership::new(&view.definitions, nodes));
+        let claimed = membership.addresses(Group::Peer(peer));
+        let missed = claimed.without(&membership.addresses(Group::Undisputed(peer))).iter().next()?.first;
+        let claims_it = |node: &&Node| {
+            node.addresses.contains(&missed) || node.pod_cidrs.iter().any(|cidr| cidr.contains(&missed))
+        };
+        let claimants: Vec<_> =
+            nodes.iter().filter(claims_it).take(2).map(|node| format!("Node {:?}", node.name)).collect();
+        Some(rule.place.warning(format!(
+            "rule {:?} does not deny {missed}, as the claim of {} to it is disputed; if it should, name the \
+             address in the rule, or in the role's cidrs",
+            rule.name,
+            claimants.join(" and ")
+        )))
+    })
 }
 
 pub fn against_the_selector<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<Item = Diagnostic> {

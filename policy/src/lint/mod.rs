@@ -46,9 +46,15 @@ impl PolicySet {
 
     /// The part of the warnings that is cheap enough to work out whenever a Node changes.
     pub fn warnings_of_no_members(&self, nodes: Option<&[Node]>) -> Vec<Diagnostic> {
-        let of_view =
-            |view| first_few(members::empty_roles(view, nodes)).chain(members::empty_pods(view, nodes));
-        self.views.iter().flat_map(of_view).collect()
+        let (mut found, known) = (Vec::new(), nodes.unwrap_or_default());
+        for view in &self.views {
+            found.extend(first_few(members::empty_roles(view, nodes)));
+            found.extend(members::empty_pods(view, nodes));
+            found.extend(first_few(members::disputed_claims(view, known)));
+        }
+        let by_pod_cidrs = self.views.iter().find(|view| view.definitions.pods.is_none());
+        found.extend(by_pod_cidrs.into_iter().flat_map(|view| members::ignored_pod_cidrs(view, known)));
+        found
     }
 
     fn mixed_modes(&self) -> Option<Diagnostic> {

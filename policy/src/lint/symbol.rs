@@ -23,6 +23,7 @@ const ROLE: u8 = 4;
 const PODS: u8 = 5;
 /// What an empty network is there to be filled with, by its index.
 const BLANK: u8 = 6;
+const LOCAL: u8 = 7;
 
 impl Key for Symbol {
     const MIN: Self = Self(0, 0);
@@ -95,6 +96,7 @@ impl<'a> Peers<'a> {
         };
         let work_out = || match (peer, pods) {
             (Peer::Any, _) => set([Span::ALL]),
+            (Peer::Local, _) => set([Span::one(Symbol(LOCAL, 0))]),
             (Peer::Nodes, _) => {
                 let every_role = Span { first: Symbol(ROLE, 0), last: Symbol(ROLE, u128::MAX) };
                 set(roles.iter().flat_map(|role| fixed_addresses(&role.cidrs)).chain([every_role]))

@@ -1,4 +1,7 @@
 //! The atoms of addresses, and their words.
+//!
+//! A node may come to hold any address, so a set of destinations has each atom twice: first as it passes
+//! through, and then as the node's own.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -7,19 +10,21 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
-use super::atoms::{Atoms, Set, complement};
+use super::atoms::{Atoms, Set, both, complement, without};
 use super::pairs::Block;
 use super::side::{Peers, Side, tagged};
 use super::vocabulary::{Name, Vocabulary, Word};
 use super::witnesses::Witnesses;
 use crate::address::{ALL_IPV4, ALL_IPV6};
 use crate::membership::Group;
-use crate::names::Peer;
+use crate::names::{Peer, SELF};
+use crate::plan::Delivery;
 use crate::span::{Span, Spans};
 
 pub struct AddressAtoms {
     atoms: Atoms<IpAddr>,
-    families: [Set; 2],
+    /// Every pair of IPv4 addresses, and every pair of IPv6 ones.
+    families: Vec<Block>,
     /// The sides' groups, by identity. Holding each keeps its address from being used again.
     known: HashMap<*const Spans<IpAddr>, (Arc<Spans<IpAddr>>, Set)>,
 }
@@ -33,7 +38,12 @@ impl AddressAtoms {
         let layers: IndexSet<_> = groups().map(Arc::as_ref).chain(&fixed).collect();
         let atoms = Atoms::new(layers.into_iter());
         let known = groups().map(|group| (Arc::as_ptr(group), (group.clone(), atoms.set(group.iter()))));
-        Self { known: known.collect(), families: [ALL_IPV4, ALL_IPV6].map(|all| atoms.set([all])), atoms }
+        let mut addresses = Self { known: known.collect(), families: Vec::new(), atoms };
+        for family in [ALL_IPV4, ALL_IPV6] {
+            let from = addresses.atoms.set([family]);
+            addresses.families.push(Block { to: addresses.destinations(&from, None), from });
+        }
+        addresses
     }
 
     pub fn none(&self) -> Set {
@@ -50,16 +60,73 @@ impl AddressAtoms {
             .map_or_else(|| self.atoms.set(group.iter()), |(_, set)| set.clone())
     }
 
-    /// Whether a packet can have one of its pairs: both ends are of one family.
-    pub fn is_possible(&self, block: &Block) -> bool {
-        self.families.iter().any(|family| !family.is_disjoint(&block.from) && !family.is_disjoint(&block.to))
+    /// `addresses` as destinations, for `only` one kind of delivery or for both.
+    pub fn destinations(&self, addresses: &Set, only: Option<Delivery>) -> Set {
+        let count = self.atoms.count();
+        let mut destinations = Set::with_capacity(2 * count);
+        if only != Some(Delivery::Local) {
+            destinations.union_with(addresses);
+        }
+        if only != Some(Delivery::Transit) {
+            destinations.extend(addresses.ones().map(|atom| count + atom));
+        }
+        destinations
     }
 
-    pub fn vocabulary(&self, sides: &[Side<'_>], witnesses: &Witnesses) -> Vocabulary<'_> {
+    /// Those of `destinations` that have one kind of `delivery`, as plain addresses.
+    pub fn with_delivery(&self, destinations: &Set, delivery: Delivery) -> Set {
+        let (mut addresses, count) = (self.none(), self.atoms.count());
+        let wanted = destinations.ones().filter(|&bit| (bit >= count) == (delivery == Delivery::Local));
+        addresses.extend(wanted.map(|bit| bit % count));
+        addresses
+    }
+
+    /// Whether a packet can have one of its pairs: both ends are of one family.
+    pub fn is_possible(&self, block: &Block) -> bool {
+        let mut families = self.families.iter();
+        families.any(|family| !family.from.is_disjoint(&block.from) && !family.to.is_disjoint(&block.to))
+    }
+
+    pub fn source_vocabulary(&self, sides: &[Side<'_>], witnesses: &Witnesses) -> Vocabulary<'_> {
+        let names = self.names(sides).into_iter().map(|(name, _)| name);
+        Vocabulary::new(names.collect(), self.speller(witnesses))
+    }
+
+    /// Where a set has only one of an address's two atoms, the word says which.
+    pub fn destination_vocabulary(&self, sides: &[Side<'_>], witnesses: &Witnesses) -> Vocabulary<'_> {
+        let local = |set: &Set| self.destinations(set, Some(Delivery::Local));
+        let plain = self.names(sides);
+        let is_taken = plain.iter().any(|(name, _)| name.words == [SELF]);
+        let own_name = if is_taken { "the node itself" } else { SELF };
+        let on_node = move |text: &str| format!("{text} on {own_name}");
+        let mut names = vec![Name::new(own_name, local(&self.any()))];
+        for (Name { words, set }, only) in &plain {
+            names.push(Name { words: words.clone(), set: self.destinations(set, *only) });
+        }
+        for (Name { words, set }, _) in &plain {
+            names.push(Name { words: words.iter().map(|word| on_node(word)).collect(), set: local(set) });
+        }
+
+        let spell = self.speller(witnesses);
+        Vocabulary::new(names, move |set, most| {
+            let [transit, local] =
+                [Delivery::Transit, Delivery::Local].map(|way| self.with_delivery(set, way));
+            let mut words = spell(&both(&transit, &local), most)?;
+            for word in spell(&without(&local, &transit), most)? {
+                words.push(Word { text: on_node(&word.text), ..word });
+            }
+            for word in spell(&without(&transit, &local), most)? {
+                words.push(Word::example(format!("{} beyond {own_name}", word.text)));
+            }
+            Some(words)
+        })
+    }
+
+    /// The best first, each with the only delivery that it stands for as a destination.
+    fn names(&self, sides: &[Side<'_>]) -> Vec<(Name, Option<Delivery>)> {
         let groups = || sides.iter().flat_map(|side| &side.groups);
-        let is_built_in = |peers: &Peers| matches!(peers.group, Group::Peer(Peer::Nodes | Peer::Pods));
-        let named = |built_in| {
-            let chosen = groups().filter(|peers| is_built_in(peers) == built_in);
+        let named = |is_wanted: fn(Peer) -> bool| {
+            let chosen = groups().filter(|peers| is_wanted(peers.group.peer()));
             tagged(chosen.filter_map(|p| Some((p.name.as_deref()?, p.tag.as_str(), self.set(&p.addresses)))))
         };
         let literal = |peers: &Peers| {
@@ -67,19 +134,27 @@ impl AddressAtoms {
             let is_literal = peers.name.is_none() && matches!(peers.group, Group::Peer(_));
             is_literal.then(|| Name { words: words(), set: self.set(&peers.addresses) })
         };
-        let mut names = vec![Name::new("any", self.any())];
-        names.extend(named(false).into_iter().chain(named(true)).chain(groups().filter_map(literal)));
-        names.extend(
-            ["0.0.0.0/0", "::/0"].iter().zip(self.families.clone()).map(|(&n, set)| Name::new(n, set)),
-        );
+        let anywhere = |name| (name, None);
+        let mut names = vec![anywhere(Name::new("any", self.any()))];
+        names.extend(named(|peer| !matches!(peer, Peer::Nodes | Peer::Pods)).into_iter().map(anywhere));
+        names.extend(named(|peer| peer == Peer::Nodes).into_iter().map(anywhere));
+        names
+            .extend(named(|peer| peer == Peer::Pods).into_iter().map(|name| (name, Some(Delivery::Transit))));
+        names.extend(groups().filter_map(literal).map(anywhere));
+        for (word, family) in ["0.0.0.0/0", "::/0"].into_iter().zip(&self.families) {
+            names.push(anywhere(Name::new(word, family.from.clone())));
+        }
+        names
+    }
 
-        // Made-up addresses are never shown: not themselves, and not as holes in what surrounds them.
+    /// Made-up addresses are never shown: not themselves, and not as holes in what surrounds them.
+    fn speller<'a>(&'a self, witnesses: &Witnesses) -> impl Fn(&Set, usize) -> Option<Vec<Word>> + use<'a> {
         let set = |addresses: &[IpAddr]| self.atoms.set(addresses.iter().copied().map(Span::one));
         let surroundings: Set =
             witnesses.surroundings.iter().map(|&address| self.atoms.of(address)).collect();
         let examples: Vec<_> =
             witnesses.examples().map(|(text, addresses)| (text, set(&addresses))).collect();
-        Vocabulary::new(names, move |set, most| {
+        move |set, most| {
             let (mut rest, mut words) = (set.is_disjoint(&surroundings).then(|| set.clone())?, Vec::new());
             for (text, example) in &examples {
                 if example.is_subset(&rest) {
@@ -89,7 +164,7 @@ impl AddressAtoms {
             }
             words.extend(self.atoms.spans(&rest).flat_map(cidrs).take(most).map(Word::plain));
             Some(words)
-        })
+        }
     }
 }
 

@@ -30,7 +30,7 @@ pub fn diff(
     // Where the sides have different names for one thing, the first is used.
     let mut sides = [Side::new("new", new, nodes, now), Side::new("old", old, nodes, now)];
     let receivers = Receivers::new(&sides, nodes, are_made_up);
-    let space = Space::new(&sides, witnesses.addresses().chain(receivers.own_in_pods()));
+    let space = Space::new(&sides, witnesses.addresses());
 
     let mut by_service = IndexMap::<_, Set>::new();
     for (receiver, identity) in receivers.identities().enumerate() {
@@ -56,7 +56,7 @@ pub fn diff(
 fn plan(side: &mut Side<'_>, identity: &Identity) -> Result<Plan, CompileError> {
     let mut identity = identity.clone();
     identity.roles.retain(|name| side.roles().any(|(role, _)| role.name == *name));
-    side.compiler.compile(&identity)
+    side.plan(&identity)
 }
 
 #[derive(PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use super::atoms::Set;
 use super::pairs::{Block, Pairs};
 use super::space::Space;
 use crate::document::Mode;
-use crate::plan::{Addresses, Door, Plan, Stage};
+use crate::plan::{AddressGroup, Addresses, Delivery, Door, Plan, Stage};
 
 /// A plan's stages of one mode, in terms of atoms. A door with no stage drops nothing.
 pub struct Doors {
@@ -52,7 +52,7 @@ pub struct Drops {
 impl Drops {
     pub fn everything(space: &Space) -> Self {
         let (mut all, any) = (Pairs::default(), space.addresses.any());
-        all.add(&Block { from: any.clone(), to: any });
+        all.add(&Block { to: space.addresses.destinations(&any, None), from: any });
         Self { forwarded: all.clone(), local: all.clone(), egress: all }
     }
 
@@ -83,14 +83,15 @@ struct Steps {
 impl Steps {
     fn new(plan: &Plan, stage: &Stage, space: &Space) -> Self {
         let rules = &stage.rules;
-        let groups: Vec<_> = rules.groups.iter().map(|group| space.addresses.set(group)).collect();
-        let set = |addresses: &Addresses| match addresses {
-            Addresses::Any => space.addresses.any(),
-            Addresses::In(some) => some.iter().fold(space.addresses.none(), |mut set, &group| {
-                set.union_with(&groups[group]);
-                set
-            }),
+        let atoms = &space.addresses;
+        let of_group = |group: &AddressGroup| match group.only {
+            Some(Delivery::Local) => atoms.any(),
+            _ => atoms.set(&group.addresses),
         };
+        let sources: Vec<_> = rules.groups.iter().map(of_group).collect();
+        let as_destinations = |(set, group): (&Set, &AddressGroup)| atoms.destinations(set, group.only);
+        let destinations: Vec<_> = sources.iter().zip(&rules.groups).map(as_destinations).collect();
+        let (any_source, any_destination) = (atoms.any(), atoms.destinations(&atoms.any(), None));
         let clauses = rules.clauses.iter().map(|c| (&c.from, &c.to, &c.services, c.series));
         let any = &Addresses::Any;
         let fallbacks = rules.fallbacks.iter().map(|(services, series)| (any, any, services, *series));
@@ -103,7 +104,10 @@ impl Steps {
                 .set(services.iter())
                 .ones()
                 .for_each(|service| by_service[service].insert(steps.len()));
-            let block = Block { from: set(from), to: set(to) };
+            let block = Block {
+                from: union(from, &sources, &any_source),
+                to: union(to, &destinations, &any_destination),
+            };
             steps.push(Step { block, drops: !plan.series[series].allows() });
         }
         Self { steps, by_service }
@@ -121,4 +125,12 @@ impl Steps {
         }
         dropped
     }
+}
+
+/// `groups` has the atoms of each of a stage's groups.
+fn union(addresses: &Addresses, groups: &[Set], any: &Set) -> Set {
+    let Addresses::In(some) = addresses else { return any.clone() };
+    let mut union = Set::with_capacity(any.len());
+    some.iter().for_each(|&group| union.union_with(&groups[group]));
+    union
 }

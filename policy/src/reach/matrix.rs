@@ -36,7 +36,7 @@ pub fn matrix(
     for role in roles.chain(view.definitions.roles.is_empty().then_some(None)) {
         let on = Description { include: vec![role.clone().unwrap_or(EVERY_NODE.into())], except: Vec::new() };
         let identity = Identity { roles: role.into_iter().collect(), ..Identity::default() };
-        let doors = Doors::new(&sides[0].compiler.compile(&identity)?, view.mode, &space);
+        let doors = Doors::new(&sides[0].plan(&identity)?, view.mode, &space);
         let passing = passing(&doors, &space);
         rows.extend(
             passing.iter().map(|((way, block), ports)| writer.row(None, on.clone(), *way, block, ports)),
@@ -60,7 +60,8 @@ fn passing(doors: &Doors, space: &Space) -> IndexMap<(Way, Block), Set> {
     // With no row, a direction that passes nothing would look like one that is not judged.
     for way in [Way::INGRESS, Way::EGRESS].into_iter().filter(is_judged) {
         if passing.keys().all(|(known, _)| known.direction != way.direction) {
-            let nothing = Block { from: space.addresses.none(), to: space.addresses.none() };
+            let none = space.addresses.none();
+            let nothing = Block { to: space.addresses.destinations(&none, None), from: none };
             passing.insert((way, nothing), space.ports.none());
         }
     }

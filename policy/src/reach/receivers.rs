@@ -11,22 +11,13 @@ use super::side::{Side, tagged};
 use super::vocabulary::{Name, Vocabulary, Word};
 use crate::address::ALL_IPV4;
 use crate::holdings::roles_held;
-use crate::membership::{Group, Identity};
-use crate::names::Peer;
+use crate::membership::Identity;
 use crate::nodes::Node;
 use crate::span::{Span, Spans};
 
 pub struct Receivers {
-    groups: IndexMap<Kind, Members>,
-}
-
-/// All that a plan depends on.
-#[derive(PartialEq, Eq, Hash)]
-struct Kind {
-    /// Among the roles of all sides.
-    held: Set,
-    /// Its addresses that a rule's `to: [pods]` leaves out.
-    own_in_pods: Vec<IpAddr>,
+    /// By the roles that they hold, among those of all sides.
+    groups: IndexMap<Set, Members>,
 }
 
 struct Members {
@@ -61,12 +52,10 @@ impl Receivers {
         }
 
         let (identities, members): (Vec<_>, Vec<_>) = all.into_iter().unzip();
-        let (held, pods) = (roles_held(&roles, &identities), pods_as_destination(sides));
+        let held = roles_held(&roles, &identities);
         let mut groups = IndexMap::new();
         for ((identity, member), held) in identities.into_iter().zip(members).zip(held) {
-            let own_in_pods = identity.addresses.iter().copied().filter(|&own| pods.contains(own)).collect();
-            let group =
-                groups.entry(Kind { held, own_in_pods }).or_insert(Members { identity, all: Vec::new() });
+            let group = groups.entry(held).or_insert(Members { identity, all: Vec::new() });
             group.all.push(member);
         }
         Self { groups }
@@ -81,14 +70,10 @@ impl Receivers {
         Set::with_capacity(self.groups.len())
     }
 
-    pub fn own_in_pods(&self) -> impl Iterator<Item = IpAddr> {
-        self.groups.keys().flat_map(|kind| kind.own_in_pods.iter().copied())
-    }
-
     pub fn vocabulary(&self, sides: &[Side<'_>]) -> Vocabulary<'_> {
         let roles = sides.iter().flat_map(Side::roles).enumerate().map(|(index, (role, tag))| {
             let mut holders = self.none();
-            self.groups.keys().enumerate().for_each(|(group, kind)| holders.set(group, kind.held[index]));
+            self.groups.keys().enumerate().for_each(|(group, held)| holders.set(group, held[index]));
             (role.name.as_str(), tag, holders)
         });
         let names = [Name::new(EVERY_NODE, complement(&self.none()))].into_iter().chain(tagged(roles));
@@ -107,14 +92,6 @@ impl Receivers {
             Some(named.into_iter().chain(made_up).chain(machines).collect())
         })
     }
-}
-
-/// What `pods` holds on any side, if a rule has it in `to`.
-fn pods_as_destination(sides: &[Side<'_>]) -> Spans<IpAddr> {
-    let is_to_pods = sides.iter().flat_map(Side::rules).any(|rule| rule.to.contains(&Peer::Pods));
-    let groups = sides.iter().flat_map(|side| &side.groups);
-    let pods = groups.filter(|peers| is_to_pods && peers.group == Group::Peer(Peer::Pods));
-    pods.flat_map(|peers| peers.addresses.iter()).collect()
 }
 
 /// Where a machine with no Node has a role, in parts that no rule or name tells apart.

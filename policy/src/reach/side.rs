@@ -8,17 +8,18 @@ use jiff::Timestamp;
 
 use super::atoms::Set;
 use super::vocabulary::Name;
-use crate::compile::Compiler;
-use crate::membership::Group;
+use crate::compile::{CompileError, Compiler};
+use crate::membership::{Group, Identity};
 use crate::names::{Peer, Role};
 use crate::nodes::Node;
+use crate::plan::Plan;
 use crate::policy_set::PolicySet;
 use crate::rule::Rule;
 use crate::span::Spans;
 
 pub struct Side<'a> {
     pub policies: &'a PolicySet,
-    pub compiler: Compiler<'a>,
+    compiler: Compiler<'a>,
     /// For each view, what tells its meaning of a name from the others.
     tags: [String; 2],
     pub groups: Vec<Peers>,
@@ -43,15 +44,22 @@ impl<'a> Side<'a> {
             };
             for (index, role) in view.definitions.roles.iter().enumerate() {
                 add(Group::Peer(Peer::Role(index)), Some(&role.name));
-                add(Group::RoleWithoutContested(index), None);
+                add(Group::Undisputed(Peer::Role(index)), None);
             }
             for (index, network) in view.definitions.networks.iter().enumerate() {
                 add(Group::Peer(Peer::Network(index)), network.name.as_deref());
             }
-            add(Group::Peer(Peer::Nodes), Some("nodes"));
-            add(Group::Peer(Peer::Pods), Some("pods"));
+            for (peer, name) in [(Peer::Nodes, "nodes"), (Peer::Pods, "pods")] {
+                add(Group::Peer(peer), Some(name));
+                add(Group::Undisputed(peer), None);
+            }
         }
         Self { policies, compiler, tags, groups }
+    }
+
+    /// It leaves the node's own addresses open, as any may come to be one.
+    pub fn plan(&mut self, identity: &Identity) -> Result<Plan, CompileError> {
+        self.compiler.compile_at(identity, &Spans::default())
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {

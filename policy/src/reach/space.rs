@@ -9,6 +9,8 @@ use super::side::Side;
 use super::vocabulary::{Description, Vocabulary};
 use super::witnesses::Witnesses;
 use super::{Change, Reach, Way, ports};
+use crate::plan::Delivery;
+use crate::series::Direction;
 use crate::service::Service;
 
 pub struct Space {
@@ -23,7 +25,9 @@ impl Space {
 
     pub fn writer(&self, sides: &[Side<'_>], witnesses: &Witnesses) -> Writer<'_> {
         Writer {
-            addresses: self.addresses.vocabulary(sides, witnesses),
+            atoms: &self.addresses,
+            sources: self.addresses.source_vocabulary(sides, witnesses),
+            destinations: self.addresses.destination_vocabulary(sides, witnesses),
             ports: ports::vocabulary(&self.ports),
         }
     }
@@ -31,7 +35,9 @@ impl Space {
 
 /// Turns sets of atoms into rows.
 pub struct Writer<'a> {
-    addresses: Vocabulary<'a>,
+    atoms: &'a AddressAtoms,
+    sources: Vocabulary<'a>,
+    destinations: Vocabulary<'a>,
     ports: Vocabulary<'a>,
 }
 
@@ -44,7 +50,14 @@ impl Writer<'_> {
         block: &Block,
         ports: &Set,
     ) -> Reach {
-        let (from, to) = (self.addresses.describe(&block.from), self.addresses.describe(&block.to));
+        let from = self.sources.describe(&block.from);
+        let to = match way.direction {
+            Direction::Ingress => self.destinations.describe(&block.to),
+            // What leaves is never for the node itself.
+            Direction::Egress => {
+                self.sources.describe(&self.atoms.with_delivery(&block.to, Delivery::Transit))
+            }
+        };
         Reach { change, on, way, from, to, ports: self.ports.describe(ports) }
     }
 }

@@ -9,10 +9,9 @@ use fixedbitset::FixedBitSet;
 use super::observation::Name;
 use crate::document::Action;
 use crate::exposure::{anyone_in, breadth};
-use crate::lifelines::CONTROL_PLANE;
 use crate::membership::{Group, Identity, Membership};
 use crate::names::{Peer, Role};
-use crate::nodes::Node;
+use crate::nodes::{CONTROL_PLANE, Node};
 use crate::policy_set::View;
 use crate::roster::Roster;
 use crate::span::Spans;
@@ -34,16 +33,16 @@ enum Rank {
     Network,
 }
 
-pub(super) struct Directory<'a> {
+pub(super) struct Directory {
     /// The best first.
     entries: Vec<Entry>,
-    own: &'a [IpAddr],
+    own: Vec<IpAddr>,
     /// The narrowest.
     pub own_role: Option<String>,
 }
 
-impl<'a> Directory<'a> {
-    pub fn new(view: &View, membership: &mut Membership<'_>, nodes: &[Node], identity: &'a Identity) -> Self {
+impl Directory {
+    pub fn new(view: &View, membership: &mut Membership<'_>, nodes: &[Node], identity: &Identity) -> Self {
         let (roles, networks) = (&view.definitions.roles, &view.definitions.networks);
         let mut names = Vec::new();
         for (index, (role, &members)) in roles.iter().zip(&membership.member_counts).enumerate() {
@@ -73,7 +72,7 @@ impl<'a> Directory<'a> {
             _ => None,
         });
         entries.retain(|entry| anyone_in(&entry.addresses).is_empty());
-        Self { entries, own: &identity.addresses, own_role }
+        Self { entries, own: [&identity.addresses[..], &identity.shared_addresses].concat(), own_role }
     }
 
     pub fn peer(&self, address: IpAddr) -> Option<&Entry> {

@@ -86,6 +86,7 @@ pub fn observe(
 ) -> Vec<Observation> {
     let Some(view) = policies.views.last() else { return Vec::new() };
     let mut membership = Membership::new(&view.definitions, nodes);
+    let local = identity.local_addresses();
     let directory = Directory::new(view, &mut membership, nodes, identity);
     let mut intent = Intent::new(view, membership, identity, plan);
     let observation = |(sample, packets): (Sighting, u64)| {
@@ -96,8 +97,7 @@ pub fn observe(
             plan.judge(door, Some(source), Some(destination), service).iter().any(|series| series.is_audited)
         };
         let peer = directory.peer(sample.peer());
-        let is_passing_through =
-            is_ingress && may_be_forwarded(destination) && !identity.addresses.contains(&destination);
+        let is_passing_through = is_ingress && !local.contains(destination);
         let to = is_passing_through.then(|| match directory.destination(destination) {
             Some(entry) => (entry.name.clone(), End::Named(entry.peer)),
             None => (Name::Address(destination), End::Address(destination)),
@@ -125,14 +125,6 @@ pub fn observe(
         (sample.direction, sample.service, sample.source, sample.destination)
     });
     observations
-}
-
-/// What goes to any other address is for those on the link, the node among them.
-fn may_be_forwarded(address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(address) => !address.is_multicast() && !address.is_broadcast(),
-        IpAddr::V6(address) => !address.is_multicast() && !address.is_unicast_link_local(),
-    }
 }
 
 #[cfg(test)]

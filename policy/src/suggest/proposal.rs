@@ -10,6 +10,7 @@ use super::grouping::{self, Grant, entries};
 use super::observation::{Evidence, Name, Observation};
 use crate::diagnostic::Source;
 use crate::document::{Action, Mode, Optional, Policy, Rule, Text};
+use crate::names::SELF;
 use crate::policy_set::{PolicySet, parse_documents};
 use crate::rule::DEFAULT_PRIORITY;
 use crate::series::Direction;
@@ -119,8 +120,7 @@ fn need(seen: &Observation) -> Result<Grant<'_>, String> {
 fn unmet<'a>(needs: &BTreeSet<Grant<'a>>, policies: &[Policy]) -> BTreeSet<Grant<'a>> {
     let has_wider = |need: &Grant<'a>| {
         let on_every_node = Grant { roles: [None].into(), ..need.clone() };
-        let to_any_address = Grant { to: None, ..need.clone() };
-        [on_every_node, to_any_address].iter().any(|wider| wider != need && needs.contains(wider))
+        on_every_node != *need && needs.contains(&on_every_node)
     };
     let rules = || policies.iter().flat_map(Policy::rules);
     let is_met =
@@ -146,7 +146,10 @@ fn already_grants(rule: &Rule, need: &Grant<'_>) -> bool {
         && rule.forward_only != Some(true)
         && need.roles.iter().all(|&role| names(&rule.roles, role))
         && need.peers.iter().all(|peer| names(peers, Some(peer)))
-        && names(own, need.to.as_deref())
+        && match &need.to {
+            Some(to) => own.is_some() && names(own, Some(to)),
+            None => names(own, Some(SELF)),
+        }
         && need.services.iter().all(opens)
 }
 

@@ -63,14 +63,7 @@ impl World {
                 rule.roles.take().is_none_or(|names| names.iter().any(|name| self.has_role(receiver, name)))
             });
         }
-        let own = if let Receiver::Machine(own) = receiver { Some(*own) } else { None };
-        let mut to_itself = world.clone();
-        to_itself
-            .rules
-            .iter_mut()
-            .flat_map(|rule| &mut rule.to)
-            .for_each(|to| to.retain(|peer| peer != "pods"));
-        move |probe| if Some(probe.to) == own { &to_itself } else { &world }.judge(probe).reason.is_none()
+        move |probe| world.judge(probe).reason.is_none()
     }
 
     fn all_roles(&self) -> impl Iterator<Item = &Role> {
@@ -85,7 +78,7 @@ impl World {
             peers.filter_map(|peer| peer.parse().ok()).chain(own).map(|c| vec![c]).collect();
         lists.extend(self.all_roles().map(|role| role.cidrs.clone()));
         lists.extend(self.networks.iter().map(|(_, cidrs)| cidrs.clone()));
-        lists.push(self.nodes.iter().flat_map(|node| node.pod_cidrs.clone()).collect());
+        lists.push((0..self.nodes.len()).flat_map(|node| self.pod_cidrs(node)).collect());
         lists
     }
 }
@@ -93,21 +86,21 @@ impl World {
 /// Every Node, a machine at each kind of address that has a role, and each role that only `--role` gives.
 pub fn receivers(worlds: &[&World]) -> Vec<Receiver> {
     let roles = || worlds.iter().flat_map(|world| world.all_roles());
-    let machines =
-        addresses(worlds, None).into_iter().filter(|&a| roles().any(|role| within(&role.cidrs, a)));
+    let machines = addresses(worlds).into_iter().filter(|&a| roles().any(|role| within(&role.cidrs, a)));
     let told = roles().filter(|role| role.selector.is_none() && role.cidrs.is_empty());
     let nodes = (0..worlds[0].nodes.len()).map(Receiver::Node);
     nodes.chain(machines.map(Receiver::Machine)).chain(told.map(|r| Receiver::Told(r.name.clone()))).collect()
 }
 
-/// One packet of each kind that the worlds can tell apart at `receiver`.
-pub fn probes(worlds: &[&World], receiver: &Receiver) -> Vec<Probe> {
-    let own = if let Receiver::Machine(own) = receiver { Some(*own) } else { None };
-    let (addresses, services, mut probes) = (addresses(worlds, own), services(worlds), Vec::new());
+/// One packet of each kind that the worlds can tell apart. A node may hold any address.
+pub fn probes(worlds: &[&World]) -> Vec<Probe> {
+    let (addresses, services, mut probes) = (addresses(worlds), services(worlds), Vec::new());
     for &from in &addresses {
         for &to in addresses.iter().filter(|to| to.is_ipv6() == from.is_ipv6()) {
             for &(protocol, port) in &services {
-                probes.extend([false, true].map(|is_egress| Probe { is_egress, from, to, protocol, port }));
+                for (is_egress, is_local) in [(false, false), (false, true), (true, false)] {
+                    probes.push(Probe { is_egress, from, to, is_local, protocol, port });
+                }
             }
         }
     }
@@ -115,10 +108,9 @@ pub fn probes(worlds: &[&World], receiver: &Receiver) -> Vec<Probe> {
 }
 
 /// Both sides of each end of each CIDR, less those that are in the same lists as an earlier one.
-fn addresses(worlds: &[&World], own: Option<IpAddr>) -> Vec<IpAddr> {
+fn addresses(worlds: &[&World]) -> Vec<IpAddr> {
     let mut lists: Vec<_> = worlds.iter().flat_map(|world| world.address_lists()).collect();
     lists.extend(["0.0.0.0/0", "::/0"].map(|all| vec![all.parse().unwrap()]));
-    lists.extend(own.map(|own| vec![own.into()]));
     let step = |address, by: i8| match address {
         IpAddr::V4(address) => IpAddr::from(Ipv4Addr::from(address.to_bits().wrapping_add_signed(by.into()))),
         IpAddr::V6(address) => IpAddr::from(Ipv6Addr::from(address.to_bits().wrapping_add_signed(by.into()))),

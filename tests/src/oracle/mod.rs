@@ -83,6 +83,8 @@ pub struct Probe {
     pub is_egress: bool,
     pub from: IpAddr,
     pub to: IpAddr,
+    /// Whether it arrives for the node itself.
+    pub is_local: bool,
     pub protocol: u8,
     /// The destination port, or the ICMP type.
     pub port: u16,
@@ -168,11 +170,14 @@ impl World {
         rules.retain(|rule| rule.is_egress == probe.is_egress && rule.has_expired != Some(true));
         rules.sort_by_key(|rule| (rule.priority.unwrap_or(1000), !rule.denies, rule.policy));
         rules.retain(|rule| {
-            let is_to = |peer: &String| {
-                self.holds(peer, probe.to, rule) && !(peer == "pods" && self.is_own(probe.to))
+            let is_to = |peer: &String| match peer.as_str() {
+                "self" => probe.is_local,
+                "pods" if probe.is_local => false,
+                _ => self.holds(peer, probe.to, rule),
             };
+            let is_to_default = rule.denies || probe.is_local;
             rule.ports.iter().any(|ports| ports.hold(probe.protocol, probe.port))
-                && rule.to.as_ref().is_none_or(|peers| peers.iter().any(is_to))
+                && rule.to.as_ref().map_or(is_to_default, |peers| peers.iter().any(is_to))
         });
         if let Some(rule) =
             rules.iter().find(|rule| rule.from.iter().any(|peer| self.holds(peer, probe.from, rule)))
@@ -192,8 +197,13 @@ impl World {
         }
     }
 
-    pub fn is_own(&self, address: IpAddr) -> bool {
-        self.nodes[0].addresses.contains(&address)
+    /// Whether a packet that arrives for `address` is for the node itself.
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        let is_for_the_link = match address {
+            IpAddr::V4(address) => address.is_broadcast(),
+            IpAddr::V6(address) => address.is_unicast_link_local(),
+        };
+        self.nodes[0].addresses.contains(&address) || address.is_multicast() || is_for_the_link
     }
 
     fn enforces(&self, rule: &Rule) -> bool {
@@ -211,16 +221,46 @@ impl World {
         if let Some((_, cidrs)) = self.networks.iter().find(|(name, _)| name == peer) {
             return within(cidrs, address);
         }
+        let in_other_cidrs =
+            |node: &Node| self.roles.iter().any(|role| within(&role.cidrs, address) && !role.selects(node));
+        let is_disputed =
+            || rule.denies && (claimants().any(in_other_cidrs) || self.is_in_a_network_of_others(address));
         if let Some(role) = self.roles.iter().find(|role| role.name == peer) {
-            let is_skipped = rule.denies && claimants().count() > 1;
-            return within(&role.cidrs, address) || !is_skipped && claimants().any(|node| role.selects(node));
+            let is_lent = claimants().any(|node| role.selects(node));
+            let is_claimed_twice = rule.denies && claimants().count() > 1;
+            return within(&role.cidrs, address) || is_lent && !is_claimed_twice && !is_disputed();
         }
+        let in_cidrs = || self.roles.iter().any(|role| within(&role.cidrs, address));
         match peer {
             "any" => true,
-            "nodes" => claimants().count() > 0 || self.roles.iter().any(|role| within(&role.cidrs, address)),
-            "pods" => self.nodes.iter().any(|node| within(&node.pod_cidrs, address)),
+            "nodes" => in_cidrs() || claimants().count() > 0 && !is_disputed(),
+            "pods" => {
+                (0..self.nodes.len()).any(|node| within(&self.pod_cidrs(node), address))
+                    && !(rule.denies && (in_cidrs() || self.is_in_a_network_of_others(address)))
+            }
             cidr => cidr.parse::<IpNet>().unwrap().contains(&address),
         }
+    }
+
+    /// Those of a Node's that count.
+    fn pod_cidrs(&self, node: usize) -> Vec<IpNet> {
+        let others = || (0..self.nodes.len()).filter(|&other| other != node).map(|other| &self.nodes[other]);
+        let counts = |cidr: &&IpNet| {
+            cidr.prefix_len() >= if cidr.addr().is_ipv4() { 16 } else { 48 }
+                && !others().flat_map(|other| &other.addresses).any(|address| cidr.contains(address))
+        };
+        self.nodes[node].pod_cidrs.iter().filter(counts).copied().collect()
+    }
+
+    /// Whether it is in a network in which at most one Node claims anything.
+    fn is_in_a_network_of_others(&self, address: IpAddr) -> bool {
+        self.networks.iter().filter(|(_, cidrs)| within(cidrs, address)).any(|(_, cidrs)| {
+            let claims_there = |&node: &usize| {
+                self.nodes[node].addresses.iter().any(|&claim| within(cidrs, claim))
+                    || self.pod_cidrs(node).iter().any(|cidr| within(cidrs, cidr.network()))
+            };
+            (0..self.nodes.len()).filter(claims_there).count() <= 1
+        })
     }
 }
 

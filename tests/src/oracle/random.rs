@@ -106,6 +106,8 @@ impl World {
             if rule.is_egress {
                 let from = rule.to.take().unwrap_or(vec!["any".into()]);
                 rule.to = Some(std::mem::replace(&mut rule.from, from));
+            } else if let Some(to) = rule.to.as_mut().filter(|_| rng.u8(..3) == 0) {
+                to.push("self".into());
             }
         }
         world
@@ -149,6 +151,6 @@ impl World {
         };
         let (is_egress, peer) = (rng.u8(..3) == 0, address(rng, is_ipv6));
         let (from, to) = if is_egress { (to, peer) } else { (peer, to) };
-        Probe { is_egress, from, to, protocol, port }
+        Probe { is_egress, from, to, is_local: !is_egress && self.is_local(to), protocol, port }
     }
 }

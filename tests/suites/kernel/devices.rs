@@ -77,34 +77,11 @@ fn another_backend_enforces_where_the_driver_has_no_xdp() {
     scene.node.sh("ip link set eth1 up");
     scene.node.join("eth1", CONTROLLER);
 
-    let agent = scene.node.agent(Backend::Auto).start();
+    let agent = scene.node.agent(Backend::Auto).with_nodes(&crate::xdp::labelled("xdp")).start();
+    assert_eq!(agent.metrics().get("rolewall_backend_fallback{interface=\"eth1\"}"), 1.0);
     let (backend, reason) = agent.placement("eth1").unwrap();
     assert!(backend == "tc" && reason.contains("not xdp: its driver has no XDP"), "{backend}: {reason}");
     assert_jumbo_frames_pass(&scene, &agent);
-}
-
-#[test]
-fn xdp_is_swapped_in_place_and_never_detached() {
-    let scene = Scene::new();
-    let agent = scene.node.agent(Backend::Auto).start();
-    // An XDP link is attached from its creation to its end, so its id is the proof.
-    let ids = |agent: &Agent| {
-        let link = agent.pinned_link("eth0", "xdp").unwrap();
-        assert_eq!(scene.node.link("eth0")["xdp"]["prog"]["id"], link.program_id());
-        (link.id(), link.program_id())
-    };
-    let (link, program) = ids(&agent);
-    agent.set_policy(&policy(&["name: more, from: [any], ports: [7000/tcp]"]));
-    assert_eq!(ids(&agent), (link, program));
-
-    let agent = agent.kill().start();
-    let (same_link, restarted) = ids(&agent);
-    // The tables outgrow their room, which takes new programs as an upgrade does.
-    write(&agent.launch.nodes, scale::nodes(3000));
-    agent.set_policy(&scale::policy(100));
-    let (still_the_same, grown) = ids(&agent);
-    assert!(same_link == link && still_the_same == link && restarted != program && grown != restarted);
-    scene.assert_protected();
 }
 
 fn assert_untouched(guest: &Host, stranger: &Host) {

@@ -82,7 +82,8 @@ fn status_and_metrics_describe_the_node() {
         (format!("rolewall_dropped_packets_total{{{rule},reason=\"source-not-allowed\"}}"), 0.0),
         (format!("rolewall_allowed_bytes_total{{{rule}}}"), 0.0),
         ("rolewall_dropped_bytes_total{policy=\"\",rule=\"default\",direction=\"ingress\",reason=\"no-rule\"}".into(), 0.0),
-        ("rolewall_interface_info{interface=\"eth0\",backend=\"xdp\"}".into(), 1.0),
+        ("rolewall_interface_info{interface=\"eth0\",backend=\"tc\"}".into(), 1.0),
+        ("rolewall_backend_fallback{interface=\"eth0\"}".into(), 0.0),
         ("rolewall_enforcing".into(), 1.0),
         ("rolewall_role_members{role=\"worker\"}".into(), 2.0),
     ] {
@@ -102,7 +103,7 @@ fn status_and_metrics_describe_the_node() {
 
     let log = agent.process.log();
     let lines: Vec<serde_json::Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(lines.iter().any(|line| line["interface"] == "eth0" && line["backend"] == "xdp"));
+    assert!(lines.iter().any(|line| line["interface"] == "eth0" && line["backend"] == "tc"));
 
     let mut unanswered = agent.kill().command("status", &[]);
     assert_eq!(unanswered.wait().code(), Some(1));
@@ -172,6 +173,7 @@ fn without_a_bpffs_nftables_enforces() {
     let agent = Launch { pin_dir: scene.node.folder.join("pins"), ..scene.node.agent(Backend::Auto) }.start();
     let (backend, reason) = agent.placement("eth0").unwrap();
     assert!(backend == "nftables" && reason.contains("not on a bpffs"), "{backend}: {reason}");
+    assert_eq!(agent.metrics().get("rolewall_backend_fallback{interface=\"eth0\"}"), 1.0);
     scene.assert_protected();
 }
 

@@ -162,7 +162,7 @@ fn received(own: &str, protocol: u8, receiver: &Datagrams) -> Vec<Probe> {
             (ICMP | ICMPV6, [kind, ..]) => (*kind).into(),
             _ => 0,
         };
-        probes.push(Probe { is_egress: false, from: from.ip(), to: ip(own), protocol, port });
+        probes.push(Probe { is_egress: false, from: from.ip(), to: ip(own), is_local: true, protocol, port });
     }
     probes
 }

@@ -178,7 +178,7 @@ fn a_taken_xdp_hook_is_left_to_its_owner() {
     assert!(refused.log().contains("another program holds its XDP hook"));
     scene.stranger.dial(&scene.node, CONTROLLER[0], 2379).assert_open();
 
-    let agent = scene.node.agent(Backend::Auto).start();
+    let agent = scene.node.agent(Backend::Auto).with_nodes(&crate::xdp::labelled("xdp")).start();
     assert_eq!(
         agent.placement("eth0").unwrap(),
         ("tc".into(), "not xdp: another program holds its XDP hook".into())

@@ -133,7 +133,7 @@ fn received(wire: &Wire) -> Vec<usize> {
     frames.filter_map(number).collect()
 }
 
-fn packet(&Probe { is_egress, from, to, protocol, port }: &Probe, number: u16, rng: &mut Rng) -> Packet {
+fn packet(&Probe { is_egress, from, to, protocol, port, .. }: &Probe, number: u16, rng: &mut Rng) -> Packet {
     // Lengths differ, so that the byte counts tell which packets were counted where.
     let data = [vec![is_egress.into(); rng.usize(8..400)], TAG.into(), words(&[number])].concat();
     let ports = [rng.u16(1024..), port];
@@ -146,7 +146,7 @@ fn packet(&Probe { is_egress, from, to, protocol, port }: &Probe, number: u16, r
     }
 }
 
-fn witnessed(node: &Host, set: &str) -> BTreeSet<usize> {
+pub fn witnessed(node: &Host, set: &str) -> BTreeSet<usize> {
     let listing = node.sh(&format!("nft list set inet witness {set}"));
     let number = |rest: &str| usize::from_str_radix(&rest[..5].replace(':', ""), 16).unwrap();
     listing.split("02:00:00:aa:").skip(1).map(number).collect()
@@ -170,7 +170,7 @@ fn explain_agrees_with_the_oracle() {
         // `explain` takes the node's own address as a peer to mean loopback, and the oracle a forgery.
         let spelt = spelt.filter(|(probe, _)| {
             let peer = if probe.is_egress { probe.to } else { probe.from };
-            !peer.is_loopback() && !world.is_own(peer)
+            !peer.is_loopback() && !world.nodes[0].addresses.contains(&peer)
         });
         for (probe, port) in spelt.take(rounds(50)) {
             let mut explain = Command::new(binary());

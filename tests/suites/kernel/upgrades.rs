@@ -91,9 +91,10 @@ fn an_agent_killed_between_attaching_its_hooks_leaves_no_flow_backwards() {
 fn an_agent_killed_between_detaching_its_hooks_drops_no_answer() {
     let scene = Scene::new();
     let mut launch = scene.node.agent(Backend::Xdp).with_policy(&strict_policy(&[])).start().kill();
-    // This one has loaded programs of its own, and attached none.
+    // This one cannot keep the programs, has loaded its own, and has attached none.
     let tables = || launch.pin_dir.join("rolewall_tables").metadata().map(|pin| pin.ino()).ok();
     let attached = tables();
+    scene.node.sh(&format!("rmdir {}/rolewall_loaded_*", launch.pin_dir.display()));
     kill_as_soon_as(&launch, || tables().is_some_and(|loaded| Some(loaded) != attached));
     launch.backend = Backend::Nftables;
     kill_as_soon_as(&launch, || !has_pin(&launch, "_xdp"));

@@ -51,7 +51,19 @@ impl Meanings {
         (row["direction"] == "egress") == probe.is_egress
             && holds(&row["ports"], |entry| entry_holds(entry, probe))
             && holds(&row["from"], |word| self.holds_address(word, probe.from))
-            && holds(&row["to"], |word| self.holds_address(word, probe.to))
+            && holds(&row["to"], |word| self.holds_destination(word, probe))
+    }
+
+    fn holds_destination(&self, word: &str, probe: &Probe) -> bool {
+        if let Some(word) = word.strip_suffix(" on self") {
+            probe.is_local && self.holds_address(word, probe.to)
+        } else if let Some(word) = word.strip_suffix(" beyond self") {
+            !probe.is_local && self.holds_address(word, probe.to)
+        } else if word == "self" {
+            probe.is_local
+        } else {
+            self.holds_address(word, probe.to) && !(word.starts_with("pods") && probe.is_local)
+        }
     }
 }
 
@@ -110,16 +122,13 @@ fn a_diff_holds_exactly_the_packets_whose_fate_changes() {
         for receiver in receivers(&[&old, &new]) {
             let is_here = |row: &&Value| holds(&row["on"], |word| meanings.holds_receiver(word, &receiver));
             let here: Vec<_> = found.iter().filter(is_here).collect();
-            // Among the pods, each machine has rows of its own, and `diff` shows those of one.
-            let is_shown = !matches!(receiver, Receiver::Machine(own)
-                if [&old, &new].iter().any(|world| world.peer_holds("pods", own) == Some(true)));
             let changes = changes_at([&old, &new], &receiver);
-            for probe in probes(&[&old, &new], &receiver) {
+            for probe in probes(&[&old, &new]) {
                 let expected = changes(&probe);
                 differs |= !expected.is_empty();
                 let said = here.iter().filter(|row| meanings.holds_probe(row, &probe));
                 let said: Vec<_> = said.map(|row| row["change"].as_str().unwrap()).collect();
-                assert!(!is_shown || said == expected, "{said:?} of {probe:?} at {receiver:?}, {}", story());
+                assert!(said == expected, "{said:?} of {probe:?} at {receiver:?}, {}", story());
             }
         }
         assert_eq!(!found.is_empty(), differs, "{}", story());
@@ -145,7 +154,7 @@ fn a_matrix_holds_exactly_the_packets_that_pass() {
             let here: Vec<_> = found.iter().filter(|row| row["on"]["include"][0] == role.name).collect();
             let (passes, judges_egress) =
                 (shown.passes_at(&receiver), here.iter().any(|r| r["direction"] == "egress"));
-            for probe in probes(&[&world], &receiver) {
+            for probe in probes(&[&world]) {
                 let said = here.iter().filter(|row| meanings.holds_probe(row, &probe)).count()
                     + usize::from(probe.is_egress && !judges_egress);
                 let expected = usize::from(passes(&probe));

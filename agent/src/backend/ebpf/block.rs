@@ -67,6 +67,9 @@ fn link(entrance: &Entrance) -> layout::Link {
     if entrance.is_shared {
         link.flags |= layout::Link::DROPS_ONLY;
     }
+    if entrance.is_switch_port || entrance.link.is_open_vswitch() {
+        link.flags |= layout::Link::ON_SWITCH;
+    }
     link
 }
 

@@ -27,7 +27,7 @@ impl Counters {
             return Ok(counters);
         }
         [SLOTS_PIN, MAP.1].iter().try_for_each(|pin| pins.remove(pin))?;
-        let needs = "cannot create the counters; eBPF needs CAP_BPF";
+        let needs = "cannot create the counters; eBPF needs CAP_BPF, and under SELinux the type spc_t";
         HashMap::<_, u64, u32>::create(COUNTER_SLOTS as u32, 0).context(needs)?.pin(pins.path(SLOTS_PIN))?;
         PerCpuArray::<_, Counter>::create(COUNTER_SLOTS as u32, 0).context(needs)?.pin(pins.path(MAP.1))?;
         Self::open(pins, MAP.1)?.context("the counters' pins were removed")

@@ -12,7 +12,7 @@ use super::clsact::Clsact;
 use super::pins::{Pins, unless_missing};
 use super::programs::Programs;
 use super::sys;
-use crate::sources::links::Link;
+use crate::sources::links::{self, Link};
 
 const LOOPBACK: u32 = 1;
 const PIN_PREFIX: &str = "link_";
@@ -68,12 +68,14 @@ pub struct Hooks {
     pins: Pins,
     clsact: Clsact,
     has_tcx: bool,
+    /// The links that had a carrier when we last changed their XDP program.
+    pub reset_links: Vec<u32>,
 }
 
 impl Hooks {
     pub fn open(pins: &Pins) -> Result<Self> {
         let has_tcx = sys::tcx_programs(LOOPBACK, sys::TCX_INGRESS).is_ok();
-        Ok(Self { pins: pins.clone(), clsact: Clsact::open(pins)?, has_tcx })
+        Ok(Self { pins: pins.clone(), clsact: Clsact::open(pins)?, has_tcx, reset_links: Vec::new() })
     }
 
     pub fn occupancy(&self, index: u32, hook: Hook) -> Result<Occupancy> {
@@ -99,7 +101,13 @@ impl Hooks {
 
     /// A program that is on a tcx hook, but not first, cannot be put there a second time.
     /// With `keeps_old`, the tc program before it runs on behind it until [`Self::detach_all_but`].
-    pub fn attach(&self, link: &Link, hook: Hook, programs: &mut Programs, keeps_old: bool) -> Result<()> {
+    pub fn attach(
+        &mut self,
+        link: &Link,
+        hook: Hook,
+        programs: &mut Programs,
+        keeps_old: bool,
+    ) -> Result<()> {
         let mut occupancy = self.occupancy(link.index, hook)?;
         let [pin, old] = ["", "_old"].map(|suffix| self.pins.path(&(pin(link.index, hook) + suffix)));
         if keeps_old && self.has_tcx && occupancy.ours.is_some() && !old.exists() {
@@ -126,17 +134,20 @@ impl Hooks {
         }
     }
 
-    fn attach_xdp(&self, link: &Link, occupancy: Occupancy, program: &mut Xdp) -> Result<()> {
+    fn attach_xdp(&mut self, link: &Link, occupancy: Occupancy, program: &mut Xdp) -> Result<()> {
         let pin = pin(link.index, Hook::Xdp);
         if occupancy.ours == Some(program.info()?.id()) {
             return Ok(());
         }
+        let had_carrier = links::has_carrier(link.index)?;
         if occupancy.ours.is_some() {
             program.attach_to_link(self.pinned(&pin)?.try_into()?).map_err(xdp_refusal)?;
-            return Ok(());
+        } else {
+            let attached = program.attach_to_if_index(link.index, XdpMode::Driver).map_err(xdp_refusal)?;
+            self.replace(&pin, Some(program.take_link(attached)?.try_into()?))?;
         }
-        let attached = program.attach_to_if_index(link.index, XdpMode::Driver).map_err(xdp_refusal)?;
-        self.replace(&pin, Some(program.take_link(attached)?.try_into()?))
+        self.reset_links.extend(had_carrier.then_some(link.index));
+        Ok(())
     }
 
     fn attach_tcx(
@@ -156,20 +167,22 @@ impl Hooks {
         self.replace(&pin, Some(program.take_link(attached)?.try_into()?))
     }
 
-    pub fn detach_all_but(&self, kept: &BTreeSet<(u32, Hook)>) -> Result<()> {
+    pub fn detach_all_but(&mut self, kept: &BTreeSet<(u32, Hook)>) -> Result<()> {
         let kept_pins: Vec<_> = kept.iter().map(|&(index, hook)| pin(index, hook)).collect();
         let mut names = self.pins.names()?;
         // An ingress program that outlived its egress program would drop replies.
         names.sort_by_key(|name| name.contains(Hook::Tc(Side::Egress).pin_suffix()));
         for name in names {
             if name.starts_with(PIN_PREFIX) && !kept_pins.contains(&name) {
+                let has_carrier = |&index: &u32| links::has_carrier(index).unwrap_or(false);
+                self.reset_links.extend(link_of_xdp_pin(&name).filter(has_carrier));
                 self.replace(&name, None)?;
             }
         }
         if self.has_tcx { Ok(()) } else { self.clsact.detach_all_but(kept) }
     }
 
-    pub fn remove(&self) -> Result<()> {
+    pub fn remove(&mut self) -> Result<()> {
         self.detach_all_but(&BTreeSet::new())?;
         self.clsact.delete_qdiscs()
     }
@@ -188,6 +201,10 @@ impl Hooks {
 
 fn pin(index: u32, hook: Hook) -> String {
     format!("{PIN_PREFIX}{index}{}", hook.pin_suffix())
+}
+
+fn link_of_xdp_pin(pin: &str) -> Option<u32> {
+    pin.strip_prefix(PIN_PREFIX)?.strip_suffix(Hook::Xdp.pin_suffix())?.parse().ok()
 }
 
 fn xdp_refusal(error: ProgramError) -> anyhow::Error {

@@ -1,10 +1,12 @@
 //! The XDP and tc backends. They share everything but the ingress hook.
 
+mod access;
 mod block;
 mod clsact;
 mod counters;
 mod flows;
 mod hooks;
+mod kept;
 mod pins;
 mod programs;
 mod samples;
@@ -82,6 +84,7 @@ impl Ebpf {
     /// Puts the tables in force, and tracks what leaves by any uplink: a reply may return by another.
     pub fn prepare(&mut self, desired: &Desired) -> Result<()> {
         self.attached.clear();
+        access::check()?;
         self.pins.create()?;
         let links = desired.uplinks.entrances.iter().map(|entrance| &entrance.link);
         let links: Vec<_> = links.filter(|link| link.framing != Framing::Other).collect();
@@ -101,6 +104,12 @@ impl Ebpf {
         let block = block::lower(desired, &settings);
         self.unfinished = (!had_flows).then_some(settings);
         let is_overtaken = ingress.iter().chain(&egress).any(|hook| hook.ours.is_some() && !hook.is_first);
+        if !had_flows {
+            kept::forget_all(&self.pins)?;
+        } else if is_overtaken {
+            // A program cannot be put on a tcx hook a second time.
+            kept::retain(&self.pins, |hook| hook == Hook::Xdp)?;
+        }
         match &mut self.programs {
             Some(programs) if programs.has_room_for(&block) && had_flows && !is_overtaken => {
                 programs.switch(block)?
@@ -154,6 +163,11 @@ impl Ebpf {
         self.hooks.occupancy(link.index, hook).is_ok_and(|occupancy| occupancy.ours.is_some())
     }
 
+    /// The links whose drivers may have reset them since the last call.
+    pub fn take_reset_links(&mut self) -> Vec<u32> {
+        std::mem::take(&mut self.hooks.reset_links)
+    }
+
     /// Marks every hook as no longer needed.
     pub fn stand_down(&mut self) {
         self.attached.clear();
@@ -167,6 +181,7 @@ impl Ebpf {
             self.switch_off()?;
         }
         self.hooks.detach_all_but(&self.attached)?;
+        kept::retain(&self.pins, |hook| self.attached.iter().any(|&(_, used)| used == hook))?;
         let pins = flows::MAPS.into_iter().chain(programs::MAPS).chain([samples::MAP]).map(|(_, pin)| pin);
         for name in self.pins.names()? {
             let current = pins.clone().find(|pin| without_layout(pin) == without_layout(&name));
@@ -209,7 +224,8 @@ impl Ebpf {
         if Flows::exist(&self.pins) {
             self.pins.mark(ONE_SIDED)?;
         }
-        programs::switch_off(&self.pins)
+        programs::switch_off(&self.pins)?;
+        kept::forget_all(&self.pins)
     }
 
     /// Who is on the tc ingress and egress hooks of each link.

@@ -27,7 +27,7 @@ impl Pins {
         );
         let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
         created.with_context(|| {
-            format!("cannot create {folder:?}; it takes root, and bpffs allows no dots in names")
+            format!("cannot create {folder:?}; it takes root, under SELinux the type spc_t, and a name with no dots")
         })
     }
 

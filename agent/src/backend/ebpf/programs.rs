@@ -1,16 +1,18 @@
 //! Loading the programs, and giving them their tables.
 
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, Map, MapData};
 use aya::programs::{Program, ProgramError, ProgramInfo, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
+use aya_obj::programs::XdpAttachType;
 use rolewall_datapath::layout::BLOCK_MARGIN;
 
 use super::pins::Pins;
 use super::sys::Cell;
-use super::{counters, flows, samples};
+use super::{counters, flows, kept, samples};
 
 const NEEDS: &str = "eBPF needs Linux 5.15, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
 const TABLES: (&str, &str) = ("TABLES", "tables");
@@ -19,7 +21,10 @@ pub const MAPS: [(&str, &str); 2] = [TABLES, IS_OFF];
 /// Growing past a capacity means loading the programs again, so it starts with room to spare.
 const LEAST_CAPACITY: usize = 256 << 10;
 
+static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("ROLEWALL_PROGRAMS"));
+
 pub struct Programs {
+    pins: Pins,
     object: Ebpf,
     /// Holds the block in force.
     tables: Cell,
@@ -28,35 +33,35 @@ pub struct Programs {
 }
 
 impl Programs {
-    /// The verifier sees each program when it is first asked for.
+    /// Goes on with the pinned programs, if they are this release's and have room for `block`.
+    /// The verifier sees any other program when it is first asked for.
     pub fn load(pins: &Pins, block: Vec<u64>) -> Result<Self> {
-        let capacity = size_of_val(&block[..]).next_power_of_two().max(LEAST_CAPACITY);
-        let (digest, block) = (digest(&block), upload(block, capacity)?);
-        let tables = Cell::of_cell(&block).context("cannot create the map of tables")?;
-        point(&tables, &block)?;
-        // A pin is the only way to hand aya a map. Earlier programs keep theirs without one.
-        pins.remove(TABLES.1)?;
-        MapData::from_fd(tables.fd.try_clone()?)?.pin(pins.path(TABLES.1))?;
-
-        // Programs that were switched off stay so.
-        if are_off(pins)? {
-            pins.remove(IS_OFF.1)?;
-        }
+        let (size, digest) = (size_of_val(&block[..]), digest(&block));
+        let made_of = || kept::digest(pins, OBJECT, pinned_maps().map(|(_, pin)| pin));
+        let kept_capacity = made_of().map(|made_of| kept::capacity(pins, made_of)).transpose()?.flatten();
+        let (tables, capacity) = match kept_capacity.filter(|&capacity| size <= capacity) {
+            Some(capacity) => {
+                let tables =
+                    Cell::pinned_at(&pins.path(TABLES.1)).context("cannot open the map of tables")?;
+                point(&tables, &upload(block, capacity)?)?;
+                (tables, capacity)
+            }
+            None => {
+                let capacity = size.next_power_of_two().max(LEAST_CAPACITY);
+                (start_afresh(pins, &upload(block, capacity)?)?, capacity)
+            }
+        };
 
         let mask = (capacity - 1) as u32;
         let mut loader = EbpfLoader::new();
         // The programs need none of the kernel's BTF, which is larger than the rest of our heap.
         loader.btf(None).override_global("OFFSET_MASK", &mask, true);
-        for (map, pin) in [TABLES, IS_OFF, counters::MAP, samples::MAP].into_iter().chain(flows::MAPS) {
+        for (map, pin) in pinned_maps() {
             loader.map_pin_path(map, pins.path(pin));
         }
-        let object = loader.load(aya::include_bytes_aligned!(env!("ROLEWALL_PROGRAMS")));
-        Ok(Self {
-            object: object.with_context(|| format!("cannot create the maps; {NEEDS}"))?,
-            tables,
-            digest,
-            capacity,
-        })
+        let object = loader.load(OBJECT).with_context(|| format!("cannot create the maps; {NEEDS}"))?;
+        kept::mark(pins, made_of().context("the maps' pins were removed")?, capacity)?;
+        Ok(Self { pins: pins.clone(), object, tables, digest, capacity })
     }
 
     pub fn has_room_for(&self, block: &[u64]) -> bool {
@@ -74,26 +79,59 @@ impl Programs {
     }
 
     pub fn xdp(&mut self, name: &str) -> Result<&mut Xdp> {
-        let program: &mut Xdp = self.program(name)?.try_into()?;
-        if program.fd().is_err() {
+        let (program, pin) = self.program(name)?;
+        let program: &mut Xdp = program.try_into()?;
+        if program.fd().is_err() && pin.exists() {
+            *program = Xdp::from_pin(&pin, XdpAttachType::Interface)?;
+        } else if program.fd().is_err() {
             program.load().map_err(refusal)?;
             log_effort(&program.info()?);
+        }
+        if !pin.exists() {
+            program.pin(pin)?;
         }
         Ok(program)
     }
 
     pub fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
-        let program: &mut SchedClassifier = self.program(name)?.try_into()?;
-        if program.fd().is_err() {
+        let (program, pin) = self.program(name)?;
+        let program: &mut SchedClassifier = program.try_into()?;
+        if program.fd().is_err() && pin.exists() {
+            *program = SchedClassifier::from_pin(&pin)?;
+        } else if program.fd().is_err() {
             program.load().map_err(refusal)?;
             log_effort(&program.info()?);
+        }
+        if !pin.exists() {
+            program.pin(pin)?;
         }
         Ok(program)
     }
 
-    fn program(&mut self, name: &str) -> Result<&mut Program> {
-        self.object.program_mut(name).with_context(|| format!("this build has no program {name}"))
+    fn program(&mut self, name: &str) -> Result<(&mut Program, PathBuf)> {
+        let found = self.object.program_mut(name).zip(kept::path(&self.pins, name));
+        found.with_context(|| format!("this build has no program {name}"))
     }
+}
+
+/// Each map that outlives the programs: its name in them, and its pin.
+fn pinned_maps() -> impl Iterator<Item = (&'static str, &'static str)> {
+    [TABLES, IS_OFF, counters::MAP, samples::MAP].into_iter().chain(flows::MAPS)
+}
+
+/// Makes way for new programs, and returns their map of tables, which holds `block`.
+fn start_afresh(pins: &Pins, block: &Cell) -> Result<Cell> {
+    let tables = Cell::of_cell(block).context("cannot create the map of tables")?;
+    point(&tables, block)?;
+    kept::forget_all(pins)?;
+    // A pin is the only way to hand aya a map. Earlier programs keep theirs without one.
+    pins.remove(TABLES.1)?;
+    MapData::from_fd(tables.fd.try_clone()?)?.pin(pins.path(TABLES.1))?;
+    // Programs that were switched off stay so.
+    if are_off(pins)? {
+        pins.remove(IS_OFF.1)?;
+    }
+    Ok(tables)
 }
 
 /// Makes the programs on all hooks pass everything, in one step and whichever agents loaded them. They are

@@ -91,6 +91,11 @@ impl Cell {
         Self::create(MAP_TYPE_ARRAY_OF_MAPS, size_of::<u32>(), 0, like.fd.as_raw_fd() as u32)
     }
 
+    /// One that [`Self::of_cell`] has made.
+    pub fn pinned_at(path: &Path) -> io::Result<Self> {
+        Ok(Self { fd: open_pin(path)?, size: size_of::<u32>() })
+    }
+
     fn create(kind: u32, size: usize, flags: u32, inner: u32) -> io::Result<Self> {
         let value_size = u32::try_from(size).map_err(io::Error::other)?;
         let mut attributes = attributes(&[pair(kind, 4), pair(value_size, 1), pair(flags, inner)]);

@@ -12,11 +12,16 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use rolewall_policy::protocol::{WITH_PORTS, WITH_TYPES};
-use rolewall_policy::{Addresses, ClauseSet, Partition, Rules, Series, SeriesId, Service, Span, Stage};
+use rolewall_policy::{
+    Addresses, ClauseSet, Delivery, Partition, Rules, Series, SeriesId, Service, Span, Spans, Stage,
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::doors::admit_chain;
-use super::fields::{DESTINATION_PORT, FAMILIES, Family, Field, IPV4, IPV6, PROTOCOL, bits};
+use super::fields::{
+    CT_STATUS, DESTINATION_PORT, DESTINATION_TYPE_ON_LINK, FAMILIES, Family, Field, IPV4, IPV6, LOCAL,
+    PROTOCOL, STATUS_DNAT, bits,
+};
 use super::sampling::ending_chain;
 use super::section::{Range, Section};
 use super::syntax::{Name, Rule, Value, Verdict, rule};
@@ -42,23 +47,36 @@ type Run = (Range, Target);
 
 /// Returns the chain that accepts or drops every packet. `counters` has one for each of `series`.
 pub fn lower(section: &mut Section, stage: &Stage, series: &[Series], counters: &[Name]) -> Name {
-    let (rules, admit) = (&stage.rules, admit_chain(stage.door));
+    let (purpose, admit) = (stage.door.direction().name(), admit_chain(stage.door));
     section.awaited_chains.extend(admit.clone());
-    let mut lowering =
-        Lowering { section, rules, series, counters, admit, destination_chains: HashMap::new() };
-    let mut chain = lowering.tier(0..rules.clauses.len());
+    let decide = |section: &mut Section, rules: &Rules| {
+        let admit = admit.clone();
+        Lowering { section, rules, series, counters, admit, destination_chains: HashMap::new() }.chain()
+    };
+    // Most rules are for the node itself. Asking that once spares each of them a map of destinations.
+    let Some(own) = stage.rules.local_addresses() else {
+        let chain = decide(section, &stage.rules);
+        return section.new_chain(purpose, chain);
+    };
+    let local = decide(section, &stage.rules.for_delivery(Delivery::Local));
+    let local = section.new_chain("local", local);
+    let mut chain: Vec<_> = is_local(section, own).into_iter().map(|test| test.goto(&local)).collect();
+    chain.extend(decide(section, &stage.rules.for_delivery(Delivery::Transit)));
+    section.new_chain(purpose, chain)
+}
 
-    let fallbacks =
-        Partition::of_layers(rules.fallbacks.iter().map(|(services, _)| services)).map(|layers| {
-            let series = rules.fallbacks[layers.minimum()?].1;
-            (series != rules.otherwise).then_some(Target::Outcome(series))
-        });
-    chain.extend(lowering.by_service(&fallbacks));
-    chain.extend(
-        lowering.admit.iter().filter(|_| !series[rules.otherwise].drops()).map(|admit| rule().jump(admit)),
-    );
-    chain.push(rule().count(&counters[rules.otherwise]).then(lowering.ending(rules.otherwise)));
-    section.new_chain(stage.door.direction().name(), chain)
+/// Tests of which one passes for a packet that is addressed to the node itself.
+fn is_local(section: &mut Section, own: &Spans<IpAddr>) -> Vec<Rule> {
+    // Single addresses come first, as they go in a hash table.
+    let (singles, ranges): (Vec<_>, Vec<_>) = own.iter().partition(|span| span.first == span.last);
+    let mut tests = section.among(|family| family.destination, &singles.into_iter().collect());
+    tests.extend(section.among(|family| family.destination, &ranges.into_iter().collect()));
+    // fib daddr . iif type local: an address that came while no agent was looking.
+    tests.push(rule().is(DESTINATION_TYPE_ON_LINK, LOCAL));
+    // ip daddr 127.0.0.0/8 ct status dnat: NAT may lead to loopback, and a neighbour may not dial it.
+    let to_loopback = rule().family(&IPV4).masked(IPV4.destination, [0xff, 0, 0, 0], [127, 0, 0, 0]);
+    tests.push(to_loopback.has(CT_STATUS, STATUS_DNAT));
+    tests
 }
 
 struct Lowering<'a> {
@@ -72,6 +90,22 @@ struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
+    fn chain(mut self) -> Vec<Rule> {
+        let rules = self.rules;
+        let mut chain = self.tier(0..rules.clauses.len());
+        let fallbacks =
+            Partition::of_layers(rules.fallbacks.iter().map(|(services, _)| services)).map(|layers| {
+                let series = rules.fallbacks[layers.minimum()?].1;
+                (series != rules.otherwise).then_some(Target::Outcome(series))
+            });
+        chain.extend(self.by_service(&fallbacks));
+        if !self.series[rules.otherwise].drops() {
+            chain.extend(self.admit.iter().map(|admit| rule().jump(admit)));
+        }
+        chain.push(rule().count(&self.counters[rules.otherwise]).then(self.ending(rules.otherwise)));
+        chain
+    }
+
     fn tier(&mut self, clauses: std::ops::Range<usize>) -> Vec<Rule> {
         let sources = self.rules.classify_addresses(clauses.clone(), |clause| &clause.from);
         let services_of = |clause: usize| self.rules.clauses[clause].services.len();

@@ -157,7 +157,9 @@ fn guarded_addresses(Stage { rules, .. }: &Stage) -> Spans<IpAddr> {
     let decisions = rules.clauses.iter().map(|clause| (clause.series, &clause.to)).chain(fallbacks);
     let spans = |(_, to): (_, &Addresses)| match to {
         Addresses::Any => vec![Span::ALL],
-        Addresses::In(groups) => groups.iter().flat_map(|&group| rules.groups[group].iter()).collect(),
+        Addresses::In(groups) => {
+            groups.iter().flat_map(|&group| rules.groups[group].addresses.iter()).collect()
+        }
     };
     decisions.filter(|&(series, _)| series != Series::UNCOUNTED).flat_map(spans).collect()
 }

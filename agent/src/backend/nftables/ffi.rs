@@ -22,8 +22,6 @@ const NFT_OBJECT_COUNTER: u32 = 1;
 const NFT_SET_OBJECT: i32 = 0x40;
 const NFT_DYNSET_OP_DELETE: u32 = 2;
 const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
-const NFTA_FIB_F_SADDR: u32 = 1;
-const NFTA_FIB_F_DADDR: u32 = 2;
 /// `nft` packs the types of a key's parts into one number, this many bits each.
 const DATA_TYPE_BITS: u32 = 6;
 
@@ -167,12 +165,12 @@ fn load(source: Source, length: u32, register: u32) -> (&'static CStr, Vec<Attri
                 (sys::NFTNL_EXPR_PAYLOAD_LEN, length),
             ]),
         ),
-        Source::AddressType { of_source } => (
+        Source::AddressType { flags } => (
             c"fib",
             numbers(&[
                 (sys::NFTNL_EXPR_FIB_DREG, register),
                 (sys::NFTNL_EXPR_FIB_RESULT, NFT_FIB_RESULT_ADDRTYPE),
-                (sys::NFTNL_EXPR_FIB_FLAGS, if of_source { NFTA_FIB_F_SADDR } else { NFTA_FIB_F_DADDR }),
+                (sys::NFTNL_EXPR_FIB_FLAGS, flags),
             ]),
         ),
     }

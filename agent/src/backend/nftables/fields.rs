@@ -21,9 +21,9 @@ pub enum Source {
         header: u32,
         offset: u32,
     },
-    /// What the routing tables take the source or the destination for.
+    /// What the routing tables take an address for. The flags say which, as in `fib daddr . iif type`.
     AddressType {
-        of_source: bool,
+        flags: u32,
     },
 }
 
@@ -61,6 +61,13 @@ pub const fn transport(offset: u32, length: u32) -> Field {
     payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, length, data_type::INTEGER)
 }
 
+const fn address_type(flags: u32) -> Field {
+    Field { source: Source::AddressType { flags }, length: 4, data_type: data_type::INTEGER }
+}
+
+const NFTA_FIB_F_SADDR: u32 = 1;
+const NFTA_FIB_F_DADDR: u32 = 2;
+const NFTA_FIB_F_IIF: u32 = 8;
 const NFT_META_SECPATH: i32 = 25;
 const NFT_META_IIFKIND: i32 = 26;
 const NFT_META_OIFKIND: i32 = 27;
@@ -78,9 +85,10 @@ pub const WAS_DECRYPTED: Field = meta(NFT_META_SECPATH, 1, data_type::INTEGER);
 pub const FAMILY: Field = meta(libc::NFT_META_NFPROTO, 1, data_type::INTEGER);
 pub const PROTOCOL: Field = meta(libc::NFT_META_L4PROTO, 1, data_type::PROTOCOL);
 pub const DESTINATION_MAC: Field = payload(libc::NFT_PAYLOAD_LL_HEADER, 0, 6, data_type::MAC);
-pub const DESTINATION_TYPE: Field =
-    Field { source: Source::AddressType { of_source: false }, ..conntrack(0, 4) };
-pub const SOURCE_TYPE: Field = Field { source: Source::AddressType { of_source: true }, ..conntrack(0, 4) };
+pub const SOURCE_TYPE: Field = address_type(NFTA_FIB_F_SADDR);
+pub const DESTINATION_TYPE: Field = address_type(NFTA_FIB_F_DADDR);
+/// It is only [`LOCAL`] for an address of the link that the packet came by.
+pub const DESTINATION_TYPE_ON_LINK: Field = address_type(NFTA_FIB_F_DADDR | NFTA_FIB_F_IIF);
 pub const SOURCE_PORT: Field = Field { data_type: data_type::PORT, ..transport(0, 2) };
 pub const DESTINATION_PORT: Field = Field { data_type: data_type::PORT, ..transport(2, 2) };
 pub const PORTS_WORD: Field = transport(0, 4);

@@ -96,9 +96,12 @@ impl Nftables {
     }
 
     pub fn is_enforcing(&self) -> Result<bool> {
-        let has = |mode| self.table.has_rules_in(&in_mode(PREROUTING, mode));
-        let found = has(Mode::Enforce).and_then(|enforces| Ok(enforces || has(Mode::Audit)?));
-        found.with_context(|| format!("{UNREADABLE}; {NEEDS}"))
+        Ok(self.has(Mode::Enforce)? || self.has(Mode::Audit)?)
+    }
+
+    /// Whether the rules in force have a stage in `mode`.
+    pub fn has(&self, mode: Mode) -> Result<bool> {
+        self.table.has_rules_in(&in_mode(PREROUTING, mode)).with_context(|| format!("{UNREADABLE}; {NEEDS}"))
     }
 
     /// Whether the rules in force bear `stamp`.

@@ -12,7 +12,7 @@ use comfy_table::{CellAlignment, Table, presets};
 use self::counters::Counters;
 use super::style::{BAD, CAUTION, GOOD, paint, printable};
 use super::{Output, StateDir};
-use crate::report::Report;
+use crate::report::{Culprit, Report};
 use crate::serve::control::{self, Request};
 
 #[derive(Debug, clap::Args)]
@@ -74,7 +74,10 @@ fn summary(report: &Report) -> String {
         lines.push(("out of date:".into(), paint(CAUTION, message)));
     }
     for (culprit, message) in &report.rejected {
-        let label = format!("rejected {}:", culprit.name());
+        let label = match culprit {
+            Culprit::Policy if report.policy_missing => "policy missing:".into(),
+            _ => format!("rejected {}:", culprit.name()),
+        };
         lines.extend(message.lines().map(|line| (label.clone(), paint(BAD, printable(line)))));
     }
     lines.extend(
