@@ -24,9 +24,10 @@ pub struct BuiltIn {
 }
 
 impl BuiltIn {
-    /// It does not parse the file, because every start of the program builds the help.
+    /// The first line of it. It does not parse the file, because every start of the program builds the help.
     pub fn description(&self) -> Option<&'static str> {
-        self.text.lines().find_map(|line| line.trim().strip_prefix("rolewall.dev/description: "))
+        let mut lines = self.text.lines();
+        lines.find_map(|line| line.trim().strip_prefix("rolewall.dev/description: ")?.strip_suffix('.'))
     }
 
     fn parse(&self) -> Result<Policy, Failure> {

@@ -3,7 +3,8 @@ kind: RolePolicy
 metadata:
   name: calico
   annotations:
-    rolewall.dev/description: Calico's BGP, overlays and Typha, and pods without an overlay
+    rolewall.dev/description: Calico's BGP, overlays and Typha, and pods without an overlay.
+      Nodes reach 179, 4789/udp, 5473 and ipip on every node. Nodes and pods reach anything on pods.
     rolewall.dev/needs: pods
     rolewall.dev/includes: routed-pods
 spec:

@@ -3,7 +3,9 @@ kind: RolePolicy
 metadata:
   name: cilium
   annotations:
-    rolewall.dev/description: Cilium's overlay, health checks, Hubble and metrics
+    rolewall.dev/description: Cilium's overlay, health checks, Hubble and metrics.
+      Nodes reach 4240, 8472/udp and ping on every node.
+      Workers and pods reach 4244 and 9962-9965 on every node.
     rolewall.dev/needs: pods
 spec:
   ingress:

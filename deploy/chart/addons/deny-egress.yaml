@@ -3,7 +3,8 @@ kind: RolePolicy
 metadata:
   name: deny-egress
   annotations:
-    rolewall.dev/description: No egress but to the cluster and to upstreams
+    rolewall.dev/description: No egress but to the cluster and to upstreams.
+      It opens nothing that arrives.
     rolewall.dev/needs: upstreams
 spec:
   networks:

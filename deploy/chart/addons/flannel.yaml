@@ -3,7 +3,8 @@ kind: RolePolicy
 metadata:
   name: flannel
   annotations:
-    rolewall.dev/description: Flannel's VXLAN
+    rolewall.dev/description: Flannel's VXLAN.
+      Nodes reach 4789/udp and 8472/udp on every node.
 spec:
   ingress:
     # The port differs by distribution.

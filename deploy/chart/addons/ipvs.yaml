@@ -3,7 +3,9 @@ kind: RolePolicy
 metadata:
   name: ipvs
   annotations:
-    rolewall.dev/description: Traffic from pods to Services, for kube-proxy in IPVS mode
+    rolewall.dev/description: Traffic from pods to Services, for kube-proxy in IPVS mode.
+      Pods reach anything on services.
+      That includes each socket that listens at all of the node's addresses.
     rolewall.dev/needs: services
 spec:
   networks:

@@ -3,7 +3,8 @@ kind: RolePolicy
 metadata:
   name: keepalived
   annotations:
-    rolewall.dev/description: VRRP between nodes
+    rolewall.dev/description: VRRP between nodes.
+      Nodes reach vrrp on every node.
 spec:
   ingress:
     - {name: keepalived, from: [nodes], ports: [vrrp]}

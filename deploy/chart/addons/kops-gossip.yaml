@@ -3,7 +3,8 @@ kind: RolePolicy
 metadata:
   name: kops-gossip
   annotations:
-    rolewall.dev/description: Gossip DNS of kOps, from workers to controllers
+    rolewall.dev/description: Gossip DNS of kOps.
+      Workers reach 3993, 3993/udp, 4000 and 4000/udp on controllers.
 spec:
   ingress:
     - name: kops-gossip

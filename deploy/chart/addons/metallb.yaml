@@ -3,7 +3,9 @@ kind: RolePolicy
 metadata:
   name: metallb
   annotations:
-    rolewall.dev/description: MetalLB's speakers, and clients of its addresses
+    rolewall.dev/description: MetalLB's speakers, and clients of its addresses.
+      Nodes reach 7946 and 7946/udp on every node. Clients reach tcp and udp on vips.
+      That leaves out the node's own sockets.
     rolewall.dev/needs: clients,vips
 spec:
   networks:

@@ -3,7 +3,8 @@ kind: RolePolicy
 metadata:
   name: nodeports
   annotations:
-    rolewall.dev/description: NodePort Services, from clients
+    rolewall.dev/description: NodePort Services.
+      Clients reach 30000-32767 and 30000-32767/udp on every node.
     rolewall.dev/needs: clients
 spec:
   networks:

@@ -3,7 +3,11 @@ kind: RolePolicy
 metadata:
   name: k3s
   annotations:
-    rolewall.dev/description: The ports of K3s, with its bundled Flannel and ingress
+    rolewall.dev/description: The ports of K3s, with its bundled Flannel and ingress.
+      Anyone reaches 80 and 443 on every node. Admins reach 22 on every node.
+      Nodes, pods, admins and load-balancers reach 6443 on controllers and etcd.
+      Controllers and etcd reach 2379-2380 on controllers and etcd.
+      Nodes and pods reach 9790 and 10250 on every node. Nodes reach 8472/udp and ping on every node.
     rolewall.dev/needs: admins
 spec:
   roles:
@@ -32,7 +36,7 @@ spec:
       ports: [6443/tcp]
     - {name: etcd, roles: [controller, etcd], from: [controller, etcd], ports: [2379-2380/tcp]}
     - {name: kubelet, from: [nodes, pods], ports: [10250/tcp]}
-    - {name: metrics, from: [worker, pods], ports: [9790/tcp]}
+    - {name: metrics, from: [nodes, pods], ports: [9790/tcp]}
     - {name: vxlan, from: [nodes], ports: [8472/udp]}
     - {name: ping, from: [nodes], ports: [ping]}
     - {name: http, from: [any], ports: [80/tcp, 443/tcp]}

@@ -3,7 +3,12 @@ kind: RolePolicy
 metadata:
   name: kops
   annotations:
-    rolewall.dev/description: The firewall of kOps on GCE
+    rolewall.dev/description: The firewall of kOps on GCE.
+      Admins reach 22 on every node. Workers, pods and admins reach 443 on controllers.
+      Workers reach 3988 on controllers. Workers and pods reach 10250 on every node.
+      Nodes and pods reach 9790 on every node. Load-balancers reach tcp on controllers.
+      Controllers reach tcp, udp, icmp, sctp, esp and ah on every node and pods.
+      Workers reach tcp, udp, icmp, sctp, esp and ah on workers and workers' pods.
     rolewall.dev/needs: admins
 spec:
   roles:
@@ -25,7 +30,16 @@ spec:
     - {name: apiserver, roles: [controller], from: [worker, pods, admins], ports: [443/tcp]}
     - {name: kops-controller, roles: [controller], from: [worker], ports: [3988/tcp]}
     - {name: kubelet, from: [worker, pods], ports: [10250/tcp]}
-    - {name: metrics, from: [worker, pods], ports: [9790/tcp]}
-    - {name: controllers, roles: [controller], from: [controller], ports: [tcp, udp, icmp, sctp, esp, ah]}
-    - {name: workers, roles: [worker], from: [controller, worker], ports: [tcp, udp, icmp, sctp, esp, ah]}
+    - {name: metrics, from: [nodes, pods], ports: [9790/tcp]}
+    # Where pods are routed with no overlay, these two are how nodes reach them.
+    - name: controllers
+      roles: [controller]
+      from: [controller]
+      to: [self, pods]
+      ports: [tcp, udp, icmp, sctp, esp, ah]
+    - name: workers
+      roles: [worker]
+      from: [controller, worker]
+      to: [self, pods]
+      ports: [tcp, udp, icmp, sctp, esp, ah]
     - {name: load-balancers, roles: [controller], from: [load-balancers], ports: [tcp]}

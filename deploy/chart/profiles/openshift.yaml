@@ -3,7 +3,17 @@ kind: RolePolicy
 metadata:
   name: openshift
   annotations:
-    rolewall.dev/description: OpenShift's network requirements, with its bootstrap machine
+    rolewall.dev/description: OpenShift's network requirements, with its bootstrap machine.
+      Anyone reaches 6443 on controllers and bootstrap. Anyone reaches 80 and 443 on workers.
+      Admins reach 22 on every node. Admins reach 10250 and 19531 on bootstrap. That ends after a day.
+      Controllers, bootstrap and pods reach 2379 on controllers and bootstrap.
+      Controllers and bootstrap reach 2380 on controllers and bootstrap.
+      Nodes and load-balancers reach 22623-22624 on controllers and bootstrap.
+      Nodes and pods reach 2381, 6080, 6180, 6183, 6385, 6388 and 17697 on controllers and bootstrap.
+      Nodes and pods reach 53, 53/udp, 1936, 8798, 9000-9999, 10250-10259 and 18080 on every node.
+      Nodes reach 500/udp, 4500/udp, 6081/udp, 9000-9999/udp, esp, vrrp and icmp on every node.
+      Nodes reach 30000-32767 and 30000-32767/udp on every node.
+      Hairpins reach tcp, udp and sctp on every node.
     rolewall.dev/needs: admins
     rolewall.dev/advises: "pods: OpenShift's Nodes have no podCIDRs, so pods is empty and its API servers cannot reach etcd"
 spec:
@@ -23,6 +33,8 @@ spec:
     admins: []
     # Those that pass the nodes' requests for Ignition configs on from their own address.
     load-balancers: []
+    # The sources that OVN-Kubernetes gives a node that dials itself through a Service, since 4.17 and before.
+    hairpins: [169.254.0.1, 169.254.169.1, "fd69::1"]
   ingress:
     - {name: ssh, from: [admins], ports: [22/tcp]}
     - {name: apiserver, roles: [controller, bootstrap], from: [any], ports: [6443/tcp]}
@@ -46,7 +58,7 @@ spec:
     - {name: http, roles: [worker], from: [any], ports: [80/tcp, 443/tcp]}
     - {name: kubelet, from: [nodes, pods], ports: [10250/tcp]}
     - {name: kubernetes, from: [nodes, pods], ports: [10251-10259/tcp]}
-    - {name: metrics, from: [worker, pods], ports: [9790/tcp]}
+    - {name: metrics, from: [nodes, pods], ports: [9790/tcp]}
     - {name: node-health, from: [nodes, pods], ports: [1936/tcp, 8798/tcp, 18080/tcp]}
     - {name: host-services, from: [nodes, pods], ports: [9000-9999/tcp]}
     - {name: host-services-udp, from: [nodes], ports: [9000-9999/udp]}
@@ -56,6 +68,7 @@ spec:
     - {name: vrrp, from: [nodes], ports: [vrrp]}
     - {name: icmp, from: [nodes], ports: [icmp]}
     - {name: services, from: [nodes], ports: [30000-32767/tcp, 30000-32767/udp]}
+    - {name: hairpin, from: [hairpins], ports: [tcp, udp, sctp]}
     # For collecting the installation's logs. `init` and the chart set the time.
     - name: bootstrap-journal
       roles: [bootstrap]

@@ -25,6 +25,7 @@ mod profiles;
 mod repair;
 mod samples;
 mod state;
+mod sweep;
 mod upgrades;
 mod upkeep;
 mod xdp;
