@@ -11,8 +11,9 @@ use glob::Pattern;
 use tokio::sync::{oneshot, watch};
 
 use super::daemon::Daemon;
-use super::{Listen, PinDir, StateDir};
+use super::{BootOutcome, Listen, PinDir, StateDir, UnitDir};
 use crate::backend::{Choice, Enforcer, Meter, Samples};
+use crate::boot_unit::Coverage;
 use crate::identity::Claims;
 use crate::kubernetes::{Access, Api, events};
 use crate::observe::Observer;
@@ -46,6 +47,10 @@ pub struct Arguments {
     #[command(flatten)]
     pins: PinDir,
     #[command(flatten)]
+    units: UnitDir,
+    #[command(flatten)]
+    boot: BootOutcome,
+    #[command(flatten)]
     daemon: Daemon,
 }
 
@@ -54,10 +59,12 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 }
 
 async fn serve(arguments: Arguments) -> Result<()> {
-    let Arguments { files, access, claims, backend, interfaces, listen, state, pins, .. } = arguments;
+    let Arguments { files, access, claims, backend, interfaces, listen, state, pins, units, boot, .. } =
+        arguments;
     let (wake, wakings) = mpsc::channel();
     let (meter, store) = (Meter::new(&pins.pin_dir), Store(state.state_dir));
     let (mailbox, board) = (Mailbox::default(), Board::new(meter.clone()));
+    board.note_boot_coverage(boot.boot_outcome.map_or(Coverage::Units(units.unit_dir), Coverage::Outcome));
     let samples = take_node(&meter).await?;
     let control = control::Server::bind(&store.0)?;
     let saved = store.read_or_set_aside(|saved: Saved| Ok((saved.compile()?, saved)));

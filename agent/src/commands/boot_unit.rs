@@ -1,10 +1,11 @@
 //! `rolewall boot-unit`: what the chart's init container does.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
-use super::{StateDir, UnitDir};
+use super::{BootOutcome, StateDir, UnitDir, print_warning};
 use crate::boot_unit;
 
 #[derive(Debug, clap::Args)]
@@ -14,6 +15,11 @@ pub struct Arguments {
     state: StateDir,
     #[command(flatten)]
     units: UnitDir,
+    /// The host's /proc/1, which shows whether it runs systemd, and how its folders are mounted
+    #[arg(long, value_name = "DIR", default_value = "/proc/1")]
+    init_dir: PathBuf,
+    #[command(flatten)]
+    outcome: BootOutcome,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -22,10 +28,20 @@ enum Action {
     Remove,
 }
 
-pub fn run(Arguments { action, state, units }: Arguments) -> Result<ExitCode> {
-    match action {
-        Action::Install => boot_unit::install(&state.state_dir, &units.unit_dir)?,
-        Action::Remove => boot_unit::remove(&state.state_dir, &units.unit_dir)?,
+/// It succeeds on any host, since a failure would keep the agent from starting.
+pub fn run(Arguments { action, state, units, init_dir, outcome }: Arguments) -> Result<ExitCode> {
+    let covered = match action {
+        Action::Install => boot_unit::install(&state.state_dir, &units.unit_dir, &init_dir),
+        Action::Remove => boot_unit::remove(&state.state_dir, &units.unit_dir)
+            .and(Err(anyhow!("agent.restoreAtBoot is turned off"))),
+    };
+    if let Err(reason) = &covered {
+        print_warning(&format!("a boot is not covered: {reason:#}"));
+    }
+    if let Some(file) = outcome.boot_outcome
+        && let Err(error) = boot_unit::write_outcome(&file, &covered)
+    {
+        print_warning(&format!("{error:#}"));
     }
     Ok(ExitCode::SUCCESS)
 }

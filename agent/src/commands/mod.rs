@@ -46,9 +46,16 @@ struct PinDir {
 
 #[derive(Clone, Debug, clap::Args)]
 struct UnitDir {
-    /// Where the chart puts the systemd unit that restores the policy at boot
+    /// Where the systemd unit that restores the policy at boot is enabled
     #[arg(long, value_name = "DIR", env = "ROLEWALL_UNIT_DIR", default_value = "/etc/systemd/system")]
     unit_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+struct BootOutcome {
+    /// The file in which the chart's init container tells the agent whether a boot is covered
+    #[arg(long, value_name = "FILE", env = "ROLEWALL_BOOT_OUTCOME", hide = true)]
+    boot_outcome: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, clap::Args)]

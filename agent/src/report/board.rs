@@ -10,6 +10,7 @@ use rolewall_policy::Series;
 
 use super::{CounterReport, Culprit, LostEvents, Report, RoleReport, WatchReport};
 use crate::backend::{FlowTable, Meter, loss_name, topic_name};
+use crate::boot_unit::Coverage;
 use crate::reconcile::Compiled;
 
 #[derive(Clone, Default)]
@@ -23,6 +24,7 @@ struct Posted {
     state_errors: u64,
     watches: BTreeMap<String, WatchReport>,
     flow_tables: Vec<FlowTable>,
+    boot_coverage: Option<Coverage>,
 }
 
 /// Where the agent's parts leave their state, so that no reader ever holds them up.
@@ -74,6 +76,11 @@ impl Board {
         posted.state_errors += 1;
     }
 
+    /// It is checked at each reading, so that enabling the unit shows at once.
+    pub fn note_boot_coverage(&self, coverage: Coverage) {
+        self.posted().boot_coverage = Some(coverage);
+    }
+
     /// A watch starts as down, which is no error.
     pub fn note_watch(&self, resource: &str, up: bool) {
         let note = |watch: &mut WatchReport| {
@@ -104,6 +111,12 @@ impl Board {
     pub fn read(&self) -> Result<Report> {
         let posted = self.posted().clone();
         let mut report = Report { watches: posted.watches, flow_tables: posted.flow_tables, ..posted.report };
+        if let Some(coverage) = posted.boot_coverage {
+            let unsaved =
+                posted.saving_error.as_ref().map(|error| format!("the state is not saved: {error}"));
+            report.boot_problem = coverage.check().err().map(|reason| format!("{reason:#}")).or(unsaved);
+            report.boot_covered = report.boot_problem.is_none();
+        }
         report.rejected.extend(posted.saving_error.map(|message| (Culprit::State, message)));
         report.rejections.insert(Culprit::State, posted.state_errors);
         report.warnings.extend(posted.unreadable_state);

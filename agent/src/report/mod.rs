@@ -27,6 +27,10 @@ pub struct Report {
     pub paused: bool,
     /// This is `uninstall --stay`, and it is done.
     pub uninstalled: bool,
+    /// The next boot will restore the policy before the network is up; or else, why not.
+    #[serde(default)]
+    pub boot_covered: bool,
+    pub boot_problem: Option<String>,
     pub revision: String,
     pub policies: Vec<String>,
     pub roles: Vec<RoleReport>,

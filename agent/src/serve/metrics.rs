@@ -65,6 +65,7 @@ fn enforcement(out: &mut Families<'_>, report: &Report) -> fmt::Result {
     let fallbacks = report.interfaces.iter().map(|i| ([("interface", &*i.name)], i.fallback));
     out.gauge("backend_fallback", "1 if an uplink cannot have the backend that was chosen.", fallbacks)?;
     out.gauge("enforcing", "1 if the kernel holds the policy on every uplink.", only(report.enforcing))?;
+    out.gauge("boot_covered", "1 if the next boot will restore the policy.", only(report.boot_covered))?;
     let revision = [("revision", &*report.revision)];
     out.gauge("revision_info", "A digest of the policies in force.", [(revision, 1.0)])?;
     let modes = [([("mode", "Enforce")], report.dropping), ([("mode", "Audit")], report.auditing)];

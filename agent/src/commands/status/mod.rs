@@ -69,6 +69,11 @@ fn summary(report: &Report) -> String {
         ("roles:".into(), if held.is_empty() { "(none)".into() } else { held.join(", ") }),
         ("policies:".into(), format!("{} (revision {})", report.policies.join(", "), report.revision)),
     ];
+    match &report.boot_problem {
+        Some(why) => lines.push(("boot:".into(), paint(CAUTION, format!("not covered: {}", printable(why))))),
+        None if report.boot_covered => lines.push(("boot:".into(), "covered".into())),
+        None => {}
+    }
     for (resource, _) in report.watches.iter().filter(|(_, watch)| !watch.up) {
         let message = format!("cannot watch the cluster's {resource}; see the log");
         lines.push(("out of date:".into(), paint(CAUTION, message)));

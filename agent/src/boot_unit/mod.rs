@@ -2,6 +2,9 @@
 //!
 //! It runs a copy of this program, and is skipped if that is gone.
 
+mod coverage;
+mod host;
+
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::symlink;
@@ -9,9 +12,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::statvfs::{FsFlags, statvfs};
+
+pub use self::coverage::{Coverage, write_outcome};
+use self::host::Host;
 
 const NAME: &str = "rolewall-restore.service";
-const PACKAGED_UNIT: &str = include_str!("../../deploy/debian/rolewall-restore.service");
+const PACKAGED_UNIT: &str = include_str!("../../../deploy/debian/rolewall-restore.service");
 const PACKAGED_PROGRAM: &str = "/usr/bin/rolewall";
 /// Tells our unit from one that the host's owner wrote.
 const HEADER: &str = "# Written by rolewall's chart. `rolewall uninstall` removes it.\n";
@@ -21,17 +28,37 @@ const WANTS: &str = "multi-user.target.wants";
 const COPIES: &str = "boot";
 const CURRENT: &str = "current";
 const SLOTS: [&str; 2] = ["a", "b"];
-const CURRENT_ON_HOST: &str = "/var/lib/rolewall/boot/current";
 
-/// Writes nothing where all is in place, so that a full disk does not keep a pod from starting again.
-pub fn install(state_dir: &Path, unit_dir: &Path) -> Result<()> {
-    let unit = unit_dir.join(NAME);
-    let is_free = unit.symlink_metadata().is_err() || is_ours(&unit);
-    ensure!(is_free, "the host has a {NAME} of its own; remove it, or turn agent.restoreAtBoot off");
-    let copies = state_dir.join(COPIES);
-    copy(&program_files()?, &copies).with_context(|| format!("cannot copy the program to {copies:?}"))?;
-    enable(unit_dir)
-        .with_context(|| format!("cannot write {unit:?}; if it is read-only, turn agent.restoreAtBoot off"))
+/// A container has these folders under other names.
+const STATE_ON_HOST: &str = "/var/lib/rolewall";
+const UNITS_ON_HOST: &str = "/etc/systemd/system";
+
+/// Fails with the reason why a boot is not covered. `init` is the folder in /proc of the host's first process.
+///
+/// It writes nothing where all is in place, so that a full disk takes nothing away.
+pub fn install(state_dir: &Path, unit_dir: &Path, init: &Path) -> Result<()> {
+    ensure!(unit_dir.is_dir(), "the host has no {UNITS_ON_HOST}, and the boot unit needs systemd");
+    ensure!(!has_foreign_unit(unit_dir), "the host has a {NAME} of its own; remove it, and restart the pod");
+    let host = Host::read(init)?;
+    ensure!(
+        !host.mounts_with(UNITS_ON_HOST, "ro"),
+        "the host's {UNITS_ON_HOST} is read-only; make it writable, and restart the pod"
+    );
+    let is_noexec = statvfs(state_dir).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC));
+    ensure!(
+        !is_noexec && !host.mounts_with(STATE_ON_HOST, "noexec"),
+        "the host's {STATE_ON_HOST} is mounted noexec; mount it with exec, and restart the pod"
+    );
+    copy(&program_files()?, &state_dir.join(COPIES))
+        .with_context(|| format!("cannot copy the program to the host's {STATE_ON_HOST}"))?;
+    enable(unit_dir).with_context(|| format!("cannot write {NAME} in the host's {UNITS_ON_HOST}"))?;
+    // Last, since a host that has systemd's folders may well start it at its next boot.
+    ensure!(
+        host.init == "systemd",
+        "the host was started by {:?}, and the boot unit needs systemd",
+        host.init
+    );
+    Ok(())
 }
 
 /// Leaves the .deb's unit alone.
@@ -51,6 +78,15 @@ pub fn remove(state_dir: &Path, unit_dir: &Path) -> Result<()> {
 
 fn is_ours(unit: &Path) -> bool {
     fs::read_to_string(unit).is_ok_and(|text| text.starts_with(HEADER))
+}
+
+/// The .deb's unit lies elsewhere, and shows here only by the link that enables it.
+fn has_foreign_unit(unit_dir: &Path) -> bool {
+    let unit = unit_dir.join(NAME);
+    if unit.symlink_metadata().is_ok() {
+        return !is_ours(&unit);
+    }
+    fs::read_link(unit_dir.join(WANTS).join(NAME)).is_ok_and(|target| target != Path::new("..").join(NAME))
 }
 
 /// This program, its loader and its libraries, each with its name in the copy.
@@ -83,19 +119,31 @@ fn copy(files: &[(String, PathBuf)], copies: &Path) -> io::Result<()> {
     if files.iter().all(is_copied) {
         return Ok(());
     }
-    fs::create_dir_all(&folder)?;
-    for (name, from) in files {
-        fs::copy(from, folder.join(name))?;
-        sync(&folder.join(name))?;
+    if let Err(error) = fill(&folder, files) {
+        // Half a copy would take the room that the saved state needs.
+        let _ = fs::remove_dir_all(&folder);
+        return Err(error);
     }
-    sync(&folder)?;
     replace(&current, |draft| symlink(new, draft))?;
     if_present(fs::remove_dir_all(copies.join(old)))
 }
 
+fn fill(folder: &Path, files: &[(String, PathBuf)]) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    for (name, from) in files {
+        fs::copy(from, folder.join(name))?;
+        sync(&folder.join(name))?;
+    }
+    sync(folder)
+}
+
 fn enable(unit_dir: &Path) -> io::Result<()> {
-    let loader = format!("{CURRENT_ON_HOST}/loader");
-    let start = format!("ExecStart={loader} --library-path {CURRENT_ON_HOST} {CURRENT_ON_HOST}/rolewall");
+    let copy = format!("{STATE_ON_HOST}/{COPIES}/{CURRENT}");
+    let loader = format!("{copy}/loader");
+    // SELinux lets systemd run nothing from /var/lib, but a service that starts in /usr/bin is unconfined.
+    let has_selinux = unit_dir.join("../../selinux/config").exists();
+    let launcher = if has_selinux { "/usr/bin/env " } else { "" };
+    let start = format!("ExecStart={launcher}{loader} --library-path {copy} {copy}/rolewall");
     let text = PACKAGED_UNIT.replace(&format!("ExecStart={PACKAGED_PROGRAM}"), &start);
     let text = HEADER.to_owned() + &text.replace(PACKAGED_PROGRAM, &loader);
     let (unit, link) = (unit_dir.join(NAME), unit_dir.join(WANTS).join(NAME));
