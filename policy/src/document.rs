@@ -220,6 +220,7 @@ pub(crate) enum Action {
 
 /// The policies in one file. A file without any is an error: it may be half written.
 pub(crate) fn parse(source: &Source) -> Result<Vec<Policy>, Diagnostic> {
+    crate::bare_keys::check(source)?;
     let (file, mut policies) = (source.name.as_str().into(), Vec::new());
     for object in yaml::documents(source)? {
         collect(&file, object, &mut policies)?;

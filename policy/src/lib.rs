@@ -4,6 +4,7 @@
 //! to a [`Plan`], in which priorities, ties, membership and the charging of drops are settled.
 
 mod address;
+mod bare_keys;
 mod claims;
 mod compile;
 mod diagnostic;
@@ -41,6 +42,7 @@ mod writer;
 mod yaml;
 
 pub use address::{ALL_IPV4, ALL_IPV6, looks_like_address};
+pub use bare_keys::find_bare_key;
 pub use compile::{CompileError, compile};
 pub use diagnostic::{Diagnostic, Diagnostics, Severity, Source, suggestion};
 pub use document::Mode;

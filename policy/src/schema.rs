@@ -8,6 +8,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
+use crate::bare_keys::{RULE_KEYS, SELECTOR_KEYS};
 use crate::document::{API_VERSION, KIND, Rule, Spec};
 use crate::service::port_words;
 
@@ -31,7 +32,23 @@ pub fn structural_schema<T: JsonSchema>() -> Value {
 }
 
 pub fn spec_schema() -> Value {
-    structural_schema::<Spec>()
+    let mut spec = structural_schema::<Spec>();
+    let fields = &mut spec["properties"];
+    keep_nulls(&mut fields["ingress"]["items"], &RULE_KEYS);
+    keep_nulls(&mut fields["egress"]["items"], &RULE_KEYS);
+    keep_nulls(&mut fields["roles"]["additionalProperties"]["properties"]["nodeSelector"], &SELECTOR_KEYS);
+    spec
+}
+
+/// The API server drops a null that is not `nullable`, and no agent could then refuse it. If the key is
+/// required, the server refuses the object itself.
+fn keep_nulls(object: &mut Value, keys: &[&str]) {
+    for &key in keys {
+        let is_required = object["required"].as_array().is_some_and(|all| all.contains(&key.into()));
+        if !is_required {
+            object["properties"][key]["nullable"] = true.into();
+        }
+    }
 }
 
 /// A JSON Schema of one policy document. It refuses a key with no value, which `kubectl apply` would drop.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rolewall_policy::{LAST_APPLIED, Node, Source};
+use rolewall_policy::{LAST_APPLIED, Node, Source, find_bare_key};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -41,15 +41,25 @@ impl PolicyObject {
 
     /// As text, so that it takes the same way in as a file.
     pub fn source(&self) -> Source {
-        self.source_with(&self.spec.to_string())
+        let mut metadata = self.source_metadata();
+        let last_applied = self.metadata.annotations.get(LAST_APPLIED);
+        if find_bare_key(&self.spec, last_applied.map(String::as_str)).is_some() {
+            // With these, the parser refuses it just as it would the output of `kubectl get`.
+            metadata["uid"] = json!(self.metadata.uid);
+            metadata["annotations"][LAST_APPLIED] = json!(last_applied);
+        }
+        self.source_with(&metadata, &self.spec.to_string())
     }
 
-    fn source_with(&self, spec: &str) -> Source {
-        // `suggest` writes these out again, or applying its output would remove them.
+    /// `suggest` writes these out again, or applying its output would remove them.
+    fn source_metadata(&self) -> Value {
         let Metadata { name, labels, annotations, .. } = &self.metadata;
         let annotations: BTreeMap<_, _> =
             annotations.iter().filter(|(key, _)| *key != LAST_APPLIED).collect();
-        let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
+        json!({"name": name, "labels": labels, "annotations": annotations})
+    }
+
+    fn source_with(&self, metadata: &Value, spec: &str) -> Source {
         let metadata = escape_for_yaml(&metadata.to_string());
         let text = format!(
             r#"{{"apiVersion":"{GROUP}/{VERSION}","kind":"{KIND}","metadata":{metadata},"spec":{spec}}}"#
@@ -84,7 +94,8 @@ impl Resource for PolicyObject {
 
     fn keep(self) -> PolicyTexts {
         let accepted = self.status["lastAccepted"].as_str();
-        PolicyTexts { last_accepted: accepted.map(|spec| self.source_with(spec)), newest: self.source() }
+        let last_accepted = accepted.map(|spec| self.source_with(&self.source_metadata(), spec));
+        PolicyTexts { last_accepted, newest: self.source() }
     }
 }
 

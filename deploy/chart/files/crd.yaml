@@ -80,6 +80,7 @@ spec:
                           ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
                           *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
                         type: string
+                      nullable: true
                       type: array
                     log:
                       description: Whether to write matches to the agent's log, at a limited rate.
@@ -208,6 +209,7 @@ spec:
                           ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
                           *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
                         type: string
+                      nullable: true
                       type: array
                   required:
                   - name
@@ -298,6 +300,7 @@ spec:
                             nullable: true
                             type: string
                           description: Labels that a Node must have. Write an empty value as "".
+                          nullable: true
                           type: object
                           x-kubernetes-validations:
                           - message: "write a label's empty value as \"\", or nodeSelector: {} for every Node"
