@@ -10,6 +10,20 @@ metadata:
     app.kubernetes.io/component: namespace
     app.kubernetes.io/name: rolewall
 ---
+# GKE admits a critical priority class outside kube-system only where a quota names it. This one limits nothing.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: rolewall-agent
+  namespace: "rolewall"
+  labels:
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/name: rolewall
+spec:
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical]}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -32,7 +46,10 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   annotations:
+    argocd.argoproj.io/compare-options: IgnoreExtraneous
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
     helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
   labels:
     app.kubernetes.io/component: crd
     app.kubernetes.io/name: rolewall
@@ -114,6 +131,7 @@ spec:
                         pattern: ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?)
                           *)$
                         type: string
+                      nullable: true
                       type: array
                     log:
                       description: Whether to write matches to the agent's log, at
@@ -246,6 +264,7 @@ spec:
                         pattern: ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?)
                           *)$
                         type: string
+                      nullable: true
                       type: array
                   required:
                   - name
@@ -336,6 +355,7 @@ spec:
                             type: string
                           description: Labels that a Node must have. Write an empty
                             value as "".
+                          nullable: true
                           type: object
                           x-kubernetes-validations:
                           - message: 'write a label''s empty value as "", or nodeSelector:
@@ -561,6 +581,33 @@ spec:
       nodeSelector: {"kubernetes.io/os":"linux"}
       tolerations: [{operator: Exists}]
       terminationGracePeriodSeconds: 5
+      # SELinux lets an ordinary container neither load eBPF programs nor write to the host's folders.
+      securityContext:
+        seLinuxOptions: {type: spc_t, level: s0}
+      initContainers:
+        - name: boot-unit
+          args: [boot-unit, install, --state-dir=/host/state, --unit-dir=/host/etc/systemd/system, --init-dir=/host/init]
+          image: "localhost/rolewall:0.1.0"
+          imagePullPolicy: IfNotPresent
+          securityContext:
+            runAsUser: 0
+            runAsGroup: 0
+            runAsNonRoot: false
+            privileged: false
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {"type":"RuntimeDefault"}
+            capabilities: {drop: [ALL], add: []}
+          env:
+            - {name: ROLEWALL_LOG_LEVEL, value: info}
+            - {name: ROLEWALL_LOG_FORMAT, value: json}
+            - {name: ROLEWALL_BOOT_OUTCOME, value: /boot-unit/outcome}
+          resources: {"limits":{"memory":"320Mi"},"requests":{"cpu":"20m","memory":"64Mi"}}
+          volumeMounts:
+            - {name: state, mountPath: /host/state}
+            - {name: units, mountPath: /host/etc}
+            - {name: init, mountPath: /host/init, readOnly: true}
+            - {name: boot-unit, mountPath: /boot-unit}
       containers:
         - name: agent
           args: [agent]
@@ -573,7 +620,7 @@ spec:
             privileged: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile: {"type":"RuntimeDefault"}
             capabilities: {drop: [ALL], add: [NET_ADMIN, BPF, PERFMON]}
           env:
             - {name: ROLEWALL_LOG_LEVEL, value: info}
@@ -582,6 +629,7 @@ spec:
             - {name: ROLEWALL_BACKEND, value: auto}
             - {name: ROLEWALL_STATE_DIR, value: /host/state}
             - {name: ROLEWALL_PIN_DIR, value: /host/bpf/rolewall}
+            - {name: ROLEWALL_BOOT_OUTCOME, value: /boot-unit/outcome}
             - {name: ROLEWALL_LISTEN, value: ":9790"}
           ports: [{name: metrics, containerPort: 9790}]
           # No policy judges loopback.
@@ -596,11 +644,18 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /host/state}
             # Not under /sys, where the default AppArmor profile forbids writing.
-            - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}
+            # It asks for no propagation, which a runtime refuses on a host whose mounts are private.
+            - {name: bpf, mountPath: /host/bpf}
+            - {name: boot-unit, mountPath: /boot-unit, readOnly: true}
       volumes:
         - {name: state, hostPath: {path: /var/lib/rolewall, type: DirectoryOrCreate}}
         # If no bpffs is mounted there, the agent uses nftables. Mounting one would take CAP_SYS_ADMIN.
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
+        # Not every host has /etc/systemd, and the pod must start on all.
+        - {name: units, hostPath: {path: /etc, type: Directory}}
+        - {name: init, hostPath: {path: /proc/1, type: Directory}}
+        # In memory, so that it can tell of a full disk.
+        - {name: boot-unit, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -639,7 +694,7 @@ spec:
             privileged: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile: {"type":"RuntimeDefault"}
             capabilities: {drop: [ALL], add: []}
           env:
             - {name: ROLEWALL_LOG_LEVEL, value: info}

@@ -28,7 +28,8 @@ agent:
   backend: auto
   interfaces: []
   port: 9790
-  restoreAtBoot: false
+  restoreAtBoot: true
+  seccompProfile: {type: RuntimeDefault}
   nodeSelector: {kubernetes.io/os: linux}
   podAnnotations: {}
   maxUnavailable: 10%

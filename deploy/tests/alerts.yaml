@@ -77,3 +77,65 @@ tests:
         exp_alerts:
           - exp_labels: {node: bad, table: opened, severity: warning}
             exp_annotations: {summary: The opened flow table on bad is over 80% full.}
+  - interval: 1m
+    input_series:
+      - {series: 'rolewall_policy_missing{node="bad"}', values: 1x30}
+      - {series: 'rolewall_rejected{node="bad",source="policy"}', values: 1x30}
+      - {series: 'rolewall_rejected{node="bad",source="state"}', values: 0+0x10 1x20}
+      # Its policy was deleted and made again at once.
+      - {series: 'rolewall_policy_missing{node="good"}', values: 0 1 0+0x30}
+      - {series: 'rolewall_rejected{node="good",source="policy"}', values: 0 1 0+0x30}
+      # It has a policy, and refuses a later edit.
+      - {series: 'rolewall_policy_missing{node="other"}', values: 0+0x30}
+      - {series: 'rolewall_rejected{node="other",source="policy"}', values: 0+0x10 1x20}
+    alert_rule_test:
+      - alertname: RolewallPolicyMissing
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {node: bad, severity: critical}
+            exp_annotations:
+              summary: The policy has disappeared. bad keeps its last one, but a new node would be open. Apply it again.
+      # It must not page twice, and must hide no other refusal.
+      - {alertname: RolewallPolicyRefused, eval_time: 10m}
+      - alertname: RolewallPolicyRefused
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, source: state, severity: warning}
+            exp_annotations: {summary: bad keeps its last good policy (state). Run rolewall status there.}
+          - exp_labels: {node: other, source: policy, severity: warning}
+            exp_annotations: {summary: other keeps its last good policy (policy). Run rolewall status there.}
+  - interval: 1m
+    input_series:
+      - {series: 'rolewall_idle{node="bad"}', values: 1x30}
+      - {series: 'rolewall_idle{node="good"}', values: 1x10 0+0x20}
+      - {series: 'rolewall_backend_fallback{node="bad",interface="eth0"}', values: 1x30}
+      - {series: 'rolewall_backend_fallback{node="bad",interface="eth1"}', values: 0+0x30}
+      - {series: 'rolewall_backend_fallback{node="good",interface="eth0"}', values: 1x3 0+0x30}
+    alert_rule_test:
+      - {alertname: RolewallNoPolicy, eval_time: 10m}
+      - alertname: RolewallNoPolicy
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {node: bad, severity: warning}
+            exp_annotations: {summary: "bad has no policy, and drops nothing. Apply one."}
+      - {alertname: RolewallBackendFallback, eval_time: 3m}
+      - alertname: RolewallBackendFallback
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {node: bad, interface: eth0, severity: warning}
+            exp_annotations: {summary: eth0 on bad has fallen back to a lesser backend. Run rolewall status there.}
+  # One target goes, then the other for a moment, and then for good.
+  - interval: 1m
+    input_series:
+      - {series: 'rolewall_enforcing{node="a"}', values: 1x5 stale}
+      - {series: 'rolewall_enforcing{node="b"}', values: 1x30 stale _x3 1x25 stale}
+    alert_rule_test:
+      - {alertname: RolewallAgentsAbsent, eval_time: 30m}
+      - {alertname: RolewallAgentsAbsent, eval_time: 34m}
+      - alertname: RolewallAgentsAbsent
+        eval_time: 75m
+        exp_alerts: &absent
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No agent is being scraped, so no other alert about rolewall can be trusted. Check the DaemonSet and the PodMonitor.
+      - {alertname: RolewallAgentsAbsent, eval_time: 48h, exp_alerts: *absent}

@@ -7,6 +7,24 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.node }} does not hold the policy on every uplink. Run rolewall status there."
+      - alert: RolewallPolicyMissing
+        expr: rolewall_policy_missing == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The policy has disappeared. {{ $labels.node }} keeps its last one, but a new node would be open. Apply it again."
+      - alert: RolewallNoPolicy
+        expr: rolewall_idle == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has no policy, and drops nothing. Apply one."
+      - alert: RolewallAgentsAbsent
+        expr: absent(rolewall_enforcing)
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "No agent is being scraped, so no other alert about rolewall can be trusted. Check the DaemonSet and the PodMonitor."
       - alert: RolewallAgentDown
         expr: up == 0 and on (job, instance) last_over_time(rolewall_enforcing[6h])
         for: 10m
@@ -14,7 +32,11 @@ groups:
         annotations:
           summary: "The agent on {{ $labels.node }} cannot be scraped. Its policy may no longer follow changes."
       - alert: RolewallPolicyRefused
-        expr: rolewall_rejected == 1
+        # A policy that has disappeared counts as refused too, and has an alert of its own.
+        expr: |
+          rolewall_rejected == 1
+          unless
+          (rolewall_rejected{source="policy"} and ignoring (source) rolewall_policy_missing == 1)
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -25,6 +47,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} cannot watch {{ $labels.resource }}, so its firewall does not follow them."
+      - alert: RolewallBackendFallback
+        expr: rolewall_backend_fallback == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.interface }} on {{ $labels.node }} has fallen back to a lesser backend. Run rolewall status there."
       - alert: RolewallMemberDropped
         expr: sum by (node, policy, rule) (rate(rolewall_member_dropped_packets_total[5m])) > 0
         for: 10m

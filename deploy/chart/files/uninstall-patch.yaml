@@ -13,6 +13,6 @@ spec:
         # The folder above, since a mount point cannot be removed from within.
         - name: state
           hostPath: {path: /var/lib, type: Directory}
-        # Not every host has /etc/systemd, and the pod must start on all.
+        # An older DaemonSet lacks this volume.
         - name: units
           hostPath: {path: /etc, type: Directory}

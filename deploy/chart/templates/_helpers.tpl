@@ -44,7 +44,9 @@ securityContext:
   privileged: false
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
-  seccompProfile: {type: RuntimeDefault}
+  {{- /* Only the agent has capabilities, and only it calls bpf(), which some runtimes' profiles deny. */}}
+  {{- $seccomp := and (last .) $chart.Values.agent.seccompProfile }}
+  seccompProfile: {{ $seccomp | default (dict "type" "RuntimeDefault") | toJson }}
   capabilities: {drop: [ALL], add: [{{ last . | join ", " }}]}
 env:
   - {name: ROLEWALL_LOG_LEVEL, value: {{ $chart.Values.logLevel }}}
@@ -75,13 +77,10 @@ subjects:
   - {kind: ServiceAccount, name: rolewall-{{ index . 1 }}, namespace: {{ include "rolewall.namespace" (first .) }}}
 {{- end }}
 
-{{/* install, remove or nothing. A release that has never had the unit gets no access to the host's units. */}}
-{{- define "rolewall.bootUnit" -}}
-{{- $wanted := toString .Values.agent.restoreAtBoot }}
-{{- $running := lookup "apps/v1" "DaemonSet" (.Values.namespace.name | default .Release.Namespace) "rolewall-agent" }}
-{{- $hadIt := false }}
-{{- range dig "spec" "template" "spec" "initContainers" (list) $running }}
-  {{- $hadIt = or $hadIt (eq .name "boot-unit") }}
-{{- end }}
-{{- if eq $wanted "true" }}install{{ else if or $hadIt (eq $wanted "remove") }}remove{{ end }}
+{{/* The annotations that keep Helm, Argo CD and Flux from deleting an object. Each reads only its own. */}}
+{{- define "rolewall.keep" -}}
+helm.sh/resource-policy: keep
+argocd.argoproj.io/sync-options: Prune=false,Delete=false
+argocd.argoproj.io/compare-options: IgnoreExtraneous
+kustomize.toolkit.fluxcd.io/prune: disabled
 {{- end }}

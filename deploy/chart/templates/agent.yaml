@@ -1,5 +1,6 @@
 {{- $agent := .Values.agent }}
-{{- $bootUnit := include "rolewall.bootUnit" . }}
+{{- /* `helm template` cannot see whether the unit was ever installed, so off always removes it. */}}
+{{- $bootUnit := eq (toString $agent.restoreAtBoot) "true" | ternary "install" "remove" }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -27,16 +28,20 @@ spec:
       nodeSelector: {{ toJson $agent.nodeSelector }}
       tolerations: [{operator: Exists}]
       terminationGracePeriodSeconds: 5
-      {{- with $bootUnit }}
+      # SELinux lets an ordinary container neither load eBPF programs nor write to the host's folders.
+      securityContext:
+        seLinuxOptions: {type: spc_t, level: s0}
       initContainers:
         - name: boot-unit
-          args: [boot-unit, {{ . }}, --state-dir=/host/state, --unit-dir=/host/units]
-          {{- include "rolewall.container" (list $ 0 (list)) | nindent 10 }}
+          args: [boot-unit, {{ $bootUnit }}, --state-dir=/host/state, --unit-dir=/host/etc/systemd/system, --init-dir=/host/init]
+          {{- include "rolewall.container" (list . 0 (list)) | nindent 10 }}
+            - {name: ROLEWALL_BOOT_OUTCOME, value: /boot-unit/outcome}
           resources: {{ toJson $agent.resources }}
           volumeMounts:
             - {name: state, mountPath: /host/state}
-            - {name: units, mountPath: /host/units}
-      {{- end }}
+            - {name: units, mountPath: /host/etc}
+            - {name: init, mountPath: /host/init, readOnly: true}
+            - {name: boot-unit, mountPath: /boot-unit}
       containers:
         - name: agent
           args: [agent]
@@ -45,6 +50,7 @@ spec:
             - {name: ROLEWALL_BACKEND, value: {{ $agent.backend }}}
             - {name: ROLEWALL_STATE_DIR, value: /host/state}
             - {name: ROLEWALL_PIN_DIR, value: /host/bpf/rolewall}
+            - {name: ROLEWALL_BOOT_OUTCOME, value: /boot-unit/outcome}
             - {name: ROLEWALL_LISTEN, value: ":{{ $agent.port }}"}
             {{- with $agent.interfaces }}
             - {name: ROLEWALL_INTERFACE, value: {{ join "," . | quote }}}
@@ -62,11 +68,15 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /host/state}
             # Not under /sys, where the default AppArmor profile forbids writing.
-            - {name: bpf, mountPath: /host/bpf, mountPropagation: HostToContainer}
+            # It asks for no propagation, which a runtime refuses on a host whose mounts are private.
+            - {name: bpf, mountPath: /host/bpf}
+            - {name: boot-unit, mountPath: /boot-unit, readOnly: true}
       volumes:
         - {name: state, hostPath: {path: /var/lib/rolewall, type: DirectoryOrCreate}}
         # If no bpffs is mounted there, the agent uses nftables. Mounting one would take CAP_SYS_ADMIN.
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
-        {{- if $bootUnit }}
-        - {name: units, hostPath: {path: /etc/systemd/system, type: Directory}}
-        {{- end }}
+        # Not every host has /etc/systemd, and the pod must start on all.
+        - {name: units, hostPath: {path: /etc, type: Directory}}
+        - {name: init, hostPath: {path: /proc/1, type: Directory}}
+        # In memory, so that it can tell of a full disk.
+        - {name: boot-unit, emptyDir: {medium: Memory, sizeLimit: 1Mi}}

@@ -1,5 +1,5 @@
 {{- $crd := .Files.Get "files/crd.yaml" | fromYaml }}
 {{- $_ := set $crd.metadata "labels" (include "rolewall.labels" (list . "crd") | fromYaml) }}
 {{- /* Deleting it would delete the policies. */}}
-{{- $_ = set $crd.metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
+{{- $_ = set $crd.metadata "annotations" (include "rolewall.keep" . | fromYaml) }}
 {{- toYaml $crd }}

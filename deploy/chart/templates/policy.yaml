@@ -77,12 +77,14 @@ metadata:
   labels:
     {{- merge (dict "app.kubernetes.io/managed-by" "Helm") (include "rolewall.labels" (list . "policy") | fromYaml) | toYaml | nindent 4 }}
   annotations:
-    {{- /* Deleting it would open every node. */}}
-    helm.sh/resource-policy: keep
-    {{- if and .Release.IsInstall (not (.Capabilities.APIVersions.Has "rolewall.dev/v1alpha1")) }}
+    {{- /* Without it, a node that joins would be open. */}}
+    {{- include "rolewall.keep" . | nindent 4 }}
+    {{- $isConnected := lookup "v1" "Namespace" "" "default" }}
+    {{- if and $isConnected .Release.IsInstall (not (.Capabilities.APIVersions.Has "rolewall.dev/v1alpha1")) }}
     {{- /*
     Helm cannot make an object along with its CRD, so the first install makes it afterwards, marked for the
     release to adopt. It must not stay a hook, since Helm deletes those each time that it runs them.
+    So does Argo CD, which needs no hook. It uses `helm template`, where a lookup finds nothing.
     */}}
     helm.sh/hook: post-install
     meta.helm.sh/release-name: {{ quote .Release.Name }}

@@ -1,5 +1,8 @@
 //! The commands that need no kernel, and rolewall among other programs.
 
+mod bare_keys;
+mod boot_unit;
+mod chart;
 mod check;
 mod diff;
 mod explain;
