@@ -82,6 +82,7 @@ tests:
       - {series: 'rolewall_policy_missing{node="bad"}', values: 1x30}
       - {series: 'rolewall_rejected{node="bad",source="policy"}', values: 1x30}
       - {series: 'rolewall_rejected{node="bad",source="state"}', values: 0+0x10 1x20}
+      - {series: 'rolewall_api_up{node="bad",resource="rolepolicies"}', values: 0+0x30}
       # Its policy was deleted and made again at once.
       - {series: 'rolewall_policy_missing{node="good"}', values: 0 1 0+0x30}
       - {series: 'rolewall_rejected{node="good",source="policy"}', values: 0 1 0+0x30}
@@ -96,6 +97,7 @@ tests:
             exp_annotations:
               summary: The policy has disappeared. bad keeps its last one, but a new node would be open. Apply it again.
       # It must not page twice, and must hide no other refusal.
+      - {alertname: RolewallPolicyStale, eval_time: 20m}
       - {alertname: RolewallPolicyRefused, eval_time: 10m}
       - alertname: RolewallPolicyRefused
         eval_time: 20m

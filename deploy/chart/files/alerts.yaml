@@ -42,7 +42,11 @@ groups:
         annotations:
           summary: "{{ $labels.node }} keeps its last good policy ({{ $labels.source }}). Run rolewall status there."
       - alert: RolewallPolicyStale
-        expr: rolewall_api_up == 0
+        # Nor is a deleted CRD told of twice.
+        expr: |
+          rolewall_api_up == 0
+          unless
+          (rolewall_api_up{resource="rolepolicies"} and ignoring (resource) rolewall_policy_missing == 1)
         for: 10m
         labels: {severity: warning}
         annotations:

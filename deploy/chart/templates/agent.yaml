@@ -17,10 +17,8 @@ spec:
     metadata:
       labels:
         {{- include "rolewall.labels" (list . "agent") | nindent 8 }}
-      {{- with $agent.podAnnotations }}
       annotations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- merge (dict "kubectl.kubernetes.io/default-container" "agent") ($agent.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       {{- include "rolewall.pod" . | nindent 6 }}
       serviceAccountName: rolewall-agent

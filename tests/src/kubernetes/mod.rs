@@ -6,7 +6,7 @@ mod pki;
 use std::path::Path;
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub use self::node::Node;
 pub use self::pki::Pki;
@@ -29,7 +29,7 @@ pub fn repository() -> &'static Path {
 }
 
 impl Cluster {
-    /// It has no CNI and no kube-proxy yet. The worker has no bpffs.
+    /// It has no CNI and no kube-proxy yet. The worker has no bpffs, no systemd, a read-only /etc and private mounts.
     pub fn start() -> Self {
         let lab = Lab::new();
         let [controller, worker] =
@@ -46,8 +46,8 @@ impl Cluster {
         let control_plane = vec![etcd, manager, spawn(format!("kube-scheduler {common}"))];
 
         let cluster = Self {
-            controller: Node::start(controller.clone(), &pki, 0, "iptables", true),
-            worker: Node::start(worker, &pki, 1, "nftables", false),
+            controller: Node::start(controller.clone(), &pki, 0, "iptables", "usual"),
+            worker: Node::start(worker, &pki, 1, "nftables", "minimal"),
             api_server: Some(api_server),
             _control_plane: control_plane,
             pki,
@@ -62,6 +62,11 @@ impl Cluster {
         }
         cluster.run("kubectl label node controller-a node-role.kubernetes.io/control-plane=");
         wait_until("pods can be made", || cluster.try_run("kubectl get serviceaccount default").is_ok());
+        let quota = json!({
+            "apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "critical", "namespace": "kube-system"},
+            "spec": {"scopeSelector": {"matchExpressions": [critical_classes()]}},
+        });
+        cluster.apply(&quota.to_string());
         cluster
     }
 
@@ -95,6 +100,16 @@ impl Cluster {
     #[track_caller]
     pub fn get(&self, what: &str) -> Value {
         serde_json::from_str(&self.run(&format!("kubectl get {what} -o json"))).unwrap()
+    }
+
+    /// What `rolewall status` prints in the agent's pod on `node`.
+    #[track_caller]
+    pub fn status(&self, node: &Node) -> String {
+        self.run(&format!(
+            "pod=$(kubectl -n kube-system get pods -l app.kubernetes.io/component=agent --field-selector spec.nodeName={} -o name)
+             kubectl -n kube-system exec $pod -- rolewall status",
+            node.host.name
+        ))
     }
 
     pub fn try_apply(&self, manifest: &str) -> Result<String, String> {
@@ -134,9 +149,11 @@ pub fn start_etcd(controller: &Host) -> Process {
 
 pub fn start_api_server(controller: &Host) -> Process {
     let own = CONTROLLER[0];
+    write(&controller.folder.join("admission.json"), admission().to_string());
     let command = format!(
         "kube-apiserver --etcd-servers=http://{own}:2379 --advertise-address={own} --service-cluster-ip-range={SERVICE_RANGE}
          --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --client-ca-file=ca.crt
+         --admission-control-config-file=admission.json
          --tls-cert-file=api.crt --tls-private-key-file=api.key --kubelet-client-certificate=admin.crt
          --kubelet-client-key=admin.key --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://lab
          --service-account-key-file=api.crt --service-account-signing-key-file=api.key"
@@ -145,4 +162,17 @@ pub fn start_api_server(controller: &Host) -> Process {
     let is_ready = "HOME=. kubectl --kubeconfig admin.kubeconfig get --raw /readyz || true";
     wait_until("the API server is ready", || controller.sh(is_ready) == "ok");
     process
+}
+
+/// As on GKE, a pod of a critical priority class needs a quota that names the class.
+fn admission() -> Value {
+    let version = "apiserver.config.k8s.io/v1";
+    let limited = [json!({"resource": "pods", "matchScopes": [critical_classes()]})];
+    let quota =
+        json!({"apiVersion": version, "kind": "ResourceQuotaConfiguration", "limitedResources": limited});
+    json!({"apiVersion": version, "kind": "AdmissionConfiguration", "plugins": [{"name": "ResourceQuota", "configuration": quota}]})
+}
+
+fn critical_classes() -> Value {
+    json!({"scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical", "system-cluster-critical"]})
 }

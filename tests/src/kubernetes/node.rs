@@ -17,7 +17,8 @@ pub struct Node {
 }
 
 impl Node {
-    pub(super) fn start(host: Host, pki: &Pki, number: usize, proxy_mode: &str, has_bpffs: bool) -> Self {
+    /// `tests/kubernetes-node` says what kinds there are.
+    pub(super) fn start(host: Host, pki: &Pki, number: usize, proxy_mode: &str, kind: &str) -> Self {
         let (name, address) = (&*host.name, ADDRESSES[number]);
         pki.issue("kubelet", &format!("/O=system:nodes/CN=system:node:{name}"), &format!("IP:{address}"));
         // In the controller's own folder, the next node's certificate takes this one's place.
@@ -63,7 +64,7 @@ impl Node {
         host.nft("table ip lab { chain track { ct state new; }; }");
         host.sh(&format!("nft delete table ip lab; ip route add {SERVICE_RANGE} dev eth0"));
         let cgroup = format!("rolewall-lab-{}-{number}", std::process::id());
-        let settings = [name, address, &cgroup, proxy_mode, if has_bpffs { "bpffs" } else { "no-bpffs" }];
+        let settings = [name, address, &cgroup, proxy_mode, kind];
         let mut command = vec![repository().join("tests/kubernetes-node")];
         command.extend(
             settings.map(PathBuf::from).into_iter().chain(["LAB_BUSYBOX_IMAGE", "LAB_IMAGE"].map(artifact)),
@@ -101,10 +102,11 @@ impl Node {
             "type": "bridge", "isDefaultGateway": true, "hairpinMode": true, "mtu": 1450,
             "ipam": {"type": "host-local", "subnet": self.pod_cidr()},
         });
+        let host_ports = json!({"type": "portmap", "capabilities": {"portMappings": true}});
         let folder = self.host.folder.join("node");
         write(
             &folder.join("cni/lab.conflist"),
-            json!({"cniVersion": "0.4.0", "name": "lab", "plugins": [bridge]}).to_string(),
+            json!({"cniVersion": "0.4.0", "name": "lab", "plugins": [bridge, host_ports]}).to_string(),
         );
         write(&folder.join("start-proxy"), "");
     }
@@ -116,6 +118,18 @@ impl Node {
 
     pub fn metric(&self, series: &str) -> Option<f64> {
         self.metrics()?.0.get(series).copied()
+    }
+
+    /// Whether the agent says that its uplink has `backend`.
+    pub fn runs(&self, backend: &str) -> bool {
+        self.metric(&format!("rolewall_interface_info{{interface=\"eth0\",backend=\"{backend}\"}}")).is_some()
+    }
+
+    pub fn mount_bpffs(&self) {
+        let namespaces = format!("/proc/{}/ns", self.init.as_ref().unwrap().id());
+        self.host.sh(&format!(
+            "nsenter --mount={namespaces}/mnt --pid={namespaces}/pid_for_children mount -t bpf bpf /sys/fs/bpf"
+        ));
     }
 
     /// Each thing in the kernel or on the disk that has rolewall's name.

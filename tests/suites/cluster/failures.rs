@@ -1,8 +1,10 @@
-//! Bad objects, and an API server that is gone.
+//! Bad objects, and a policy or an API server that is gone.
 
 use rolewall_lab::wait_until;
 use serde_json::json;
 
+use crate::lifecycle::HELM;
+use crate::monitoring::start_prometheus;
 use crate::policies::extra_policy;
 use crate::{Site, site_policy};
 
@@ -70,4 +72,48 @@ pub fn an_outage_leaves_the_last_good_policy(site: &mut Site) {
     site.cluster.run("kubectl delete --raw '/api/v1/nodes?labelSelector=!kubernetes.io/os'");
     site.wait_for_metric("rolewall_role_members{role=\"worker\"}", 1.0);
     site.cluster.run("kubectl wait --for condition=Ready --timeout 30s nodes --all");
+}
+
+pub fn a_deleted_policy_or_crd_stays_in_force(site: &mut Site) {
+    const MISSING: &str = "rolewall_policy_missing";
+    let cluster = &site.cluster;
+    let _prometheus = start_prometheus(site);
+    let alerts = |name: &str| {
+        cluster.controller.host.query_prometheus(&format!("ALERTS{{alertname=\"{name}\"}}")).len()
+    };
+    assert_eq!(alerts("RolewallPolicyMissing"), 0);
+
+    cluster.run("kubectl delete rolepolicies --all");
+    site.wait_for_metric(MISSING, 1.0);
+    site.assert_enforced();
+    wait_until("the alert is raised for both nodes", || alerts("RolewallPolicyMissing") == 2);
+    assert_eq!([alerts("RolewallPolicyRefused"), alerts("RolewallNoPolicy")], [0, 0]);
+    for node in cluster.nodes() {
+        wait_until("the Node has an Event", || {
+            let described = cluster.run(&format!("kubectl describe node {}", node.host.name));
+            described.lines().any(|line| line.contains("Warning") && line.contains("PolicyMissing"))
+        });
+    }
+
+    // With the policy back, the CRD takes it along.
+    cluster.apply(&site_policy());
+    site.wait_for_metric(MISSING, 0.0);
+    cluster.run("kubectl delete crd rolepolicies.rolewall.dev");
+    site.wait_for_metric(MISSING, 1.0);
+    site.assert_enforced();
+
+    cluster.run("kubectl -n kube-system delete pods -l app.kubernetes.io/component=agent");
+    site.wait_for_metric(MISSING, 1.0);
+    site.wait_for_metric("rolewall_enforcing", 1.0);
+    site.assert_enforced();
+    let status = cluster.status(&cluster.controller);
+    assert!(status.contains("policy missing:") && status.contains("\"cluster\""), "{status}");
+
+    cluster.run(&format!(
+        "{HELM} upgrade rolewall deploy/chart --reuse-values
+         kubectl wait --for condition=Established crd/rolepolicies.rolewall.dev"
+    ));
+    cluster.apply(&site_policy());
+    site.wait_for_metric(MISSING, 0.0);
+    site.wait_for_metric(REJECTED, 0.0);
 }

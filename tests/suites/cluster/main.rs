@@ -1,5 +1,9 @@
 //! The chart on a real cluster. Starting one is slow, so one test takes it through each stage in turn.
+//!
+//! `LAB_STAGES=WORD,WORD` runs the first two stages, and then only those whose names hold one of the words.
 
+mod backends;
+mod bare_keys;
 mod failures;
 mod lifecycle;
 mod lifelines;
@@ -49,6 +53,13 @@ impl Site {
     }
 }
 
+/// Each function, with its name.
+macro_rules! stages {
+    ($($stage:path),+ $(,)?) => {
+        [$((stringify!($stage), $stage as fn(&mut Site))),+]
+    };
+}
+
 #[test]
 fn the_chart_protects_a_real_cluster() {
     let started = Instant::now();
@@ -56,29 +67,38 @@ fn the_chart_protects_a_real_cluster() {
     let [joiner, office, outsider] = [JOINER, OFFICE, OUTSIDER].map(|at| cluster.lab.machine("machine", at));
     let mut site = Site { cluster, joiner, office, outsider };
 
-    macro_rules! stages {
-        ($($stage:path),+ $(,)?) => {$(
-            eprintln!("{:4.0?} {}", started.elapsed(), stringify!($stage));
-            $stage(&mut site);
-        )+};
-    }
-    stages!(
+    let chosen = std::env::var("LAB_STAGES").unwrap_or_default();
+    let stages = stages![
         lifecycle::the_agents_start_before_the_network,
         workloads::the_cluster_works_and_etcd_is_closed,
         policies::the_api_server_refuses_what_it_can,
         policies::status_and_commands_describe_the_policies,
         policies::the_agents_can_change_nothing,
+        bare_keys::a_key_with_no_value_is_refused_however_it_is_sent,
         membership::nodes_change_verdicts,
         membership::a_claim_gains_nothing_and_takes_nothing,
+        membership::a_wide_pod_cidr_changes_no_verdict,
         failures::a_bad_object_leaves_the_last_good_policy,
         lifelines::a_policy_that_cuts_the_api_server_is_refused,
         monitoring::each_panel_has_data,
         lifecycle::an_upgrade_neither_leaks_nor_loses,
-        lifecycle::the_boot_unit_follows_its_value,
+        lifecycle::the_boot_unit_and_seccomp_follow_their_values,
+        backends::labelled_nodes_take_turns_at_xdp,
         failures::an_outage_leaves_the_last_good_policy,
-        lifecycle::deleting_the_last_policy_removes_enforcement,
+        failures::a_deleted_policy_or_crd_stays_in_force,
+        lifecycle::audit_mode_ends_enforcement,
         lifecycle::helm_uninstall_leaves_nothing,
         lifecycle::the_plain_manifest_installs_and_uninstalls,
         switching_on::a_profile_goes_from_audit_to_enforce,
-    );
+    ];
+    let is_named = |name: &str| chosen.split(',').any(|word| name.contains(word));
+    assert!(stages.iter().any(|(name, _)| is_named(name)), "LAB_STAGES names no stage");
+    for (index, (name, stage)) in stages.into_iter().enumerate() {
+        if index < 2 || is_named(name) {
+            eprintln!("{:4.0?} {name}", started.elapsed());
+            stage(&mut site);
+        } else {
+            eprintln!("     {name} is left out by LAB_STAGES");
+        }
+    }
 }

@@ -1,9 +1,10 @@
 //! Nodes that join, change and leave.
 
-use rolewall_lab::{FAR_WORKER, wait_until};
+use rolewall_lab::{FAR_WORKER, WORKER, wait_until};
 use serde_json::json;
 
 use crate::Site;
+use crate::policies::{extra_policy, messages_in_statuses};
 
 /// A command that writes a Node's addresses, as its kubelet may.
 fn claim(name: &str, addresses: &[&str]) -> String {
@@ -33,6 +34,8 @@ pub fn nodes_change_verdicts(site: &mut Site) {
     for (change, expected) in [
         (&*claim("far", &FAR_WORKER), ([true; 2], false)),
         ("kubectl label node far node-role.kubernetes.io/control-plane=", ([true; 2], true)),
+        ("kubectl label node far node-role.kubernetes.io/control-plane-", ([true; 2], false)),
+        ("kubectl label node far node-role.kubernetes.io/master=", ([true; 2], true)),
         (&claim("far", &["10.20.5.2"]), ([false; 2], false)),
         (&claim("far", &FAR_WORKER), ([true; 2], true)),
         ("kubectl delete node far", ([false; 2], false)),
@@ -45,7 +48,7 @@ pub fn nodes_change_verdicts(site: &mut Site) {
 pub fn a_claim_gains_nothing_and_takes_nothing(site: &mut Site) {
     let cluster = &site.cluster;
     let liar = cluster.lab.machine("liar", ["10.20.5.7", "fd20::5:7"]);
-    cluster.apply(&crate::policies::extra_policy(
+    cluster.apply(&extra_policy(
         "{ingress: [{name: no-workers, action: deny, from: [worker], ports: [9790/tcp], roles: [worker]}]}",
     ));
     cluster.apply("{\"apiVersion\": \"v1\", \"kind\": \"Node\", \"metadata\": {\"name\": \"liar\"}}");
@@ -69,4 +72,34 @@ pub fn a_claim_gains_nothing_and_takes_nothing(site: &mut Site) {
     assert_eq!(cluster.controller.metric("rolewall_role_held{role=\"controller\"}"), Some(1.0));
     site.assert_enforced();
     cluster.run("kubectl delete node/liar rolepolicy/extra");
+}
+
+pub fn a_wide_pod_cidr_changes_no_verdict(site: &mut Site) {
+    let cluster = &site.cluster;
+    let greedy = cluster.lab.machine("greedy", ["10.20.5.8", "fd20::5:8"]);
+    // If all the world were pods, this would cut the joiner from etcd, and the example would open the kubelets.
+    cluster
+        .apply(&extra_policy("{ingress: [{name: no-pods, action: deny, from: [pods], ports: [2379/tcp]}]}"));
+    cluster.pki.issue("greedy", "/O=system:nodes/CN=system:node:greedy", "DNS:greedy");
+    cluster.pki.hand_out("greedy", &greedy);
+    let node = json!({
+        "apiVersion": "v1", "kind": "Node", "metadata": {"name": "greedy"},
+        "spec": {"podCIDR": "0.0.0.0/0", "podCIDRs": ["0.0.0.0/0", "::/0"]},
+        "status": {"addresses": [{"type": "InternalIP", "address": "10.20.5.8"}]},
+    });
+    cluster.run(&format!(
+        "echo '{node}' | kubectl --kubeconfig {}/greedy.kubeconfig create --validate=false -f -",
+        greedy.folder.display()
+    ));
+
+    wait_until("it is a worker", || cluster.nodes().iter().all(|node| greedy.reaches(node.address(), 10250)));
+    site.assert_enforced();
+    assert!(!site.outsider.reaches(WORKER[1], 10250) && site.joiner.reaches(WORKER[1], 10250));
+    let warnings =
+        ["0.0.0.0/0", "::/0"].map(|cidr| format!("the podCIDR {cidr} of Node \"greedy\" is ignored"));
+    let names_it = |text: &str| warnings.iter().all(|warning| text.contains(warning));
+    let status = cluster.status(&cluster.worker);
+    assert!(names_it(&status), "{status}");
+    wait_until("a policy's status names it", || names_it(&messages_in_statuses(site, "warnings")));
+    cluster.run("kubectl delete node/greedy rolepolicy/extra");
 }

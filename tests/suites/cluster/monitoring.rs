@@ -1,17 +1,14 @@
 //! A real Prometheus, with the targets and labels that the chart's PodMonitor asks for.
 
 use rolewall_lab::kubernetes::repository;
-use rolewall_lab::{wait_until, write};
+use rolewall_lab::{Process, wait_until, write};
 use serde_json::{Value, json};
 
 use crate::Site;
 
-pub fn each_panel_has_data(site: &mut Site) {
+/// It runs on the controller, and has scraped both agents.
+pub fn start_prometheus(site: &Site) -> Process {
     let host = &site.cluster.controller.host;
-    for node in site.cluster.nodes() {
-        write(&host.folder.join("metrics"), node.host.http_get(9790, "/metrics").unwrap().1);
-        assert_eq!(host.sh("promtool check metrics < metrics 2>&1"), "");
-    }
     // Debian's Prometheus has no discovery for Kubernetes.
     let pods =
         site.cluster.get("pods -A -l app.kubernetes.io/name=rolewall,app.kubernetes.io/component=agent");
@@ -23,19 +20,30 @@ pub fn each_panel_has_data(site: &mut Site) {
     };
     let targets: Vec<_> = pods["items"].as_array().unwrap().iter().map(target).collect();
     let config = json!({
+        "global": {"evaluation_interval": "1s"},
         "rule_files": [repository().join("deploy/chart/files/alerts.yaml")],
         "scrape_configs": [{"job_name": "rolewall", "scrape_interval": "1s", "static_configs": targets}],
     });
     write(&host.folder.join("prometheus.yml"), config.to_string());
-    let _prometheus = host.spawn([
+    host.sh("rm -rf data");
+    let prometheus = host.spawn([
         "prometheus",
         "--config.file=prometheus.yml",
         "--storage.tsdb.path=data",
         "--web.listen-address=127.0.0.1:9090",
     ]);
-    wait_until("both pods are scraped", || {
-        host.query_prometheus("rate(rolewall_applies_total[1m])").len() == 2
-    });
+    wait_until("both pods are scraped", || host.query_prometheus("up == 1").len() == 2);
+    prometheus
+}
+
+pub fn each_panel_has_data(site: &mut Site) {
+    let host = &site.cluster.controller.host;
+    for node in site.cluster.nodes() {
+        write(&host.folder.join("metrics"), node.host.http_get(9790, "/metrics").unwrap().1);
+        assert_eq!(host.sh("promtool check metrics < metrics 2>&1"), "");
+    }
+    let _prometheus = start_prometheus(site);
+    wait_until("there are rates", || host.query_prometheus("rate(rolewall_applies_total[1m])").len() == 2);
 
     // A worker that dials etcd is a member, and an outsider is not.
     let from_members = "rolewall_member_dropped_packets_total{policy=\"cluster\",rule=\"etcd\",direction=\"ingress\",reason=\"source-not-allowed\"}";
@@ -61,4 +69,10 @@ pub fn each_panel_has_data(site: &mut Site) {
             .replace("$__range", "1m");
         wait_until(&query, || !host.query_prometheus(&query).is_empty());
     }
+
+    // Only the worker has no bpffs.
+    wait_until("its fallback raises the alert", || {
+        let alerts = host.query_prometheus("ALERTS{alertname=\"RolewallBackendFallback\"}");
+        alerts.iter().map(|alert| &alert["metric"]["node"]).eq([&json!("worker-a")])
+    });
 }

@@ -9,6 +9,13 @@ pub fn extra_policy(spec: &str) -> String {
     format!("apiVersion: rolewall.dev/v1alpha1\nkind: RolePolicy\nmetadata: {{name: extra}}\nspec: {spec}\n")
 }
 
+/// The `errors` or the `warnings` of every policy.
+pub fn messages_in_statuses(site: &Site, list: &str) -> String {
+    site.cluster.run(&format!(
+        "kubectl get rolepolicies -o jsonpath='{{range .items[*]}}{{.status.{list}[*]}}{{end}}'"
+    ))
+}
+
 pub fn the_api_server_refuses_what_it_can(site: &mut Site) {
     for (old, new, message) in [
         ("from: [office]", "form: [office]", "unknown field"),

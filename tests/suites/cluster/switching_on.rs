@@ -4,6 +4,8 @@ use rolewall_lab::{binary, wait_until};
 
 use crate::Site;
 use crate::lifecycle::HELM;
+use crate::monitoring::start_prometheus;
+use crate::workloads::{ONLY_THE_NODE, Reach, reach_of_a_neighbour};
 
 /// It lacks the add-on for the overlay.
 const VALUES: &str = "--set policy.profile=kubeadm --set 'policy.networks.admins={10.20.8.0/24}' \
@@ -67,7 +69,13 @@ pub fn a_profile_goes_from_audit_to_enforce(site: &mut Site) {
     wait_until("it is enforced", || cluster.nodes().iter().all(|node| closed(node.address())));
     assert!(!site.reaches_etcd(&site.outsider) && site.reaches_etcd(&site.joiner));
 
+    for node in cluster.nodes() {
+        assert_eq!(reach_of_a_neighbour(site, node), ONLY_THE_NODE, "{}", node.host.name);
+    }
+
     let dropped = total("rolewall_dropped_packets_total");
+    // The profile must let a controller scrape a worker.
+    drop(start_prometheus(site));
     use_the_cluster(site);
     cluster.run("kubectl wait --for condition=Ready --timeout 30s nodes --all");
     assert_eq!(total("rolewall_dropped_packets_total"), dropped);
@@ -75,6 +83,11 @@ pub fn a_profile_goes_from_audit_to_enforce(site: &mut Site) {
     cluster.run(&format!("{HELM} uninstall rolewall --timeout 90s"));
     assert_eq!(cluster.nodes().map(|node| node.traces()), ["", ""]);
     assert_eq!(uid(), made, "Helm must never delete the policy");
+    // It was rolewall that closed them.
+    for node in cluster.nodes() {
+        let all = Reach { api_service: true, web_service: true, host_port: true };
+        assert_eq!(reach_of_a_neighbour(site, node), all, "{}", node.host.name);
+    }
 }
 
 /// Each pod fetches from each pod, and dials the API server.

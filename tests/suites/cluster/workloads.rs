@@ -1,6 +1,6 @@
 //! The cluster under the policy. The controller's kube-proxy uses iptables, and the worker's nftables.
 
-use rolewall_lab::kubernetes::BUSYBOX;
+use rolewall_lab::kubernetes::{BUSYBOX, Node, SERVICE_RANGE};
 use rolewall_lab::wait_until;
 use serde_json::json;
 
@@ -18,9 +18,10 @@ pub fn the_cluster_works_and_etcd_is_closed(site: &mut Site) {
     for node in cluster.nodes() {
         node.start_network();
         let serve = ["busybox", "sh", "-c", "echo serving; exec busybox httpd -f -p 8080 -h /etc"];
+        let ports = [json!({"containerPort": 8080, "hostPort": 80})];
         objects.push(json!({
             "apiVersion": "v1", "kind": "Pod", "metadata": {"name": node.host.name, "labels": {"app": "web"}},
-            "spec": {"nodeName": node.host.name, "containers": [{"name": "web", "image": BUSYBOX, "command": serve}]},
+            "spec": {"nodeName": node.host.name, "containers": [{"name": "web", "image": BUSYBOX, "command": serve, "ports": ports}]},
         }));
     }
     cluster.apply(&json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string());
@@ -65,5 +66,26 @@ pub fn the_cluster_works_and_etcd_is_closed(site: &mut Site) {
         );
         assert!(node.host.reaches(SERVICE, 80));
     }
+    // The example's rule for 80 and 443 is for workers.
+    assert_eq!(reach_of_a_neighbour(site, &cluster.worker), ONLY_THE_NODE);
     site.assert_enforced();
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Reach {
+    pub api_service: bool,
+    pub web_service: bool,
+    pub host_port: bool,
+}
+
+pub const ONLY_THE_NODE: Reach = Reach { api_service: false, web_service: false, host_port: true };
+
+/// What an outsider reaches on 80 and 443 once it routes the Service range through `node`.
+pub fn reach_of_a_neighbour(Site { outsider, .. }: &Site, node: &Node) -> Reach {
+    outsider.sh(&format!("ip route replace {SERVICE_RANGE} via {}", node.address()));
+    Reach {
+        api_service: outsider.reaches("10.96.0.1", 443),
+        web_service: outsider.reaches(SERVICE, 80),
+        host_port: outsider.reaches(node.address(), 80),
+    }
 }
