@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{NAME, WANTS};
+use super::{COPIES, CURRENT, NAME, WANTS};
 
 /// The outcome of an installation that worked. Any other text is the reason why it did not.
 const COVERED: &str = "covered";
@@ -15,7 +15,7 @@ const COVERED: &str = "covered";
 pub enum Coverage {
     /// The file in which the chart's init container left its outcome. The agent's own container has no
     /// access to the host's units.
-    Outcome(PathBuf),
+    Outcome { file: PathBuf, state_dir: PathBuf },
     /// The host's folder of units.
     Units(PathBuf),
 }
@@ -24,12 +24,14 @@ impl Coverage {
     /// Fails with the reason why a boot is not covered.
     pub fn check(&self) -> Result<()> {
         match self {
-            Self::Outcome(file) => {
+            Self::Outcome { file, state_dir } => {
                 let outcome = fs::read_to_string(file)
                     .context("the init container boot-unit left no outcome; see its log")?;
                 if outcome != COVERED {
                     bail!(outcome);
                 }
+                let has_copy = state_dir.join(COPIES).join(CURRENT).exists();
+                ensure!(has_copy, "the boot unit's copy of the program has been removed; restart the pod");
             }
             Self::Units(folder) => {
                 let is_masked = fs::read_link(folder.join(NAME)).is_ok_and(|to| to == Path::new("/dev/null"));

@@ -64,7 +64,10 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let (wake, wakings) = mpsc::channel();
     let (meter, store) = (Meter::new(&pins.pin_dir), Store(state.state_dir));
     let (mailbox, board) = (Mailbox::default(), Board::new(meter.clone()));
-    board.note_boot_coverage(boot.boot_outcome.map_or(Coverage::Units(units.unit_dir), Coverage::Outcome));
+    board.note_boot_coverage(match boot.boot_outcome {
+        Some(file) => Coverage::Outcome { file, state_dir: store.0.clone() },
+        None => Coverage::Units(units.unit_dir),
+    });
     let samples = take_node(&meter).await?;
     let control = control::Server::bind(&store.0)?;
     let saved = store.read_or_set_aside(|saved: Saved| Ok((saved.compile()?, saved)));

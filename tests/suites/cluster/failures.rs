@@ -39,6 +39,7 @@ pub fn a_bad_object_leaves_the_last_good_policy(site: &mut Site) {
         "for pod in $({agents}); do kubectl -n kube-system exec $pod -- rolewall uninstall; done"
     ));
     assert!(site.reaches_etcd(&site.outsider));
+    assert_eq!(cluster.controller.metric("rolewall_boot_covered"), Some(0.0));
     cluster.run(&format!("kubectl -n kube-system delete $({agents})"));
     site.wait_for_metric("rolewall_enforcing", 1.0);
     site.wait_for_metric(REJECTED, 1.0);
