@@ -45,8 +45,13 @@ securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   {{- /* Only the agent has capabilities, and only it calls bpf(), which some runtimes' profiles deny. */}}
-  {{- $seccomp := and (last .) $chart.Values.agent.seccompProfile }}
-  seccompProfile: {{ $seccomp | default (dict "type" "RuntimeDefault") | toJson }}
+  {{- $seccomp := and (last .) $chart.Values.agent.seccompProfile | default dict }}
+  seccompProfile:
+    type: {{ $seccomp.type | default "RuntimeDefault" }}
+    {{- /* `helm upgrade --reuse-values` cannot remove a key, and no other type may have this one. */}}
+    {{- if eq (toString $seccomp.type) "Localhost" }}
+    localhostProfile: {{ quote $seccomp.localhostProfile }}
+    {{- end }}
   capabilities: {drop: [ALL], add: [{{ last . | join ", " }}]}
 env:
   - {name: ROLEWALL_LOG_LEVEL, value: {{ $chart.Values.logLevel }}}

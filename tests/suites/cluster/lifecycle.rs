@@ -99,9 +99,7 @@ pub fn the_boot_unit_and_seccomp_follow_their_values(site: &mut Site) {
     assert!(cluster.worker.runs("nftables") && status.contains("seccomp"), "{status}");
     site.assert_enforced();
 
-    upgrade(
-        "agent.restoreAtBoot=true,agent.seccompProfile.type=RuntimeDefault,agent.seccompProfile.localhostProfile=null",
-    );
+    upgrade("agent.restoreAtBoot=true,agent.seccompProfile.type=RuntimeDefault");
     assert_eq!(boot_files(), [3, 0]);
     assert_eq!(cluster.controller.metric(BOOT_COVERED), Some(1.0));
     assert!(cluster.worker.runs("tc"), "private mounts must not keep it from eBPF");
