@@ -41,6 +41,8 @@ pub struct Entrance {
     pub mac: Option<[u8; 6]>,
     /// If it is a bond or the like, its members.
     pub members: Vec<u32>,
+    /// All that is stacked on it.
+    pub uppers: Vec<u32>,
     /// The VLANs on it that share its hardware address.
     pub vlans: Vec<u32>,
     /// Whether a frame with that address may reach the IP stack on some other link than these.
@@ -224,6 +226,7 @@ fn entrance(links: &Links, link: &Link, lowest: &BTreeSet<u32>) -> Entrance {
         link: link.clone(),
         mac: bridge.unwrap_or(link).mac(),
         is_switch_port: stack().any(|upper| is_switch_port(links, upper)),
+        uppers: stack().map(|upper| upper.index).filter(|&upper| upper != link.index).collect(),
         vlans: stack().filter(|upper| is_plain_vlan(upper)).map(|vlan| vlan.index).collect(),
         is_shared: stack().any(is_shared),
         members,

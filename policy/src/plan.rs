@@ -1,6 +1,6 @@
 //! What one node enforces. Backends translate a plan; they decide nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -63,6 +63,23 @@ impl Plan {
             }
         }
         outcomes
+    }
+
+    /// What enforced ingress rules open by name in `to`, apart from the node itself.
+    pub fn named_destinations(&self) -> Spans<IpAddr> {
+        let mut named = Vec::new();
+        for Stage { rules, .. } in self.stages_at(Door::Ingress).filter(|stage| stage.mode == Mode::Enforce) {
+            let mut groups = BTreeSet::<usize>::new();
+            for clause in rules.clauses.iter().filter(|clause| self.series[clause.series].allows()) {
+                if let Addresses::In(some) = &clause.to {
+                    groups.extend(some);
+                }
+            }
+            let groups = groups.into_iter().map(|group| &rules.groups[group]);
+            let beyond = groups.filter(|group| group.only != Some(Delivery::Local));
+            named.extend(beyond.flat_map(|group| group.addresses.iter()));
+        }
+        named.into_iter().collect()
     }
 
     /// A plan that judges this one service alike, and quickly. It takes every packet that arrives to be

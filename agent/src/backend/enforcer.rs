@@ -96,6 +96,11 @@ impl Enforcer {
         }
     }
 
+    /// To be called about twice a second, while the last apply has succeeded.
+    pub fn renew_lease(&self) -> Result<()> {
+        self.ebpf.renew_lease()
+    }
+
     /// To be called a few times a second.
     pub fn sweep(&mut self) -> Result<()> {
         self.nftables.sweep()

@@ -16,14 +16,14 @@ use std::time::Duration;
 
 use rolewall_datapath::layout::Lifetimes;
 use rolewall_datapath::sample::Topic;
-use rolewall_policy::{Plan, Series};
+use rolewall_policy::{Plan, Series, Span, Spans};
 use serde::{Deserialize, Serialize};
 
 pub use self::counts::{FlowTable, Meter};
 pub use self::enforcer::{Attempt, Enforcer};
 pub use self::existing::tcp_sockets;
 pub use self::lifetimes::lifetimes;
-pub use self::placement::{Choice, Placement};
+pub use self::placement::{Backend, Choice, Placement};
 pub use self::samples::{Samples, loss_name, topic_name};
 pub use self::turns::turn;
 use crate::uplinks::Uplinks;
@@ -65,6 +65,10 @@ impl From<Stamps> for [String; 2] {
 }
 
 impl Desired {
+    fn own_spans(&self) -> Spans<IpAddr> {
+        self.own_addresses.iter().copied().map(Span::one).collect()
+    }
+
     /// What the packets of `series` are sampled for.
     fn topics(&self, series: &Series) -> impl Iterator<Item = Topic> + use<> {
         let is_wanted = [series.logs, series.is_audited, series.drops() && self.is_monitored];
@@ -89,4 +93,6 @@ struct Coverage {
     beside_egress_program: bool,
     /// The interfaces on which it judges and counts what leaves.
     exits: Vec<u32>,
+    /// The interfaces on which it may leave packets of unknown addresses to nftables.
+    deferring: Vec<u32>,
 }

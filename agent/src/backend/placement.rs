@@ -90,8 +90,8 @@ pub struct Placer {
     option: Choice,
     /// Asking again could take the hook in the moment that its owner restarts.
     xdp_refusals: HashMap<u32, String>,
-    /// Since when some link has had XDP to gain or to lose.
-    waiting_since: Option<Instant>,
+    /// Since when some link has had XDP to gain or to lose, and the choice that brought that about.
+    waiting_since: Option<(Instant, Choice)>,
     /// Until when it goes on as it is.
     waiting_until: Option<Instant>,
 }
@@ -132,6 +132,9 @@ impl Placer {
             if prepared.is_ok() && link.framing != Framing::Other && !is_shared {
                 coverage.exits.extend(vlans.iter().chain([&link.index]));
             }
+            if ebpf.deferring.contains(&link.index) {
+                coverage.deferring.extend(vlans.iter().chain([&link.index]));
+            }
             let is_carried =
                 |upper: &&Link| vlans.contains(&upper.index) || entrance.members.contains(&upper.index);
             for carried in uplinks.judged.iter().filter(is_carried) {
@@ -142,7 +145,7 @@ impl Placer {
         }
         if placements.values().all(|placement| placement.backend == Backend::Nftables) {
             ebpf.stand_down();
-            coverage.exits.clear();
+            coverage = Coverage::default();
         }
         let placement = |link: &Link| {
             let reason = match link.is("bridge") {
@@ -160,7 +163,9 @@ impl Placer {
 
     fn find_turn(&mut self, ebpf: &Ebpf, desired: &Desired) {
         if desired.uplinks.entrances.iter().any(|entrance| self.would_reset(ebpf, desired, &entrance.link)) {
-            let turn = *self.waiting_since.get_or_insert_with(Instant::now) + desired.turn;
+            let choice = self.choice(desired);
+            self.waiting_since.take_if(|(_, earlier)| *earlier != choice);
+            let turn = self.waiting_since.get_or_insert((Instant::now(), choice)).0 + desired.turn;
             self.waiting_until = (turn > Instant::now()).then_some(turn);
         } else {
             self.stop_waiting();

@@ -36,10 +36,10 @@ pub fn run(Arguments { state, pins }: Arguments) -> Result<ExitCode> {
     desired.stamps.clone_from(&saved.stamps);
 
     // Bonds and bridges are yet to be made, and only nftables follows links with no agent.
-    let is_as_saved = desired.uplinks.entrance_ids() == saved.entrances;
-    desired.labelled_backend.take_if(|_| !is_as_saved);
+    let uses_ebpf = desired.uplinks.entrance_ids() == saved.entrances && !saved.nftables_only;
+    desired.labelled_backend.take_if(|_| !uses_ebpf);
     let mut enforcer =
-        Enforcer::open(&meter, if is_as_saved { saved.options.backend } else { Choice::Nftables })?;
+        Enforcer::open(&meter, if uses_ebpf { saved.options.backend } else { Choice::Nftables })?;
     if enforcer.is_installed()? && !store.is_on_trial() && !enforcer.bears(&saved.stamps.plan)? {
         return print("The kernel holds a newer state than the saved one, and keeps it.")
             .map(|()| ExitCode::SUCCESS);

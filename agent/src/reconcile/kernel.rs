@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use tracing::{error, info, warn};
 
-use crate::backend::{Attempt, Desired, Enforcer, Placement};
+use crate::backend::{Attempt, Backend, Desired, Enforcer, Placement};
 
 pub struct Kernel {
     pub enforcer: Enforcer,
@@ -85,6 +85,16 @@ impl Kernel {
     pub fn remove(&mut self) -> Result<()> {
         (self.is_whole, self.applied, self.placements) = (false, None, Vec::new());
         self.enforcer.remove()
+    }
+
+    pub fn renew_lease(&self) {
+        if self.is_whole {
+            self.enforcer.renew_lease().unwrap_or_else(|error| warn!("{error:#}"));
+        }
+    }
+
+    pub fn uses_ebpf(&self) -> bool {
+        self.placements.iter().any(|placement| placement.backend != Backend::Nftables)
     }
 
     pub fn is_blind(&self) -> bool {

@@ -37,6 +37,8 @@ use crate::state::{Options, Saved, Saver, Store};
 /// are checked at every fifth time.
 const INSPECTION: Duration = Duration::from_millis(20);
 const HOOK_INSPECTION: Duration = Duration::from_millis(100);
+/// How often we show the eBPF programs that we are alive.
+const LEASE_RENEWAL: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(3);
 /// How often we read conntrack's timeouts again, and think again about what the guard has refused.
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
@@ -82,6 +84,7 @@ pub struct Reconciler {
     /// When each of these is next due.
     inspection: Instant,
     hook_inspection: Instant,
+    lease_renewal: Instant,
     housekeeping: Instant,
     trimming: Instant,
 }
@@ -111,6 +114,7 @@ impl Reconciler {
             retry: Some(now),
             inspection: now,
             hook_inspection: now,
+            lease_renewal: now,
             housekeeping: now + HOUSEKEEPING,
             trimming: now + TRIMMING,
         }
@@ -207,6 +211,9 @@ impl Reconciler {
             self.retry.get_or_insert(now);
         }
         let is_retry = self.retry.is_some_and(|retry| retry <= Instant::now());
+        if is_due(&mut self.lease_renewal, LEASE_RENEWAL) {
+            self.kernel.renew_lease();
+        }
         if is_due(&mut self.trimming, TRIMMING) {
             heap::trim();
         }
@@ -265,6 +272,7 @@ impl Reconciler {
             outcome = self.roll_back(earlier, &probe)?;
         }
         self.kernel.enforcer.wait_for_carrier();
+        self.kernel.renew_lease();
         if is_compiled {
             self.inputs.log_new_warnings();
         }

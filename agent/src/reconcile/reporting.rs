@@ -30,7 +30,8 @@ impl Reconciler {
         self.in_force = self.kernel.applied.as_ref().map(|_| compiled.clone());
         if let Some(applied) = self.kernel.applied.as_ref() {
             let saved = Saved::new(compiled, self.inputs.node(), applied, &self.outlets.options);
-            self.saver.save(Saved { refusal: self.inputs.guard.refusal().cloned(), ..saved });
+            let refusal = self.inputs.guard.refusal().cloned();
+            self.saver.save(Saved { refusal, nftables_only: !self.kernel.uses_ebpf(), ..saved });
         }
         if is_revised || self.has_rolled_back || self.kernel.refused.is_some() {
             self.outlets.store.end_trial();

@@ -32,6 +32,9 @@ pub struct Saved {
     pub refusal: Option<Refusal>,
     #[serde(flatten)]
     pub options: Options,
+    /// The agent used no eBPF. If that is because it may not, it could not remove programs either.
+    #[serde(default)]
+    pub nftables_only: bool,
     /// The rest is how the network looked, for a boot at which it is not up yet.
     pub addresses: Vec<IpAddr>,
     pub uplink_names: Vec<String>,
@@ -61,6 +64,7 @@ impl Saved {
             stamps: applied.stamps.clone(),
             refusal: None,
             options: options.clone(),
+            nftables_only: false,
             addresses: applied.own_addresses.clone(),
             uplink_names: applied.uplinks.names.iter().cloned().collect(),
             entrances: applied.uplinks.entrance_ids(),

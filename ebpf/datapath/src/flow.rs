@@ -29,6 +29,8 @@ pub trait State {
     /// A filter that spares packets to servers' ports and closed ports the hash tables.
     fn is_marked(&self, port_mark: u32) -> bool;
     fn mark(&self, port_mark: u32);
+    /// Whether the agent that left the tables has stopped giving signs of life.
+    fn is_unattended(&self) -> bool;
     /// Whether `digest` was the last one put in its place of a small cache. It is from then on.
     fn repeats(&self, digest: u64) -> bool;
 }

@@ -68,7 +68,9 @@ where
     {
         return true;
     }
-    if !verdict.on(&packet, outcome) {
+    let is_left_to_nftables =
+        !outcome.passes() && !tables.is_known(packet.destination, packet.is_ipv6) && defers(link, state);
+    if !is_left_to_nftables && !verdict.on(&packet, outcome) {
         return false;
     }
     flows.note_admitted(&packet);
@@ -109,7 +111,8 @@ where
         && !is_sent_upkeep(&packet, is_own)
         && flows.is_request(&packet, header.beside_translator != 0)
     {
-        passes = verdict.on(&packet, tables.outcome(&door.first, &packet));
+        let outcome = tables.outcome(&door.first, &packet);
+        passes = !outcome.passes() && defers(link, state) && !is_own() || verdict.on(&packet, outcome);
         if passes && door.stages > 1 {
             verdict.on(&packet, tables.outcome(&door.second, &packet));
         }
@@ -119,6 +122,11 @@ where
         note_sent(&packet, frame.is_from_host(), tables, &flows);
     }
     passes
+}
+
+#[inline(always)]
+fn defers(link: &Link, state: &impl State) -> bool {
+    link.flags & Link::DEFERS != 0 && state.is_unattended()
 }
 
 struct Verdict<'a, L> {

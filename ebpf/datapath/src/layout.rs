@@ -32,6 +32,10 @@ pub struct Header {
     pub adopts_until: u32,
     /// By address, [`Entry::YES`] for the node's own.
     pub own: AddressTrie,
+    /// The same for those and all that allow rules name in `to`. See [`Link::DEFERS`].
+    pub known: AddressTrie,
+    /// One of the node's IPv4 addresses. Most packets are for it, and are then known with no search.
+    pub usual_address: u32,
     pub lifetimes: Lifetimes,
     /// eBPF has no instruction that finds a word's lowest set bit. See [`lowest_bit_hash`].
     pub lowest_bit: [u8; 64],
@@ -136,6 +140,10 @@ impl Link {
     pub const IS_BARE: u16 = 4;
     /// A port or an internal link of Open vSwitch. A frame may cross one of each, and the first counts it.
     pub const ON_SWITCH: u16 = 8;
+    /// nftables judges in full what arrives here for an unknown address, or leaves from one that is not the
+    /// node's. While no agent keeps the tables current, the programs leave those packets to it: the node may
+    /// have gained a floating address, or the link may have been moved into a pod.
+    pub const DEFERS: u16 = 16;
 }
 
 /// A place in a trie: the offset of a record, or of a [`Node`] to search on in.

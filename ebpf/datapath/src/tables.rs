@@ -27,6 +27,13 @@ pub trait Tables {
         search_address(self, &self.header().own, address, is_ipv6) == Entry::YES
     }
 
+    #[inline(always)]
+    fn is_known(&self, address: Address, is_ipv6: bool) -> bool {
+        let header = self.header();
+        !is_ipv6 && address.low == header.usual_address.into()
+            || search_address(self, &header.known, address, is_ipv6) == Entry::YES
+    }
+
     /// The outcome of the first clause that holds the packet's service, source and destination.
     #[inline(always)]
     fn outcome(&self, rules: &Rules, packet: &Packet) -> Outcome {

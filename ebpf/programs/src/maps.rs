@@ -21,6 +21,10 @@ static TABLES: ArrayOfMaps<Array<u64, 1>, 1> = ArrayOfMaps::new();
 #[btf_map]
 static IS_OFF: Array<u32, 1> = Array::new();
 
+/// In ticks, when the agent's next sign of life is overdue. While it is 0, none is expected.
+#[btf_map]
+static LEASE: Array<u32, 1> = Array::new();
+
 /// Keeps an offset within the block's capacity, which is a power of two.
 #[unsafe(no_mangle)]
 static OFFSET_MASK: Global<u32> = Global::new(0);
@@ -117,6 +121,11 @@ impl State for Maps {
     fn remove(&self, table: Table, key: &FlowKey) {
         // It can only fail because the flow is not there.
         let _ = on_table!(table, remove(key));
+    }
+
+    #[inline(always)]
+    fn is_unattended(&self) -> bool {
+        LEASE.get(0).is_some_and(|&ends| ends != 0 && ends < self.now())
     }
 
     #[inline(always)]

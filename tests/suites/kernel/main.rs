@@ -26,6 +26,7 @@ mod repair;
 mod samples;
 mod state;
 mod sweep;
+mod unattended;
 mod upgrades;
 mod upkeep;
 mod xdp;

@@ -93,10 +93,22 @@ fn restore_uses_the_saved_backend_on_the_same_links(backend: Backend) {
     scene.assert_protected();
 }
 
+/// An agent that may not use eBPF could not take over from programs.
+#[test]
+fn restore_uses_no_ebpf_where_the_agent_did_not() {
+    let scene = Scene::new();
+    let launch = scene.node.agent(Backend::Auto);
+    reboot(Launch { pin_dir: scene.node.folder.join("no-bpffs"), ..launch.clone() }.start());
+    launch.run("restore", &[launch.pin_flag()]);
+    scene.assert_protected();
+    assert!(!launch.pin_dir.exists());
+}
+
 #[test]
 fn saved_files_of_each_format_open() {
     let scene = Scene::new();
-    let launch = scene.node.agent(Backend::Auto).with_policy(&in_audit_mode(EXAMPLE_POLICY));
+    let audited = in_audit_mode(EXAMPLE_POLICY).replacen("name: cluster", "name: old", 1);
+    let launch = scene.node.agent(Backend::Auto).with_policy(&audited);
     scene.node.sh("mkdir state");
     write(&scene.node.folder.join("state/state.json"), include_str!("../../fixtures/state-v1.json"));
     write(&scene.node.folder.join("state/audited.json"), include_str!("../../fixtures/audited-v1.json"));

@@ -1,13 +1,11 @@
 //! Lowering the desired state to one generation of tables.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use bytemuck::Zeroable;
 use rolewall_datapath::layout::{self, AddressTrie, Class, Entry, Header, Outcome, lowest_bit_hash};
-use rolewall_policy::{
-    Addresses, Clause, ClauseSet, Door, Partition, Plan, Rules, Series, Service, Span, Spans,
-};
+use rolewall_policy::{Addresses, Clause, ClauseSet, Door, Partition, Plan, Rules, Series, Service, Spans};
 
 use super::trie::Writer;
 use crate::backend::Desired;
@@ -20,13 +18,15 @@ pub struct Settings {
     /// The counter of each of the plan's series.
     pub slots: Vec<u32>,
     pub beside_translator: bool,
+    /// The entrances that get `Link::DEFERS`.
+    pub deferring: Vec<u32>,
     pub adopts_until: u32,
     /// Not until the flow tables can tell answers from requests.
     pub judges_egress: bool,
 }
 
 pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
-    let &Settings { ref slots, beside_translator, adopts_until, judges_egress } = settings;
+    let &Settings { ref slots, beside_translator, ref deferring, adopts_until, judges_egress } = settings;
     let series = desired.plan.series.iter().zip(slots);
     let outcome = |(series, &slot): (&Series, _)| {
         desired.topics(series).fold(Outcome::new(slot, !series.drops()), Outcome::sampled_for)
@@ -39,13 +39,16 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     writer.push(&[Header::zeroed()]);
     let entrances = &desired.uplinks.entrances;
     let first = entrances.iter().find(|entrance| entrance.link.is_up);
+    let own = desired.own_spans();
     let mut header = Header {
-        first_link: first.map_or(Zeroable::zeroed(), link),
+        first_link: first.map_or(Zeroable::zeroed(), |entrance| link(entrance, deferring)),
         first_link_index: first.map_or(0, |entrance| entrance.link.index),
-        links: links(&mut writer, entrances),
+        links: links(&mut writer, entrances, deferring),
         beside_translator: beside_translator.into(),
         adopts_until,
-        own: address_set(&mut writer, &desired.own_addresses),
+        own: address_set(&mut writer, &own),
+        known: address_set(&mut writer, &own.union(&desired.plan.named_destinations())),
+        usual_address: usual_address(entrances).map_or(0, Ipv4Addr::to_bits),
         lifetimes: desired.lifetimes,
         lowest_bit,
         ingress: door(&mut writer, &desired.plan, Door::Ingress, &outcomes),
@@ -58,7 +61,15 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     writer.0
 }
 
-fn link(entrance: &Entrance) -> layout::Link {
+fn usual_address(entrances: &[Entrance]) -> Option<Ipv4Addr> {
+    let mut addresses = entrances.iter().flat_map(|entrance| entrance.link.routable_addresses());
+    addresses.find_map(|address| match address {
+        IpAddr::V4(address) => Some(address),
+        IpAddr::V6(_) => None,
+    })
+}
+
+fn link(entrance: &Entrance, deferring: &[u32]) -> layout::Link {
     let mut link = layout::Link::zeroed();
     if let Some(mac) = entrance.mac {
         (link.mac, link.header_length) = (bytemuck::cast(mac), ETHERNET_HEADER_LENGTH);
@@ -70,16 +81,23 @@ fn link(entrance: &Entrance) -> layout::Link {
     if entrance.is_switch_port || entrance.link.is_open_vswitch() {
         link.flags |= layout::Link::ON_SWITCH;
     }
+    if deferring.contains(&entrance.link.index) {
+        link.flags |= layout::Link::DEFERS;
+    }
     link
 }
 
-fn links(writer: &mut Writer, entrances: &[Entrance]) -> Entry {
-    // A bond's new member, say. All its frames are judged.
-    let unknown = layout::Link { header_length: ETHERNET_HEADER_LENGTH, ..Zeroable::zeroed() };
+fn links(writer: &mut Writer, entrances: &[Entrance], deferring: &[u32]) -> Entry {
+    // A bond's new member, or a link that got another index as it was moved into a pod.
+    let mut unknown = layout::Link { header_length: ETHERNET_HEADER_LENGTH, ..Zeroable::zeroed() };
+    let mut bonds = entrances.iter().filter(|entrance| !entrance.members.is_empty());
+    if bonds.all(|bond| deferring.contains(&bond.link.index)) {
+        unknown.flags = layout::Link::DEFERS;
+    }
     let unknown = writer.push(&[unknown]);
     let mut records = BTreeMap::new();
     for entrance in entrances {
-        let record = writer.push(&[link(entrance)]);
+        let record = writer.push(&[link(entrance, deferring)]);
         // XDP on a bond runs on its members.
         records.extend(
             entrance.members.iter().chain([&entrance.link.index]).map(|&index| (index.into(), record)),
@@ -90,9 +108,8 @@ fn links(writer: &mut Writer, entrances: &[Entrance]) -> Entry {
     writer.trie([(0, unknown)].into_iter().chain(runs), u32::MAX.into())
 }
 
-fn address_set(writer: &mut Writer, addresses: &[IpAddr]) -> AddressTrie {
-    let set: Spans<_> = addresses.iter().copied().map(Span::one).collect();
-    let set = &Partition::of_layers([&set].into_iter());
+fn address_set(writer: &mut Writer, addresses: &Spans<IpAddr>) -> AddressTrie {
+    let set = &Partition::of_layers([addresses].into_iter());
     let entry = |class: usize| if set.classes()[class].is_clear() { Entry::NO } else { Entry::YES };
     writer.address_trie(|family| set.within(family).map(move |(span, class)| (span.first, entry(class))))
 }

@@ -7,6 +7,7 @@ mod counters;
 mod flows;
 mod hooks;
 mod kept;
+mod lease;
 mod pins;
 mod programs;
 mod samples;
@@ -29,6 +30,7 @@ pub use self::samples::Ring;
 use super::existing::ExistingFlow;
 use super::{Desired, Health, existing};
 use crate::sources::links::{Framing, Link};
+use crate::uplinks::Entrance;
 
 /// Longer than the keepalives of most connections that pods hold open.
 const ADOPTION_SECONDS: u32 = 15 * 60;
@@ -50,6 +52,10 @@ pub struct Ebpf {
     /// The hooks that the desired state needs.
     attached: BTreeSet<(u32, Hook)>,
     pub neighbours: Neighbours,
+    /// The entrances that the programs are on.
+    entrances: Vec<Entrance>,
+    /// Those of them from which every packet goes on to nftables, with no other tool's program in between.
+    pub deferring: Vec<u32>,
     /// The uplinks and their hardware addresses when we last adopted flows.
     adopted_for: Vec<(u32, Option<[u8; 6]>)>,
     adopts_until: u32,
@@ -68,6 +74,8 @@ impl Ebpf {
             programs: None,
             attached,
             neighbours,
+            entrances: Vec::new(),
+            deferring: Vec::new(),
             adopted_for,
             adopts_until,
         })
@@ -86,10 +94,13 @@ impl Ebpf {
         self.attached.clear();
         access::check()?;
         self.pins.create()?;
-        let links = desired.uplinks.entrances.iter().map(|entrance| &entrance.link);
-        let links: Vec<_> = links.filter(|link| link.framing != Framing::Other).collect();
-        let (ingress, egress) = self.survey(links.iter().map(|link| link.index))?;
+        lease::cancel(&self.pins)?;
+        let is_readable = |entrance: &&Entrance| entrance.link.framing != Framing::Other;
+        let entrances = || desired.uplinks.entrances.iter().filter(is_readable);
+        self.entrances = entrances().cloned().collect();
+        let (ingress, egress) = self.survey(entrances().map(|entrance| entrance.link.index))?;
         self.neighbours = neighbours(&ingress, &egress);
+        self.deferring = self.find_deferring(&ingress, &egress)?;
 
         let has_missed_packets = self.pins.path(ONE_SIDED).exists() || programs::are_off(&self.pins)?;
         let had_flows = Flows::exist(&self.pins) && !has_missed_packets;
@@ -100,7 +111,9 @@ impl Ebpf {
 
         let slots = Counters::create(&self.pins)?.assign(&desired.plan.series)?;
         let (beside_translator, adopts_until) = (self.neighbours.on_egress, self.adopts_until);
-        let settings = block::Settings { slots, beside_translator, adopts_until, judges_egress: had_flows };
+        let deferring = self.deferring.clone();
+        let settings =
+            block::Settings { slots, beside_translator, deferring, adopts_until, judges_egress: had_flows };
         let block = block::lower(desired, &settings);
         self.unfinished = (!had_flows).then_some(settings);
         let is_overtaken = ingress.iter().chain(&egress).any(|hook| hook.ours.is_some() && !hook.is_first);
@@ -117,7 +130,7 @@ impl Ebpf {
             _ => self.programs = Some(Programs::load(&self.pins, block)?),
         }
 
-        for link in links {
+        for Entrance { link, .. } in entrances() {
             let attached = self.attach(link, Hook::Tc(Side::Egress));
             attached.with_context(|| format!("cannot track what leaves by {}", link.name.escape_debug()))?;
         }
@@ -171,6 +184,8 @@ impl Ebpf {
     /// Marks every hook as no longer needed.
     pub fn stand_down(&mut self) {
         self.attached.clear();
+        self.entrances.clear();
+        self.deferring.clear();
         (self.neighbours, self.unfinished) = Default::default();
     }
 
@@ -206,9 +221,28 @@ impl Ebpf {
                 return Ok(Health::Damaged("one of our programs was removed or overtaken"));
             }
         }
-        let tracked = self.attached.iter().filter(|(_, hook)| *hook == Hook::Tc(Side::Egress));
-        let (ingress, egress) = self.survey(tracked.map(|&(index, _)| index))?;
-        Ok(if neighbours(&ingress, &egress) == self.neighbours { Health::Whole } else { Health::Outdated })
+        let (ingress, egress) = self.survey(self.entrances.iter().map(|entrance| entrance.link.index))?;
+        let is_as_applied = neighbours(&ingress, &egress) == self.neighbours
+            && self.find_deferring(&ingress, &egress)? == self.deferring;
+        Ok(if is_as_applied { Health::Whole } else { Health::Outdated })
+    }
+
+    /// To be called about twice a second, and only while nftables is in step with the programs.
+    pub fn renew_lease(&self) -> Result<()> {
+        if self.attached.is_empty() { Ok(()) } else { lease::renew(&self.pins) }
+    }
+
+    /// `ingress` and `egress` say who is on each entrance's own hooks.
+    fn find_deferring(&self, ingress: &[Occupancy], egress: &[Occupancy]) -> Result<Vec<u32>> {
+        let mut deferring = Vec::new();
+        for ((entrance, ingress), egress) in self.entrances.iter().zip(ingress).zip(egress) {
+            let (above_in, above_out) = self.survey(entrance.uppers.iter().copied())?;
+            let mut hooks = [ingress, egress].into_iter().chain(&above_in).chain(&above_out);
+            if !entrance.is_switch_port && hooks.all(|hook| !hook.has_others) {
+                deferring.push(entrance.link.index);
+            }
+        }
+        Ok(deferring)
     }
 
     pub fn remove(&mut self) -> Result<()> {

@@ -7,6 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use aya::maps::{Array, Map, MapData};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use super::sys;
@@ -57,6 +58,13 @@ impl Pins {
         let entries = fs::read_dir(&self.0).with_context(|| format!("cannot read {:?}", self.0))?;
         let ours = |entry: fs::DirEntry| Some(entry.file_name().to_str()?.strip_prefix(PREFIX)?.into());
         Ok(entries.flatten().filter_map(ours).collect())
+    }
+
+    /// A pinned map that holds one number, if it is there.
+    pub fn open_word(&self, name: &str) -> Result<Option<Array<MapData, u32>>> {
+        let path = self.path(name);
+        let open = || Ok(Map::from_map_data(MapData::from_pin(&path)?)?.try_into()?);
+        path.exists().then(open).transpose()
     }
 
     /// bpffs has no plain files, so a mark is a folder.

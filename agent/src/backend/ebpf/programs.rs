@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use aya::maps::{Array, Map, MapData};
+use aya::maps::MapData;
 use aya::programs::{Program, ProgramError, ProgramInfo, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use aya_obj::programs::XdpAttachType;
@@ -12,12 +12,12 @@ use rolewall_datapath::layout::BLOCK_MARGIN;
 
 use super::pins::Pins;
 use super::sys::Cell;
-use super::{counters, flows, kept, samples};
+use super::{counters, flows, kept, lease, samples};
 
 const NEEDS: &str = "eBPF needs Linux 5.15, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
 const TABLES: (&str, &str) = ("TABLES", "tables");
 const IS_OFF: (&str, &str) = ("IS_OFF", "off_switch");
-pub const MAPS: [(&str, &str); 2] = [TABLES, IS_OFF];
+pub const MAPS: [(&str, &str); 3] = [TABLES, IS_OFF, lease::MAP];
 /// Growing past a capacity means loading the programs again, so it starts with room to spare.
 const LEAST_CAPACITY: usize = 256 << 10;
 
@@ -116,7 +116,7 @@ impl Programs {
 
 /// Each map that outlives the programs: its name in them, and its pin.
 fn pinned_maps() -> impl Iterator<Item = (&'static str, &'static str)> {
-    [TABLES, IS_OFF, counters::MAP, samples::MAP].into_iter().chain(flows::MAPS)
+    MAPS.into_iter().chain([counters::MAP, samples::MAP]).chain(flows::MAPS)
 }
 
 /// Makes way for new programs, and returns their map of tables, which holds `block`.
@@ -137,18 +137,16 @@ fn start_afresh(pins: &Pins, block: &Cell) -> Result<Cell> {
 /// Makes the programs on all hooks pass everything, in one step and whichever agents loaded them. They are
 /// detached one by one, and either direction's would drop answers without the other's.
 pub fn switch_off(pins: &Pins) -> Result<()> {
-    off_switch(pins)?
+    pins.open_word(IS_OFF.1)?
         .map_or(Ok(()), |mut switch| switch.set(0, 1, 0).context("cannot switch the programs off"))
 }
 
 pub fn are_off(pins: &Pins) -> Result<bool> {
-    Ok(off_switch(pins)?.map(|switch| switch.get(&0, 0)).transpose()?.is_some_and(|is_off| is_off != 0))
-}
-
-fn off_switch(pins: &Pins) -> Result<Option<Array<MapData, u32>>> {
-    let path = pins.path(IS_OFF.1);
-    let open = || Ok(Map::from_map_data(MapData::from_pin(&path)?)?.try_into()?);
-    path.exists().then(open).transpose()
+    Ok(pins
+        .open_word(IS_OFF.1)?
+        .map(|switch| switch.get(&0, 0))
+        .transpose()?
+        .is_some_and(|is_off| is_off != 0))
 }
 
 fn digest(block: &[u64]) -> u64 {

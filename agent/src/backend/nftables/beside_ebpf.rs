@@ -1,11 +1,14 @@
 //! Sharing the work with eBPF, so that each packet is counted once.
 
+use std::net::IpAddr;
+
 use rolewall_datapath::layout::COLLISION_PORTS;
 use rolewall_datapath::packet::{ACK, SCTP, SYN, TCP, UDP};
+use rolewall_policy::{Direction, Spans};
 
 use super::fields::{
-    CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES, IN_LINK, LOCAL,
-    OUT_LINK, PROTOCOL, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED, WAS_DECRYPTED,
+    CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES, Family, Field,
+    IN_LINK, LOCAL, OUT_LINK, PROTOCOL, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED, WAS_DECRYPTED,
 };
 use super::flow_sets::{is_reply, tcp_flags};
 use super::judge::{to_dhcp_client, to_dhcpv6_client};
@@ -39,6 +42,30 @@ impl Coverage {
             section.one_of("ebpf_links", &[IN_LINK], &bare),
         ];
         tests.into_iter().flatten().map(|test| test.is(WAS_DECRYPTED, [0])).collect()
+    }
+
+    /// A chain that ends in `next`, and returns for what eBPF may have left to us as it has no agent. It never
+    /// does where the node's end of the packet is `known`.
+    pub(super) fn unless_deferred(
+        &self,
+        section: &mut Section,
+        direction: Direction,
+        known: &[&Spans<IpAddr>],
+        next: Verdict,
+    ) -> Name {
+        let (link, end): (_, fn(&Family) -> Field) = match direction {
+            Direction::Ingress => (IN_LINK, |family| family.destination),
+            Direction::Egress => (OUT_LINK, |family| family.source),
+        };
+        let indices: Vec<_> = self.deferring.iter().map(|index| vec![index.to_ne_bytes().into()]).collect();
+        let mut chain = Vec::new();
+        if let Some(defers) = section.one_of("ebpf_defers", &[link], &indices) {
+            let tests = known.iter().flat_map(|addresses| section.among(end, addresses));
+            chain.extend(tests.map(|test| test.then(next.clone())));
+            chain.push(defers.then(Verdict::Return));
+        }
+        chain.push(rule().then(next));
+        section.new_chain("unless_deferred", chain)
     }
 
     /// Accepts what eBPF's verdict settles, and returns for the rest: what eBPF may have passed as a

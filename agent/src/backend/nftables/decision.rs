@@ -67,10 +67,7 @@ pub fn lower(section: &mut Section, stage: &Stage, series: &[Series], counters: 
 
 /// Tests of which one passes for a packet that is addressed to the node itself.
 fn is_local(section: &mut Section, own: &Spans<IpAddr>) -> Vec<Rule> {
-    // Single addresses come first, as they go in a hash table.
-    let (singles, ranges): (Vec<_>, Vec<_>) = own.iter().partition(|span| span.first == span.last);
-    let mut tests = section.among(|family| family.destination, &singles.into_iter().collect());
-    tests.extend(section.among(|family| family.destination, &ranges.into_iter().collect()));
+    let mut tests = section.among(|family| family.destination, own);
     // fib daddr . iif type local: an address that came while no agent was looking.
     tests.push(rule().is(DESTINATION_TYPE_ON_LINK, LOCAL));
     // ip daddr 127.0.0.0/8 ct status dnat: NAT may lead to loopback, and a neighbour may not dial it.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use nftnl::Hook::{Forward, In, PostRouting, PreRouting};
 use rolewall_datapath::packet::TCP;
-use rolewall_policy::{Addresses, Door, Mode, Series, Span, Spans, Stage};
+use rolewall_policy::{Addresses, Direction, Door, Mode, Series, Span, Spans, Stage};
 
 use super::counts::counter_name;
 use super::fields::{
@@ -96,7 +96,11 @@ impl<'a> Doors<'a> {
         section.chain(ADMIT, admit);
 
         let after_ebpf = match mode {
-            Mode::Enforce => Verdict::Jump(self.coverage.second_look(section, &tracking)),
+            Mode::Enforce => {
+                let second_look = Verdict::Goto(self.coverage.second_look(section, &tracking));
+                let known = [&self.desired.own_spans(), &self.desired.plan.named_destinations()];
+                Verdict::Jump(self.coverage.unless_deferred(section, Direction::Ingress, &known, second_look))
+            }
             Mode::Audit => Verdict::Accept,
         };
         let mut prerouting: Vec<_> = covered.into_iter().map(|test| test.then(after_ebpf.clone())).collect();
@@ -139,12 +143,19 @@ impl<'a> Doors<'a> {
         self.section.chain(ADMIT_OUT, covered.iter().cloned().map(Rule::accept).collect());
         let is_settled = match mode {
             Mode::Enforce => {
-                vec![rule().has(CT_STATUS, STATUS_CONFIRMED), rule().has(CT_STATE, STATE_UNTRACKED)]
+                let own = [&self.desired.own_spans()];
+                let accept = self.coverage.unless_deferred(
+                    &mut self.section,
+                    Direction::Egress,
+                    &own,
+                    Verdict::Accept,
+                );
+                let tests = [rule().has(CT_STATUS, STATUS_CONFIRMED), rule().has(CT_STATE, STATE_UNTRACKED)];
+                tests.map(|test| test.jump(&accept)).into()
             }
-            Mode::Audit => vec![rule()],
+            Mode::Audit => vec![rule().accept()],
         };
-        let settled =
-            |covered: &Rule| is_settled.iter().map(|test| covered.clone().and(test).accept()).collect();
+        let settled = |covered: &Rule| is_settled.iter().map(|test| covered.clone().and(test)).collect();
         let mut rules: Vec<_> = covered.as_ref().map_or_else(Vec::new, settled);
         rules.extend(Links(&self.desired.uplinks).sort(&mut self.section, Hook::Postrouting));
         self.base_chain("egress", mode, PostRouting, BEFORE_TRACKING, [&rules, judge].concat());

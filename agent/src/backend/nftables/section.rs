@@ -147,14 +147,21 @@ impl Section {
         }
     }
 
-    /// The test that `addresses` hold one end of a packet, once for each family that they have.
+    /// Tests of which one passes if `addresses` hold one end of a packet. Those for single addresses come
+    /// first, as a hash table is quicker than a search among ranges.
     pub fn among(&mut self, end: fn(&Family) -> Field, addresses: &Spans<IpAddr>) -> Vec<Rule> {
-        let test = |family: &Family| {
-            let ranges: Vec<_> =
-                addresses.within(family.addresses).map(|span| (bits(span.first), bits(span.last))).collect();
-            (!ranges.is_empty()).then(|| rule().family(family).and(&self.within(end(family), &ranges)))
-        };
-        FAMILIES.into_iter().filter_map(test).collect()
+        let mut tests = Vec::new();
+        for are_single in [true, false] {
+            for family in FAMILIES {
+                let ranges =
+                    addresses.within(family.addresses).map(|span| (bits(span.first), bits(span.last)));
+                let ranges: Vec<_> = ranges.filter(|(first, last)| (first == last) == are_single).collect();
+                if !ranges.is_empty() {
+                    tests.push(rule().family(family).and(&self.within(end(family), &ranges)));
+                }
+            }
+        }
+        tests
     }
 
     /// A set or a map. It is a hash table if every range is a single key.

@@ -1,0 +1,24 @@
+//! Telling the programs that an agent is keeping their tables current. See `Link::DEFERS`.
+
+use anyhow::{Context, Result};
+
+use super::flows;
+use super::pins::Pins;
+
+pub const MAP: (&str, &str) = ("LEASE", "lease");
+/// A lease lasts out the present tick, and this many more.
+const TICKS: u32 = 2;
+
+pub fn renew(pins: &Pins) -> Result<()> {
+    store(pins, flows::now()? + TICKS)
+}
+
+/// The programs then judge every packet themselves, as they must while nftables may be out of step.
+pub fn cancel(pins: &Pins) -> Result<()> {
+    store(pins, 0)
+}
+
+fn store(pins: &Pins, ends: u32) -> Result<()> {
+    let Some(mut lease) = pins.open_word(MAP.1)? else { return Ok(()) };
+    lease.set(0, ends, 0).context("cannot write the programs' lease")
+}
