@@ -232,3 +232,39 @@ fn entrance(links: &Links, link: &Link, lowest: &BTreeSet<u32>) -> Entrance {
         members,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn link(index: u32, kind: Option<&str>, master: Option<u32>, mac: u8) -> (u32, Link) {
+        let (name, kind, framing) =
+            (format!("link{index}"), kind.map(String::from), Framing::Ethernet([mac; 6]));
+        (index, Link { index, name, kind, master, framing, ..Link::default() })
+    }
+
+    fn entrances(links: Links, default_route: u32) -> Vec<Entrance> {
+        let default_routes = &[default_route].into();
+        let clues = Clues { default_routes, is_node_address: &|_| false, is_in_a_role: &|_| false };
+        Chooser::new(Vec::new(), false).choose(&links, &clues).entrances
+    }
+
+    #[test]
+    fn a_synthetic_link_is_the_one_entrance_for_its_function() {
+        let found = entrances([link(2, None, None, 1), link(3, None, Some(2), 1)].into(), 2);
+        let [synthetic] = &found[..] else { panic!("{found:?}") };
+        assert_eq!((synthetic.link.index, &synthetic.members[..], synthetic.is_shared), (2, &[3][..], false));
+    }
+
+    #[test]
+    fn a_port_of_open_vswitch_takes_its_bridges_hardware_address() {
+        let switch = Some("openvswitch");
+        for bridge_mac in [1, 7] {
+            let (nic, datapath) = (link(2, None, Some(3), 1), link(3, switch, None, 5));
+            let (bridge, pods) = (link(4, switch, None, bridge_mac), link(5, switch, None, 9));
+            let found = entrances([nic, datapath, bridge, pods].into(), 4);
+            let found: Vec<_> = found.iter().map(|e| (e.link.index, e.mac, e.is_switch_port)).collect();
+            assert_eq!(found, [(2, Some([bridge_mac; 6]), true), (4, Some([bridge_mac; 6]), false)]);
+        }
+    }
+}

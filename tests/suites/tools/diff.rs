@@ -33,10 +33,10 @@ fn a_change_is_shown_in_each_format() {
         ("80/tcp, ", ""),
     ]);
     let expected = [
-        "opens | every node | ingress | 10.20.9.0/24 | any | 22/tcp",
-        "opens | controller | ingress | worker | any | 2379-2380/tcp",
-        "closes | every node | ingress | 10.20.8.0/24 | any | 22/tcp",
-        "closes | worker | ingress | any | any | 80/tcp",
+        "opens | every node | ingress | 10.20.9.0/24 | self | 22/tcp",
+        "opens | controller | ingress | worker | self | 2379-2380/tcp",
+        "closes | every node | ingress | 10.20.8.0/24 | self | 22/tcp",
+        "closes | worker | ingress | any | self | 80/tcp",
     ];
     let desk = Desk::new();
     for options in ["", "--nodes nodes.yaml"] {
@@ -45,7 +45,7 @@ fn a_change_is_shown_in_each_format() {
     let markdown = desk.run("diff old.yaml new.yaml --output markdown");
     assert_eq!(markdown.status, 0);
     assert!(markdown.out.starts_with("| CHANGE | ON |"), "{}", markdown.out);
-    assert!(markdown.out.ends_with("| closes | `worker` | ingress | `any` | `any` | `80/tcp` |\n"));
+    assert!(markdown.out.ends_with("| closes | `worker` | ingress | `any` | `self` | `80/tcp` |\n"));
     let row = &desk.json("diff old.yaml new.yaml")["rows"][1];
     assert_eq!((&row["change"], &row["from"]["include"]), (&json!("opens"), &json!(["worker"])));
 }
@@ -81,7 +81,7 @@ fn a_change_of_members_shows_with_or_without_nodes() {
     };
     let desk = Desk::new();
     let (narrow, wide) = (policy("[a]"), policy("[a, b]"));
-    let expected = ["opens | every node | ingress | db (new) except db (old) | any | 22/tcp"];
+    let expected = ["opens | every node | ingress | db (new) except db (old) | self | 22/tcp"];
     assert_eq!(diff(&desk, &narrow, &wide, ""), expected);
     // None of these Nodes has the label.
     assert_eq!(diff(&desk, &narrow, &wide, "--nodes nodes.yaml"), [""; 0]);
@@ -89,12 +89,12 @@ fn a_change_of_members_shows_with_or_without_nodes() {
     let wider =
         diff(&desk, EXAMPLE_POLICY, &edited(&[("10.20.0.0/28", "10.20.0.0/27")]), "--nodes nodes.yaml");
     assert!(
-        wider.contains(&"opens | machines in 10.20.0.16/28 | ingress | any | any | 6443/tcp".into()),
+        wider.contains(&"opens | machines in 10.20.0.16/28 | ingress | any | self | 6443/tcp".into()),
         "{wider:?}"
     );
     let no_selector = edited(&[("operator: DoesNotExist", "operator: In, values: [x]")]);
     let narrower = diff(&desk, EXAMPLE_POLICY, &no_selector, "--nodes nodes.yaml");
-    assert_eq!(narrower, ["closes | worker-b | ingress | any | any | 80/tcp, 443/tcp"]);
+    assert_eq!(narrower, ["closes | worker-b | ingress | any | self | 80/tcp, 443/tcp"]);
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn audit_policies_only_would_open_and_close() {
     let policy =
         |mode| document("p", &format!("mode: {mode}, ingress: [{{name: a, from: [any], ports: [22/tcp]}}]"));
     let enforced = diff(&desk, &policy("Audit"), &policy("Enforce"), "");
-    assert_eq!(enforced, ["closes | every node | ingress | any | any | any except 22/tcp"]);
+    assert_eq!(enforced, ["closes | every node | ingress | any | self | any except 22/tcp"]);
 }
 
 #[test]
@@ -165,5 +165,28 @@ fn the_cluster_may_be_the_old_side() {
     command.args(["diff", "--cluster", "new.yaml"]).env_clear().env("KUBECONFIG", "kubeconfig");
     let output = host.enter(|| command.current_dir(&host.folder).output()).unwrap();
     let found = lines(&String::from_utf8_lossy(&output.stdout));
-    assert_eq!(found, ["closes | every node | ingress | 10.0.0.0 | any | 22/tcp"], "{output:?}");
+    assert_eq!(found, ["closes | every node | ingress | 10.0.0.0 | self | 22/tcp"], "{output:?}");
+}
+
+#[test]
+fn the_node_itself_is_told_from_what_passes_through() {
+    let desk = Desk::new();
+    let policy = |to: &str| {
+        let rule = format!("{{name: a, from: [any], {to} ports: [443/tcp]}}");
+        document("p", &format!("networks: {{vips: [192.0.2.0/24]}}, ingress: [{rule}]"))
+    };
+    for (to, expected) in [
+        ("to: [self],", &[][..]),
+        ("to: [any],", &["opens | every node | ingress | any | any except self | 443/tcp"]),
+        ("to: [self, pods],", &["opens | every node | ingress | any | pods | 443/tcp"]),
+        (
+            "to: [vips],",
+            &[
+                "opens | every node | ingress | any | vips except self | 443/tcp",
+                "closes | every node | ingress | any | self except vips | 443/tcp",
+            ],
+        ),
+    ] {
+        assert_eq!(diff(&desk, &policy(""), &policy(to), "--nodes nodes.yaml"), expected, "{to}");
+    }
 }

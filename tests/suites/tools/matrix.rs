@@ -4,16 +4,16 @@ use serde_json::json;
 use crate::Desk;
 
 const EXAMPLE: &str = "\
-ON          DIRECTION  FROM         TO   PORTS
-controller  ingress    nodes        any  ping, 4240/tcp, 4789/udp, 8472/udp
-controller  ingress    office       any  22/tcp
-controller  ingress    controller   any  2379-2380/tcp
-controller  ingress    any          any  6443/tcp
-controller  ingress    nodes, pods  any  9790/tcp, 10250/tcp
-worker      ingress    nodes        any  ping, 4240/tcp, 4789/udp, 8472/udp
-worker      ingress    office       any  22/tcp
-worker      ingress    any          any  80/tcp, 443/tcp
-worker      ingress    nodes, pods  any  9790/tcp, 10250/tcp
+ON          DIRECTION  FROM         TO    PORTS
+controller  ingress    nodes        self  ping, 4240/tcp, 4789/udp, 8472/udp
+controller  ingress    office       self  22/tcp
+controller  ingress    controller   self  2379-2380/tcp
+controller  ingress    any          self  6443/tcp
+controller  ingress    nodes, pods  self  9790/tcp, 10250/tcp
+worker      ingress    nodes        self  ping, 4240/tcp, 4789/udp, 8472/udp
+worker      ingress    office       self  22/tcp
+worker      ingress    any          self  80/tcp, 443/tcp
+worker      ingress    nodes, pods  self  9790/tcp, 10250/tcp
 ";
 
 /// `spec` is the inside of a YAML flow mapping.
@@ -50,14 +50,14 @@ fn the_example_is_shown_in_each_format() {
             markdown[..2],
             ["| ON | DIRECTION | FROM | TO | PORTS |", "| --- | --- | --- | --- | --- |"]
         );
-        assert_eq!(markdown[4], "| `controller` | ingress | `controller` | `any` | `2379-2380/tcp` |");
+        assert_eq!(markdown[4], "| `controller` | ingress | `controller` | `self` | `2379-2380/tcp` |");
         let plain: Vec<_> = markdown[2..].iter().map(|row| row.replace('`', "")).collect();
         assert_eq!(plain, lines(EXAMPLE).iter().map(|row| format!("| {row} |")).collect::<Vec<_>>());
 
         let (answer, all) = (desk.json(command), |words: &[&str]| json!({"include": words, "except": []}));
         let kubelet = json!({
             "on": all(&["worker"]), "direction": "ingress", "only": null,
-            "from": all(&["nodes", "pods"]), "to": all(&["any"]), "ports": all(&["9790/tcp", "10250/tcp"]),
+            "from": all(&["nodes", "pods"]), "to": all(&["self"]), "ports": all(&["9790/tcp", "10250/tcp"]),
         });
         assert_eq!((answer["rows"].as_array().unwrap().len(), &answer["rows"][8]), (9, &kubelet));
     }
@@ -77,9 +77,9 @@ fn rows_are_what_is_left_after_denies_priorities_and_expiry() {
         {name: g, from: ['fd00::/8'], to: [office], ports: [53/udp]}],
       egress: [{name: h, to: [any], ports: [25/tcp], action: deny}]";
     let expected = [
-        "every node | ingress | office except 10.1.2.3 | any | 22/tcp",
-        "every node | ingress | 10.0.0.0/8 | any | 80/tcp",
-        "every node | ingress | office, 192.168.0.0/16 except 10.1.0.9, 192.168.0.9 | any | 8080/tcp",
+        "every node | ingress | office except 10.1.2.3 | self | 22/tcp",
+        "every node | ingress | 10.0.0.0/8 | self | 80/tcp",
+        "every node | ingress | office, 192.168.0.0/16 except 10.1.0.9, 192.168.0.9 | self | 8080/tcp",
         "every node | ingress (forwarded) | any | 192.0.2.0/24 | 443/tcp",
         "every node | egress | any | any | any except 25/tcp",
     ];
@@ -101,8 +101,8 @@ fn a_selector_stands_for_its_nodes_whatever_ranges_are_denied() {
         {name: c, from: [nodes, 0.0.0.0/0], ports: [8080/tcp]},
         {name: d, from: [db], ports: [8080/tcp], action: deny}]";
     let expected = [
-        "db | ingress | db | any | 5432/tcp",
-        "db | ingress | nodes, 0.0.0.0/0 except db, bogons | any | 8080/tcp",
+        "db | ingress | db | self | 5432/tcp",
+        "db | ingress | nodes, 0.0.0.0/0 except db, bogons | self | 8080/tcp",
     ];
     assert_eq!(matrix(&Desk::new(), &document("p", spec)), expected);
 }
@@ -123,7 +123,7 @@ fn a_name_stays_text_in_markdown() {
     let desk = Desk::new();
     desk.write("odd.yaml", EXAMPLE_POLICY.replace("office", "'`a|b` <i> @c'"));
     let markdown = desk.run("matrix --policy odd.yaml --output markdown").out;
-    assert!(markdown.contains("| ingress | `` `a\\|b` <i> @c `` | `any` |"), "{markdown}");
+    assert!(markdown.contains("| ingress | `` `a\\|b` <i> @c `` | `self` |"), "{markdown}");
 }
 
 #[test]
@@ -135,8 +135,8 @@ fn what_kubelets_report_besides_addresses_changes_nothing() {
         {name: d, from: [pods], ports: [80/tcp], action: deny}]";
     desk.write("other.yaml", document("p", spec));
     let expected = [
-        "every node | ingress | 100.64.0.1 | any | 22/tcp",
-        "every node | ingress | 172.16.0.128/25 | any | 80/tcp",
+        "every node | ingress | 100.64.0.1 | self | 22/tcp",
+        "every node | ingress | 172.16.0.128/25 | self | 80/tcp",
     ];
 
     let full = scale::nodes_in_full(3);

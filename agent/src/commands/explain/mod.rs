@@ -64,8 +64,12 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (policies, nodes) = read_some_policies(&arguments.files)?;
     let nodes = nodes.unwrap_or_default();
 
-    let (identity, own) = judge(&arguments, &policies, &nodes)?;
+    let (mut identity, own) = judge(&arguments, &policies, &nodes)?;
     let [from, to] = ends(&arguments, &own, &nodes)?;
+    // A node that is known only by its roles may be at any of their addresses.
+    let is_in_its_roles =
+        |&to: &IpAddr| policies.whois(to, &nodes).roles.iter().any(|role| arguments.roles.contains(role));
+    identity.shared_addresses.extend(to.filter(is_in_its_roles));
     let is_ipv6 = from.or(to).is_some_and(|address| address.is_ipv6());
     let packet = Packet {
         direction: if arguments.egress { Direction::Egress } else { Direction::Ingress },
