@@ -170,8 +170,9 @@ spec:
                       nullable: true
                       type: array
                     to:
-                      description: The packet's destination, written like from. Left
-                        out of an ingress rule, any address.
+                      description: |-
+                        The packet's destination, written like from. In an ingress rule, self is the node itself. Left out,
+                        an ingress rule that allows is for self, and one that denies is for any address.
                       items:
                         pattern: ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?)
                           *)$
@@ -258,8 +259,9 @@ spec:
                       nullable: true
                       type: array
                     to:
-                      description: The packet's destination, written like from. Left
-                        out of an ingress rule, any address.
+                      description: |-
+                        The packet's destination, written like from. In an ingress rule, self is the node itself. Left out,
+                        an ingress rule that allows is for self, and one that denies is for any address.
                       items:
                         pattern: ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?)
                           *)$
@@ -573,6 +575,8 @@ spec:
       labels:
         app.kubernetes.io/component: agent
         app.kubernetes.io/name: rolewall
+      annotations:
+        kubectl.kubernetes.io/default-container: agent
     spec:
       hostNetwork: true
       enableServiceLinks: false
@@ -596,7 +600,8 @@ spec:
             privileged: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seccompProfile: {"type":"RuntimeDefault"}
+            seccompProfile:
+              type: RuntimeDefault
             capabilities: {drop: [ALL], add: []}
           env:
             - {name: ROLEWALL_LOG_LEVEL, value: info}
@@ -620,7 +625,8 @@ spec:
             privileged: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seccompProfile: {"type":"RuntimeDefault"}
+            seccompProfile:
+              type: RuntimeDefault
             capabilities: {drop: [ALL], add: [NET_ADMIN, BPF, PERFMON]}
           env:
             - {name: ROLEWALL_LOG_LEVEL, value: info}
@@ -694,7 +700,8 @@ spec:
             privileged: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seccompProfile: {"type":"RuntimeDefault"}
+            seccompProfile:
+              type: RuntimeDefault
             capabilities: {drop: [ALL], add: []}
           env:
             - {name: ROLEWALL_LOG_LEVEL, value: info}

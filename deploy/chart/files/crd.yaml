@@ -116,9 +116,9 @@ spec:
                       nullable: true
                       type: array
                     to:
-                      description: >-
-                        The packet's destination, written like from. Left out of an ingress rule, any
-                        address.
+                      description: |-
+                        The packet's destination, written like from. In an ingress rule, self is the node itself. Left out,
+                        an ingress rule that allows is for self, and one that denies is for any address.
                       items:
                         pattern: >-
                           ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
@@ -201,9 +201,9 @@ spec:
                       nullable: true
                       type: array
                     to:
-                      description: >-
-                        The packet's destination, written like from. Left out of an ingress rule, any
-                        address.
+                      description: |-
+                        The packet's destination, written like from. In an ingress rule, self is the node itself. Left out,
+                        an ingress rule that allows is for self, and one that denies is for any address.
                       items:
                         pattern: >-
                           ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
