@@ -15,6 +15,7 @@ pub mod prober;
 pub mod profiles;
 pub mod scale;
 pub mod traffic;
+pub mod vm;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};

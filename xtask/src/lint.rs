@@ -6,10 +6,12 @@ use xshell::{Shell, cmd};
 use crate::artifacts::for_ebpf;
 use crate::setup;
 
-const SCRIPTS: [&str; 6] = [
+const SCRIPTS: [&str; 8] = [
     ".ci/run",
     "deploy/debian/postinst",
     "deploy/debian/prerm",
+    "tests/host/files/usr/local/bin/lab-shell",
+    "tests/host/init",
     "tests/kubernetes-node",
     "tests/vm-init",
     "vagrant/provision",

@@ -4,6 +4,7 @@ mod artifacts;
 mod bench;
 mod demo;
 mod dist;
+mod hosts;
 mod lint;
 mod manifests;
 mod setup;

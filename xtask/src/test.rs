@@ -7,7 +7,7 @@ use rolewall_lab::kubernetes::BUSYBOX;
 use xshell::{Shell, cmd};
 
 use crate::artifacts::{Artifacts, executables};
-use crate::{dist, manifests, setup, vm};
+use crate::{dist, hosts, manifests, setup, vm};
 
 /// Optimising them takes far longer than it saves.
 const UNIT_TESTS: [&str; 6] = [
@@ -19,12 +19,16 @@ const UNIT_TESTS: [&str; 6] = [
     "--config=profile.release.package.rolewall-policy.opt-level=0",
 ];
 
+/// Each of the `hosts` suite's tests boots a VM, so only this one runs unless more are asked for.
+const USUAL_HOST_TEST: &str = "boot::the_deb_covers_a_boot";
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Run only these tiers
     #[arg(long = "tier", value_delimiter = ',', default_values = ["unit", "kernel", "tools", "cluster", "vm"])]
     tiers: Vec<Tier>,
-    /// In the VMs, run each case on both kernels and every backend, which takes some 20 minutes
+    /// In the VMs, run each case on both kernels and every backend, and all the whole hosts, which takes
+    /// some 30 minutes
     #[arg(long)]
     thorough: bool,
     /// Run only the tests whose names contain one of these
@@ -40,7 +44,7 @@ enum Tier {
     Tools,
     /// The chart on two real Kubernetes nodes
     Cluster,
-    /// The kernel tier and more kinds of device, on Debian's kernels under QEMU
+    /// The kernel tier and more kinds of device, on Debian's kernels under QEMU, and whole hosts with systemd
     Vm,
 }
 
@@ -62,7 +66,10 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
     let artifacts =
         installed.as_ref().map_or_else(|| Artifacts::binary(sh), |binary| Ok(Artifacts::of(binary)))?;
     let artifacts = artifacts.with_programs(sh)?.with("PATH", &path);
-    let wants_packages = tiers.contains(&Tier::Tools) || tiers.contains(&Tier::Cluster);
+    let is_thorough = *thorough || !filters.is_empty();
+    let host_filters = if is_thorough { filters.clone() } else { vec![USUAL_HOST_TEST.into()] };
+    let wants_hosts = tiers.contains(&Tier::Vm) && has_tests(sh, &[suite("hosts")?], &host_filters)?;
+    let wants_packages = tiers.contains(&Tier::Tools) || tiers.contains(&Tier::Cluster) || wants_hosts;
     let packaged =
         if wants_packages { with_packages(sh, artifacts.clone(), &path)? } else { artifacts.clone() };
 
@@ -70,6 +77,19 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
     let threads = format!("--test-threads={}", 2 * std::thread::available_parallelism()?.get());
     let in_lab = |artifacts: &Artifacts, name, more: &[&str]| {
         Ok(artifacts.as_root(sh, &suite(name)?).arg(&threads).args(more).args(filters).run()?)
+    };
+    let on_kernels = || {
+        let suites = [suite("devices")?, suite("kernel")?];
+        if !has_tests(sh, &suites, filters)? {
+            return Ok(());
+        }
+        vm::run(sh, &artifacts, &suites, filters, is_thorough)
+    };
+    let on_hosts = || {
+        // Each test has a VM, which keeps a core busy.
+        let threads = format!("--test-threads={}", std::thread::available_parallelism()?);
+        let artifacts = hosts::prepare(sh, packaged.clone())?;
+        Ok(artifacts.as_root(sh, &suite("hosts")?).arg(threads).args(&host_filters).run()?)
     };
     let run = |tier: &Tier| match tier {
         Tier::Unit => {
@@ -81,18 +101,23 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
             in_lab(&packaged.clone().with("LAB_XTASK", std::env::current_exe()?), "tools", &[])
         }
         Tier::Cluster => in_lab(&packaged, "cluster", &["--nocapture"]),
-        Tier::Vm => vm::run(
-            sh,
-            &artifacts,
-            &[suite("devices")?, suite("kernel")?],
-            filters,
-            *thorough || !filters.is_empty(),
-        ),
+        Tier::Vm if wants_hosts => on_kernels().and(on_hosts()),
+        Tier::Vm => on_kernels(),
     };
     let failed: Vec<_> = tiers.iter().filter_map(|tier| Some((tier, run(tier).err()?))).collect();
     failed.iter().for_each(|(tier, error)| eprintln!("The tier {tier:?} failed: {error:#}"));
     ensure!(failed.is_empty(), "some tests failed");
     Ok(())
+}
+
+/// Whether the filters choose any test of these suites.
+fn has_tests(sh: &Shell, suites: &[PathBuf], filters: &[String]) -> Result<bool> {
+    for suite in suites {
+        if !cmd!(sh, "{suite} --list --format=terse {filters...}").read()?.is_empty() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Adds our image and our .deb, and all that it takes to run a cluster.
