@@ -38,6 +38,11 @@ impl Enforcer {
         self.nftables.has(Mode::Enforce)
     }
 
+    /// Whether one of these policies is in Enforce mode in what is installed.
+    pub fn enforces_one_of(&self, policies: &[String]) -> Result<bool> {
+        self.nftables.enforces_one_of(policies)
+    }
+
     /// Whether it has been waiting to attach or detach XDP, and the next apply will.
     pub fn has_reached_its_turn(&self) -> bool {
         self.placer.has_reached_its_turn()
@@ -64,6 +69,7 @@ impl Enforcer {
     /// allow it and is dropped if neither does. After an error, apply the last good state again.
     pub fn apply(&mut self, desired: &Desired, attempt: Attempt) -> Result<Vec<Placement>> {
         self.ebpf.pin_again().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        self.ebpf.cancel_lease().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         let was_installed = self.is_installed()?;
         // A change of Nodes reaches the uplinks first. Little of nftables changes with it.
         let is_of_nodes = self.bears(&desired.stamps.policies)? && !self.bears(&desired.stamps.plan)?;

@@ -12,7 +12,6 @@ mod turns;
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rolewall_datapath::layout::Lifetimes;
 use rolewall_datapath::sample::Topic;
@@ -25,20 +24,21 @@ pub use self::existing::tcp_sockets;
 pub use self::lifetimes::lifetimes;
 pub use self::placement::{Backend, Choice, Placement};
 pub use self::samples::{Samples, loss_name, topic_name};
-pub use self::turns::turn;
+pub use self::turns::Turn;
 use crate::uplinks::Uplinks;
 
 /// All that the kernel should hold.
 #[derive(Clone, PartialEq)]
 pub struct Desired {
     pub plan: Arc<Plan>,
+    /// The names of the policies in Enforce mode.
+    pub enforcing: Vec<String>,
     pub uplinks: Uplinks,
     pub own_addresses: Vec<IpAddr>,
     pub lifetimes: Lifetimes,
     /// What the Node's label chooses, in place of `--backend`.
     pub labelled_backend: Option<Choice>,
-    /// How long this node waits before it attaches or detaches XDP.
-    pub turn: Duration,
+    pub turn: Turn,
     /// Whether anyone is watching the drops.
     pub is_monitored: bool,
     pub stamps: Stamps,

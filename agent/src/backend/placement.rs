@@ -1,18 +1,17 @@
 //! Choosing each uplink's backend, and saying why.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use anyhow::{Result, bail, ensure};
 use rolewall_policy::Node;
 use serde::{Deserialize, Serialize};
 
 use super::ebpf::{Ebpf, Hook, Side};
+use super::turns::LABEL;
 use super::{Coverage, Desired};
 use crate::sources::links::{Framing, Link};
 use crate::uplinks::Entrance;
-
-const LABEL: &str = "rolewall.dev/backend";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -165,7 +164,8 @@ impl Placer {
         if desired.uplinks.entrances.iter().any(|entrance| self.would_reset(ebpf, desired, &entrance.link)) {
             let choice = self.choice(desired);
             self.waiting_since.take_if(|(_, earlier)| *earlier != choice);
-            let turn = self.waiting_since.get_or_insert((Instant::now(), choice)).0 + desired.turn;
+            let (since, _) = *self.waiting_since.get_or_insert((Instant::now(), choice));
+            let turn = since + desired.turn.wait(SystemTime::now() - since.elapsed());
             self.waiting_until = (turn > Instant::now()).then_some(turn);
         } else {
             self.stop_waiting();
@@ -209,10 +209,7 @@ impl Placer {
             Err(reason) => (Backend::Nftables, vec![reason.clone()]),
         };
         if waits {
-            let seconds = desired.turn.as_secs();
-            reasons.push(format!(
-                "XDP may reset the link, so the change waits {seconds} s for this node's turn"
-            ));
+            reasons.push("XDP may reset the link, so the change waits for this node's turn".into());
         }
         if reasons.is_empty() {
             reasons.push(self.why_chosen(desired));

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use rolewall_policy::{Identity, Node};
@@ -10,7 +9,7 @@ use tracing::warn;
 
 use super::guard::Guard;
 use super::{Compiled, Network};
-use crate::backend::{self, Choice, Desired};
+use crate::backend::{Choice, Desired, Turn};
 use crate::identity::{Claims, machine_addresses};
 use crate::sources::Policies;
 
@@ -127,10 +126,7 @@ impl Inputs {
         // With files and no label, whoever starts the agent has chosen the moment.
         let takes_turns = self.guard.api_servers.is_some() || desired.labelled_backend.is_some();
         let own = self.node.as_ref().filter(|_| takes_turns);
-        Some(Desired {
-            turn: own.map_or(Duration::ZERO, |own| backend::turn(own, &compiled.nodes)),
-            ..desired
-        })
+        Some(Desired { turn: own.map_or(Turn::AtOnce, |own| Turn::of(own, &compiled.nodes)), ..desired })
     }
 
     /// `None` if there was nothing new to compile. It takes as much of what is new as it can: after an

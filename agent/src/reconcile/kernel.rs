@@ -49,8 +49,9 @@ impl Kernel {
             Err(_) => self.refused = Some(desired.stamps.policies.clone()),
         }
         if let (Err(_), Some(last_good)) = (&outcome, self.applied.clone()) {
-            let Desired { plan, is_monitored, stamps, .. } = last_good;
-            let undone = self.apply(Desired { plan, is_monitored, stamps, ..desired }, Attempt::First);
+            let Desired { plan, enforcing, is_monitored, stamps, .. } = last_good;
+            let undone =
+                self.apply(Desired { plan, enforcing, is_monitored, stamps, ..desired }, Attempt::First);
             undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
         }
         outcome

@@ -15,7 +15,7 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use rolewall_policy::Diagnostics;
+use rolewall_policy::{Diagnostics, Mode};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
@@ -40,6 +40,11 @@ const HOOK_INSPECTION: Duration = Duration::from_millis(100);
 /// How often we show the eBPF programs that we are alive.
 const LEASE_RENEWAL: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(3);
+/// A prune, or the CRD's deletion, removes policies one by one, and what is left in between must not be enforced.
+const REMOVAL_DELAY: Duration = Duration::from_secs(1);
+/// How long a kernel that enforces waits for the cluster's policies, which an upgrade may have changed, before
+/// it gets the saved ones.
+const SOURCE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How often we read conntrack's timeouts again, and think again about what the guard has refused.
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
 /// How often we give back the memory that changes, lists and scrapes have used.
@@ -79,6 +84,10 @@ pub struct Reconciler {
     /// The newest policies are unreadable or were rolled back, so a plan that compiles clears no rejection.
     has_lost_newest: bool,
     has_rolled_back: bool,
+    /// Policies from which an enforcing one has gone, and when they are taken if no others follow.
+    shrunk: Option<(Arc<Policies>, Instant)>,
+    /// Until when nothing is applied, unless policies come.
+    awaits_source: Option<Instant>,
     /// When to apply again though nothing has changed.
     retry: Option<Instant>,
     /// When each of these is next due.
@@ -111,6 +120,8 @@ impl Reconciler {
             in_force: None,
             has_lost_newest: false,
             has_rolled_back: false,
+            shrunk: None,
+            awaits_source: None,
             retry: Some(now),
             inspection: now,
             hook_inspection: now,
@@ -125,6 +136,7 @@ impl Reconciler {
         let enforcer = &self.kernel.enforcer;
         let stands = !enforcer.is_installed()? || self.outlets.store.is_on_trial();
         let Stamps { policies, plan } = &saved.stamps;
+        self.awaits_source = (!stands).then(|| Instant::now() + SOURCE_TIMEOUT);
         self.inputs.guard.remember(saved.refusal);
         self.inputs.resume(
             compiled,
@@ -150,7 +162,8 @@ impl Reconciler {
                 }
             }
             let is_due = self.keep_time();
-            if !self.report.paused && (has_news || is_due) {
+            self.awaits_source.take_if(|end| *end <= Instant::now());
+            if !self.report.paused && self.awaits_source.is_none() && (has_news || is_due) {
                 let _turn = self.outlets.observer.hold();
                 self.reconcile(link_changes.contains(&Change::Routes))?;
                 self.post();
@@ -167,7 +180,14 @@ impl Reconciler {
             policies.iter().for_each(|policies| log_warnings(&policies.warnings));
             (self.has_lost_newest, self.has_rolled_back) = (policies.is_none(), false);
             let stand_in = update.last_accepted.filter(|_| !self.inputs.has_taken_policies());
-            self.inputs.offer_policies(policies.or(stand_in).map(Arc::new));
+            let mut offered = policies.or(stand_in).map(Arc::new);
+            let is_shrunk = |offered: &mut Arc<Policies>| {
+                let in_force = self.in_force.as_ref().map(|in_force| &in_force.policies);
+                in_force.is_some_and(|old| offered.lacks_some_of(old) && offered.may_replace(old).is_ok())
+            };
+            self.shrunk = offered.take_if(is_shrunk).map(|shrunk| (shrunk, Instant::now() + REMOVAL_DELAY));
+            self.awaits_source = None;
+            self.inputs.offer_policies(offered);
         }
         // `kubectl get nodes` prints an empty list when its request is refused.
         let is_credible = |nodes: Nodes| {
@@ -186,9 +206,14 @@ impl Reconciler {
     /// all the same.
     fn unless_only_the_kernel_has_one(&self, policies: Policies) -> Result<Policies> {
         let is_unknown = self.inputs.compiled().is_none();
-        if policies.is_empty() && is_unknown && self.kernel.enforcer.is_dropping()? {
+        let enforcer = &self.kernel.enforcer;
+        if is_unknown
+            && !policies.set.has(Mode::Enforce)
+            && enforcer.is_dropping()?
+            && !enforcer.enforces_one_of(policies.set.policy_names())?
+        {
             let fix = "apply it again, or run `rolewall uninstall`";
-            bail!(PolicyMissing(format!("the policy in the kernel has disappeared from the cluster; {fix}")));
+            bail!(PolicyMissing(format!("the policy in the kernel has disappeared; {fix}")));
         }
         Ok(policies)
     }
@@ -210,6 +235,8 @@ impl Reconciler {
         if self.kernel.enforcer.has_reached_its_turn() {
             self.retry.get_or_insert(now);
         }
+        let shrunk = self.shrunk.take_if(|(_, due)| *due <= now);
+        let has_new_policies = shrunk.map(|(shrunk, _)| self.inputs.offer_policies(Some(shrunk))).is_some();
         let is_retry = self.retry.is_some_and(|retry| retry <= Instant::now());
         if is_due(&mut self.lease_renewal, LEASE_RENEWAL) {
             self.kernel.renew_lease();
@@ -224,7 +251,7 @@ impl Reconciler {
         if is_housekeeping {
             self.inputs.reconsider();
         }
-        is_retry || is_housekeeping || self.inputs.has_expired()
+        is_retry || has_new_policies || is_housekeeping || self.inputs.has_expired()
     }
 
     fn inspect(&mut self, with_hooks: bool) {

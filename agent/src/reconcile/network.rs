@@ -1,12 +1,10 @@
 //! This machine's links, and where a plan goes among them.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use rolewall_policy::Node;
 
 use super::Compiled;
-use crate::backend::{self, Choice, Desired};
+use crate::backend::{self, Choice, Desired, Turn};
 use crate::identity::own_addresses;
 use crate::sources::links::{self, Links, Routes};
 use crate::uplinks::{Chooser, Clues};
@@ -40,11 +38,12 @@ impl Network {
         let uplinks = self.chooser.choose(&self.links, &clues);
         Desired {
             plan: compiled.plan.clone(),
+            enforcing: compiled.policies.set.enforcing_names().into(),
             own_addresses: own_addresses(&self.links, &uplinks),
             uplinks,
             lifetimes: backend::lifetimes(),
             labelled_backend: node.and_then(|node| Choice::of_label(node).ok().flatten()),
-            turn: Duration::ZERO,
+            turn: Turn::AtOnce,
             is_monitored: false,
             stamps: compiled.stamps.clone(),
         }

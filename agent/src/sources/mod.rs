@@ -36,6 +36,12 @@ impl Policies {
         self.set.policy_names().is_empty()
     }
 
+    /// Whether it lacks a policy that `earlier` enforces.
+    pub fn lacks_some_of(&self, earlier: &Self) -> bool {
+        // The names are sorted.
+        earlier.set.enforcing_names().iter().any(|name| self.set.policy_names().binary_search(name).is_err())
+    }
+
     /// Enforcement ends only when someone has set an enforcing policy to Audit. Pruning, a bad merge or a
     /// slip of the hand can each make a policy vanish.
     pub fn may_replace(&self, earlier: &Self) -> Result<()> {

@@ -5,7 +5,7 @@ metadata:
   annotations:
     rolewall.dev/description: The firewall of the Terraform module for GKE.
       Pods reach tcp, udp, icmp, sctp, esp and ah on workers and pods.
-      Workers and subnet reach tcp, udp and icmp on workers and pods.
+      Workers and subnet reach tcp, udp and icmp on workers, pods and cloud-vips.
       Controllers reach 443, 8443, 9443, 10250 and 15017 on workers and pods.
       Nodes reach 9790 on workers. Admins reach 22 on workers.
       Port 10255 is closed to all but workers and pods.
@@ -20,6 +20,8 @@ spec:
   networks:
     admins: []
     subnet: []
+    # The addresses of internal load balancers, which pass packets on unchanged.
+    cloud-vips: []
   # GKE routes to pods with no overlay, so the module's rules are for them too.
   ingress:
     - name: read-only
@@ -56,7 +58,7 @@ spec:
       roles: [worker]
       priority: 999
       from: [worker, subnet]
-      to: [self, pods]
+      to: [self, pods, cloud-vips]
       ports: [tcp, udp, icmp]
       log: true
     - name: webhooks

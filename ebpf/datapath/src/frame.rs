@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use crate::layout::Link;
+use crate::layout::{Address, Link};
 use crate::packet::{self, Packet, Parsed};
 
 pub const IPV4: u16 = 0x0800;
@@ -35,6 +35,11 @@ pub trait Frame {
     /// Tags the frame, and returns whether it lacked that tag. XDP has nowhere to put one, and says no.
     fn tag(&self, _tag: u32) -> bool {
         false
+    }
+
+    /// Whether the network namespace that the frame is in would route `address` on to another machine or a pod.
+    fn is_routed_on(&self, _address: Address, _is_ipv6: bool) -> bool {
+        true
     }
 
     /// The programs make this a function of its own, which the verifier then follows only once.

@@ -68,8 +68,10 @@ where
     {
         return true;
     }
-    let is_left_to_nftables =
-        !outcome.passes() && !tables.is_known(packet.destination, packet.is_ipv6) && defers(link, state);
+    let is_left_to_nftables = !outcome.passes()
+        && !tables.is_known(packet.destination, packet.is_ipv6)
+        && defers(link, state)
+        && !frame.is_routed_on(packet.destination, packet.is_ipv6);
     if !is_left_to_nftables && !verdict.on(&packet, outcome) {
         return false;
     }
@@ -112,7 +114,11 @@ where
         && flows.is_request(&packet, header.beside_translator != 0)
     {
         let outcome = tables.outcome(&door.first, &packet);
-        passes = !outcome.passes() && defers(link, state) && !is_own() || verdict.on(&packet, outcome);
+        let is_left_to_nftables = !outcome.passes()
+            && defers(link, state)
+            && !is_own()
+            && !frame.is_routed_on(packet.source, is_ipv6);
+        passes = is_left_to_nftables || verdict.on(&packet, outcome);
         if passes && door.stages > 1 {
             verdict.on(&packet, tables.outcome(&door.second, &packet));
         }

@@ -141,8 +141,9 @@ impl Link {
     /// A port or an internal link of Open vSwitch. A frame may cross one of each, and the first counts it.
     pub const ON_SWITCH: u16 = 8;
     /// nftables judges in full what arrives here for an unknown address, or leaves from one that is not the
-    /// node's. While no agent keeps the tables current, the programs leave those packets to it: the node may
-    /// have gained a floating address, or the link may have been moved into a pod.
+    /// node's. While no agent keeps the tables current, the programs leave those packets to it, unless
+    /// the address is routed on: the node may have gained a floating address, or the link may have been moved
+    /// into a pod.
     pub const DEFERS: u16 = 16;
 }
 

@@ -11,6 +11,7 @@ use core::ffi::{c_long, c_void};
 use core::hint::black_box;
 use core::mem::MaybeUninit;
 use rolewall_datapath::frame::Frame;
+use rolewall_datapath::layout::Address;
 use rolewall_datapath::packet::{self, Packet, Parsed, TCP, UDP};
 
 /// The verifier needs a bound on each offset. Only an ICMP error of over 32 KiB could quote headers
@@ -46,6 +47,12 @@ impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
             true => unsafe { bpf_xdp_load_bytes(self.0.ctx, offset, to, length) },
             false => -1,
         })
+    }
+
+    #[inline(always)]
+    fn is_routed_on(&self, address: Address, is_ipv6: bool) -> bool {
+        // SAFETY: the context is the running program's.
+        unsafe { crate::routes::is_routed_xdp(self.0.ctx, address.high, address.low, is_ipv6) }
     }
 
     /// XDP is only attached to Ethernet links.
@@ -144,6 +151,12 @@ impl Frame for TcFrame<'_> {
     #[inline(always)]
     fn is_from_host(&self) -> bool {
         self.fields().ingress_ifindex == 0
+    }
+
+    #[inline(always)]
+    fn is_routed_on(&self, address: Address, is_ipv6: bool) -> bool {
+        // SAFETY: the context is the running program's.
+        unsafe { crate::routes::is_routed_tc(self.0.skb.skb, address.high, address.low, is_ipv6) }
     }
 
     /// CNIs have claimed every bit of the mark, and VLANs reset the priority. `tc_index` is free.

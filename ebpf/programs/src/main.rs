@@ -6,6 +6,7 @@
 mod frames;
 mod ledger;
 mod maps;
+mod routes;
 
 use aya_ebpf::bindings::tcx_action_base::{TCX_DROP, TCX_NEXT};
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};

@@ -32,6 +32,7 @@ macro_rules! init {
     (@subnet) => { "subnet=10.20.11.0/24,fd20::11:0/112" };
     (@upstreams) => { "upstreams=10.20.12.0/24,fd20::12:0/112" };
     (@vips) => { "vips=10.20.13.0/24,fd20::13:0/112" };
+    (@cloud_vips) => { "cloud-vips=10.20.13.0/24,fd20::13:0/112" };
     (@services) => { "services=10.96.0.0/12,fd96::/112" };
     ($($arguments:literal)+ $(, $network:ident)*) => {
         concat!(
@@ -130,7 +131,7 @@ pub const TABLES: &[Table] = &[
         out(WORKER, OUTSIDER, "443/tcp", "deny-egress/denied"),
         out(WORKER, ADMIN, "123/udp", "deny-egress/denied"),
     ] },
-    Table { init: init!("openshift --role bootstrap=10.20.2.0/24,fd20::2:0/112", admins, balancers), cases: &[
+    Table { init: init!("openshift --role bootstrap=10.20.2.0/24,fd20::2:0/112", admins, balancers, cloud_vips), cases: &[
         at(CONTROLLER, ADMIN, "22/tcp", "ssh"),
         at(CONTROLLER, WORKER, "22/tcp", "ssh/source-not-allowed"),
         at(CONTROLLER, OUTSIDER, "6443/tcp", "apiserver"),
@@ -177,8 +178,12 @@ pub const TABLES: &[Table] = &[
         at(WORKER, CONTROLLER, "30000/tcp", "services"),
         at(WORKER, OUTSIDER, "32767/udp", "services/source-not-allowed"),
         at(WORKER, CONTROLLER, "111/tcp", "default/no-rule"),
-        at(CONTROLLER, ["169.254.0.1", "fd69::1"], "2379/tcp", "hairpin"),
-        at(WORKER, ["169.254.169.1", "fd69::1"], "53/udp", "hairpin"),
+        at(CONTROLLER, ["169.254.0.1", "fd69::1"], "2379/tcp", "etcd/source-not-allowed"),
+        at(CONTROLLER, ["169.254.0.1", "fd69::1"], "10250/tcp", "kubelet"),
+        via(CONTROLLER, WORKER, VIP, "6443/tcp", "apiserver"),
+        via(CONTROLLER, WORKER, VIP, "22623/tcp", "machine-config"),
+        via(CONTROLLER, WORKER, VIP, "10250/tcp", "default/no-rule"),
+        at(WORKER, ["169.254.169.1", "fd69::1"], "53/udp", "dns"),
         at(BOOTSTRAP, OUTSIDER, "6443/tcp", "apiserver"),
         at(BOOTSTRAP, CONTROLLER, "22623/tcp", "machine-config"),
         at(BOOTSTRAP, CONTROLLER, "2380/tcp", "etcd-peers"),

@@ -8,6 +8,7 @@ use rolewall_lab::*;
 use crate::egress::DENY;
 
 on_each_backend!(a_floating_address_opens_and_nothing_else_does, a_link_that_is_moved_into_a_pod_is_the_pods);
+on_backends!(what_is_routed_on_stays_closed_with_no_table: xdp = Xdp, tc = Tc);
 on_backends!(nothing_is_left_to_nftables_beside_a_program_that_may_skip_it: xdp = Xdp, tc = Tc);
 
 const FLOATING: Addresses = ["10.20.7.1", "fd20::7:1"];
@@ -41,6 +42,22 @@ fn a_floating_address_opens_and_nothing_else_does(backend: Backend) {
         pod.dial(stranger, OUTSIDER[family], 443).assert_closed();
     }
     assert!(revoked.iter().all(|connection| !carries(&connection.client, &connection.server, false)));
+    assert_eq!(launch.start().counts().packets("etcd/source-not-allowed"), 2);
+}
+
+fn what_is_routed_on_stays_closed_with_no_table(backend: Backend) {
+    let scene = Scene::new();
+    let Scene { lab, node, stranger, .. } = &scene;
+    let pod = lab.pod(node, POD, POD_GATEWAY);
+    stranger.route_through(CONTROLLER);
+    let launch = node.agent(backend).with_policy(&egress_policy(&[WEB], &[DENY])).start().kill();
+    float(&scene);
+    node.sh("nft flush ruleset");
+    for family in 0..2 {
+        stranger.dial(&pod, POD[family], 443).assert_closed();
+        pod.dial(stranger, OUTSIDER[family], 443).assert_closed();
+        stranger.dial(node, CONTROLLER[family], 2379).assert_closed();
+    }
     assert_eq!(launch.start().counts().packets("etcd/source-not-allowed"), 2);
 }
 

@@ -39,7 +39,12 @@ fn each_error_gives_its_place_and_the_fix() {
         ("priority: 0", "expires: 2030-01-01T00:00:00", "2030", "with its zone"),
         ("priority: 0", "log: often", "often", "bool"),
         ("name: web", "name: web, forwardOnly: true", "web", "whose \"to\" is not any"),
-        ("name: ssh, from: [office]", "name: ssh, from: [self]", "ssh", "only for the \"to\" of an ingress rule"),
+        (
+            "name: ssh, from: [office]",
+            "name: ssh, from: [self]",
+            "ssh",
+            "only for the \"to\" of an ingress rule",
+        ),
         ("  ingress:", "  egress: [{name: out, ports: [any]}]\n  ingress:", "out", "has no \"to\""),
         (
             "  ingress:",

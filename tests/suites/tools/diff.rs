@@ -108,7 +108,13 @@ fn audit_policies_only_would_open_and_close() {
     let policy =
         |mode| document("p", &format!("mode: {mode}, ingress: [{{name: a, from: [any], ports: [22/tcp]}}]"));
     let enforced = diff(&desk, &policy("Audit"), &policy("Enforce"), "");
-    assert_eq!(enforced, ["closes | every node | ingress | any | self | any except 22/tcp"]);
+    assert_eq!(
+        enforced,
+        [
+            "closes | every node | ingress | any | any | any except 22/tcp",
+            "closes | every node | ingress | any | any except self | 22/tcp"
+        ]
+    );
 }
 
 #[test]

@@ -8,7 +8,7 @@ fn the_binary_from_cargo_install_enforces_the_example() {
     let scene = Scene::new();
     assert!(binary().ends_with("install/bin/rolewall"), "`cargo xtask test` installs it for this tier");
     let agent = scene.node.agent(Backend::Auto).start();
-    agent.wait_for_backend("eth0", Backend::Xdp);
+    agent.wait_for_backend("eth0", Backend::Tc);
     scene.assert_protected();
     agent.assert_drops(&[("etcd/source-not-allowed", 2)]);
 }

@@ -94,7 +94,7 @@ fn a_rule_that_can_never_win_is_told_what_shadows_it() {
     for (rules, words) in [
         (vec![rule("any", ", action: deny"), rule("pods", "")], by_a),
         (vec![rule("nodes", ""), rule("worker, controller, 10.20.1.7", "")], by_a),
-        (vec![rule("10.20.0.0/16", ""), rule("10.20.8.0/25", ", to: [worker]")], by_a),
+        (vec![rule("10.20.0.0/16", ", to: [any]"), rule("10.20.8.0/25", ", to: [worker]")], by_a),
         (vec![rule("any", late), rule("office", soon)], by_a),
         (vec![rule("worker", ""), rule("office", ""), rule("office, worker", "")], by_both),
         (vec![rule("0.0.0.0/0", ""), rule("\"::/0\"", ""), rule("any", "")], by_both),

@@ -13,7 +13,6 @@ pub fn renew(pins: &Pins) -> Result<()> {
     store(pins, flows::now()? + TICKS)
 }
 
-/// The programs then judge every packet themselves, as they must while nftables may be out of step.
 pub fn cancel(pins: &Pins) -> Result<()> {
     store(pins, 0)
 }

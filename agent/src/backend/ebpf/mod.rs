@@ -94,7 +94,6 @@ impl Ebpf {
         self.attached.clear();
         access::check()?;
         self.pins.create()?;
-        lease::cancel(&self.pins)?;
         let is_readable = |entrance: &&Entrance| entrance.link.framing != Framing::Other;
         let entrances = || desired.uplinks.entrances.iter().filter(is_readable);
         self.entrances = entrances().cloned().collect();
@@ -230,6 +229,11 @@ impl Ebpf {
     /// To be called about twice a second, and only while nftables is in step with the programs.
     pub fn renew_lease(&self) -> Result<()> {
         if self.attached.is_empty() { Ok(()) } else { lease::renew(&self.pins) }
+    }
+
+    /// The programs then leave nothing to nftables, which may be gone or out of step until the next renewal.
+    pub fn cancel_lease(&self) -> Result<()> {
+        lease::cancel(&self.pins)
     }
 
     /// `ingress` and `egress` say who is on each entrance's own hooks.

@@ -46,6 +46,8 @@ use super::{Coverage, Desired};
 const TABLE: &str = "rolewall";
 const NEEDS: &str =
     "the agent needs CAP_NET_ADMIN and a kernel with nf_tables, nft_ct, nft_fib_inet, nft_limit and nft_log";
+/// The table names this many enforcing policies, for an agent that has lost its saved state.
+const MOST_NAMED_POLICIES: usize = 64;
 const UNREADABLE: &str = "cannot read our nftables table";
 
 pub struct Nftables {
@@ -107,6 +109,16 @@ impl Nftables {
     /// Whether the rules in force bear `stamp`.
     pub fn bears(&self, stamp: &str) -> Result<bool> {
         self.table.has_rules_in(&stamp_chain(stamp)).context(UNREADABLE)
+    }
+
+    pub fn enforces_one_of(&self, policies: &[String]) -> Result<bool> {
+        let chains = self.table.contents().context(UNREADABLE)?.chains;
+        for stamp in policies.iter().map(|name| enforcing_stamp(name)) {
+            if chains.contains(&*stamp_chain(&stamp)) && self.bears(&stamp)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether our rules are still as we wrote them.
@@ -208,8 +220,9 @@ impl Nftables {
         coverage: &Coverage,
     ) -> Result<Section> {
         let mut doors = Doors::section(desired, coverage, &prepared.decision.chains, prepared.salt);
-        for stamp in [&desired.stamps.policies, &desired.stamps.plan] {
-            doors.chain(&stamp_chain(stamp), vec![rule().then(Verdict::Return)]);
+        let enforcing = desired.enforcing.iter().take(MOST_NAMED_POLICIES).map(|name| enforcing_stamp(name));
+        for stamp in enforcing.chain([desired.stamps.policies.clone(), desired.stamps.plan.clone()]) {
+            doors.chain(&stamp_chain(&stamp), vec![rule().then(Verdict::Return)]);
         }
         let mut draft = Draft::new(&self.table, &mut prepared.present);
         draft.declare(&doors, &self.reader).and_then(|()| draft.commit()).with_context(refusal)?;
@@ -256,6 +269,10 @@ impl Nftables {
 
 fn refusal() -> String {
     format!("nftables refused our rules; {NEEDS}")
+}
+
+fn enforcing_stamp(policy: &str) -> String {
+    format!("enforcing_{:016x}", xxhash_rust::xxh3::xxh3_64(policy.as_bytes()))
 }
 
 /// No packet enters it.
