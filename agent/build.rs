@@ -4,13 +4,14 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
+/// Each build of the programs, and the variable that tells the compiler where it is.
+const OBJECTS: [(&str, &str); 2] =
+    [("rolewall-programs", "ROLEWALL_PROGRAMS"), ("rolewall-programs-compat", "ROLEWALL_PROGRAMS_COMPAT")];
+
 fn main() -> ExitCode {
-    match check_prerequisites().and_then(|()| build_programs()) {
-        Ok(programs) => println!("cargo::rustc-env=ROLEWALL_PROGRAMS={}", programs.display()),
-        Err(message) => {
-            message.lines().for_each(|line| println!("cargo::error={line}"));
-            return ExitCode::FAILURE;
-        }
+    if let Err(message) = check_prerequisites().and_then(|()| build_programs()) {
+        message.lines().for_each(|line| println!("cargo::error={line}"));
+        return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
 }
@@ -52,7 +53,7 @@ fn check_prerequisites() -> Result<(), String> {
     if missing.is_empty() { Ok(()) } else { Err(missing.join("\n")) }
 }
 
-fn build_programs() -> Result<PathBuf, String> {
+fn build_programs() -> Result<(), String> {
     for input in ["../.cargo", "../ebpf", "../Cargo.toml", "../Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }
@@ -78,9 +79,12 @@ fn build_programs() -> Result<PathBuf, String> {
     if !status.success() {
         return Err("the eBPF programs did not build; the compiler's messages follow".into());
     }
-    let programs = out_dir.join("programs.o");
-    strip(&folder.join(target).join("ebpf/rolewall-programs"), &programs)?;
-    Ok(programs)
+    for (name, variable) in OBJECTS {
+        let object = out_dir.join(name);
+        strip(&folder.join(&target).join("ebpf").join(name), &object)?;
+        println!("cargo::rustc-env={variable}={}", object.display());
+    }
+    Ok(())
 }
 
 /// The kernel needs the BTF. The DWARF that it was made from is most of the file, and the loader would

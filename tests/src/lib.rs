@@ -54,6 +54,11 @@ pub fn rounds(usual: usize) -> usize {
     (usual * effort).div_ceil(100)
 }
 
+pub fn kernel_is_before(version: [u32; 2]) -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    release.split(['.', '-']).take(2).map(|number| number.trim().parse::<u32>().unwrap()).lt(version)
+}
+
 pub fn write(path: &Path, text: impl AsRef<[u8]>) {
     std::fs::write(path, text).unwrap_or_else(|error| panic!("cannot write {path:?}: {error}"));
 }

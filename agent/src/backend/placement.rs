@@ -187,7 +187,7 @@ impl Placer {
         if let Some(link) = links.find(|link| link.framing == Framing::Other && !link.addresses.is_empty()) {
             bail!("eBPF cannot read the frames that leave by {}, and would drop their replies", link.name);
         }
-        ebpf.prepare(desired)
+        ebpf.prepare(desired).map_err(super::ebpf::explain)
     }
 
     fn place_one(

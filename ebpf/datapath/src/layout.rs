@@ -13,6 +13,11 @@ use crate::sample::Topic;
 pub const COUNTER_SLOTS: usize = 12_600;
 /// The block is this much longer than its capacity, so that a record fits at any masked offset.
 pub const BLOCK_MARGIN: usize = 64;
+/// For older kernels, the block is cut into pages of this size. Each ends with a margin too, which
+/// repeats the start of the next.
+pub const BLOCK_PAGE: usize = 64 << 10;
+/// Such a block is in force in this many slots, which the agent fills in order.
+pub const PAGED_BLOCK_SLOTS: usize = 2;
 /// Where Cilium's range for source NAT starts: just past the NodePorts.
 pub const FIRST_TRANSLATED_PORT: u16 = 32768;
 /// Where Calico moves a connection of the node's whose ports collide with one to a Service.
@@ -41,6 +46,8 @@ pub struct Header {
     pub lowest_bit: [u8; 64],
     pub ingress: Door,
     pub egress: Door,
+    /// Tells this block from another.
+    pub digest: u32,
 }
 
 /// A distinct number below 64 for each position of the lowest set bit, by a de Bruijn sequence.

@@ -22,16 +22,21 @@ pub trait Tables {
         }
     }
 
+    /// Searches a trie that is only a set.
+    #[inline(always)]
+    fn holds(&self, set: &AddressTrie, address: Address, is_ipv6: bool) -> bool {
+        search_address(self, set, address, is_ipv6) == Entry::YES
+    }
+
     #[inline(always)]
     fn is_own(&self, address: Address, is_ipv6: bool) -> bool {
-        search_address(self, &self.header().own, address, is_ipv6) == Entry::YES
+        self.holds(&self.header().own, address, is_ipv6)
     }
 
     #[inline(always)]
     fn is_known(&self, address: Address, is_ipv6: bool) -> bool {
         let header = self.header();
-        !is_ipv6 && address.low == header.usual_address.into()
-            || search_address(self, &header.known, address, is_ipv6) == Entry::YES
+        !is_ipv6 && address.low == header.usual_address.into() || self.holds(&header.known, address, is_ipv6)
     }
 
     /// The outcome of the first clause that holds the packet's service, source and destination.

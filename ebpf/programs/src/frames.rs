@@ -14,6 +14,8 @@ use rolewall_datapath::frame::Frame;
 use rolewall_datapath::layout::Address;
 use rolewall_datapath::packet::{self, Packet, Parsed, TCP, UDP};
 
+use crate::{Argument, pass_mut, receive_mut};
+
 /// The verifier needs a bound on each offset. Only an ICMP error of over 32 KiB could quote headers
 /// that lie past this one. A comparison would give each path a range of its own to be verified with.
 const OFFSET_MASK: u32 = 0x7fff;
@@ -37,7 +39,8 @@ impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
         }
         let parse = if MULTI_BUFFER { parse_xdp_mb } else { parse_xdp };
         // SAFETY: the context is the running program's.
-        unsafe { parse(self.0.ctx, offset, is_ipv6, is_quoted, packet) }
+        let call = |packet| unsafe { parse(self.0.ctx, offset, is_ipv6, is_quoted, packet) };
+        pass_mut(packet, call).unwrap_or(Parsed::Malformed)
     }
 
     #[inline(always)]
@@ -110,10 +113,11 @@ impl<'a> TcFrame<'a> {
 impl Frame for TcFrame<'_> {
     #[inline(always)]
     fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
+        // SAFETY: the context is the running program's.
+        let call = |packet| unsafe { parse_tc(self.0.skb.skb, offset, is_ipv6, is_quoted, packet) };
         let parsed = match !is_quoted && self.1.parse_plain(offset, is_ipv6, packet) {
             true => Parsed::Whole,
-            // SAFETY: the context is the running program's.
-            false => unsafe { parse_tc(self.0.skb.skb, offset, is_ipv6, is_quoted, packet) },
+            false => pass_mut(packet, call).unwrap_or(Parsed::Malformed),
         };
         if packet.is_ipsec() && !HAS_SEEN_IPSEC.get() {
             HAS_SEEN_IPSEC.set();
@@ -174,7 +178,7 @@ impl Frame for TcFrame<'_> {
 macro_rules! parser {
     ($name:ident, $raw:ty, $context:ty, $frame:ty) => {
         /// # Safety
-        /// `context` must be the running program's, and `packet` valid or null.
+        /// `context` must be the running program's, and `packet` made for this call.
         #[unsafe(no_mangle)]
         #[inline(never)]
         pub unsafe extern "C" fn $name(
@@ -182,10 +186,10 @@ macro_rules! parser {
             offset: u32,
             is_ipv6: bool,
             is_quoted: bool,
-            packet: *mut Packet,
+            packet: Argument,
         ) -> Parsed {
             // SAFETY: the caller vouches for it.
-            let Some(packet) = (unsafe { packet.as_mut() }) else { return Parsed::Malformed };
+            let Some(packet) = (unsafe { receive_mut(packet) }) else { return Parsed::Malformed };
             packet::parse(&<$frame>::new(&<$context>::new(context)), offset, is_ipv6, is_quoted, packet)
         }
     };

@@ -4,7 +4,6 @@
 
 use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
 use aya_ebpf::btf_maps::{Array, PerCpuArray, RingBuf};
-use aya_ebpf::helpers::generated::bpf_ktime_get_coarse_ns;
 use aya_ebpf::macros::btf_map;
 use rolewall_datapath::judge::Ledger;
 use rolewall_datapath::layout::{COUNTER_SLOTS, Counter, Outcome};
@@ -12,6 +11,7 @@ use rolewall_datapath::packet::Packet;
 use rolewall_datapath::sample::{self, Debts, MEMORY_SIZE, Memory, RING_BYTES, Sample, Sampler, Topic};
 
 use crate::maps::Maps;
+use crate::{Argument, pass, receive};
 
 #[btf_map]
 static COUNTERS: PerCpuArray<Counter, COUNTER_SLOTS> = PerCpuArray::new();
@@ -35,20 +35,21 @@ impl Ledger for Maps {
 
     #[inline(always)]
     fn sample(&self, packet: &Packet, outcome: Outcome, flags: u8) {
-        // SAFETY: it is a reference.
-        core::hint::black_box(unsafe { take_sample(packet, bytemuck::cast(outcome), flags) });
+        // SAFETY: the argument is made for this call.
+        let call = |packet| unsafe { take_sample(packet, bytemuck::cast(outcome), flags) };
+        core::hint::black_box(pass(packet, call).unwrap_or(0));
     }
 }
 
 /// A global function, which the verifier checks once, and which must return a number.
 ///
 /// # Safety
-/// `packet` must be valid or null.
+/// `packet` must have been made for this call.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub unsafe extern "C" fn take_sample(packet: *const Packet, outcome: u32, flags: u8) -> u32 {
+pub unsafe extern "C" fn take_sample(packet: Argument, outcome: u32, flags: u8) -> u32 {
     // SAFETY: the caller vouches for it.
-    if let Some(packet) = unsafe { packet.as_ref() } {
+    if let Some(packet) = unsafe { receive(packet) } {
         sample::take(packet, bytemuck::cast(outcome), flags, &Maps);
     }
     core::hint::black_box(0)
@@ -57,8 +58,7 @@ pub unsafe extern "C" fn take_sample(packet: *const Packet, outcome: u32, flags:
 impl Sampler for Maps {
     #[inline(always)]
     fn nanoseconds(&self) -> u64 {
-        // SAFETY: the helper takes no arguments.
-        unsafe { bpf_ktime_get_coarse_ns() }
+        crate::nanoseconds()
     }
 
     #[inline(always)]

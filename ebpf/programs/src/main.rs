@@ -1,77 +1,53 @@
-//! The entry points. All they do is connect a hook to the datapath.
+//! The programs for Linux 6.1 and later. This file and `block.rs` hold all that `compat.rs` does in
+//! another way.
 
 #![no_std]
 #![no_main]
+#![expect(unsafe_code, reason = "helpers, map values and a global function's arguments are raw")]
 
+mod block;
 mod frames;
+mod hooks;
 mod ledger;
 mod maps;
 mod routes;
 
-use aya_ebpf::bindings::tcx_action_base::{TCX_DROP, TCX_NEXT};
-use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
-use aya_ebpf::macros::{classifier, xdp};
-use aya_ebpf::programs::{TcContext, XdpContext};
-use rolewall_datapath::frame::Frame;
-use rolewall_datapath::judge;
+use aya_ebpf::helpers::generated::bpf_ktime_get_coarse_ns;
+use rolewall_datapath::packet::Packet;
 
-use crate::frames::{TcFrame, XdpFrame};
-use crate::maps::{Block, Maps, is_off};
+use crate::block::Block;
 
-/// For kernels before 5.18, which have no multi-buffer XDP.
-#[xdp]
+/// How a global function is given a packet.
+type Argument = *const Packet;
+
 #[inline(always)]
-pub fn rolewall_xdp(context: XdpContext) -> u32 {
-    if passes(&XdpFrame::<false>::new(&context), context.ingress_ifindex() as u32) {
-        XDP_PASS
-    } else {
-        XDP_DROP
-    }
-}
-
-#[xdp(frags)]
-#[inline(always)]
-pub fn rolewall_xdp_mb(context: XdpContext) -> u32 {
-    if passes(&XdpFrame::<true>::new(&context), context.ingress_ifindex() as u32) {
-        XDP_PASS
-    } else {
-        XDP_DROP
-    }
-}
-
-/// The tcx return codes are also clsact's "unspecified" and "shot": what we pass goes on to the
-/// next program under either.
-#[classifier]
-#[inline(always)]
-pub fn rolewall_in(context: TcContext) -> i32 {
-    let frame = TcFrame::new(&context);
-    if passes(&frame, frame.link_index()) { TCX_NEXT } else { TCX_DROP }
-}
-
-#[classifier]
-#[inline(always)]
-pub fn rolewall_out(context: TcContext) -> i32 {
-    let frame = TcFrame::new(&context);
-    match Block::current() {
-        Some(tables) if !is_off() && !judge::egress(&frame, frame.link_index(), &tables, &Maps) => TCX_DROP,
-        _ => TCX_NEXT,
-    }
+fn pass<R>(packet: &Packet, call: impl FnOnce(Argument) -> R) -> Option<R> {
+    Some(call(packet))
 }
 
 #[inline(always)]
-fn passes(frame: &impl Frame, link_index: u32) -> bool {
-    // The agent installs the tables before it attaches a program.
-    let Some(tables) = Block::current() else { return false };
-    is_off() || judge::ingress(frame, link_index, &tables, &Maps)
+fn pass_mut<R>(packet: &mut Packet, call: impl FnOnce(Argument) -> R) -> Option<R> {
+    Some(call(&raw mut *packet))
 }
 
-/// The verifier refuses a program in which this can be reached.
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
-    loop {}
+/// # Safety
+/// `argument` must be from a `pass_mut` that is still running.
+#[inline(always)]
+unsafe fn receive_mut<'a>(argument: Argument) -> Option<&'a mut Packet> {
+    // SAFETY: the caller vouches for it.
+    unsafe { argument.cast_mut().as_mut() }
 }
 
-#[expect(unsafe_code, reason = "the loader finds the licence by its section")]
-#[unsafe(link_section = "license")]
-#[unsafe(no_mangle)]
-static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+/// # Safety
+/// `argument` must be from a `pass` that is still running.
+#[inline(always)]
+unsafe fn receive<'a>(argument: Argument) -> Option<&'a Packet> {
+    // SAFETY: the caller vouches for it.
+    unsafe { argument.as_ref() }
+}
+
+#[inline(always)]
+fn nanoseconds() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_ktime_get_coarse_ns() }
+}

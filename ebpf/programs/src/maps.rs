@@ -1,21 +1,15 @@
-//! The tables and the flows, behind the datapath's traits.
+//! The flows, behind the datapath's trait, and what the agent sets.
 
 #![expect(unsafe_code, reason = "map values are reached through raw pointers")]
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC};
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap};
+use aya_ebpf::btf_maps::{Array, HashMap, LruHashMap};
 use aya_ebpf::helpers::generated::bpf_jiffies64;
 use aya_ebpf::macros::btf_map;
-use bytemuck::Pod;
 use rolewall_datapath::flow::{State, Table};
-use rolewall_datapath::layout::{BLOCK_MARGIN, Flow, FlowKey, Header, PORT_MARK_ENTRIES, PortMarks, ticks};
+use rolewall_datapath::layout::{Flow, FlowKey, PORT_MARK_ENTRIES, PortMarks, ticks};
 use rolewall_datapath::sample::Sampler;
-use rolewall_datapath::tables::Tables;
-
-/// Holds the current block. The agent makes this map itself, with the block's true size.
-#[btf_map]
-static TABLES: ArrayOfMaps<Array<u64, 1>, 1> = ArrayOfMaps::new();
 
 /// Set for good when the agent is about to detach all the programs.
 #[btf_map]
@@ -27,7 +21,7 @@ static LEASE: Array<u32, 1> = Array::new();
 
 /// Keeps an offset within the block's capacity, which is a power of two.
 #[unsafe(no_mangle)]
-static OFFSET_MASK: Global<u32> = Global::new(0);
+pub static OFFSET_MASK: Global<u32> = Global::new(0);
 
 #[btf_map]
 static OPENED: LruHashMap<FlowKey, Flow, 131_072> = LruHashMap::new();
@@ -46,36 +40,6 @@ const DIGEST_PLACES: usize = 1 << 15;
 #[inline(always)]
 pub fn is_off() -> bool {
     IS_OFF.get(0).is_some_and(|&is_off| is_off != 0)
-}
-
-/// One generation of tables. A packet keeps the one that it started with.
-pub struct Block {
-    start: *const u8,
-    mask: u32,
-}
-
-impl Block {
-    #[inline(always)]
-    pub fn current() -> Option<Self> {
-        // A constant `&0` would be merged with the mask, which is 0 until the agent sets it.
-        let first = 0;
-        Some(Self { start: TABLES.get_value_ptr_mut(0, &first)?.cast(), mask: OFFSET_MASK.load() })
-    }
-}
-
-impl Tables for Block {
-    #[inline(always)]
-    fn header(&self) -> &Header {
-        // SAFETY: every block starts with one, and nothing writes to an installed block.
-        unsafe { &*self.start.cast() }
-    }
-
-    #[inline(always)]
-    fn at<T: Pod>(&self, offset: u32) -> &T {
-        const { assert!(size_of::<T>() <= BLOCK_MARGIN) };
-        // SAFETY: the mask and the margin keep it inside the block, and any bytes are a valid `T`.
-        unsafe { &*self.start.add((offset & self.mask) as usize).cast() }
-    }
 }
 
 pub struct Maps;

@@ -16,6 +16,11 @@ fn a_bond_fails_over_and_gains_a_member(backend: Backend) {
     let ports = [enslave("eth0"), enslave("eth1")];
     node.join("bond0", CONTROLLER);
 
+    if backend == Backend::Xdp && kernel_is_before([5, 15]) {
+        let mut refused = node.agent(backend).spawn();
+        assert!(!refused.wait().success() && refused.log().contains("its driver has no XDP"));
+        return;
+    }
     let agent = node.agent(backend).start();
     agent.wait_for_backend("bond0", if backend == Backend::Auto { Backend::Tc } else { backend });
     let connections =

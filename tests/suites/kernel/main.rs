@@ -12,6 +12,7 @@ mod encodings;
 mod files;
 mod flows;
 mod icmp;
+mod kernels;
 mod lifecycle;
 mod lifelines;
 mod missing;

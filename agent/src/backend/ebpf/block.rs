@@ -53,10 +53,13 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
         lowest_bit,
         ingress: door(&mut writer, &desired.plan, Door::Ingress, &outcomes),
         egress: door(&mut writer, &desired.plan, Door::Egress, &outcomes),
+        digest: 0,
     };
     if !judges_egress {
         header.egress.stages = 0;
     }
+    writer.overwrite_start(&header);
+    header.digest = xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&writer.0)) as u32;
     writer.overwrite_start(&header);
     writer.0
 }

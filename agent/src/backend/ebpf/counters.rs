@@ -14,6 +14,8 @@ use crate::backend::counts::{Counts, series_key};
 
 pub const MAP: (&str, &str) = ("COUNTERS", "counters_v1");
 const SLOTS_PIN: &str = "slots_v1";
+/// The kernel's own error number, which libc does not have.
+const ENOTSUPP: i32 = 524;
 
 pub struct Counters {
     /// By [`series_key`].
@@ -81,12 +83,9 @@ impl Counters {
 
     /// `keys` are those of the series in `counts`.
     pub fn add_to(&self, counts: &mut Counts, keys: &[u64]) -> Result<()> {
-        let (slots, mut totals) = (self.assigned()?, Vec::new());
+        let slots = self.assigned()?;
         let used = slots.values().fold(LOSS_SLOTS, |used, &slot| used.max(slot + 1));
-        let add_up = |_: u32, cores: &[Counter]| {
-            totals.push(cores.iter().fold(Counter::default(), |sum, &core| sum + core));
-        };
-        sys::read_entries(self.values.map(), used as usize, add_up)?;
+        let totals = self.totals(used)?;
         let total = |slot: u32| totals.get(slot as usize).copied().unwrap_or_default();
         for (count, key) in counts.series.iter_mut().zip(keys) {
             *count = *count + slots.get(key).copied().map(total).unwrap_or_default();
@@ -95,6 +94,20 @@ impl Counters {
             *count += total(topic.loss_slot(*loss)).packets;
         }
         Ok(())
+    }
+
+    /// For at least the first `used` slots, the sum over all cores.
+    fn totals(&self, used: u32) -> Result<Vec<Counter>> {
+        let add_up = |cores: &[Counter]| cores.iter().fold(Counter::default(), |sum, &core| sum + core);
+        let mut totals = Vec::new();
+        match sys::read_entries(self.values.map(), used as usize, |_: u32, cores| totals.push(add_up(cores)))
+        {
+            // Before Linux 5.13, an array with a value for each core cannot be read in batches.
+            Err(error) if error.raw_os_error() == Some(ENOTSUPP) => {
+                (0..used).map(|slot| Ok(add_up(&self.values.get(&slot, 0)?))).collect()
+            }
+            read => Ok(read.map(|()| totals)?),
+        }
     }
 
     fn assigned(&self) -> Result<collections::HashMap<u64, u32>> {

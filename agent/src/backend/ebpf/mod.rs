@@ -7,6 +7,7 @@ mod counters;
 mod flows;
 mod hooks;
 mod kept;
+mod kernel;
 mod lease;
 mod pins;
 mod programs;
@@ -19,6 +20,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use rolewall_policy::Series;
 
+pub use self::access::explain;
 pub use self::counters::Counters;
 pub use self::flows::Flows;
 pub use self::hooks::{Hook, Side};
@@ -65,6 +67,7 @@ pub struct Ebpf {
 
 impl Ebpf {
     pub fn open(pins: Pins) -> Result<Self> {
+        access::raise_memlock();
         let (attached, neighbours, adopted_for, adopts_until) = Default::default();
         Ok(Self {
             hooks: Hooks::open(&pins)?,

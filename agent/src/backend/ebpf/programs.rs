@@ -8,20 +8,17 @@ use aya::maps::MapData;
 use aya::programs::{Program, ProgramError, ProgramInfo, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use aya_obj::programs::XdpAttachType;
-use rolewall_datapath::layout::BLOCK_MARGIN;
 
 use super::pins::Pins;
 use super::sys::Cell;
-use super::{counters, flows, kept, lease, samples};
+use super::{access, counters, flows, kept, kernel, lease, samples};
 
-const NEEDS: &str = "eBPF needs Linux 5.15, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
+const NEEDS: &str = "eBPF needs Linux 5.10, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
 const TABLES: (&str, &str) = ("TABLES", "tables");
 const IS_OFF: (&str, &str) = ("IS_OFF", "off_switch");
 pub const MAPS: [(&str, &str); 3] = [TABLES, IS_OFF, lease::MAP];
 /// Growing past a capacity means loading the programs again, so it starts with room to spare.
 const LEAST_CAPACITY: usize = 256 << 10;
-
-static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("ROLEWALL_PROGRAMS"));
 
 pub struct Programs {
     pins: Pins,
@@ -37,7 +34,7 @@ impl Programs {
     /// The verifier sees any other program when it is first asked for.
     pub fn load(pins: &Pins, block: Vec<u64>) -> Result<Self> {
         let (size, digest) = (size_of_val(&block[..]), digest(&block));
-        let made_of = || kept::digest(pins, OBJECT, pinned_maps().map(|(_, pin)| pin));
+        let made_of = || kept::digest(pins, kernel::object(), pinned_maps().map(|(_, pin)| pin));
         let kept_capacity = made_of().map(|made_of| kept::capacity(pins, made_of)).transpose()?.flatten();
         let (tables, capacity) = match kept_capacity.filter(|&capacity| size <= capacity) {
             Some(capacity) => {
@@ -59,7 +56,8 @@ impl Programs {
         for (map, pin) in pinned_maps() {
             loader.map_pin_path(map, pins.path(pin));
         }
-        let object = loader.load(OBJECT).with_context(|| format!("cannot create the maps; {NEEDS}"))?;
+        let object =
+            loader.load(kernel::object()).with_context(|| format!("cannot create the maps; {NEEDS}"))?;
         kept::mark(pins, made_of().context("the maps' pins were removed")?, capacity)?;
         Ok(Self { pins: pins.clone(), object, tables, digest, capacity })
     }
@@ -121,7 +119,7 @@ fn pinned_maps() -> impl Iterator<Item = (&'static str, &'static str)> {
 
 /// Makes way for new programs, and returns their map of tables, which holds `block`.
 fn start_afresh(pins: &Pins, block: &Cell) -> Result<Cell> {
-    let tables = Cell::of_cell(block).context("cannot create the map of tables")?;
+    let tables = Cell::of_cells(kernel::table_slots(), block).context("cannot create the map of tables")?;
     point(&tables, block)?;
     kept::forget_all(pins)?;
     // A pin is the only way to hand aya a map. Earlier programs keep theirs without one.
@@ -162,13 +160,14 @@ fn log_effort(program: &ProgramInfo) {
 }
 
 fn upload(block: Vec<u64>, capacity: usize) -> Result<Cell> {
-    let size = capacity + BLOCK_MARGIN;
-    let cell = Cell::of_bytes(size, bytemuck::cast_slice(&block));
-    cell.with_context(|| format!("cannot create a table of {} KiB; {NEEDS}", size >> 10))
+    let cell = kernel::block_map(bytemuck::cast_slice(&block), capacity);
+    cell.with_context(|| format!("cannot create a table of {} KiB; {NEEDS}", capacity >> 10))
 }
 
+/// Each store returns once the packets that began before it are done.
 fn point(tables: &Cell, at: &Cell) -> Result<()> {
-    tables.store(&at.fd.as_raw_fd().to_ne_bytes()).context("cannot switch to the new tables")
+    let store = |slot| tables.store(slot, &at.fd.as_raw_fd().to_ne_bytes());
+    (0..kernel::table_slots()).try_for_each(store).context("cannot switch to the new tables")
 }
 
 /// The verifier's log is long, and only its end says what was wrong.
@@ -179,5 +178,6 @@ fn refusal(error: ProgramError) -> anyhow::Error {
     let cause = log.lines().rfind(|line| {
         !["processed", "verification", "stack depth", "subprog"].iter().any(|s| line.starts_with(s))
     });
-    anyhow!("the kernel refused the program ({}); {NEEDS}", cause.map_or(io_error.to_string(), String::from))
+    let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
+    access::explain(anyhow!(io_error).context(format!("the kernel refused the program{cause}; {NEEDS}")))
 }

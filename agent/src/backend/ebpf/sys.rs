@@ -55,57 +55,56 @@ unsafe fn bpf(command: i32, attributes: &mut Attributes) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
-/// A map with one entry, whose size is only known at run time.
+/// An array map whose values' size is only known at run time.
 pub struct Cell {
     pub fd: OwnedFd,
     size: usize,
 }
 
 impl Cell {
-    /// Zeros follow `start`. It is written through a mapping, since `store` takes two more copies.
-    pub fn of_bytes(size: usize, start: &[u8]) -> io::Result<Self> {
-        assert!(start.len() <= size);
-        let cell = Self::create(MAP_TYPE_ARRAY, size, F_MMAPABLE, 0)?;
+    /// It has `count` values of `size` bytes, which is a multiple of 8. The first ones begin with `starts`,
+    /// and the rest is zeros. They are written through a mapping, since `store` takes two more copies.
+    pub fn of_values(count: u32, size: usize, starts: &[&[u8]]) -> io::Result<Self> {
+        assert!(starts.len() <= count as usize && size.is_multiple_of(8));
+        let cell = Self::create(MAP_TYPE_ARRAY, count, size, F_MMAPABLE, 0)?;
+        let Some((last, others)) = starts.split_last() else { return Ok(cell) };
+        let length = others.len() * size + last.len();
         let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, cell.fd.as_raw_fd());
-        // SAFETY: the mapping is new, is as long as `start`, and is not used after it is removed.
+        // SAFETY: the mapping is new, is `length` bytes long, and is not used after it is removed.
         unsafe {
-            let mapping = libc::mmap(
-                ptr::null_mut(),
-                start.len(),
-                access,
-                libc::MAP_SHARED | libc::MAP_POPULATE,
-                fd,
-                0,
-            );
+            let mapping =
+                libc::mmap(ptr::null_mut(), length, access, libc::MAP_SHARED | libc::MAP_POPULATE, fd, 0);
             if mapping == libc::MAP_FAILED {
                 return Err(io::Error::last_os_error());
             }
-            ptr::copy_nonoverlapping(start.as_ptr(), mapping.cast(), start.len());
-            libc::munmap(mapping, start.len());
+            let values = std::slice::from_raw_parts_mut(mapping.cast::<u8>(), length);
+            for (value, start) in values.chunks_mut(size).zip(starts) {
+                value[..start.len()].copy_from_slice(start);
+            }
+            libc::munmap(mapping, length);
         }
         Ok(cell)
     }
 
-    /// It can hold any cell of the same size as `like`.
-    pub fn of_cell(like: &Self) -> io::Result<Self> {
-        Self::create(MAP_TYPE_ARRAY_OF_MAPS, size_of::<u32>(), 0, like.fd.as_raw_fd() as u32)
+    /// It can hold `count` cells of the same shape as `like`.
+    pub fn of_cells(count: u32, like: &Self) -> io::Result<Self> {
+        Self::create(MAP_TYPE_ARRAY_OF_MAPS, count, size_of::<u32>(), 0, like.fd.as_raw_fd() as u32)
     }
 
-    /// One that [`Self::of_cell`] has made.
+    /// One that [`Self::of_cells`] has made.
     pub fn pinned_at(path: &Path) -> io::Result<Self> {
         Ok(Self { fd: open_pin(path)?, size: size_of::<u32>() })
     }
 
-    fn create(kind: u32, size: usize, flags: u32, inner: u32) -> io::Result<Self> {
+    fn create(kind: u32, count: u32, size: usize, flags: u32, inner: u32) -> io::Result<Self> {
         let value_size = u32::try_from(size).map_err(io::Error::other)?;
-        let mut attributes = attributes(&[pair(kind, 4), pair(value_size, 1), pair(flags, inner)]);
+        let mut attributes = attributes(&[pair(kind, 4), pair(value_size, count), pair(flags, inner)]);
         // SAFETY: there are no addresses, and the result is a descriptor that nothing else owns.
         Ok(Self { fd: unsafe { OwnedFd::from_raw_fd(bpf(MAP_CREATE, &mut attributes)?) }, size })
     }
 
-    pub fn store(&self, value: &[u8]) -> io::Result<()> {
+    pub fn store(&self, key: u32, value: &[u8]) -> io::Result<()> {
         assert_eq!(value.len(), self.size);
-        let key = 0_u32;
         let words = [pair(self.fd.as_raw_fd() as u32, 0), &raw const key as u64, value.as_ptr() as u64];
         // SAFETY: the key and the value are of the sizes that the map was made with.
         unsafe { bpf(MAP_UPDATE_ELEM, &mut attributes(&words)) }.map(drop)
