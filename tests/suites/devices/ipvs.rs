@@ -31,5 +31,10 @@ fn services_work_and_are_no_way_around(backend: Backend) {
     pod.dial(node, SERVICE, 2379).assert_closed();
     friend.dial(&pod, own, 30080).translated_to(80).assert_open();
     stranger.dial(&pod, own, 30080).translated_to(80).assert_closed();
-    agent.assert_drops(&[("etcd/source-not-allowed", 2), ("shop/source-not-allowed", 1)]);
+    // A rule with no `to` is not about a Service's address, so that attempt meets no rule.
+    agent.assert_drops(&[
+        ("default/no-rule", 1),
+        ("etcd/source-not-allowed", 1),
+        ("shop/source-not-allowed", 1),
+    ]);
 }
