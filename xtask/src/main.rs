@@ -1,5 +1,7 @@
 //! `cargo xtask`: each command installs what it needs, builds, and runs in namespaces of its own.
 
+mod apt;
+mod architecture;
 mod artifacts;
 mod bench;
 mod demo;
@@ -8,6 +10,7 @@ mod hosts;
 mod lint;
 mod manifests;
 mod setup;
+mod sysroot;
 mod test;
 mod vm;
 
@@ -41,8 +44,12 @@ enum Task {
     Lint,
     /// Time each backend beside other firewalls, and the agent and the commands on a large cluster
     Bench(bench::Arguments),
-    /// Build an image and a .deb in target/dist
-    Dist,
+    /// Build an image and .debs for amd64 and arm64 in target/dist
+    Dist {
+        /// Build for this machine's architecture alone
+        #[arg(long)]
+        native: bool,
+    },
     /// Bring the CRD, the JSON Schema and the plain manifest up to date
     Manifests,
 }
@@ -63,7 +70,10 @@ fn main() -> Result<()> {
             again_in_lab(Artifacts::binary(&sh)?)
         }
         Task::Test(arguments) => test::run(&sh, &arguments),
-        Task::Dist => dist::run(&sh, built(&sh)?.path_of("LAB_BINARY")?).map(drop),
+        Task::Dist { native } => {
+            let run = if native { dist::run } else { dist::run_for_all };
+            run(&sh, built(&sh)?.path_of("LAB_BINARY")?).map(drop)
+        }
         Task::Manifests => manifests::write(&sh, built(&sh)?.path_of("LAB_BINARY")?),
         Task::Lint => lint::run(&sh),
         Task::Bench(arguments) if in_lab => bench::run(&arguments),

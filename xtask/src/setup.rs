@@ -2,18 +2,16 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
+
+use crate::apt::{Apt, DEBIAN_12};
+use crate::architecture::{Architecture, NATIVE};
 
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Later versions need a system LLVM; this one uses rustc's.
 const BPF_LINKER: &str = "0.10.3";
-const DEBIAN_SOURCES: &str = "\
-deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian bookworm main
-deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian-security bookworm-security main
-";
 
 pub fn for_building(sh: &Shell) -> Result<()> {
     packages(sh, &["pkg-config", "libnftnl-dev", "libmnl-dev"])?;
@@ -61,42 +59,29 @@ pub fn as_root<'a>(sh: &'a Shell, variables: &[(&str, impl AsRef<OsStr>)], progr
 /// Unpacks a package of Debian 12, whatever this machine runs, and returns its folder. For a
 /// kernel's metapackage, it is the kernel.
 pub fn unpack(sh: &Shell, package: &str) -> Result<PathBuf> {
-    let home = sh.current_dir().join("target/debian");
-    let folder = home.join(package);
-    if folder.exists() {
-        return Ok(folder);
-    }
-    let sources = home.join("sources.list");
-    let settings = [
-        ("Dir::Etc::SourceList", sources.clone()),
-        ("Dir::Etc::SourceParts", sh.create_dir(home.join("no-sources"))?),
-        ("Dir::State::Lists", sh.create_dir(home.join("lists"))?),
-        ("Dir::State::Status", "/dev/null".into()),
-        ("Dir::Cache", sh.create_dir(home.join("cache"))?),
-        ("APT::Sandbox::User", "root".into()),
-    ];
-    let settings: &Vec<_> =
-        &settings.iter().map(|(name, value)| format!("-o{name}={}", value.display())).collect();
-    static UPDATED: OnceLock<bool> = OnceLock::new();
-    packages(sh, &["debian-archive-keyring"])?;
-    sh.write_file(&sources, DEBIAN_SOURCES)?;
-    let updated = *UPDATED.get_or_init(|| cmd!(sh, "apt-get {settings...} -qq update").quiet().run().is_ok());
-    ensure!(updated, "cannot list Debian's packages; put the files of {package} in {folder:?}");
+    unpack_from(sh, DEBIAN_12, NATIVE, package)
+}
 
-    let dependencies = cmd!(sh, "apt-cache {settings...} depends {package}").read()?;
-    let kernel = dependencies
-        .lines()
-        .filter_map(|line| line.trim().strip_prefix("Depends: "))
-        .find(|name| name.starts_with("linux-image-"));
-    let package = kernel.unwrap_or(package);
-    eprintln!("Unpacking {package}");
-    let download = home.join("download");
-    sh.remove_path(&download)?;
-    let _inside = sh.push_dir(sh.create_dir(&download)?);
-    cmd!(sh, "apt-get {settings...} -qq download {package}").quiet().run()?;
-    let archives = sh.read_dir(".")?;
-    cmd!(sh, "dpkg-deb --extract {archives...} files").quiet().run()?;
-    std::fs::rename(download.join("files"), &folder)?;
+pub fn unpack_from(sh: &Shell, release: &str, architecture: Architecture, package: &str) -> Result<PathBuf> {
+    let name = if release == DEBIAN_12 { package.into() } else { format!("{release}-{package}") };
+    unpacked(sh, &name, |files| {
+        let apt = Apt::open(sh, release, architecture)?;
+        let archives = apt.download(&apt.kernel_behind(package)?.unwrap_or_else(|| package.into()))?;
+        Ok(cmd!(sh, "dpkg-deb --extract {archives...} {files}").quiet().run()?)
+    })
+}
+
+/// The folder `name` under `target/debian`. If it is not there, `fill` makes it, and it appears whole.
+pub fn unpacked(sh: &Shell, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let home = sh.current_dir().join("target/debian");
+    let (folder, unfinished) = (home.join(name), home.join("unfinished"));
+    if !folder.exists() {
+        eprintln!("Unpacking {name}");
+        sh.remove_path(&unfinished)?;
+        let filled = fill(&sh.create_dir(&unfinished)?);
+        filled.with_context(|| format!("cannot fetch {name} from Debian; put its files in {folder:?}"))?;
+        std::fs::rename(unfinished, &folder)?;
+    }
     Ok(folder)
 }
 

@@ -27,8 +27,8 @@ pub struct Arguments {
     /// Run only these tiers
     #[arg(long = "tier", value_delimiter = ',', default_values = ["unit", "kernel", "tools", "cluster", "vm"])]
     tiers: Vec<Tier>,
-    /// In the VMs, run each case on both kernels and every backend, and all the whole hosts, which takes
-    /// some 30 minutes
+    /// In the VMs, run each case on every x86-64 kernel and backend, and all the whole hosts. Also build and
+    /// run for arm64. It takes about an hour
     #[arg(long)]
     thorough: bool,
     /// Run only the tests whose names contain one of these
@@ -70,8 +70,11 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
     let host_filters = if is_thorough { filters.clone() } else { vec![USUAL_HOST_TEST.into()] };
     let wants_hosts = tiers.contains(&Tier::Vm) && has_tests(sh, &[suite("hosts")?], &host_filters)?;
     let wants_packages = tiers.contains(&Tier::Tools) || tiers.contains(&Tier::Cluster) || wants_hosts;
-    let packaged =
-        if wants_packages { with_packages(sh, artifacts.clone(), &path)? } else { artifacts.clone() };
+    let packaged = if wants_packages {
+        with_packages(sh, artifacts.clone(), &path, *thorough)?
+    } else {
+        artifacts.clone()
+    };
 
     // The lab mostly waits, so it takes more tests at once than there are cores.
     let threads = format!("--test-threads={}", 2 * std::thread::available_parallelism()?.get());
@@ -83,7 +86,8 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
         if !has_tests(sh, &suites, filters)? {
             return Ok(());
         }
-        vm::run(sh, &artifacts, &suites, filters, is_thorough)
+        let on_amd64 = vm::run(sh, &artifacts, &suites, filters, is_thorough);
+        on_amd64.and(if *thorough { vm::run_on_arm64(sh, &artifacts, filters) } else { Ok(()) })
     };
     let on_hosts = || {
         // Each test has a VM, which keeps a core busy.
@@ -121,11 +125,12 @@ fn has_tests(sh: &Shell, suites: &[PathBuf], filters: &[String]) -> Result<bool>
 }
 
 /// Adds our image and our .deb, and all that it takes to run a cluster.
-fn with_packages(sh: &Shell, artifacts: Artifacts, path: &str) -> Result<Artifacts> {
-    setup::packages(sh, &["iptables", "libseccomp2", "openssl", "python3-jsonschema", "systemd"])?;
+fn with_packages(sh: &Shell, artifacts: Artifacts, path: &str, for_all: bool) -> Result<Artifacts> {
+    setup::packages(sh, &["iptables", "libseccomp2", "openssl", "python3-jsonschema", "skopeo", "systemd"])?;
     let path = setup::kubernetes(sh, &format!("{path}:{}", std::env::var("PATH")?))?;
     let path = setup::with_unpacked(sh, &path, &["containerd", "etcd-server", "prometheus", "runc"])?;
-    let packages = dist::run(sh, artifacts.path_of("LAB_BINARY")?)?;
+    let package = if for_all { dist::run_for_all } else { dist::run };
+    let packages = package(sh, artifacts.path_of("LAB_BINARY")?)?;
 
     let (root, busybox) =
         (sh.current_dir().join("target/busybox"), sh.current_dir().join("target/busybox.tar"));

@@ -51,17 +51,42 @@ fn the_deb_installs_enforces_and_leaves_nothing() {
 #[test]
 fn the_image_is_small_and_carries_its_notices() {
     let host = Lab::new().bare_host("builder");
-    let image = artifact("LAB_IMAGE");
-    assert!(image.metadata().unwrap().len() < 12 << 20);
+    let (image, dist) = (artifact("LAB_IMAGE"), artifact("LAB_DEB").with_file_name(""));
+    let debs = host.sh(&format!("ls {}*.deb", dist.display()));
+    assert!(image.metadata().unwrap().len() < debs.lines().count() as u64 * (12 << 20));
+    let image = image.display();
+    // What `docker load` takes.
     host.sh(&format!(
-        "tar -xf {}; tar -xzf $(grep -o 'Layers\":..[^\"]*' manifest.json | cut -d'\"' -f3)",
-        image.display()
+        "tar -xf {image}; tar -xzf $(grep -o 'Layers\":..[^\"]*' manifest.json | cut -d'\"' -f3)"
     ));
     assert!(host.sh("chroot . /usr/bin/rolewall --version").starts_with("rolewall "));
-    let notices = host.sh("cat usr/share/doc/rolewall/NOTICES");
-    assert!(
-        ["aya v", "aya-ebpf v", "ring v", "libnftnl11", "GNU GENERAL PUBLIC LICENSE"]
-            .iter()
-            .all(|name| notices.contains(name))
-    );
+
+    let json = |command: &str| serde_json::from_str::<serde_json::Value>(&host.sh(command)).unwrap();
+    let index = json(&format!("skopeo inspect --raw oci-archive:{image}"));
+    assert_eq!(index["manifests"].as_array().unwrap().len(), debs.lines().count());
+    for deb in debs.lines() {
+        let architecture = host.sh(&format!("dpkg-deb --field {deb} Architecture"));
+        let architecture = architecture.trim();
+        host.sh(&format!("skopeo --override-arch={architecture} copy --quiet oci-archive:{image} dir:copy"));
+        let manifest = json("cat copy/manifest.json");
+        let layer = manifest["layers"][0]["digest"].as_str().unwrap().trim_start_matches("sha256:");
+        host.sh(&format!("mkdir {architecture}; tar -xzf copy/{layer} -C {architecture}"));
+
+        let machines = host.sh(&format!(
+            "find {architecture} -type f ! -name NOTICES | LC_ALL=C xargs readelf -h | grep Machine: | sort -u"
+        ));
+        let machine = if architecture == "amd64" { "X86-64" } else { "AArch64" };
+        assert!(machines.lines().count() == 1 && machines.contains(machine), "{machines}");
+        host.sh(&format!(
+            "dpkg-deb --extract {deb} deb; cmp deb/usr/bin/rolewall {architecture}/usr/bin/rolewall"
+        ));
+
+        let notices = host.sh(&format!("cat {architecture}/usr/share/doc/rolewall/NOTICES"));
+        let libraries =
+            ["libc6", "libgcc-s1", "libmnl0", "libnftnl11"].map(|name| format!("{name}:{architecture}"));
+        let others = ["aya v", "aya-ebpf v", "ring v", "GNU GENERAL PUBLIC LICENSE"].map(String::from);
+        for name in libraries.iter().chain(&others) {
+            assert!(notices.contains(name), "{name}");
+        }
+    }
 }

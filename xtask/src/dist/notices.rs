@@ -1,13 +1,16 @@
 //! The licences of all that we ship.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
+use crate::architecture::Architecture;
+use crate::sysroot::{Package, Sysroot};
+
 /// Ours, and those of the crates in the binary. A text that several share stands once.
-pub fn of_crates(sh: &Shell) -> Result<String> {
+pub fn of_crates(sh: &Shell, architecture: Architecture) -> Result<String> {
     let mut notices = String::from(
         "rolewall is under the MIT or the Apache 2.0 licence, as you choose. The binary links libnftnl, which is\n\
          under the GNU GPL, version 2 or later, so the terms of the GPL, version 3, apply to passing it on.\n",
@@ -18,8 +21,12 @@ pub fn of_crates(sh: &Shell) -> Result<String> {
 
     let shipped =
         "--package=rolewall --package=rolewall-programs --features=rolewall-programs/kernel".split(' ');
-    let tree =
-        cmd!(sh, "cargo tree --locked {shipped...} --edges=normal,no-proc-macro --prefix=none").read()?;
+    let target = architecture.rust_target();
+    let tree = cmd!(
+        sh,
+        "cargo tree --locked {shipped...} --target={target} --edges=normal,no-proc-macro --prefix=none"
+    )
+    .read()?;
     let shipped: BTreeSet<_> = tree.lines().map(|line| line.trim_end_matches(" (*)")).collect();
     let metadata: serde_json::Value =
         serde_json::from_str(&cmd!(sh, "cargo metadata --locked --all-features --format-version=1").read()?)?;
@@ -38,23 +45,13 @@ pub fn of_crates(sh: &Shell) -> Result<String> {
     Ok(users.iter().fold(notices, |notices, (text, users)| notices + &section(&users.join("\n"), text)))
 }
 
-/// Those of the machine's libraries, by the Debian packages that they come from.
-pub fn of_libraries(sh: &Shell, libraries: &[PathBuf]) -> Result<String> {
-    let mut packages = BTreeSet::new();
-    for library in libraries {
-        let pattern = format!("*/{}", library.canonicalize()?.file_name().context("no name")?.display());
-        let owners = cmd!(sh, "dpkg-query --search {pattern}").read()?;
-        packages.insert(owners.split(':').next().context("no package")?.to_owned());
-    }
+/// Those of the Debian packages that the libraries come from.
+pub fn of_libraries(sh: &Shell, sysroot: &Sysroot, packages: &BTreeSet<Package>) -> Result<String> {
     let mut notices = String::new();
-    for package in packages {
-        let source = sh
-            .cmd("dpkg-query")
-            .args(["--show", "--showformat=${source:Package} ${source:Version}", &package])
-            .read()?;
+    for Package { name, source, version } in packages {
         notices += &section(
-            &format!("{package}, from the source package {source}"),
-            &sh.read_file(format!("/usr/share/doc/{package}/copyright"))?,
+            &format!("{name}:{}, from the source package {source} {version}", sysroot.architecture.name),
+            &sh.read_file(sysroot.folder.join(format!("usr/share/doc/{name}/copyright")))?,
         );
     }
     for licence in ["GPL-2", "GPL-3", "LGPL-2.1"] {
