@@ -1,5 +1,7 @@
 //! What older kernels limit: the size of a map's value, locked memory, and what a program may do.
 
+use std::time::{Duration, Instant};
+
 use aya::maps::{ArrayOfMaps, Map, MapData, MapInfo, MapType};
 use aya::programs::loaded_programs;
 use nix::mount::{MsFlags, mount};
@@ -31,7 +33,13 @@ fn a_hundred_thousand_prefixes_are_enforced(backend: Backend) {
     const PREFIXES: usize = 100_000;
     let scene = Scene::new();
     let policy = scale::enlarged(EXAMPLE_POLICY, 1000, PREFIXES);
-    let agent = scene.node.agent(backend).with_policy(&policy).with_nodes(&scale::nodes(5000)).start();
+    let launch = scene.node.agent(backend).with_policy(&policy).with_nodes(&scale::nodes(5000));
+    let (mut agent, started) = (Agent { process: launch.spawn(), launch }, Instant::now());
+    // On an emulated processor, this takes longer than the lab usually waits.
+    while !agent.is_ready() {
+        assert!(!agent.process.has_ended() && started.elapsed() < 10 * PATIENCE, "the agent did not start");
+        std::thread::sleep(Duration::from_secs(1));
+    }
     agent.wait_for_backend("eth0", backend);
     let block = block(&agent);
     assert!(block.value_size() * block.max_entries() > LARGEST_VALUE, "the tables would fit in one value");
