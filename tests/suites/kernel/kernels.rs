@@ -79,8 +79,8 @@ fn the_build_for_older_kernels_runs_on_this_one(backend: Backend) {
 #[test]
 fn too_little_locked_memory_is_named_where_it_counts() {
     let scene = Scene::new();
-    let mut launch = scene.node.agent(Backend::Tc);
-    let script = format!("#!/bin/sh\nulimit -H -S -l 1024\nexec {} \"$@\"", binary().display());
+    let mut launch = scene.node.agent(Backend::Auto);
+    let script = format!("#!/bin/sh\nulimit -l 1024\nexec {} \"$@\"", binary().display());
     scene.node.sh(&format!("echo '{script}' > limited; chmod +x limited"));
     launch.binary = scene.node.folder.join("limited");
     let agent = launch.start();
