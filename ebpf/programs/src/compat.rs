@@ -9,6 +9,7 @@ mod hooks;
 mod ledger;
 mod maps;
 mod paged_block;
+mod routes;
 
 use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
