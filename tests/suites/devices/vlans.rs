@@ -53,6 +53,8 @@ fn vlans_have_the_same_verdicts_and_count_once(backend: Backend) {
             _ => {
                 let launch = agent.kill();
                 add_vlan(&scene, id);
+                // eBPF drops what comes for the new addresses until the agent's lease has run out.
+                std::thread::sleep(std::time::Duration::from_secs(4));
                 probe(id);
                 agent = launch.start();
             }
