@@ -33,7 +33,7 @@ pub trait Frame {
     }
 
     /// Tags the frame, and returns whether it lacked that tag. XDP has nowhere to put one, and says no.
-    fn tag(&self, _tag: u32) -> bool {
+    fn tag(&self, _tag: u32, _is_arriving: bool) -> bool {
         false
     }
 

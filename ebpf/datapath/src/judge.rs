@@ -145,9 +145,10 @@ struct Verdict<'a, L> {
 impl<'a, L: Ledger> Verdict<'a, L> {
     #[inline(always)]
     fn new(ledger: &'a L, frame: &(impl Frame + ?Sized), link: &Link, has_own_mac: bool, flags: u8) -> Self {
+        let is_arriving = flags & Sample::IS_EGRESS == 0;
         let counts_what_passes = has_own_mac
             && (link.flags & (Link::DROPS_ONLY | Link::ON_SWITCH) == 0
-                || link.flags & Link::DROPS_ONLY == 0 && frame.tag(COUNTED | u32::from(flags)));
+                || link.flags & Link::DROPS_ONLY == 0 && frame.tag(COUNTED | u32::from(flags), is_arriving));
         Self { ledger, counts_what_passes, flags }
     }
 

@@ -163,10 +163,17 @@ impl Frame for TcFrame<'_> {
         unsafe { crate::routes::is_routed_tc(self.0.skb.skb, address.high, address.low, is_ipv6) }
     }
 
-    /// CNIs have claimed every bit of the mark, and VLANs reset the priority. `tc_index` is free.
+    /// CNIs have claimed every bit of the mark, and VLANs reset the priority. `tc_index` is free. But Open
+    /// vSwitch passes a flow's first packet through its daemon, and of these keeps only the other two.
     #[inline(always)]
-    fn tag(&self, tag: u32) -> bool {
-        let is_new = self.fields().tc_index != tag;
+    fn tag(&self, tag: u32, is_arriving: bool) -> bool {
+        let priority = self.fields().priority;
+        let is_new = self.fields().tc_index != tag && priority != tag;
+        // The priority of a frame that leaves may choose its queue.
+        if is_arriving && priority == 0 {
+            // SAFETY: the context is the running program's, and tc programs may write this field.
+            unsafe { (*self.0.skb.skb).priority = tag };
+        }
         // SAFETY: the context is the running program's, and tc programs may write this field.
         unsafe { (*self.0.skb.skb).tc_index = tag };
         is_new
