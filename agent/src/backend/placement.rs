@@ -174,7 +174,8 @@ impl Placer {
 
     /// Whether a link that is in use has XDP to gain or to lose.
     fn would_reset(&self, ebpf: &Ebpf, desired: &Desired, link: &Link) -> bool {
-        let may_take_xdp = link.mac().is_some() && !self.xdp_refusals.contains_key(&link.index);
+        let may_take_xdp =
+            link.mac().is_some() && !link.is_open_vswitch() && !self.xdp_refusals.contains_key(&link.index);
         let wants_xdp = self.choice(desired) == Choice::Xdp && may_take_xdp;
         link.is_up && wants_xdp != ebpf.is_attached(link, Hook::Xdp)
     }
@@ -200,7 +201,8 @@ impl Placer {
         let link = &entrance.link;
         let waits = self.waiting_until.is_some() && self.would_reset(ebpf, desired, link);
         let wanted = match self.choice(desired).backend() {
-            Backend::Xdp if waits => Backend::Tc,
+            // Open vSwitch's internal links have no XDP. What comes from outside meets it on the port.
+            Backend::Xdp if waits || link.is_open_vswitch() => Backend::Tc,
             _ if waits => Backend::Xdp,
             chosen => chosen,
         };
