@@ -1,28 +1,25 @@
-//! Data flows one way: [`sources`], [`reconcile`], [`backend`]. Counters flow back out by [`serve`].
+//! The `rolewall` binary.
+//!
+//! Updates from the sources and from the [`host`] go to [`reconcile`], which puts a plan in the kernel through the
+//! [`dataplane`]. Counters and samples come back out through [`telemetry`].
 
-mod backend;
 mod boot_unit;
 mod commands;
-mod heap;
-mod identity;
-mod kubernetes;
-mod netlink;
-mod observe;
+mod control;
+mod dataplane;
+mod host;
+mod model;
 mod reconcile;
-mod report;
-mod serve;
-mod sources;
-mod state;
-mod uplinks;
+mod store;
+mod telemetry;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use rolewall_cli::output::print_error;
+use rolewall_cli::{command, generate};
 
-use crate::commands::{
-    agent, check, controller, diff, explain, generate, init, matrix, monitor, restore, roll_out, status,
-    suggest, uninstall,
-};
+use crate::commands::{agent, boot, controller, monitor, restore, roll_out, status, suggest, uninstall};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -38,26 +35,8 @@ enum Command {
         after_help = "Example:\n  rolewall agent --policy /etc/rolewall/policy.yaml --nodes /etc/rolewall/nodes.yaml"
     )]
     Agent(agent::Arguments),
-    /// Print a ready policy for a kind of cluster
-    #[command(
-        after_help = "Example:\n  rolewall init kubeadm --with flannel --audit --role controller=10.20.0.0/28 --network admins=10.20.8.0/24"
-    )]
-    Init(init::Arguments),
-    /// Find errors in policies
-    #[command(after_help = "Example:\n  rolewall check policy.yaml --nodes nodes.yaml --strict")]
-    Check(check::Arguments),
-    /// Say what becomes of one packet, and why
-    #[command(
-        after_help = "Examples:\n  rolewall explain --node controller-a --from worker-a --port 2379/tcp\n  \
-        rolewall explain --policy policy.yaml --role worker --egress --to 192.0.2.1 --port 53/udp"
-    )]
-    Explain(explain::Arguments),
-    /// Show who may reach which ports on each role
-    #[command(after_help = "Example:\n  rolewall matrix --policy policy.yaml --output markdown")]
-    Matrix(matrix::Arguments),
-    /// Show what a change of policy opens and closes
-    #[command(after_help = "Example:\n  rolewall diff old.yaml new.yaml --nodes nodes.yaml --exit-code")]
-    Diff(diff::Arguments),
+    #[command(flatten)]
+    Portable(command::Command),
     /// Show the local agent's state and counters
     #[command(after_help = "Example:\n  rolewall status --watch")]
     Status(status::Arguments),
@@ -79,28 +58,18 @@ enum Command {
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  rolewall completions bash > /etc/bash_completion.d/rolewall")]
     Completions { shell: clap_complete::Shell },
-    /// Print the CustomResourceDefinition of RolePolicy
-    #[command(after_help = "Example:\n  rolewall crd | kubectl apply -f -")]
-    Crd,
-    /// Print the JSON Schema of a policy file, for editors
-    #[command(after_help = "Example:\n  rolewall schema > policy.schema.json")]
-    Schema,
     /// Patch a DaemonSet, and wait until every node runs the result
     #[command(hide = true)]
     RollOut(roll_out::Arguments),
     /// Install or remove the systemd unit that runs a copy of this program at boot
     #[command(hide = true)]
-    BootUnit(commands::boot_unit::Arguments),
+    BootUnit(boot::Arguments),
 }
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Agent(arguments) => agent::run(arguments),
-        Command::Init(arguments) => init::run(arguments),
-        Command::Check(arguments) => check::run(arguments),
-        Command::Explain(arguments) => explain::run(arguments),
-        Command::Matrix(arguments) => matrix::run(arguments),
-        Command::Diff(arguments) => diff::run(arguments),
+        Command::Portable(command) => command.run(),
         Command::Status(arguments) => status::run(arguments),
         Command::Suggest(arguments) => suggest::run(arguments),
         Command::Monitor(arguments) => monitor::run(arguments),
@@ -108,13 +77,11 @@ fn main() -> ExitCode {
         Command::Uninstall(arguments) => uninstall::run(arguments),
         Command::Controller(arguments) => controller::run(arguments),
         Command::Completions { shell } => generate::completions(shell, Arguments::command()),
-        Command::Crd => generate::crd(),
-        Command::Schema => generate::schema(),
         Command::RollOut(arguments) => roll_out::run(arguments),
-        Command::BootUnit(arguments) => commands::boot_unit::run(arguments),
+        Command::BootUnit(arguments) => boot::run(arguments),
     };
     outcome.unwrap_or_else(|error| {
-        commands::print_error(&error);
+        print_error(&error);
         ExitCode::FAILURE
     })
 }

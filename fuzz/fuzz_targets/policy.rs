@@ -6,7 +6,12 @@ use std::sync::LazyLock;
 
 use jiff::Timestamp;
 use libfuzzer_sys::fuzz_target;
-use rolewall_policy::{Identity, Node, PolicySet, Proposal, Source, compile, parse_nodes};
+use rolewall_analysis::lint;
+use rolewall_analysis::suggest::Proposal;
+use rolewall_policy::cluster::{Identity, Node, parse_nodes};
+use rolewall_policy::diagnostic::Source;
+use rolewall_policy::plan::compile;
+use rolewall_policy::resolve::PolicySet;
 
 const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
@@ -23,7 +28,7 @@ fuzz_target!(|text: &str| {
         Ok((read, _)) => read,
         Err(errors) => return assert!(errors.to_string().starts_with("input:")),
     };
-    read.warnings(Some(&NODES), &[], NOW);
+    lint::warnings(&read, Some(&NODES), &[], NOW);
 
     // With nothing observed, a proposal is the policies as they are.
     let written = Proposal::new(Vec::new(), Some(sources)).expect("it can be written back").yaml;

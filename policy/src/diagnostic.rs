@@ -31,7 +31,7 @@ pub struct Diagnostic {
 
 /// A position in a named file.
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub struct Place {
     pub file: Arc<str>,
     pub location: Location,
 }
@@ -98,7 +98,7 @@ pub struct Diagnostics(Vec<Diagnostic>);
 
 impl Diagnostics {
     /// More of a kind than this help nobody, and each suggestion costs a search of all names.
-    pub(crate) const MOST_OF_A_KIND: usize = 50;
+    pub const MOST_OF_A_KIND: usize = 50;
 
     pub fn of(&self, severity: Severity) -> impl Iterator<Item = &Diagnostic> {
         self.0.iter().filter(move |found| found.severity == severity)
@@ -108,15 +108,15 @@ impl Diagnostics {
         self.0.iter()
     }
 
-    pub(crate) fn has_errors(&self) -> bool {
+    pub fn has_errors(&self) -> bool {
         self.of(Severity::Error).next().is_some()
     }
 
-    pub(crate) fn is_full_of(&self, severity: Severity) -> bool {
+    pub fn is_full_of(&self, severity: Severity) -> bool {
         self.of(severity).count() >= Self::MOST_OF_A_KIND
     }
 
-    pub(crate) fn push(&mut self, found: Diagnostic) {
+    pub fn push(&mut self, found: Diagnostic) {
         if !self.is_full_of(found.severity) && !self.0.contains(&found) {
             self.0.push(found);
         }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{COPIES, CURRENT, NAME, WANTS};
+use super::install::{COPIES, CURRENT, NAME, WANTS};
 
 /// The outcome of an installation that worked. Any other text is the reason why it did not.
 const COVERED: &str = "covered";

@@ -8,23 +8,24 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use glob::Pattern;
+use rolewall_sources::cluster;
+use rolewall_sources::files::Files;
+use rolewall_sources::follow::Follower;
+use rolewall_sources::kubernetes::{Access, Api, events};
+use rolewall_sources::policies::Policies;
+use rolewall_sources::update::{Mailbox, Update};
 use tokio::sync::{oneshot, watch};
 
 use super::daemon::Daemon;
-use super::{BootOutcome, Listen, PinDir, StateDir, UnitDir};
-use crate::backend::{Choice, Enforcer, Meter, Samples};
+use super::options::{BootOutcome, Listen, PinDir, StateDir, UnitDir};
 use crate::boot_unit::Coverage;
-use crate::identity::Claims;
-use crate::kubernetes::{Access, Api, events};
-use crate::observe::Observer;
-use crate::reconcile::{Event, Inputs, Network, Outlets, Reconciler};
-use crate::report::Board;
-use crate::serve::{control, http};
-use crate::sources::files::Files;
-use crate::sources::follow::Follower;
-use crate::sources::{Mailbox, Policies, Update, cluster, links};
-use crate::state::{Options, Saved, Store};
-use crate::uplinks::Chooser;
+use crate::control;
+use crate::dataplane::{Enforcer, Meter, Samples};
+use crate::host::{Chooser, Claims, Network, links};
+use crate::model::Choice;
+use crate::reconcile::{Event, Inputs, Outlets, Reconciler};
+use crate::store::{Options, Saved, Store};
+use crate::telemetry::{Board, Observer, http};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -120,7 +121,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let follow_cluster = async {
         let Some(api) = &api else { return pending().await };
         tokio::join!(
-            cluster::follow(api, wants_nodes, &board, send),
+            cluster::follow(api, wants_nodes, |resource, is_up| board.note_watch(resource, is_up), send),
             events::announce(api, &node_name, refusals)
         );
     };

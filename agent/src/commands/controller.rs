@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kube::core::params::{Patch, PatchParams};
-use rolewall_policy::Node;
+use rolewall_policy::cluster::Node;
+use rolewall_sources::kubernetes::{
+    Access, Api, Metadata, NodeObject, PolicyObject, Resource, endpoints, status, watch,
+};
+use rolewall_sources::policies::Policies;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::daemon::Daemon;
-use crate::kubernetes::objects::{Metadata, NodeObject, PolicyObject};
-use crate::kubernetes::watch::{self, Resource};
-use crate::kubernetes::{Access, Api, endpoints, status};
-use crate::sources::Policies;
 
 /// However fast Nodes come and go, a policy is written no more often than this.
 const PAUSE: Duration = Duration::from_secs(1);

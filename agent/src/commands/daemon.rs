@@ -5,13 +5,14 @@ use std::process::ExitCode;
 
 use anstream::{AutoStream, ColorChoice};
 use anyhow::Result;
+use rolewall_cli::output::Format;
+use rolewall_sources::runtime::block_on;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Level, error, info};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use super::Format;
-use crate::kubernetes::block_on;
+use crate::host::heap;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Daemon {
@@ -25,7 +26,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn run(&self, work: impl Future<Output = Result<()>>) -> Result<ExitCode> {
-        crate::heap::tune();
+        heap::tune();
         self.start_logging();
         let outcome = block_on(async {
             let (mut terminate, mut interrupt) =

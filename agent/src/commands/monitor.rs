@@ -5,12 +5,14 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
-use rolewall_policy::{Direction, Reason, Service};
+use rolewall_cli::output::{Format, Output, print_aside, print_more};
+use rolewall_cli::style::{BAD, CAUTION, paint};
+use rolewall_policy::net::{Direction, Service};
+use rolewall_policy::plan::Reason;
 
-use super::style::{BAD, CAUTION, paint};
-use super::{Format, Output, StateDir, print_aside, print_more};
-use crate::observe::{Record, Verdict};
-use crate::serve::control::{self, News};
+use super::options::StateDir;
+use crate::control::{self, News};
+use crate::telemetry::{Record, Verdict};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {

@@ -4,12 +4,13 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use glob::Pattern;
+use rolewall_cli::output::print;
 
-use super::{PinDir, StateDir, print};
-use crate::backend::{Attempt, Choice, Enforcer, Meter, Samples};
-use crate::reconcile::Network;
-use crate::state::{Saved, Store};
-use crate::uplinks::Chooser;
+use super::options::{PinDir, StateDir};
+use crate::dataplane::{Attempt, Enforcer, Meter, Samples};
+use crate::host::{Chooser, Network};
+use crate::model::Choice;
+use crate::store::{Saved, Store};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {

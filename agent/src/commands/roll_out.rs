@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use kube::core::Request;
 use kube::core::params::{GetParams, Patch, PatchParams};
+use rolewall_sources::kubernetes::{Access, is_not_found};
 use serde_json::Value;
 
 use super::daemon::Daemon;
-use crate::kubernetes::{Access, is_not_found};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {

@@ -1,62 +1,26 @@
-//! `rolewall suggest`.
+//! `rolewall suggest`, with the local agent as one more source of evidence.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use rolewall_policy::{Evidence, Proposal};
+use anyhow::{Context, Result};
+use rolewall_cli::suggest;
 
-use super::{Output, StateDir, print_warning};
-use crate::serve::control::{self, Request};
-use crate::sources::files::Files;
+use super::options::StateDir;
+use crate::control::{self, Request};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
-    /// What `suggest --output json` printed on other nodes, or - for standard input [default: ask the local agent]
-    #[arg(value_name = "FILE")]
-    files: Vec<PathBuf>,
-    /// The policy file or folder to add to; may be repeated [default: the policies that the nodes have]
-    #[arg(long = "policy", value_name = "PATH")]
-    policies: Vec<PathBuf>,
+    #[command(flatten)]
+    suggest: suggest::Arguments,
     #[command(flatten)]
     state: StateDir,
-    #[command(flatten)]
-    output: Output,
 }
 
-pub fn run(Arguments { files, policies, state, output }: Arguments) -> Result<ExitCode> {
-    let mut evidence = Vec::new();
-    for file in &files {
-        evidence.extend(read(file)?);
-    }
-    if files.is_empty() {
-        let state_dir = &state.state_dir;
-        evidence.push(control::ask(state_dir, &Request::Suggest)?.with_context(|| {
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let state_dir = &arguments.state.state_dir;
+    suggest::run(arguments.suggest, || {
+        control::ask(state_dir, &Request::Suggest)?.with_context(|| {
             format!("no agent is running in {state_dir:?}; set --state-dir, or name the files of other nodes")
-        })?);
-    }
-    let policies = (!policies.is_empty()).then(|| Files { policies, nodes: None }.read_policy_sources());
-    let proposal = Proposal::new(evidence, policies.transpose()?).map_err(|error| anyhow!(error))?;
-    proposal.warnings.iter().for_each(|warning| print_warning(warning));
-    output.print(&proposal, |proposal| proposal.yaml.trim_end().into())?;
-    Ok(ExitCode::SUCCESS)
-}
-
-/// A file may hold the output of several nodes, one after another.
-fn read(path: &Path) -> Result<Vec<Evidence>> {
-    let mut bytes = Vec::new();
-    match path.as_os_str() == "-" {
-        true => io::stdin().read_to_end(&mut bytes),
-        false => File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
-    }
-    .with_context(|| format!("cannot read {path:?}"))?;
-    let fix = "save what `rolewall suggest --output json` prints on a node";
-    let text = encoding_rs::UTF_8.decode(&bytes).0;
-    let all = serde_json::Deserializer::from_str(&text).into_iter();
-    let all: Vec<_> =
-        all.collect::<Result<_, _>>().map_err(|error| anyhow!("cannot read {path:?}: {error}; {fix}"))?;
-    ensure!(!all.is_empty(), "{path:?} is empty; {fix}");
-    Ok(all)
+        })
+    })
 }

@@ -3,15 +3,16 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
+use rolewall_cli::output::{print, print_warning};
 
 use super::daemon::Daemon;
-use super::{Listen, PinDir, StateDir, UnitDir, print, print_warning};
-use crate::backend::{Choice, Enforcer, Meter, Samples};
+use super::options::{Listen, PinDir, StateDir, UnitDir};
 use crate::boot_unit;
-use crate::report::{Board, Report};
-use crate::serve::control::{self, Request};
-use crate::serve::http;
-use crate::state::Store;
+use crate::control::{self, Request};
+use crate::dataplane::{Enforcer, Meter, Samples};
+use crate::model::{Choice, Report};
+use crate::store::Store;
+use crate::telemetry::{Board, http};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {

@@ -5,22 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use rolewall_policy::{Facts, Findings, Node, guard};
-use serde::{Deserialize, Serialize};
+use rolewall_analysis::lockout::{Facts, Findings, guard};
+use rolewall_policy::cluster::Node;
 
-use super::Compiled;
-use crate::backend::tcp_sockets;
+use crate::host::tcp_sockets;
+use crate::model::Compiled;
+use crate::store::Refusal;
 
 /// Longer than a restart of etcd, or a boot.
 const MEMORY: Duration = Duration::from_secs(600);
-
-/// What some policies were refused for. The saved state holds it.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Refusal {
-    revision: String,
-    listeners: Vec<SocketAddr>,
-    addresses: Vec<IpAddr>,
-}
 
 #[derive(Default)]
 pub struct Guard {

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use rolewall_policy::{Identity, Node};
+use rolewall_analysis::lint;
+use rolewall_policy::cluster::{Identity, Node};
+use rolewall_sources::policies::Policies;
 use tracing::warn;
 
 use super::guard::Guard;
-use super::{Compiled, Network};
-use crate::backend::{Choice, Desired, Turn};
-use crate::identity::{Claims, machine_addresses};
-use crate::sources::Policies;
+use crate::host::{Claims, Network, machine_addresses};
+use crate::model::{Choice, Compiled, Desired, Turn};
 
 pub struct Inputs {
     pub network: Network,
@@ -177,8 +177,10 @@ impl Inputs {
 
     pub fn log_new_warnings(&mut self) {
         let Some(Compiled { policies, nodes, .. }) = &self.good else { return };
-        let mut warnings: BTreeSet<_> =
-            policies.set.warnings_of_no_members(Some(nodes)).iter().map(ToString::to_string).collect();
+        let mut warnings: BTreeSet<_> = lint::warnings_of_no_members(&policies.set, Some(nodes))
+            .iter()
+            .map(ToString::to_string)
+            .collect();
         if !nodes.is_empty() && self.node().is_none() {
             warnings.insert(
                 "this machine is not among the Nodes, so no selector gives it a role; see --node-name".into(),

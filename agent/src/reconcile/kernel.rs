@@ -5,7 +5,8 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use tracing::{error, info, warn};
 
-use crate::backend::{Attempt, Backend, Desired, Enforcer, Placement};
+use crate::dataplane::{Attempt, Enforcer};
+use crate::model::{Backend, Desired, Placement};
 
 pub struct Kernel {
     pub enforcer: Enforcer,

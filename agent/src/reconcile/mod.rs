@@ -1,10 +1,8 @@
 //! The one loop that changes the kernel.
 
-mod compiled;
 mod guard;
 mod inputs;
 mod kernel;
-mod network;
 mod probe;
 mod reporting;
 mod rollback;
@@ -15,23 +13,21 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use rolewall_policy::{Diagnostics, Mode};
+use rolewall_policy::api::Mode;
+use rolewall_policy::diagnostic::Diagnostics;
+use rolewall_sources::kubernetes::{ApiAddress, events};
+use rolewall_sources::policies::{Policies, PolicyMissing};
+use rolewall_sources::update::{Mailbox, Nodes, Update};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-pub use self::compiled::Compiled;
-pub use self::guard::Refusal;
 pub use self::inputs::Inputs;
 use self::kernel::Kernel;
-pub use self::network::Network;
-use crate::backend::{Desired, Enforcer, Health, Stamps};
-use crate::heap;
-use crate::kubernetes::{ApiAddress, events};
-use crate::observe::Observer;
-use crate::report::{Board, Culprit, Report};
-use crate::sources::links::Change;
-use crate::sources::{Mailbox, Nodes, Policies, PolicyMissing, Update};
-use crate::state::{Options, Saved, Saver, Store};
+use crate::dataplane::{Enforcer, Health};
+use crate::host::{Change, heap};
+use crate::model::{Compiled, Culprit, Desired, Report, Stamps};
+use crate::store::{Options, Saved, Saver, Store};
+use crate::telemetry::{Board, Observer};
 
 /// How often we check that the kernel still holds our nftables table. The hooks, which send no events,
 /// are checked at every fifth time.
@@ -105,11 +101,11 @@ impl Reconciler {
         outlets: Outlets,
         api_address: Option<ApiAddress>,
     ) -> Self {
-        let now = Instant::now();
+        let (now, board) = (Instant::now(), outlets.board.clone());
         Self {
             inputs,
             kernel: Kernel::new(enforcer),
-            saver: Saver::start(outlets.store.clone(), outlets.board.clone()),
+            saver: Saver::start(outlets.store.clone(), move |saved| board.note_saving(saved)),
             outlets,
             api_address,
             report: Report {

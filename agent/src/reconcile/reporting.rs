@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use rolewall_policy::{Cut, Lifeline, Mode};
+use rolewall_analysis::lockout::Cut;
+use rolewall_policy::api::{Lifeline, Mode};
+use rolewall_sources::kubernetes::Refusal;
+use rolewall_sources::policies::PolicyMissing;
 use tracing::{error, info};
 
 use super::Reconciler;
-use crate::kubernetes::events::Refusal;
-use crate::report::{Culprit, Report};
-use crate::sources::PolicyMissing;
-use crate::state::Saved;
+use crate::model::{Culprit, Report};
+use crate::store::Saved;
 
 impl Reconciler {
     pub(super) fn note_what_is_in_force(&mut self) {

@@ -2,14 +2,14 @@
 //! the API server.
 
 use anyhow::{Result, anyhow};
-use rolewall_policy::{Lifeline, Mode};
+use rolewall_policy::api::{Lifeline, Mode};
+use rolewall_sources::kubernetes::ApiAddress;
+use rolewall_sources::policies::Policies;
 use tracing::warn;
 
+use super::Reconciler;
 use super::probe::{ATTEMPTS, Probe};
-use super::{Compiled, Reconciler};
-use crate::kubernetes::ApiAddress;
-use crate::report::Culprit;
-use crate::sources::Policies;
+use crate::model::{Compiled, Culprit};
 
 impl Reconciler {
     /// The earlier policies go on following the Nodes and the clock, and the new ones are tried again.

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rolewall_policy::Direction;
+use rolewall_policy::net::Direction;
 
-use super::table;
-use crate::report::Report;
+use super::summary::table;
+use crate::model::Report;
 
 const COLUMNS: [&str; 7] = ["POLICY", "RULE", "DIRECTION", "ALLOWED", "DROPPED", "AUDITED", "DROPPED BYTES"];
 const RATE_COLUMNS: [&str; 3] = ["ALLOWED/S", "DROPPED/S", "AUDITED/S"];

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use jiff::Timestamp;
+use rolewall_cli::output::{Format, print_more};
+use rolewall_cli::style::{BAD, paint, printable};
 use serde_json::json;
 
-use super::as_text;
 use super::counters::Counters;
-use crate::commands::style::{BAD, paint, printable};
-use crate::commands::{Format, print_more};
-use crate::report::Report;
+use super::summary::as_text;
+use crate::model::Report;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 

@@ -1,0 +1,9 @@
+//! The socket in the state folder, by which commands reach the agent. Only root can open it.
+
+mod client;
+mod protocol;
+mod server;
+
+pub use self::client::{ask, monitor, no_agent};
+pub use self::protocol::{News, Request, remove};
+pub use self::server::{Parts, Server};

@@ -1,0 +1,41 @@
+//! The counts that every backend keeps, and what they are called.
+
+use rolewall_datapath::layout::Counter;
+use rolewall_datapath::sample::{Loss, Topic};
+use rolewall_policy::plan::{Reason, Series};
+
+pub struct Counts {
+    /// One for each series that was asked for.
+    pub series: Vec<Counter>,
+    /// Packets that gave no sample.
+    pub lost: Vec<(Topic, Loss, u64)>,
+}
+
+/// Every way to lose a sample.
+pub fn losses() -> impl Iterator<Item = (Topic, Loss)> {
+    Topic::ALL.into_iter().flat_map(|topic| [(topic, Loss::Repeat), (topic, Loss::Overflow)])
+}
+
+/// Ties a series to its counters in the kernel, across policies and versions of the agent.
+pub fn series_key(series: &Series) -> u64 {
+    let labels =
+        [&*series.policy, &series.rule, series.direction.name(), series.reason.map_or("", Reason::name)];
+    xxhash_rust::xxh3::xxh3_64(labels.join("\0").as_bytes())
+        ^ u64::from(series.is_from_member)
+        ^ u64::from(series.is_audited) << 1
+}
+
+pub fn topic_name(topic: Topic) -> &'static str {
+    match topic {
+        Topic::Log => "log",
+        Topic::Audit => "audit",
+        Topic::Drop => "drop",
+    }
+}
+
+pub fn loss_name(loss: Loss) -> &'static str {
+    match loss {
+        Loss::Repeat => "repeat",
+        Loss::Overflow => "overflow",
+    }
+}

@@ -1,0 +1,270 @@
+//! Putting a desired state in force in the programs, their tables and their hooks.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use rolewall_policy::plan::Series;
+
+use super::attachments::Hooks;
+use super::counters::Counters;
+use super::flows::{self, Flows};
+use super::hook::{Hook, Occupancy, Side};
+use super::pins::{Held, Pins};
+use super::programs::{self, Programs};
+use super::{access, block, kept, lease, samples};
+use crate::dataplane::health::Health;
+use crate::host::{ExistingFlow, existing_flows};
+use crate::model::{Desired, Entrance, Framing, Link};
+
+/// Longer than the keepalives of most connections that pods hold open.
+const ADOPTION_SECONDS: u32 = 15 * 60;
+/// Tells the agent after a killed one that the flow tables missed packets, and are not to be trusted.
+const ONE_SIDED: &str = "one_sided";
+
+/// Other tools' tc programs on the uplinks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Neighbours {
+    pub on_ingress: bool,
+    pub on_egress: bool,
+}
+
+pub struct Ebpf {
+    pins: Pins,
+    held: Held,
+    hooks: Hooks,
+    programs: Option<Programs>,
+    /// The hooks that the desired state needs.
+    attached: BTreeSet<(u32, Hook)>,
+    pub neighbours: Neighbours,
+    /// The entrances that the programs are on.
+    entrances: Vec<Entrance>,
+    /// Those of them from which every packet goes on to nftables, with no other tool's program in between.
+    pub deferring: Vec<u32>,
+    /// The uplinks and their hardware addresses when we last adopted flows.
+    adopted_for: Vec<(u32, Option<[u8; 6]>)>,
+    adopts_until: u32,
+    /// Set from when new flow tables are made until every hook fills them.
+    unfinished: Option<block::Settings>,
+}
+
+impl Ebpf {
+    pub fn open(pins: Pins) -> Result<Self> {
+        access::raise_memlock();
+        let (attached, neighbours, adopted_for, adopts_until) = Default::default();
+        Ok(Self {
+            hooks: Hooks::open(&pins)?,
+            pins,
+            held: Held::default(),
+            unfinished: None,
+            programs: None,
+            attached,
+            neighbours,
+            entrances: Vec::new(),
+            deferring: Vec::new(),
+            adopted_for,
+            adopts_until,
+        })
+    }
+
+    pub fn has_programs(&self) -> bool {
+        Flows::exist(&self.pins)
+    }
+
+    pub fn pin_again(&mut self) -> Result<()> {
+        self.held.pin_again(&self.pins)
+    }
+
+    /// Puts the tables in force, and tracks what leaves by any uplink: a reply may return by another.
+    pub fn prepare(&mut self, desired: &Desired) -> Result<()> {
+        self.attached.clear();
+        access::check()?;
+        self.pins.create()?;
+        let is_readable = |entrance: &&Entrance| entrance.link.framing != Framing::Other;
+        let entrances = || desired.uplinks.entrances.iter().filter(is_readable);
+        self.entrances = entrances().cloned().collect();
+        let (ingress, egress) = self.survey(entrances().map(|entrance| entrance.link.index))?;
+        self.neighbours = neighbours(&ingress, &egress);
+        self.deferring = self.find_deferring(&ingress, &egress)?;
+
+        let has_missed_packets = self.pins.path(ONE_SIDED).exists() || programs::are_off(&self.pins)?;
+        let had_flows = Flows::exist(&self.pins) && !has_missed_packets;
+        if !had_flows {
+            self.pins.mark(ONE_SIDED)?;
+            self.adopts_until = flows::now()? + ADOPTION_SECONDS;
+        }
+
+        let slots = Counters::create(&self.pins)?.assign(&desired.plan.series)?;
+        let (beside_translator, adopts_until) = (self.neighbours.on_egress, self.adopts_until);
+        let deferring = self.deferring.clone();
+        let settings =
+            block::Settings { slots, beside_translator, deferring, adopts_until, judges_egress: had_flows };
+        let block = block::lower(desired, &settings);
+        self.unfinished = (!had_flows).then_some(settings);
+        let is_overtaken = ingress.iter().chain(&egress).any(|hook| hook.ours.is_some() && !hook.is_first);
+        if !had_flows {
+            kept::forget_all(&self.pins)?;
+        } else if is_overtaken {
+            // A program cannot be put on a tcx hook a second time.
+            kept::retain(&self.pins, |hook| hook == Hook::Xdp)?;
+        }
+        match &mut self.programs {
+            Some(programs) if programs.has_room_for(&block) && had_flows && !is_overtaken => {
+                programs.switch(block)?
+            }
+            _ => self.programs = Some(Programs::load(&self.pins, block)?),
+        }
+
+        for Entrance { link, .. } in entrances() {
+            let attached = self.attach(link, Hook::Tc(Side::Egress));
+            attached.with_context(|| format!("cannot track what leaves by {}", link.name.escape_debug()))?;
+        }
+        // While no agent ran, a hardware address may have changed and hidden flows from the programs.
+        let was_tracking = had_flows && egress.iter().all(|hook| hook.is_first);
+        let entrances =
+            desired.uplinks.entrances.iter().map(|entrance| (entrance.link.index, entrance.mac)).collect();
+        if !was_tracking || self.adopted_for != entrances {
+            let existing = existing_flows(&desired.own_addresses)?;
+            Flows::open(&self.pins)?.adopt(&existing, &desired.lifetimes, was_tracking)?;
+            self.adopted_for = entrances;
+        }
+        Ok(())
+    }
+
+    /// Whether it runs on new flow tables, which missed what came in before the ingress hooks were attached.
+    pub fn is_unfinished(&self) -> bool {
+        self.unfinished.is_some()
+    }
+
+    /// Adopts the `flows` that there are now, if it is unfinished.
+    pub fn finish(&mut self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
+        let Some(settings) = self.unfinished.take() else { return Ok(()) };
+        Flows::open(&self.pins)?.adopt(flows, &desired.lifetimes, false)?;
+        let block = block::lower(desired, &block::Settings { judges_egress: true, ..settings });
+        self.programs.as_mut().context("the programs are not loaded")?.switch(block)
+    }
+
+    pub fn attach(&mut self, link: &Link, hook: Hook) -> Result<()> {
+        // The ingress program of a release with other flow tables needs its own egress program.
+        let keeps_old = self.unfinished.is_some() && hook == Hook::Tc(Side::Egress);
+        self.hooks.attach(
+            link,
+            hook,
+            self.programs.as_mut().context("the programs are not loaded")?,
+            keeps_old,
+        )?;
+        self.attached.insert((link.index, hook));
+        Ok(())
+    }
+
+    pub fn is_attached(&self, link: &Link, hook: Hook) -> bool {
+        self.hooks.occupancy(link.index, hook).is_ok_and(|occupancy| occupancy.ours.is_some())
+    }
+
+    /// The links whose drivers may have reset them since the last call.
+    pub fn take_reset_links(&mut self) -> Vec<u32> {
+        std::mem::take(&mut self.hooks.reset_links)
+    }
+
+    /// Marks every hook as no longer needed.
+    pub fn stand_down(&mut self) {
+        self.attached.clear();
+        self.entrances.clear();
+        self.deferring.clear();
+        (self.neighbours, self.unfinished) = Default::default();
+    }
+
+    /// Removes what earlier states needed. Counts stay, whichever backend is in use.
+    pub fn tidy(&mut self, series: &[Series]) -> Result<()> {
+        let is_unused = self.attached.is_empty();
+        if is_unused {
+            self.switch_off()?;
+        }
+        self.hooks.detach_all_but(&self.attached)?;
+        kept::retain(&self.pins, |hook| self.attached.iter().any(|&(_, used)| used == hook))?;
+        let pins = flows::MAPS.into_iter().chain(programs::MAPS).chain([samples::MAP]).map(|(_, pin)| pin);
+        for name in self.pins.names()? {
+            let current = pins.clone().find(|pin| without_layout(pin) == without_layout(&name));
+            if current.is_some_and(|current| is_unused || current != name) {
+                self.pins.remove(&name)?;
+            }
+        }
+        self.pins.remove(ONE_SIDED)?;
+        self.held = Held::all(&self.pins)?;
+        Counters::all(&self.pins)?.iter_mut().try_for_each(|counters| counters.retain(series))
+    }
+
+    pub fn health(&self) -> Result<Health> {
+        if !self.held.are_all_pinned() {
+            return Ok(Health::Damaged("one of our pins was removed"));
+        }
+        if programs::are_off(&self.pins)? {
+            return Ok(Health::Damaged("our programs were switched off"));
+        }
+        for &(index, hook) in &self.attached {
+            if !self.hooks.occupancy(index, hook)?.is_first {
+                return Ok(Health::Damaged("one of our programs was removed or overtaken"));
+            }
+        }
+        let (ingress, egress) = self.survey(self.entrances.iter().map(|entrance| entrance.link.index))?;
+        let is_as_applied = neighbours(&ingress, &egress) == self.neighbours
+            && self.find_deferring(&ingress, &egress)? == self.deferring;
+        Ok(if is_as_applied { Health::Whole } else { Health::Outdated })
+    }
+
+    /// To be called about twice a second, and only while nftables is in step with the programs.
+    pub fn renew_lease(&self) -> Result<()> {
+        if self.attached.is_empty() { Ok(()) } else { lease::renew(&self.pins) }
+    }
+
+    /// The programs then leave nothing to nftables, which may be gone or out of step until the next renewal.
+    pub fn cancel_lease(&self) -> Result<()> {
+        lease::cancel(&self.pins)
+    }
+
+    /// `ingress` and `egress` say who is on each entrance's own hooks.
+    fn find_deferring(&self, ingress: &[Occupancy], egress: &[Occupancy]) -> Result<Vec<u32>> {
+        let mut deferring = Vec::new();
+        for ((entrance, ingress), egress) in self.entrances.iter().zip(ingress).zip(egress) {
+            let (above_in, above_out) = self.survey(entrance.uppers.iter().copied())?;
+            let mut hooks = [ingress, egress].into_iter().chain(&above_in).chain(&above_out);
+            if !entrance.is_switch_port && hooks.all(|hook| !hook.has_others) {
+                deferring.push(entrance.link.index);
+            }
+        }
+        Ok(deferring)
+    }
+
+    pub fn remove(&mut self) -> Result<()> {
+        self.stand_down();
+        self.held = Held::default();
+        let switched_off = self.switch_off();
+        self.hooks.remove()?;
+        self.pins.remove_all().and(switched_off)
+    }
+
+    fn switch_off(&mut self) -> Result<()> {
+        self.programs = None;
+        if Flows::exist(&self.pins) {
+            self.pins.mark(ONE_SIDED)?;
+        }
+        programs::switch_off(&self.pins)?;
+        kept::forget_all(&self.pins)
+    }
+
+    /// Who is on the tc ingress and egress hooks of each link.
+    fn survey(&self, links: impl Iterator<Item = u32>) -> Result<(Vec<Occupancy>, Vec<Occupancy>)> {
+        let on =
+            |index, side| self.hooks.occupancy(index, Hook::Tc(side)).context("cannot inspect a tc hook");
+        links.map(|index| Ok((on(index, Side::Ingress)?, on(index, Side::Egress)?))).collect()
+    }
+}
+
+/// A map's pin may end in the number of its layout.
+fn without_layout(pin: &str) -> &str {
+    pin.rsplit_once("_v").map_or(pin, |(stem, _)| stem)
+}
+
+fn neighbours(ingress: &[Occupancy], egress: &[Occupancy]) -> Neighbours {
+    let any = |hooks: &[Occupancy]| hooks.iter().any(|hook| hook.has_others);
+    Neighbours { on_ingress: any(ingress), on_egress: any(egress) }
+}

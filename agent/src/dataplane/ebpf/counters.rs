@@ -1,0 +1,118 @@
+//! The counters, and which slot of them each series has. Both outlive programs and agents.
+
+use std::collections::{self, HashSet};
+
+use anyhow::{Context, Result};
+use aya::maps::{HashMap, IterableMap, Map, MapData, PerCpuArray, PerCpuValues};
+use rolewall_datapath::layout::{COUNTER_SLOTS, Counter};
+use rolewall_datapath::sample::LOSS_SLOTS;
+use rolewall_policy::plan::Series;
+
+use super::pins::Pins;
+use super::sys;
+use crate::dataplane::counts::{Counts, series_key};
+
+pub const MAP: (&str, &str) = ("COUNTERS", "counters_v1");
+const SLOTS_PIN: &str = "slots_v1";
+/// The kernel's own error number, which libc does not have.
+const ENOTSUPP: i32 = 524;
+
+pub struct Counters {
+    /// By [`series_key`].
+    slots: HashMap<MapData, u64, u32>,
+    values: PerCpuArray<MapData, Counter>,
+}
+
+impl Counters {
+    pub fn create(pins: &Pins) -> Result<Self> {
+        if let Some(counters) = Self::open(pins, MAP.1)? {
+            return Ok(counters);
+        }
+        [SLOTS_PIN, MAP.1].iter().try_for_each(|pin| pins.remove(pin))?;
+        let needs = "cannot create the counters; eBPF needs CAP_BPF, and under SELinux the type spc_t";
+        HashMap::<_, u64, u32>::create(COUNTER_SLOTS as u32, 0).context(needs)?.pin(pins.path(SLOTS_PIN))?;
+        PerCpuArray::<_, Counter>::create(COUNTER_SLOTS as u32, 0).context(needs)?.pin(pins.path(MAP.1))?;
+        Self::open(pins, MAP.1)?.context("the counters' pins were removed")
+    }
+
+    /// Those of this release, and those that releases with other layouts have counted in. Every layout
+    /// must keep the two maps' keys and values as they are.
+    pub fn all(pins: &Pins) -> Result<Vec<Self>> {
+        let names = pins.names()?.into_iter().filter(|name| name.starts_with("counters_"));
+        names.filter_map(|name| Self::open(pins, &name).transpose()).collect()
+    }
+
+    fn open(pins: &Pins, name: &str) -> Result<Option<Self>> {
+        let (slots, values) = (pins.path(&name.replace("counters_", "slots_")), pins.path(name));
+        if !slots.exists() || !values.exists() {
+            return Ok(None);
+        }
+        let open =
+            |path| MapData::from_pin(path).and_then(Map::from_map_data).context("cannot open the counters");
+        Ok(Some(Self { slots: open(slots)?.try_into()?, values: open(values)?.try_into()? }))
+    }
+
+    /// The slot of each of `series`. A new one starts at zero.
+    pub fn assign(&mut self, series: &[Series]) -> Result<Vec<u32>> {
+        let known = self.assigned()?;
+        let taken: HashSet<_> = known.values().copied().collect();
+        let mut free = (LOSS_SLOTS..COUNTER_SLOTS as u32).filter(|slot| !taken.contains(slot));
+        let cores = sys::cores()?;
+        let assign = |series: &Series| {
+            let key = series_key(series);
+            if let Some(&slot) = known.get(&key) {
+                return Ok(slot);
+            }
+            let slot = free.next().context("there is no free counter")?;
+            self.values.set(slot, PerCpuValues::try_from(vec![Counter::default(); cores])?, 0)?;
+            self.slots.insert(key, slot, 0)?;
+            Ok(slot)
+        };
+        series.iter().map(assign).collect()
+    }
+
+    /// Frees the other slots, which no table may refer to any more.
+    pub fn retain(&mut self, series: &[Series]) -> Result<()> {
+        let kept: HashSet<_> = series.iter().map(series_key).collect();
+        Ok(self
+            .assigned()?
+            .keys()
+            .filter(|key| !kept.contains(key))
+            .try_for_each(|key| self.slots.remove(key))?)
+    }
+
+    /// `keys` are those of the series in `counts`.
+    pub fn add_to(&self, counts: &mut Counts, keys: &[u64]) -> Result<()> {
+        let slots = self.assigned()?;
+        let used = slots.values().fold(LOSS_SLOTS, |used, &slot| used.max(slot + 1));
+        let totals = self.totals(used)?;
+        let total = |slot: u32| totals.get(slot as usize).copied().unwrap_or_default();
+        for (count, key) in counts.series.iter_mut().zip(keys) {
+            *count = *count + slots.get(key).copied().map(total).unwrap_or_default();
+        }
+        for (topic, loss, count) in &mut counts.lost {
+            *count += total(topic.loss_slot(*loss)).packets;
+        }
+        Ok(())
+    }
+
+    /// For at least the first `used` slots, the sum over all cores.
+    fn totals(&self, used: u32) -> Result<Vec<Counter>> {
+        let add_up = |cores: &[Counter]| cores.iter().fold(Counter::default(), |sum, &core| sum + core);
+        let mut totals = Vec::new();
+        match sys::read_entries(self.values.map(), used as usize, |_: u32, cores| totals.push(add_up(cores)))
+        {
+            // Before Linux 5.13, an array with a value for each core cannot be read in batches.
+            Err(error) if error.raw_os_error() == Some(ENOTSUPP) => {
+                (0..used).map(|slot| Ok(add_up(&self.values.get(&slot, 0)?))).collect()
+            }
+            read => Ok(read.map(|()| totals)?),
+        }
+    }
+
+    fn assigned(&self) -> Result<collections::HashMap<u64, u32>> {
+        let mut slots = Vec::new();
+        sys::read_entries(self.slots.map(), usize::MAX, |key, slot: &[u32]| slots.push((key, slot[0])))?;
+        Ok(slots.into_iter().collect())
+    }
+}

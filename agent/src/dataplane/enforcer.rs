@@ -1,0 +1,124 @@
+//! Changing eBPF and nftables in an order that leaves no gap.
+
+use anyhow::Result;
+use rolewall_policy::api::Mode;
+
+use super::ebpf::Ebpf;
+use super::health::Health;
+use super::meter::Meter;
+use super::nftables::Nftables;
+use super::placement::Placer;
+use crate::host::{existing_flows, wait_for_carrier};
+use crate::model::{Choice, Desired, Placement};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Attempt {
+    First,
+    /// eBPF is then only switched once nftables is known to follow.
+    AfterRefusal,
+}
+
+pub struct Enforcer {
+    nftables: Nftables,
+    ebpf: Ebpf,
+    placer: Placer,
+}
+
+impl Enforcer {
+    /// Changes nothing yet.
+    pub fn open(meter: &Meter, choice: Choice) -> Result<Self> {
+        let ebpf = Ebpf::open(meter.pins.clone())?;
+        let nftables = Nftables::open(meter.nftables.clone())?;
+        Ok(Self { nftables, ebpf, placer: Placer::new(choice) })
+    }
+
+    pub fn is_installed(&self) -> Result<bool> {
+        self.nftables.is_enforcing()
+    }
+
+    /// Whether what is installed has a policy in Enforce mode.
+    pub fn is_dropping(&self) -> Result<bool> {
+        self.nftables.has(Mode::Enforce)
+    }
+
+    /// Whether one of these policies is in Enforce mode in what is installed.
+    pub fn enforces_one_of(&self, policies: &[String]) -> Result<bool> {
+        self.nftables.enforces_one_of(policies)
+    }
+
+    /// Whether it has been waiting to attach or detach XDP, and the next apply will.
+    pub fn has_reached_its_turn(&self) -> bool {
+        self.placer.has_reached_its_turn()
+    }
+
+    /// Returns whether a driver was asked to change its XDP program since the last call.
+    pub fn wait_for_carrier(&mut self) -> bool {
+        let links = self.ebpf.take_reset_links();
+        wait_for_carrier(&links);
+        !links.is_empty()
+    }
+
+    /// Whether an earlier agent has left any.
+    pub fn has_programs(&self) -> bool {
+        self.ebpf.has_programs()
+    }
+
+    /// Whether what is in force was applied with `stamp` among its stamps.
+    pub fn bears(&self, stamp: &str) -> Result<bool> {
+        self.nftables.bears(stamp)
+    }
+
+    /// eBPF and nftables each switch in one step. Between the two, a packet passes if both states
+    /// allow it and is dropped if neither does. After an error, apply the last good state again.
+    pub fn apply(&mut self, desired: &Desired, attempt: Attempt) -> Result<Vec<Placement>> {
+        self.ebpf.pin_again().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        self.ebpf.cancel_lease().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        let was_installed = self.is_installed()?;
+        // A change of Nodes reaches the uplinks first. Little of nftables changes with it.
+        let is_of_nodes = self.bears(&desired.stamps.policies)? && !self.bears(&desired.stamps.plan)?;
+        let early =
+            (is_of_nodes && attempt == Attempt::First).then(|| self.placer.place(&mut self.ebpf, desired));
+        // This is the step that may be refused for its size, so it comes before a new policy is in force.
+        let mut prepared = self.nftables.prepare(desired)?;
+        if attempt == Attempt::AfterRefusal {
+            self.nftables.rehearse(&mut prepared, desired)?;
+        }
+        let (placements, coverage) = early.unwrap_or_else(|| self.placer.place(&mut self.ebpf, desired));
+        if self.ebpf.is_unfinished() || !was_installed {
+            let flows = existing_flows(&desired.own_addresses)?;
+            self.ebpf.finish(desired, &flows)?;
+            if !was_installed {
+                self.nftables.adopt(desired, &flows)?;
+            }
+        }
+        self.nftables.switch(prepared, desired, &coverage)?;
+        self.ebpf.tidy(&desired.plan.series)?;
+        Ok(placements)
+    }
+
+    /// Looking at the hooks too takes ten times as long.
+    pub fn health(&mut self, with_hooks: bool) -> Result<Health> {
+        match self.nftables.is_whole()? {
+            true if with_hooks => self.ebpf.health(),
+            true => Ok(Health::Whole),
+            false => Ok(Health::Damaged("our nftables table was changed or deleted")),
+        }
+    }
+
+    /// To be called about twice a second, while the last apply has succeeded.
+    pub fn renew_lease(&self) -> Result<()> {
+        self.ebpf.renew_lease()
+    }
+
+    /// To be called a few times a second.
+    pub fn sweep(&mut self) -> Result<()> {
+        self.nftables.sweep()
+    }
+
+    /// Goes on after an error, since this is what an operator reaches for in an emergency.
+    pub fn remove(&mut self) -> Result<()> {
+        self.placer.stop_waiting();
+        let removed = self.ebpf.remove();
+        self.nftables.remove().and(removed)
+    }
+}

@@ -1,0 +1,49 @@
+//! Deleting earlier generations. It comes a while after a switch, because the kernel empties a deleted
+//! map at once, under any packet that is still in the old rules.
+
+use std::collections::HashSet;
+use std::io;
+use std::time::{Duration, Instant};
+
+use crate::dataplane::nftables::expressions::Name;
+use crate::dataplane::nftables::transport::{Contents, Table};
+
+/// Far longer than a packet stays in the rules.
+const GRACE: Duration = Duration::from_millis(100);
+/// Under a stream of changes, we stop and wait for a sweep after this many.
+const MOST_UNSWEPT: usize = 8;
+
+#[derive(Default)]
+pub struct Sweeper {
+    /// The chains, sets and counters in force, while there may be others.
+    keep: Option<HashSet<Name>>,
+    /// When each switch since the last sweep was made.
+    switches: Vec<Instant>,
+}
+
+impl Sweeper {
+    /// Nothing is deleted until the next switch.
+    pub fn hold(&mut self) {
+        self.keep = None;
+    }
+
+    pub fn note_switch(&mut self, keep: HashSet<Name>) {
+        self.keep = Some(keep);
+        self.switches.push(Instant::now());
+    }
+
+    pub fn sweep(&mut self, table: &Table) -> io::Result<()> {
+        let wait = self.switches.last().map_or(Duration::ZERO, |last| GRACE.saturating_sub(last.elapsed()));
+        if !wait.is_zero() && self.switches.len() < MOST_UNSWEPT {
+            return Ok(());
+        }
+        let Some(keep) = self.keep.take() else { return Ok(()) };
+        std::thread::sleep(wait);
+        self.switches.clear();
+        let mut unused = Contents { counters: table.counter_names()?, ..table.contents()? };
+        for names in [&mut unused.chains, &mut unused.sets, &mut unused.counters] {
+            names.retain(|name| !keep.contains(name));
+        }
+        table.delete(&unused)
+    }
+}

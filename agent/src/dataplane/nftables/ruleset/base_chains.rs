@@ -1,0 +1,183 @@
+//! Where packets are judged: an uplink's before NAT, any other link's on delivery to the node, and
+//! what leaves by an uplink after NAT. Each stage has base chains of its own, the audited ones later.
+
+use std::net::IpAddr;
+
+use nftnl::Hook::{Forward, In, PostRouting, PreRouting};
+use rolewall_datapath::packet::TCP;
+use rolewall_policy::api::Mode;
+use rolewall_policy::net::{Direction, Span, Spans};
+use rolewall_policy::plan::{Addresses, Door, Series, Stage};
+
+use super::builder::{Salt, Section};
+use super::links::{Hook, Links};
+use super::preliminaries::{in_mode, preliminaries, routed_discovery};
+use super::sampling::{counter_name, ending, loss_counter};
+use super::tracking::{POSTROUTING_PRIORITY, Tracking};
+use crate::dataplane::counts::losses;
+use crate::dataplane::coverage::Coverage;
+use crate::dataplane::nftables::expressions::{
+    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, LOOPBACK, MARK, Name,
+    ORIGINAL, PROTOCOL, Rule, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict, padded, rule,
+};
+use crate::model::Desired;
+
+pub const PREROUTING: &str = "prerouting";
+const ADMIT: &str = "admit";
+const ADMIT_OUT: &str = "admit_out";
+
+/// After conntrack (-200), and before mangling (-150) and destination NAT (-100).
+const BEFORE_NAT: i32 = -175;
+const AFTER_NAT: i32 = -95;
+/// IPVS translates on the way in to the node, at 99, and takes away what is for a Service's pods.
+const AFTER_IPVS: i32 = 105;
+const BEFORE_SOCKETS: i32 = 110;
+/// After source NAT, and before anything records the flow.
+const BEFORE_TRACKING: i32 = POSTROUTING_PRIORITY - 10;
+
+/// The chain that a packet which passes `door` jumps to before it is counted.
+pub fn admit_chain(door: Door) -> Option<Name> {
+    match door {
+        Door::Ingress => Some(ADMIT.into()),
+        Door::Egress => Some(ADMIT_OUT.into()),
+        Door::Sockets => None,
+    }
+}
+
+pub struct Doors<'a> {
+    desired: &'a Desired,
+    coverage: &'a Coverage,
+    section: Section,
+}
+
+impl<'a> Doors<'a> {
+    /// `decisions` has a chain for each of the plan's stages.
+    pub fn section(desired: &'a Desired, coverage: &'a Coverage, decisions: &[Name], salt: Salt) -> Section {
+        let mut doors = Self { desired, coverage, section: Section::new(salt) };
+        for (stage, decision) in desired.plan.stages.iter().zip(decisions) {
+            let judge = [rule().jump(&doors.preliminaries(stage)), rule().goto(decision)];
+            match stage.door {
+                Door::Ingress => doors.ingress(stage.mode, &judge),
+                Door::Sockets => doors.sockets(stage, &judge),
+                Door::Egress => doors.egress(stage.mode, &judge),
+            }
+        }
+        doors.section.counters.extend(losses().map(|(topic, loss)| loss_counter(topic, loss)));
+        doors.section
+    }
+
+    fn tracking(&self) -> Tracking<'a> {
+        Tracking(&self.desired.lifetimes)
+    }
+
+    /// Also adds the chains that the stage's packets end in.
+    fn preliminaries(&mut self, stage: &Stage) -> Name {
+        let (series, tracking) = (&self.desired.plan.series, self.tracking());
+        for id in stage.rules.outcomes() {
+            ending(&mut self.section, self.desired, &series[id]);
+        }
+        let malformed = &series[stage.malformed];
+        let malformed =
+            rule().count(&counter_name(malformed)).then(ending(&mut self.section, self.desired, malformed));
+        preliminaries(&mut self.section, &tracking, stage, &malformed)
+    }
+
+    fn base_chain(&mut self, name: &str, mode: Mode, hook: nftnl::Hook, priority: i32, rules: Vec<Rule>) {
+        self.section.base_chain(&in_mode(name, mode), hook, priority + i32::from(mode == Mode::Audit), rules);
+    }
+
+    fn ingress(&mut self, mode: Mode, judge: &[Rule]) {
+        let (links, tracking, section) = (Links(&self.desired.uplinks), self.tracking(), &mut self.section);
+        let covered = self.coverage.covered(section);
+        // eBPF has counted what it passed.
+        let mut admit = vec![
+            rule().is_not(PROTOCOL, [TCP]).jump(&section.chain("note_admitted", tracking.note_admitted())),
+        ];
+        admit.extend(covered.iter().cloned().map(Rule::accept));
+        section.chain(ADMIT, admit);
+
+        let after_ebpf = match mode {
+            Mode::Enforce => {
+                let second_look = Verdict::Goto(self.coverage.second_look(section, &tracking));
+                let known = [&self.desired.own_spans(), &self.desired.plan.named_destinations()];
+                Verdict::Jump(self.coverage.unless_deferred(section, Direction::Ingress, &known, second_look))
+            }
+            Mode::Audit => Verdict::Accept,
+        };
+        let mut prerouting: Vec<_> = covered.into_iter().map(|test| test.then(after_ebpf.clone())).collect();
+        prerouting.extend(links.sort(section, Hook::Prerouting));
+        let mut input = links.sort(section, Hook::Input);
+        input.push(for_transparent_proxy().accept());
+
+        // With br_netfilter, a frame for a guest becomes the node's if one of its NAT rules takes it.
+        if let Some(foreign) = links.foreign_bridged_frame(section) {
+            let taken = foreign.has(CT_STATUS, STATUS_DNAT).is(CT_DIRECTION, ORIGINAL);
+            let rules = vec![taken.goto(&section.chain(&in_mode("judge", mode), judge.into()))];
+            self.base_chain("bridged_nat", mode, PreRouting, AFTER_NAT, rules);
+        }
+        self.base_chain(PREROUTING, mode, PreRouting, BEFORE_NAT, [&prerouting, judge].concat());
+        self.base_chain("input", mode, In, AFTER_IPVS, [&input, judge].concat());
+        if mode == Mode::Enforce {
+            self.base_chain(
+                "forward",
+                mode,
+                Forward,
+                BEFORE_NAT,
+                vec![routed_discovery().then(Verdict::Drop)],
+            );
+        }
+    }
+
+    fn sockets(&mut self, stage: &Stage, judge: &[Rule]) {
+        let judge = [&[for_transparent_proxy().accept()], judge].concat();
+        let judge = self.section.chain(&in_mode("judge_for_sockets", stage.mode), judge);
+        let guarded = self.section.among(|family| family.destination, &guarded_addresses(stage));
+        let from_loopback = rule().is(IN_LINK, LOOPBACK.to_ne_bytes());
+        let rules =
+            [from_loopback.accept()].into_iter().chain(guarded.into_iter().map(|test| test.goto(&judge)));
+        self.base_chain("sockets", stage.mode, In, BEFORE_SOCKETS, rules.collect());
+    }
+
+    /// Where eBPF will judge each packet, we still judge a flow's first, before conntrack keeps it.
+    fn egress(&mut self, mode: Mode, judge: &[Rule]) {
+        let covered = self.coverage.will_cover(&mut self.section);
+        self.section.chain(ADMIT_OUT, covered.iter().cloned().map(Rule::accept).collect());
+        let is_settled = match mode {
+            Mode::Enforce => {
+                let own = [&self.desired.own_spans()];
+                let accept = self.coverage.unless_deferred(
+                    &mut self.section,
+                    Direction::Egress,
+                    &own,
+                    Verdict::Accept,
+                );
+                let tests = [rule().has(CT_STATUS, STATUS_CONFIRMED), rule().has(CT_STATE, STATE_UNTRACKED)];
+                tests.map(|test| test.jump(&accept)).into()
+            }
+            Mode::Audit => vec![rule().accept()],
+        };
+        let settled = |covered: &Rule| is_settled.iter().map(|test| covered.clone().and(test)).collect();
+        let mut rules: Vec<_> = covered.as_ref().map_or_else(Vec::new, settled);
+        rules.extend(Links(&self.desired.uplinks).sort(&mut self.section, Hook::Postrouting));
+        self.base_chain("egress", mode, PostRouting, BEFORE_TRACKING, [&rules, judge].concat());
+    }
+}
+
+/// The destinations for which `stage` may do more than pass a packet.
+fn guarded_addresses(Stage { rules, .. }: &Stage) -> Spans<IpAddr> {
+    let fallbacks = rules.fallbacks.iter().map(|(_, series)| (*series, &Addresses::Any));
+    let decisions = rules.clauses.iter().map(|clause| (clause.series, &clause.to)).chain(fallbacks);
+    let spans = |(_, to): (_, &Addresses)| match to {
+        Addresses::Any => vec![Span::ALL],
+        Addresses::In(groups) => {
+            groups.iter().flat_map(|&group| rules.groups[group].addresses.iter()).collect()
+        }
+    };
+    decisions.filter(|&(series, _)| series != Series::UNCOUNTED).flat_map(spans).collect()
+}
+
+/// What a CNI has marked and steered to its proxy is delivered here, but is not addressed to the node.
+fn for_transparent_proxy() -> Rule {
+    // A VRF's addresses are in a table of their own, where the last test does not look.
+    rule().is_not(MARK, [0; 4]).is_not(IN_LINK_KIND, padded("vrf")).is(DESTINATION_TYPE, UNICAST)
+}

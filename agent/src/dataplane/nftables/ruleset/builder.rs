@@ -1,0 +1,212 @@
+//! A part of our table that is written as a whole.
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::net::IpAddr;
+
+use rolewall_policy::net::Spans;
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::dataplane::nftables::expressions::{
+    Chain, Element, FAMILIES, Family, Field, Key, Name, Rule, Set, SetKind, Value, bits, key, rule,
+};
+
+/// The kernel makes a set of single ports a bitmap of 32 KiB. More than these are made of ranges.
+const MOST_PORT_BITMAPS: usize = 256;
+
+/// A range of a field's values, both ends included.
+pub type Range = (u128, u128);
+
+/// Keys the digests in names, since a kubelet chooses some of what goes into a set.
+#[derive(Clone, Copy, Default)]
+pub struct Salt(u64);
+
+impl Salt {
+    const PREFIX: &str = "salt_";
+
+    pub fn random() -> Self {
+        Self(RandomState::new().hash_one(()))
+    }
+
+    /// The one that a table with these chains was built with, unless there is doubt.
+    pub fn among(chains: &HashSet<Name>) -> Option<Self> {
+        let mut salts = chains.iter().filter_map(|name| name.strip_prefix(Self::PREFIX)?.parse().ok());
+        salts.next().filter(|_| salts.next().is_none()).map(Self)
+    }
+
+    /// An empty chain of this name records it.
+    pub fn chain_name(self) -> String {
+        format!("{}{}", Self::PREFIX, self.0)
+    }
+
+    fn digest(self, contents: &impl Hash) -> u128 {
+        let mut hasher = Xxh3::with_seed(self.0);
+        contents.hash(&mut hasher);
+        hasher.digest128()
+    }
+}
+
+/// Its sets, and the chains from [`Self::new_chain`], are named by a digest of what they hold. So a new
+/// generation is built beside the one in force, and shares all that is the same. A release that
+/// hands the kernel the same [`Set`] in another form must change [`Salt::PREFIX`].
+#[derive(Default)]
+pub struct Section {
+    salt: Salt,
+    pub chains: Vec<Chain>,
+    /// Those that are not in the kernel yet.
+    pub sets: Vec<(Name, Set)>,
+    /// The names that are digests. What is asked for twice is made once.
+    parts: HashSet<Name>,
+    sets_in_kernel: HashSet<Name>,
+    port_bitmaps: usize,
+    /// Sets that the kernel fills, and that outlive every generation.
+    pub lasting_sets: Vec<(Name, Set)>,
+    /// Counters that its rules refer to, and chains of a later section that they do.
+    pub counters: HashSet<Name>,
+    pub awaited_chains: HashSet<Name>,
+}
+
+impl Section {
+    pub fn new(salt: Salt) -> Self {
+        Self { salt, ..Self::default() }
+    }
+
+    /// It will not hold the elements of these sets.
+    pub fn beside(self, sets_in_kernel: HashSet<Name>) -> Self {
+        Self { sets_in_kernel, ..self }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = Name> {
+        let lasting = self.lasting_sets.iter().map(|(name, _)| name);
+        let chains = self.chains.iter().map(|chain| &chain.name);
+        chains.chain(&self.parts).chain(lasting).chain(&self.counters).cloned()
+    }
+
+    /// One for each chain, with its name and all its rules.
+    pub fn digests(&self) -> impl Iterator<Item = u128> {
+        self.chains.iter().map(|chain| self.salt.digest(chain))
+    }
+
+    /// How many rules each chain has.
+    pub fn lengths(&self) -> impl Iterator<Item = (Name, usize)> {
+        self.chains.iter().map(|chain| (chain.name.clone(), chain.rules.len()))
+    }
+
+    /// A chain that keeps its name: installing the section replaces its rules. One that is asked for
+    /// twice is made once.
+    pub fn chain(&mut self, name: &str, rules: Vec<Rule>) -> Name {
+        if !self.has_chain(name) {
+            self.chains.push(Chain { name: name.into(), hook: None, rules });
+        }
+        name.into()
+    }
+
+    pub fn has_chain(&self, name: &str) -> bool {
+        self.chains.iter().any(|chain| *chain.name == *name)
+    }
+
+    pub fn base_chain(&mut self, name: &str, hook: nftnl::Hook, priority: nftnl::Priority, rules: Vec<Rule>) {
+        self.chains.push(Chain { name: name.into(), hook: Some((hook, priority)), rules });
+    }
+
+    pub fn new_chain(&mut self, purpose: &str, rules: Vec<Rule>) -> Name {
+        let name = self.name(purpose, &rules);
+        if self.parts.insert(name.clone()) {
+            self.chains.push(Chain { name: name.clone(), hook: None, rules });
+        }
+        name
+    }
+
+    /// The test that `fields` are one of `keys`, or `None` if nothing can pass it.
+    pub fn one_of(&mut self, purpose: &str, fields: &[Field], keys: &[Vec<Vec<u8>>]) -> Option<Rule> {
+        match keys {
+            [] => None,
+            [only] => {
+                Some(fields.iter().zip(only).fold(rule(), |rule, (&field, value)| rule.is(field, value)))
+            }
+            _ => Some(rule().is_in(fields, &self.exact_set(purpose, fields, keys))),
+        }
+    }
+
+    pub fn exact_set(&mut self, purpose: &str, fields: &[Field], keys: &[Vec<Vec<u8>>]) -> Name {
+        let joined = keys.iter().map(|parts| key(&parts.iter().map(Vec::as_slice).collect::<Vec<_>>()));
+        let mut elements: Vec<_> = joined.map(|key| Element { key, value: Value::None }).collect();
+        elements.sort_by(|a, b| a.key.cmp(&b.key));
+        elements.dedup();
+        self.set(purpose, Set { key: fields.into(), kind: SetKind::Exact, elements })
+    }
+
+    /// The test that `field` lies in one of `ranges`, which are in order and not empty. Neighbours are not
+    /// joined, so that single keys stay in a hash table.
+    pub fn within(&mut self, field: Field, ranges: &[Range]) -> Rule {
+        match *ranges {
+            [(first, last)] if first == last => rule().is(field, bytes(field, first)),
+            [(first, _), .., (_, last)] | [(first, last)] if is_unbroken(ranges) => {
+                rule().between(field, bytes(field, first), bytes(field, last))
+            }
+            _ => rule().is_in(&[field], &self.ranges("set", field, ranges.iter().map(|&r| (r, Value::None)))),
+        }
+    }
+
+    /// Tests of which one passes if `addresses` hold one end of a packet. Those for single addresses come
+    /// first, as a hash table is quicker than a search among ranges.
+    pub fn among(&mut self, end: fn(&Family) -> Field, addresses: &Spans<IpAddr>) -> Vec<Rule> {
+        let mut tests = Vec::new();
+        for are_single in [true, false] {
+            for family in FAMILIES {
+                let ranges =
+                    addresses.within(family.addresses).map(|span| (bits(span.first), bits(span.last)));
+                let ranges: Vec<_> = ranges.filter(|(first, last)| (first == last) == are_single).collect();
+                if !ranges.is_empty() {
+                    tests.push(rule().family(family).and(&self.within(end(family), &ranges)));
+                }
+            }
+        }
+        tests
+    }
+
+    /// A set or a map. It is a hash table if every range is a single key.
+    pub fn ranges(
+        &mut self,
+        purpose: &str,
+        field: Field,
+        entries: impl Iterator<Item = (Range, Value)>,
+    ) -> Name {
+        let entries: Vec<_> = entries.collect();
+        let mut is_exact = entries.iter().all(|((first, last), _)| first == last);
+        if is_exact && field.length == 2 && entries.iter().all(|(_, value)| *value == Value::None) {
+            self.port_bitmaps += 1;
+            is_exact = self.port_bitmaps <= MOST_PORT_BITMAPS;
+        }
+        let greatest = u128::MAX >> (128 - 8 * field.length);
+        let mut elements = Vec::with_capacity(entries.len() * if is_exact { 1 } else { 2 });
+        for ((first, last), value) in entries {
+            elements.push(Element { key: bytes(field, first), value });
+            if !is_exact && last != greatest {
+                elements.push(Element { key: bytes(field, last + 1), value: Value::End });
+            }
+        }
+        let kind = if is_exact { SetKind::Exact } else { SetKind::Intervals };
+        self.set(purpose, Set { key: vec![field], kind, elements })
+    }
+
+    fn set(&mut self, purpose: &str, set: Set) -> Name {
+        let name = self.name(purpose, &set);
+        if self.parts.insert(name.clone()) && !self.sets_in_kernel.contains(&name) {
+            self.sets.push((name.clone(), set));
+        }
+        name
+    }
+
+    fn name(&self, purpose: &str, contents: &impl Hash) -> Name {
+        format!("{purpose}_{:032x}", self.salt.digest(contents)).into()
+    }
+}
+
+fn is_unbroken(ranges: &[Range]) -> bool {
+    ranges.is_sorted_by(|(_, last), (next, _)| last + 1 == *next)
+}
+
+fn bytes(field: Field, value: u128) -> Key {
+    Key::from_slice(&value.to_be_bytes()[16 - field.length as usize..])
+}

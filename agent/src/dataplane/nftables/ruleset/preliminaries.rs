@@ -1,0 +1,150 @@
+//! The steps that come before the rules: malformed packets, replies and link upkeep.
+
+use rolewall_datapath::packet::{IGMP, SCTP, TCP, UDP};
+use rolewall_datapath::upkeep::{
+    DHCP_CLIENT, DHCP_SERVER, DHCPV6_CLIENT, DHCPV6_SERVER, DISCOVERY_TYPES, MLD_TYPES, ROUTER_TYPES,
+};
+use rolewall_policy::api::Mode;
+use rolewall_policy::net::Direction;
+use rolewall_policy::plan::Stage;
+
+use super::answers;
+use super::builder::Section;
+use super::flow_sets::{View, by_family};
+use super::tracking::Tracking;
+use crate::dataplane::nftables::expressions::{
+    BROADCAST, DESTINATION_PORT, DESTINATION_TYPE, Field, IN_LINK, IPV4, IPV6, LOCAL, NO_LINK, Name, Rule,
+    SOURCE_PORT, Verdict, rule, transport,
+};
+
+const TCP_HEADER_WORDS: Field = transport(12, 1);
+const DHCP_COOKIE: (Field, [u8; 4]) = (transport(8 + 236, 4), [99, 130, 83, 99]);
+const DHCPV6_TYPE: Field = transport(8, 1);
+/// Advertise, reply and reconfigure.
+const DHCPV6_SERVER_TYPES: [u8; 3] = [2, 7, 10];
+
+/// Returns a chain that accepts or drops what needs no rule, and returns for the rest. `malformed`
+/// counts and ends a malformed packet.
+pub fn preliminaries(
+    section: &mut Section,
+    tracking: &Tracking<'_>,
+    stage: &Stage,
+    malformed: &Rule,
+) -> Name {
+    let (side, [tcp, udp, sctp, icmp4, icmp6, portless]) = match stage.door.direction() {
+        Direction::Ingress => ("in", received_replies(section, tracking, stage.mode)),
+        Direction::Egress => (
+            "out",
+            [
+                answers::tcp(),
+                [sent_dhcp(), answers::datagrams()].concat(),
+                answers::datagrams(),
+                answers::icmp_messages(&IPV4),
+                answers::icmp_messages(&IPV6),
+                answers::portless(),
+            ],
+        ),
+    };
+    let name = |stem| in_mode(&format!("{stem}_{side}"), stage.mode);
+    // Loading a header's last byte fails if the packet is too short to hold it.
+    let whole = |protocol, length: u32| rule().protocol(protocol).at_least(transport(length - 1, 1), [0]);
+    let mut chain = vec![
+        whole(TCP, 20).at_least(TCP_HEADER_WORDS, [5 << 4]).goto(&section.chain(&name("tcp"), tcp)),
+        whole(UDP, 8).goto(&section.chain(&name("udp"), udp)),
+        whole(SCTP, 12).goto(&section.chain(&name("sctp"), sctp)),
+        whole(IPV4.icmp, 8).goto(&section.chain(&name("icmp4"), icmp4)),
+        whole(IPV6.icmp, 8).goto(&section.chain(&name("icmp6"), [ipv6_upkeep(), icmp6].concat())),
+    ];
+    chain.extend([TCP, UDP, SCTP, IPV4.icmp, IPV6.icmp].map(|p| rule().protocol(p).and(malformed)));
+    let multicast = rule().masked(IPV4.destination, [0xf0, 0, 0, 0], [0xe0, 0, 0, 0]);
+    chain.push(rule().family(&IPV4).protocol(IGMP).is(IPV4.hop_limit, [1]).and(&multicast).accept());
+    chain.extend(portless);
+    section.chain(&name("preliminaries"), chain)
+}
+
+/// For TCP, UDP, SCTP, ICMP, ICMPv6 and the other protocols.
+fn received_replies(section: &mut Section, tracking: &Tracking<'_>, mode: Mode) -> [Vec<Rule>; 6] {
+    let dhcp = section.chain(&in_mode("dhcp_in", mode), dhcp(mode));
+    let to_dhcp =
+        [DHCP_CLIENT, DHCPV6_CLIENT].map(|port| rule().is(DESTINATION_PORT, port.to_be_bytes()).jump(&dhcp));
+    let udp = |flow| [&tracking.datagram_replies(flow, UDP)[..], &to_dhcp].concat();
+    [
+        tracking.tcp_replies(section),
+        by_family(section, &in_mode("udp_in", mode), View::receiving, udp),
+        by_family(section, "sctp_in", View::receiving, |flow| tracking.datagram_replies(flow, SCTP)),
+        tracking.icmp_replies(section, &IPV4),
+        tracking.icmp_replies(section, &IPV6),
+        by_family(section, "portless_in", View::receiving, |flow| tracking.portless_replies(flow)),
+    ]
+}
+
+/// The name of a chain that each mode has its own of.
+pub fn in_mode(name: &str, mode: Mode) -> String {
+    format!("{name}{}", if mode == Mode::Audit { "_audit" } else { "" })
+}
+
+fn sent_dhcp() -> Vec<Rule> {
+    let request = |(family, client, server): (_, u16, u16)| {
+        let own = rule().family(family).protocol(UDP).is(IN_LINK, NO_LINK.to_ne_bytes());
+        own.is(SOURCE_PORT, client.to_be_bytes()).is(DESTINATION_PORT, server.to_be_bytes()).accept()
+    };
+    [(&IPV4, DHCP_CLIENT, DHCP_SERVER), (&IPV6, DHCPV6_CLIENT, DHCPV6_SERVER)].map(request).into()
+}
+
+pub fn to_dhcp_client() -> Rule {
+    rule()
+        .family(&IPV4)
+        .protocol(UDP)
+        .is(DESTINATION_PORT, DHCP_CLIENT.to_be_bytes())
+        .is(SOURCE_PORT, DHCP_SERVER.to_be_bytes())
+}
+
+pub fn to_dhcpv6_client() -> Rule {
+    let port = rule().family(&IPV6).protocol(UDP).is(DESTINATION_PORT, DHCPV6_CLIENT.to_be_bytes());
+    port.and(&link_local(IPV6.destination))
+}
+
+fn dhcp(mode: Mode) -> Vec<Rule> {
+    let stop = if mode == Mode::Enforce { Verdict::Drop } else { Verdict::Accept };
+    let mut chain = vec![
+        to_dhcp_client().is(DESTINATION_TYPE, LOCAL).accept(),
+        to_dhcp_client().is(DESTINATION_TYPE, BROADCAST).accept(),
+        // An offer of an address that is not ours yet. The client's packet socket has had its copy.
+        to_dhcp_client().is(DHCP_COOKIE.0, DHCP_COOKIE.1).then(stop),
+        to_dhcpv6_client().is(SOURCE_PORT, DHCPV6_SERVER.to_be_bytes()).accept(),
+    ];
+    // Some servers and relays answer from any port.
+    let on_link = to_dhcpv6_client().and(&link_local(IPV6.source));
+    chain.extend(DHCPV6_SERVER_TYPES.map(|message| on_link.clone().is(DHCPV6_TYPE, [message]).accept()));
+    chain
+}
+
+fn ipv6_upkeep() -> Vec<Rule> {
+    let message = |message_type, hop_limit| {
+        rule()
+            .family(&IPV6)
+            .protocol(IPV6.icmp)
+            .is(IPV6.icmp_type, [message_type])
+            .is(IPV6.hop_limit, [hop_limit])
+    };
+    let discovery = DISCOVERY_TYPES.map(|discovery| message(discovery, 255));
+    let router = ROUTER_TYPES.map(|router| message(router, 255).and(&link_local(IPV6.source)));
+    let mld = MLD_TYPES.map(|mld| message(mld, 1).and(&link_local(IPV6.source)));
+    let mld_without_address = MLD_TYPES.map(|mld| message(mld, 1).is(IPV6.source, [0; 16]));
+    discovery.into_iter().chain(router).chain(mld).chain(mld_without_address).map(Rule::accept).collect()
+}
+
+/// It came in as link upkeep, and the kernel would now route it on. Prerouting cannot tell, because
+/// the node may be a proxy for the address.
+pub fn routed_discovery() -> Rule {
+    let [first, .., last] = DISCOVERY_TYPES;
+    rule()
+        .protocol(IPV6.icmp)
+        .family(&IPV6)
+        .between(IPV6.icmp_type, [first], [last])
+        .is(IPV6.hop_limit, [254])
+}
+
+fn link_local(address: Field) -> Rule {
+    rule().masked(address, (0xffc0_u128 << 112).to_be_bytes(), (0xfe80_u128 << 112).to_be_bytes())
+}

@@ -1,0 +1,92 @@
+//! How a counted packet ends: sampled if that is wanted, at the rates that eBPF keeps to, and then
+//! accepted or dropped.
+
+use rolewall_datapath::packet::{SCTP, TCP, UDP};
+use rolewall_datapath::sample::{Loss, MEMORY_SECONDS, MEMORY_SIZE, Rate, Topic};
+use rolewall_policy::plan::Series;
+
+use super::builder::Section;
+use crate::dataplane::counts::{loss_name, series_key, topic_name};
+use crate::dataplane::nftables::expressions::{
+    DESTINATION_PORT, FAMILIES, Field, Name, PROTOCOL, Rule, Set, SetKind, Verdict, rule,
+};
+use crate::model::Desired;
+
+/// `None` for what is only accepted. A drop always has one, so that `monitor` changes nothing else.
+pub fn ending_chain(series: &Series) -> Option<Name> {
+    let verdict = match (series.allows(), series.is_audited) {
+        (true, _) if !series.logs => return None,
+        (true, _) => "allowed",
+        (_, true) => "audited",
+        (_, false) => "dropped",
+    };
+    Some(format!("{verdict}{}", if series.logs { "_logged" } else { "" }).into())
+}
+
+pub fn loss_counter(topic: Topic, loss: Loss) -> Name {
+    format!("lost_{}_{}", topic_name(topic), loss_name(loss)).into()
+}
+
+/// Adds the chain that the packets of `series` end in.
+pub fn ending(section: &mut Section, desired: &Desired, series: &Series) -> Verdict {
+    let Some(name) = ending_chain(series) else { return Verdict::Accept };
+    if !section.has_chain(&name) {
+        let mut chain: Vec<_> =
+            desired.topics(series).map(|topic| rule().jump(&sampler(section, topic))).collect();
+        chain.push(rule().then(if series.drops() { Verdict::Drop } else { Verdict::Accept }));
+        section.chain(&name, chain);
+    }
+    Verdict::Goto(name)
+}
+
+fn sampler(section: &mut Section, topic: Topic) -> Name {
+    let name = format!("sample_{}", topic_name(topic));
+    if section.has_chain(&name) {
+        return name.into();
+    }
+    let memories = memories(section, topic);
+    let mut send: Vec<_> =
+        memories.iter().map(|(test, key, set)| test.clone().update(key, set, MEMORY_SECONDS)).collect();
+    send.push(rule().log(GROUP, topic_name(topic)));
+    let send = section.chain(&format!("{name}_send"), send);
+
+    let [any, new] = topic.rates().map(|rate: Rate| rule().limit(rate.0, rate.burst() as u32).goto(&send));
+    let repeat = rule().count(&loss_counter(topic, Loss::Repeat)).then(Verdict::Return);
+    let mut chain = vec![any];
+    chain.extend(memories.iter().map(|(test, key, set)| test.clone().is_in(key, set).and(&repeat)));
+    chain.extend([new, rule().count(&loss_counter(topic, Loss::Overflow))]);
+    section.chain(&name, chain)
+}
+
+/// The sets of what was lately sampled, each with the test for its packets, and its key.
+fn memories(section: &mut Section, topic: Topic) -> Vec<(Rule, Vec<Field>, Name)> {
+    let mut memories = Vec::new();
+    for family in FAMILIES {
+        let portless =
+            [TCP, UDP, SCTP].into_iter().fold(rule(), |rule, protocol| rule.is_not(PROTOCOL, [protocol]));
+        let with_ports = [TCP, UDP, SCTP].map(|protocol| rule().protocol(protocol));
+        for (shape, port, tests) in
+            [("ports", Some(DESTINATION_PORT), &with_ports[..]), ("peers", None, &[portless])]
+        {
+            let set = Name::from(format!("sampled_{}_{shape}{}", topic_name(topic), family.version));
+            let key: Vec<_> = [family.source, family.destination, PROTOCOL].into_iter().chain(port).collect();
+            memories
+                .extend(tests.iter().map(|test| (rule().family(family).and(test), key.clone(), set.clone())));
+            let kind = SetKind::Dynamic { capacity: MEMORY_SIZE as u32 };
+            section.lasting_sets.push((set, Set { key, kind, elements: Vec::new() }));
+        }
+    }
+    memories
+}
+
+/// Like the port of our metrics, since a group has one listener.
+pub const GROUP: u16 = 9790;
+
+/// Readable in `nft list`, and the same for a series in every generation, so that it keeps its count.
+pub fn counter_name(series: &Series) -> Name {
+    let outcome =
+        if series.is_audited { "audited" } else { series.reason.map_or("allowed", |reason| reason.name()) };
+    let words = outcome.chars().chain(['_']).chain(series.rule.chars().take(32));
+    let words: String = words.map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
+    format!("{words}_{:016x}", series_key(series)).into()
+}

@@ -1,0 +1,77 @@
+//! Reading the packets that our rules send to nflog.
+
+use std::io;
+
+use anyhow::{Context, Result};
+use netlink_packet_netfilter::nflog::{ConfigCmd, ConfigFlags, ConfigMode, PacketNla, Timeout, ULogMessage};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+};
+use rolewall_datapath::frame::{Frame, IPV6};
+use rolewall_datapath::packet::{Packet, Parsed};
+use rolewall_datapath::sample::{Sample, Topic};
+
+use crate::dataplane::counts::topic_name;
+use crate::dataplane::nftables::ruleset::GROUP;
+use crate::host::Netlink;
+
+/// Enough for the headers.
+const COPIED_BYTES: u32 = 256;
+/// Room for every allowance's burst at once.
+const BUFFER_BYTES: usize = 4 << 20;
+
+pub struct Log {
+    netlink: Netlink,
+    next_number: u32,
+}
+
+impl Log {
+    /// Only one socket in a network namespace can listen, and only with CAP_NET_ADMIN.
+    pub fn open() -> io::Result<Self> {
+        let settings = vec![
+            ConfigCmd::Bind.into(),
+            ConfigFlags::SEQ.into(),
+            ConfigMode::new_packet(COPIED_BYTES).into(),
+            // In hundredths of a second. The kernel batches until then.
+            Timeout::new(1).into(),
+        ];
+        let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, GROUP);
+        let netlink = Netlink::open(libc::NETLINK_NETFILTER)?;
+        netlink.make_room(BUFFER_BYTES)?;
+        netlink.change(&NetfilterMessage::new(header, ULogMessage::Config(settings)))?;
+        Ok(Self { netlink, next_number: 0 })
+    }
+
+    /// Returns how many were lost on the way.
+    pub fn drain(&mut self, samples: &mut Vec<Sample>) -> Result<u64> {
+        let mut lost = 0;
+        for message in self.netlink.notifications::<NetfilterMessage>().context("cannot read nflog")? {
+            let NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) = message.inner else {
+                continue;
+            };
+            let (mut topic, mut flags, mut bytes) = (None, 0, &[][..]);
+            for attribute in &attributes {
+                match attribute {
+                    PacketNla::Prefix(prefix) => {
+                        topic = Topic::ALL
+                            .into_iter()
+                            .find(|&topic| topic_name(topic).as_bytes() == prefix.to_bytes());
+                    }
+                    PacketNla::IfIndexOutDev(_) => flags |= Sample::IS_EGRESS,
+                    PacketNla::Payload(payload) => bytes = payload,
+                    PacketNla::Seq(number) => {
+                        lost += u64::from(number.saturating_sub(self.next_number));
+                        self.next_number = number.wrapping_add(1);
+                    }
+                    _ => {}
+                }
+            }
+            let mut packet = Packet::default();
+            if bytes.parse(0, bytes.bare_ethertype() == IPV6, false, &mut packet) != Parsed::Whole {
+                flags |= Sample::IS_MALFORMED;
+            }
+            samples.extend(topic.map(|topic| Sample::new(&packet, topic, flags)));
+        }
+        Ok(lost)
+    }
+}

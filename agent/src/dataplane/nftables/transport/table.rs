@@ -1,0 +1,208 @@
+//! Reading and changing our table in the kernel.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+
+use netlink_packet_core::{DefaultNla, Emitable, NlasIterator};
+use nftnl::{Batch, MsgType, ProtoFamily};
+use rolewall_datapath::layout::Counter;
+
+use super::ffi::{self, Declaration, Elements, TABLE, c_string};
+use crate::dataplane::nftables::expressions::{Element, Name};
+use crate::host::Netlink;
+
+/// Attribute numbers from `linux/netfilter/nf_tables.h`. The table is attribute 1 in every message.
+const TABLE_ATTRIBUTE: u16 = 1;
+const NFTA_GEN_ID: u16 = 1;
+const NFTA_RULE_CHAIN: u16 = 2;
+const NFTA_CHAIN_NAME: u16 = 3;
+const NFTA_CHAIN_HOOK: u16 = 4;
+const NFTA_CHAIN_POLICY: u16 = 5;
+const NFTA_TABLE_FLAGS: u16 = 2;
+const NFTA_SET_NAME: u16 = 2;
+const NFTA_OBJ_NAME: u16 = 2;
+const NFTA_OBJ_DATA: u16 = 4;
+const NFTA_COUNTER_BYTES: u16 = 1;
+const NFTA_COUNTER_PACKETS: u16 = 2;
+/// Family, version and resource id.
+const GENERIC_HEADER: [u8; 4] = [libc::NFPROTO_INET as u8, 0, 0, 0];
+
+/// The names of what the table holds.
+#[derive(Clone, Default)]
+pub struct Contents {
+    pub chains: HashSet<Name>,
+    /// Those of the chains that are on a hook.
+    pub base_chains: HashSet<Name>,
+    pub sets: HashSet<Name>,
+    pub counters: HashSet<Name>,
+    /// The digests of the chains that need no writing.
+    pub intact: HashSet<u128>,
+}
+
+pub struct Table {
+    netlink: Netlink,
+    table: nftnl::Table,
+}
+
+impl Table {
+    pub fn open() -> io::Result<Self> {
+        let table = nftnl::Table::new(c_string(TABLE), ProtoFamily::Inet);
+        Ok(Self { netlink: Netlink::open(libc::NETLINK_NETFILTER)?, table })
+    }
+
+    /// Without the counters, which are many.
+    pub fn contents(&self) -> io::Result<Contents> {
+        let (chains, sets) = (self.dump(libc::NFT_MSG_GETCHAIN, &[])?, self.dump(libc::NFT_MSG_GETSET, &[])?);
+        let on_hooks = chains.iter().filter(|chain| attribute(chain, NFTA_CHAIN_HOOK).is_some());
+        Ok(Contents {
+            chains: chains.iter().filter_map(|chain| name(chain, NFTA_CHAIN_NAME)).collect(),
+            base_chains: on_hooks.filter_map(|chain| name(chain, NFTA_CHAIN_NAME)).collect(),
+            sets: sets.iter().filter_map(|set| name(set, NFTA_SET_NAME)).collect(),
+            ..Contents::default()
+        })
+    }
+
+    /// What `read` makes of each counter's name and count.
+    pub fn counters<T>(&self, read: impl Fn(&str, Counter) -> T) -> io::Result<Vec<T>> {
+        self.dump_with(libc::NFT_MSG_GETOBJ, &[], |object| {
+            let data = attribute(object, NFTA_OBJ_DATA)?;
+            let number = |kind| Some(u64::from_be_bytes(attribute(data, kind)?.try_into().ok()?));
+            let counter =
+                Counter { packets: number(NFTA_COUNTER_PACKETS)?, bytes: number(NFTA_COUNTER_BYTES)? };
+            Some(read(text(object, NFTA_OBJ_NAME)?, counter))
+        })
+    }
+
+    pub fn counter_names(&self) -> io::Result<HashSet<Name>> {
+        Ok(self.counters(|name, _| name.into())?.into_iter().collect())
+    }
+
+    /// It changes with each commit to any table.
+    pub fn ruleset_version(&self) -> io::Result<Vec<u8>> {
+        let answer = self.netlink.ask(message_type(libc::NFT_MSG_GETGEN), &GENERIC_HEADER)?;
+        let version =
+            answer.get(GENERIC_HEADER.len()..).and_then(|attributes| attribute(attributes, NFTA_GEN_ID));
+        Ok(version.ok_or(io::ErrorKind::InvalidData)?.into())
+    }
+
+    /// How many rules each of `chains` has, and a digest of all that decides what they do.
+    pub fn inspect(&self, chains: &[Name]) -> io::Result<(Vec<usize>, u64)> {
+        let (mut lengths, mut digest) = (vec![0; chains.len()], DefaultHasher::new());
+        let places: HashMap<_, _> = chains.iter().zip(0..).collect();
+        let place = |object: &[u8], kind| places.get(&name(object, kind)?).copied();
+        for rule in self.dump(libc::NFT_MSG_GETRULE, &[])? {
+            if let Some(chain) = place(&rule, NFTA_RULE_CHAIN) {
+                lengths[chain] += 1;
+                rule.hash(&mut digest);
+            }
+        }
+        for chain in self
+            .dump(libc::NFT_MSG_GETCHAIN, &[])?
+            .iter()
+            .filter(|chain| place(chain, NFTA_CHAIN_NAME).is_some())
+        {
+            attribute(chain, NFTA_CHAIN_POLICY).hash(&mut digest);
+        }
+        for table in self.dump(libc::NFT_MSG_GETTABLE, &[])? {
+            attribute(&table, NFTA_TABLE_FLAGS).hash(&mut digest);
+        }
+        Ok((lengths, digest.finish()))
+    }
+
+    pub fn has_rules_in(&self, chain: &str) -> io::Result<bool> {
+        Ok(!self.dump(libc::NFT_MSG_GETRULE, &[(NFTA_RULE_CHAIN, chain)])?.is_empty())
+    }
+
+    pub fn add_elements(&self, set: &str, elements: &[Element]) -> io::Result<()> {
+        let mut batch = Batch::new();
+        batch.add_iter(Elements::messages(set, elements), MsgType::Add);
+        self.commit(batch)
+    }
+
+    /// In three transactions, because older kernels only let go of what a rule or a map refers to
+    /// once its own deletion is committed.
+    pub fn delete(&self, unused: &Contents) -> io::Result<()> {
+        let chains: Vec<_> = unused.chains.iter().map(|name| self.chain(name)).collect();
+        let [mut rules, mut sets, mut rest] = [Batch::new(), Batch::new(), Batch::new()];
+        rules.add_iter(chains.iter().map(nftnl::Rule::new), MsgType::Del);
+        sets.add_iter(unused.sets.iter().map(|name| Declaration(name, None)), MsgType::Del);
+        chains.iter().for_each(|chain| rest.add(chain, MsgType::Del));
+        rest.add_iter(unused.counters.iter().map(|name| ffi::Counter(name, None)), MsgType::Del);
+        [rules, sets, rest].into_iter().try_for_each(|batch| self.commit(batch))
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        let mut batch = self.new_batch();
+        batch.add(&self.table, MsgType::Del);
+        self.commit(batch)
+    }
+
+    /// It starts by making the table, if there is none.
+    pub fn new_batch(&self) -> Batch {
+        let mut batch = Batch::new();
+        batch.add(&self.table, MsgType::Add);
+        batch
+    }
+
+    pub fn chain(&self, name: &str) -> nftnl::Chain<'_> {
+        nftnl::Chain::new(c_string(name), &self.table)
+    }
+
+    pub fn commit(&self, batch: Batch) -> io::Result<()> {
+        self.netlink.transact(batch.finalize().iter().collect::<Vec<_>>().concat())
+    }
+
+    /// The kernel checks a batch that has no end, and then undoes it.
+    pub fn rehearse(&self, batch: Batch) -> io::Result<()> {
+        let mut messages = batch.finalize().iter().collect::<Vec<_>>().concat();
+        messages.truncate(messages.len() - size_of::<libc::nlmsghdr>() - GENERIC_HEADER.len());
+        self.netlink.transact(messages)
+    }
+
+    /// The attributes of each object of one kind in our table.
+    fn dump(&self, message: i32, filters: &[(u16, &str)]) -> io::Result<Vec<Vec<u8>>> {
+        self.dump_with(message, filters, |attributes| Some(attributes.into()))
+    }
+
+    fn dump_with<T>(
+        &self,
+        message: i32,
+        filters: &[(u16, &str)],
+        read: impl Fn(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let filter =
+            |&(kind, name): &(u16, &str)| DefaultNla::new(kind, c_string(name).into_bytes_with_nul());
+        let filters: Vec<_> = [(TABLE_ATTRIBUTE, TABLE)].iter().chain(filters).map(filter).collect();
+        let mut request = GENERIC_HEADER.to_vec();
+        request.resize(request.len() + filters.as_slice().buffer_len(), 0);
+        filters.as_slice().emit(&mut request[GENERIC_HEADER.len()..]);
+
+        let ours = |_: u16, payload: &[u8]| {
+            let attributes = payload.get(GENERIC_HEADER.len()..)?;
+            (text(attributes, TABLE_ATTRIBUTE)? == TABLE).then(|| read(attributes))?
+        };
+        match self.netlink.dump(message_type(message), &request, ours) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            found => found,
+        }
+    }
+}
+
+fn message_type(message: i32) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
+}
+
+fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    let found = NlasIterator::new(attributes).map_while(Result::ok).find(|found| found.kind() == kind)?;
+    let length = usize::from(found.length());
+    found.into_inner().get(netlink_packet_core::NLA_HEADER_SIZE..length)
+}
+
+fn name(attributes: &[u8], kind: u16) -> Option<Name> {
+    text(attributes, kind).map(Name::from)
+}
+
+fn text(attributes: &[u8], kind: u16) -> Option<&str> {
+    str::from_utf8(attribute(attributes, kind)?.strip_suffix(&[0])?).ok()
+}

@@ -1,0 +1,213 @@
+//! Choosing each uplink's backend, and saying why.
+
+use std::collections::HashMap;
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Result, bail, ensure};
+
+use super::coverage::Coverage;
+use super::ebpf::{Ebpf, Hook, Side, explain_refusal};
+use crate::model::{Backend, Choice, Desired, Entrance, Framing, LABEL, Link, Placement};
+
+pub struct Placer {
+    /// What `--backend` says.
+    option: Choice,
+    /// Asking again could take the hook in the moment that its owner restarts.
+    xdp_refusals: HashMap<u32, String>,
+    /// Since when some link has had XDP to gain or to lose, and the choice that brought that about.
+    waiting_since: Option<(Instant, Choice)>,
+    /// Until when it goes on as it is.
+    waiting_until: Option<Instant>,
+}
+
+impl Placer {
+    pub fn new(option: Choice) -> Self {
+        Self { option, xdp_refusals: HashMap::new(), waiting_since: None, waiting_until: None }
+    }
+
+    pub fn has_reached_its_turn(&self) -> bool {
+        self.waiting_until.is_some_and(|turn| turn <= Instant::now())
+    }
+
+    pub fn stop_waiting(&mut self) {
+        (self.waiting_since, self.waiting_until) = (None, None);
+    }
+
+    /// Attaches eBPF wherever it belongs. What it cannot cover is left to nftables.
+    pub(super) fn place(&mut self, ebpf: &mut Ebpf, desired: &Desired) -> (Vec<Placement>, Coverage) {
+        let uplinks = &desired.uplinks;
+        let wants_xdp = self.choice(desired) == Choice::Xdp;
+        let is_known = |index: &u32| uplinks.entrances.iter().any(|known| known.link.index == *index);
+        self.xdp_refusals.retain(|index, _| wants_xdp && is_known(index));
+        self.find_turn(ebpf, desired);
+        let prepared = self.prepare(ebpf, desired).map_err(|error| format!("{error:#}"));
+        let mut coverage = Coverage {
+            beside_ingress_program: ebpf.neighbours.on_ingress,
+            beside_egress_program: ebpf.neighbours.on_egress,
+            ..Coverage::default()
+        };
+        let mut placements = HashMap::new();
+        for entrance in &uplinks.entrances {
+            let Entrance { link, mac, vlans, is_shared, .. } = entrance;
+            let placement = self.place_one(ebpf, desired, entrance, &prepared);
+            if placement.backend != Backend::Nftables && !is_shared {
+                coverage.links.extend(vlans.iter().chain([&link.index]).map(|&index| (index, *mac)));
+            }
+            if prepared.is_ok() && link.framing != Framing::Other && !is_shared {
+                coverage.exits.extend(vlans.iter().chain([&link.index]));
+            }
+            if ebpf.deferring.contains(&link.index) {
+                coverage.deferring.extend(vlans.iter().chain([&link.index]));
+            }
+            let is_carried =
+                |upper: &&Link| vlans.contains(&upper.index) || entrance.members.contains(&upper.index);
+            for carried in uplinks.judged.iter().filter(is_carried) {
+                let reason = format!("through {}", link.name);
+                placements.insert(carried.index, Placement::new(carried, placement.backend, reason));
+            }
+            placements.insert(link.index, placement);
+        }
+        if placements.values().all(|placement| placement.backend == Backend::Nftables) {
+            ebpf.stand_down();
+            coverage = Coverage::default();
+        }
+        let placement = |link: &Link| {
+            let reason = match link.is("bridge") {
+                true => "a bridge also carries its guests' frames, and netfilter sees which are the node's",
+                false => "it has its own hardware address on another uplink",
+            };
+            placements.remove(&link.index).unwrap_or(Placement::new(link, Backend::Nftables, reason.into()))
+        };
+        (uplinks.judged.iter().map(placement).collect(), coverage)
+    }
+
+    fn choice(&self, desired: &Desired) -> Choice {
+        desired.labelled_backend.unwrap_or(self.option)
+    }
+
+    fn find_turn(&mut self, ebpf: &Ebpf, desired: &Desired) {
+        if desired.uplinks.entrances.iter().any(|entrance| self.would_reset(ebpf, desired, &entrance.link)) {
+            let choice = self.choice(desired);
+            self.waiting_since.take_if(|(_, earlier)| *earlier != choice);
+            let (since, _) = *self.waiting_since.get_or_insert((Instant::now(), choice));
+            let turn = since + desired.turn.wait(SystemTime::now() - since.elapsed());
+            self.waiting_until = (turn > Instant::now()).then_some(turn);
+        } else {
+            self.stop_waiting();
+        }
+    }
+
+    /// Whether a link that is in use has XDP to gain or to lose.
+    fn would_reset(&self, ebpf: &Ebpf, desired: &Desired, link: &Link) -> bool {
+        let may_take_xdp =
+            link.mac().is_some() && !link.is_open_vswitch() && !self.xdp_refusals.contains_key(&link.index);
+        let wants_xdp = self.choice(desired) == Choice::Xdp && may_take_xdp;
+        link.is_up && wants_xdp != ebpf.is_attached(link, Hook::Xdp)
+    }
+
+    fn prepare(&self, ebpf: &mut Ebpf, desired: &Desired) -> Result<()> {
+        let wants_nftables = self.choice(desired) == Choice::Nftables && self.waiting_until.is_none();
+        ensure!(!wants_nftables, self.why_chosen(desired));
+        ensure!(!desired.uplinks.entrances.is_empty(), "there is no link to attach to");
+        let mut links = desired.uplinks.entrances.iter().map(|entrance| &entrance.link);
+        if let Some(link) = links.find(|link| link.framing == Framing::Other && !link.addresses.is_empty()) {
+            bail!("eBPF cannot read the frames that leave by {}, and would drop their replies", link.name);
+        }
+        ebpf.prepare(desired).map_err(explain_refusal)
+    }
+
+    fn place_one(
+        &mut self,
+        ebpf: &mut Ebpf,
+        desired: &Desired,
+        entrance: &Entrance,
+        prepared: &Result<(), String>,
+    ) -> Placement {
+        let link = &entrance.link;
+        let waits = self.waiting_until.is_some() && self.would_reset(ebpf, desired, link);
+        let wanted = match self.choice(desired).backend() {
+            // Open vSwitch's internal links have no XDP. What comes from outside meets it on the port.
+            Backend::Xdp if waits || link.is_open_vswitch() => Backend::Tc,
+            _ if waits => Backend::Xdp,
+            chosen => chosen,
+        };
+        let (backend, mut reasons) = match prepared {
+            Ok(()) => self.attach(ebpf, desired, entrance, wanted),
+            Err(reason) => (Backend::Nftables, vec![reason.clone()]),
+        };
+        if waits {
+            reasons.push("XDP may reset the link, so the change waits for this node's turn".into());
+        }
+        if reasons.is_empty() {
+            reasons.push(self.why_chosen(desired));
+        }
+        if backend != Backend::Nftables && ebpf.neighbours.on_egress {
+            let sharing =
+                "another tool's tc program may translate addresses, so nftables judges possible replies";
+            reasons.push(sharing.into());
+        }
+        let blind = backend == Backend::Nftables && entrance.is_switch_port;
+        if blind {
+            reasons
+                .push("what Open vSwitch steers past the host is not filtered, as only eBPF sees it".into());
+        }
+        let is_out_of_use = link.framing == Framing::Other && link.addresses.is_empty();
+        let fallback = backend != wanted && wanted != Backend::Nftables && !is_out_of_use;
+        let is_named = desired.labelled_backend.is_none() && self.option.names_ebpf();
+        Placement {
+            fallback,
+            failed: fallback && is_named,
+            blind,
+            ..Placement::new(link, backend, reasons.join("; "))
+        }
+    }
+
+    /// The first that works, from `wanted` down, and why none before it did.
+    fn attach(
+        &mut self,
+        ebpf: &mut Ebpf,
+        desired: &Desired,
+        entrance: &Entrance,
+        wanted: Backend,
+    ) -> (Backend, Vec<String>) {
+        let (link, mut reasons) = (&entrance.link, Vec::new());
+        if link.framing == Framing::Other {
+            return (Backend::Nftables, vec!["eBPF cannot read its frames".into()]);
+        }
+        let mut backend = Backend::Tc;
+        if wanted == Backend::Xdp {
+            match self.attach_xdp(ebpf, desired, link) {
+                // XDP cannot tag a frame, so on a port of Open vSwitch it only drops, and tc counts the rest.
+                Ok(()) if entrance.is_switch_port => backend = Backend::Xdp,
+                Ok(()) => return (Backend::Xdp, reasons),
+                Err(error) => reasons.push(format!("not xdp: {error:#}")),
+            }
+        }
+        if let Err(error) = ebpf.attach(link, Hook::Tc(Side::Ingress)) {
+            reasons.push(format!("not tc: {error:#}"));
+            backend = Backend::Nftables;
+        }
+        (backend, reasons)
+    }
+
+    fn attach_xdp(&mut self, ebpf: &mut Ebpf, desired: &Desired, link: &Link) -> Result<()> {
+        ensure!(link.framing != Framing::Bare, "it has no Ethernet header");
+        if let Some(refusal) = self.xdp_refusals.get(&link.index) {
+            bail!("{refusal}");
+        }
+        let attached = ebpf.attach(link, Hook::Xdp);
+        // What `--backend` names is an error until it runs, and so is tried again.
+        if let (Err(error), Some(_)) = (&attached, desired.labelled_backend) {
+            self.xdp_refusals.insert(link.index, format!("{error:#}"));
+        }
+        attached
+    }
+
+    fn why_chosen(&self, desired: &Desired) -> String {
+        match (desired.labelled_backend, self.option) {
+            (Some(_), _) => format!("chosen by the Node's label {LABEL}"),
+            (None, Choice::Auto) => "the default, which touches no driver".into(),
+            (None, _) => "named by --backend".into(),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! A plan, and what it was made of.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::plan::{Plan, compile};
+use rolewall_sources::policies::Policies;
+use xxhash_rust::xxh3::Xxh3DefaultBuilder;
+
+use super::desired::Stamps;
+
+#[derive(Clone)]
+pub struct Compiled {
+    pub policies: Arc<Policies>,
+    pub nodes: Arc<[Node]>,
+    pub identity: Identity,
+    pub plan: Arc<Plan>,
+    pub stamps: Stamps,
+}
+
+impl Compiled {
+    pub fn new(policies: &Arc<Policies>, nodes: &Arc<[Node]>, identity: &Identity) -> Result<Self> {
+        // With no policy there are no roles either, whatever `--role` says.
+        let identity = if policies.is_empty() { Identity::default() } else { identity.clone() };
+        let plan = compile(&policies.set, nodes, &identity, Timestamp::now())?;
+        let stamps = Stamps {
+            policies: format!("policy_{}", policies.revision),
+            plan: format!("plan_{:016x}", Xxh3DefaultBuilder.hash_one(&plan)),
+        };
+        Ok(Self { policies: policies.clone(), nodes: nodes.clone(), identity, plan: plan.into(), stamps })
+    }
+
+    /// What the same policies come to now, with these Nodes.
+    pub fn among(&self, nodes: &Arc<[Node]>) -> Result<Self> {
+        match Arc::ptr_eq(&self.nodes, nodes) && !self.has_expired() {
+            true => Ok(self.clone()),
+            false => Self::new(&self.policies, nodes, &self.identity),
+        }
+    }
+
+    pub fn roles(&self) -> Vec<&str> {
+        self.plan.roles.iter().filter(|role| role.held).map(|role| role.name.as_str()).collect()
+    }
+
+    /// Whether one of its rules has.
+    pub fn has_expired(&self) -> bool {
+        self.plan.valid_until.is_some_and(|end| end <= Timestamp::now())
+    }
+}

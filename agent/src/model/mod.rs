@@ -1,0 +1,17 @@
+//! The types that the rest of the agent shares. They do no I/O, and import no other folder.
+
+mod backend;
+mod compiled;
+mod desired;
+mod link;
+mod report;
+mod turn;
+mod uplinks;
+
+pub use self::backend::{Backend, Choice, LABEL, Placement};
+pub use self::compiled::Compiled;
+pub use self::desired::{Desired, Stamps};
+pub use self::link::{Address, Framing, Link, Links, Routes};
+pub use self::report::{CounterReport, Culprit, FlowTable, LostEvents, Report, RoleReport, WatchReport};
+pub use self::turn::Turn;
+pub use self::uplinks::{Entrance, UPLINK_KINDS, Uplinks};

@@ -1,0 +1,120 @@
+//! What the agent says of itself, to `status` and to Prometheus.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use rolewall_policy::api::Lifeline;
+use rolewall_policy::net::Direction;
+use rolewall_policy::plan::Reason;
+use serde::{Deserialize, Serialize};
+
+use super::backend::Placement;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub node: Option<String>,
+    /// The kernel holds the policy on every uplink.
+    pub enforcing: bool,
+    /// Some policy is in Enforce mode, and some is in Audit mode.
+    pub dropping: bool,
+    pub auditing: bool,
+    /// The cluster has no policy.
+    pub idle: bool,
+    /// A policy or its file has disappeared, and the node keeps the last good one.
+    pub policy_missing: bool,
+    pub paused: bool,
+    /// This is `uninstall --stay`, and it is done.
+    pub uninstalled: bool,
+    /// The next boot will restore the policy before the network is up; or else, why not.
+    #[serde(default)]
+    pub boot_covered: bool,
+    pub boot_problem: Option<String>,
+    pub revision: String,
+    pub policies: Vec<String>,
+    pub roles: Vec<RoleReport>,
+    pub interfaces: Vec<Placement>,
+    /// Why the newest input from a source is not in force.
+    pub rejected: BTreeMap<Culprit, String>,
+    pub rejections: BTreeMap<Culprit, u64>,
+    /// The lifelines that the newest change would cut, and those that the Audit policies would.
+    pub lockouts: BTreeSet<Lifeline>,
+    pub audited_lockouts: BTreeSet<Lifeline>,
+    pub warnings: Vec<String>,
+    pub updates: u64,
+    pub applies: u64,
+    pub repairs: u64,
+    pub last_apply_seconds: f64,
+    pub counters: Vec<CounterReport>,
+    /// By resource.
+    pub watches: BTreeMap<String, WatchReport>,
+    pub flow_tables: Vec<FlowTable>,
+    pub lost_events: Vec<LostEvents>,
+}
+
+/// Packets that the log, `monitor` or `suggest` did not get.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LostEvents {
+    pub kind: String,
+    pub cause: String,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct WatchReport {
+    pub up: bool,
+    pub errors: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Culprit {
+    Policy,
+    Nodes,
+    Kernel,
+    /// The state folder.
+    State,
+}
+
+impl Culprit {
+    pub const ALL: [Self; 4] = [Self::Policy, Self::Nodes, Self::Kernel, Self::State];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Policy => "policy",
+            Self::Nodes => "nodes",
+            Self::Kernel => "kernel",
+            Self::State => "state",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RoleReport {
+    pub name: String,
+    pub held: bool,
+    pub members: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CounterReport {
+    pub policy: Arc<str>,
+    pub rule: Arc<str>,
+    pub direction: Direction,
+    /// Why the packets were dropped, or `None` if they were allowed.
+    pub reason: Option<Reason>,
+    /// They had a reason to be dropped, and passed.
+    pub audited: bool,
+    pub packets: u64,
+    pub bytes: u64,
+    /// How many of the packets were from nodes, to the cluster's own ports, if it has any of those.
+    pub member_packets: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FlowTable {
+    pub name: String,
+    pub flows: u64,
+    pub capacity: u64,
+}

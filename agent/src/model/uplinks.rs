@@ -1,0 +1,49 @@
+//! The links that face the network, and where programs attach to them.
+
+use std::collections::BTreeSet;
+
+use super::link::Link;
+
+/// Beside physical links, the kinds that are taken for uplinks until the agent has seen them.
+pub const UPLINK_KINDS: [&str; 3] = ["bond", "team", "vlan"];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Uplinks {
+    /// The lowest links of each stack, where a program sees its frames first.
+    pub entrances: Vec<Entrance>,
+    /// The entrances, and all that is stacked on them.
+    pub judged: Vec<Link>,
+    /// Whether physical links and [`UPLINK_KINDS`] are uplinks.
+    pub by_default: bool,
+    /// A link that appears under one of these names, or with one of these prefixes, is an uplink.
+    pub names: BTreeSet<String>,
+    pub name_prefixes: Vec<String>,
+    /// Links that the three fields above would take for uplinks, and that are not.
+    pub lookalikes: Vec<u32>,
+    /// The node's own hardware addresses on the bridges among them.
+    pub bridge_macs: Vec<[u8; 6]>,
+}
+
+impl Uplinks {
+    /// Each entrance's name and hardware address.
+    pub fn entrance_ids(&self) -> Vec<(String, Option<[u8; 6]>)> {
+        self.entrances.iter().map(|entrance| (entrance.link.name.clone(), entrance.mac)).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entrance {
+    pub link: Link,
+    /// The hardware address that the node's frames carry here.
+    pub mac: Option<[u8; 6]>,
+    /// If it is a bond or the like, its members.
+    pub members: Vec<u32>,
+    /// All that is stacked on it.
+    pub uppers: Vec<u32>,
+    /// The VLANs on it that share its hardware address.
+    pub vlans: Vec<u32>,
+    /// Whether a frame with that address may reach the IP stack on some other link than these.
+    pub is_shared: bool,
+    /// Whether Open vSwitch takes its frames, or its VLANs'. It may steer them past the host.
+    pub is_switch_port: bool,
+}

@@ -1,0 +1,112 @@
+//! Files in the state folder. Each is replaced in one step, and says which format it has.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::saved::{Audited, Saved, Stored};
+
+const VERSION: u64 = 1;
+/// It is there while a new policy is in force that may yet be rolled back.
+const ON_TRIAL: &str = "on-trial";
+const FIRST: &str = "first";
+
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    version: u64,
+    #[serde(flatten)]
+    contents: &'a T,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    version: u64,
+}
+
+#[derive(Clone)]
+pub struct Store(pub PathBuf);
+
+impl Store {
+    /// What `check` makes of the file, if there is one.
+    pub fn read<T: Stored, R>(&self, check: impl FnOnce(T) -> Result<R>) -> Result<Option<R>> {
+        let path = self.0.join(T::FILE);
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.with_context(|| format!("cannot read {path:?}"))?,
+        };
+        let parse = || {
+            let Header { version } = serde_json::from_slice(&bytes).context("it is corrupt")?;
+            ensure!(
+                version == VERSION,
+                "its format is version {version}, of a newer release; this one reads {VERSION}"
+            );
+            check(serde_json::from_slice(&bytes).context("it is corrupt")?)
+        };
+        parse().map(Some).with_context(|| format!("cannot use {path:?}"))
+    }
+
+    /// The same, but a file that cannot be used is moved out of the way of later writes.
+    pub fn read_or_set_aside<T: Stored, R>(&self, check: impl FnOnce(T) -> Result<R>) -> Result<Option<R>> {
+        self.read(check).map_err(|error| {
+            let kept =
+                self.0.join(format!("{}.kept-{}", T::FILE, Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ")));
+            match fs::rename(self.0.join(T::FILE), &kept) {
+                Ok(()) => anyhow::anyhow!("{error:#}; it is kept as {kept:?}"),
+                Err(stuck) => anyhow::anyhow!("{error:#}; it cannot be moved aside: {stuck}"),
+            }
+        })
+    }
+
+    pub fn write<T: Stored>(&self, contents: &T) -> Result<()> {
+        let (path, draft) = (self.0.join(T::FILE), self.0.join(format!("{}.new", T::FILE)));
+        let write = || {
+            let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            let mut writer = BufWriter::new(file);
+            serde_json::to_writer(&mut writer, &Versioned { version: VERSION, contents })?;
+            writer.into_inner()?.sync_all()?;
+            fs::rename(&draft, &path)?;
+            anyhow::Ok(File::open(&self.0)?.sync_all()?)
+        };
+        let written = write().inspect_err(|_| drop(fs::remove_file(&draft)));
+        written.with_context(|| format!("cannot write {path:?}; make room on its disk"))
+    }
+
+    pub fn is_on_trial(&self) -> bool {
+        self.0.join(ON_TRIAL).exists()
+    }
+
+    /// Whether the policy on trial is the node's first.
+    pub fn is_on_first_trial(&self) -> bool {
+        fs::read_to_string(self.0.join(ON_TRIAL)).is_ok_and(|mark| mark == FIRST)
+    }
+
+    /// On a full disk the trial goes on, and only a crash within it would not be undone.
+    pub fn start_trial(&self, is_first: bool) {
+        let _ = fs::write(self.0.join(ON_TRIAL), if is_first { FIRST } else { "" });
+    }
+
+    pub fn end_trial(&self) {
+        let _ = fs::remove_file(self.0.join(ON_TRIAL));
+    }
+
+    /// With `and_kept`, also the files that were set aside.
+    pub fn clear(&self, and_kept: bool) -> Result<()> {
+        let is_ours = |path: &Path| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let rest = [Saved::FILE, Audited::FILE, ON_TRIAL].iter().find_map(|file| name.strip_prefix(file));
+            rest.is_some_and(|rest| matches!(rest, "" | ".new") || and_kept && rest.starts_with(".kept-"))
+        };
+        let mut ours = fs::read_dir(&self.0)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(|path| is_ours(path));
+        ours.try_for_each(|path| fs::remove_file(&path).with_context(|| format!("cannot remove {path:?}")))
+    }
+}

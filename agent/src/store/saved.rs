@@ -1,0 +1,97 @@
+//! The contents of the files in the state folder.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::diagnostic::Source;
+use rolewall_policy::net::Sighting;
+use rolewall_sources::policies::Policies;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Choice, Compiled, Desired, Stamps};
+
+/// The last good policy and membership. A change that older files would not fit needs a new version, and
+/// a way to read the old.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Saved {
+    pub policies: Arc<[Source]>,
+    pub nodes: Arc<[Node]>,
+    /// This machine's Node, which may have been deleted since.
+    pub node: Option<Node>,
+    pub identity: Identity,
+    /// The kernel bears them until something newer is applied.
+    pub stamps: Stamps,
+    pub refusal: Option<Refusal>,
+    #[serde(flatten)]
+    pub options: Options,
+    /// The agent used no eBPF. If that is because it may not, it could not remove programs either.
+    #[serde(default)]
+    pub nftables_only: bool,
+    /// The rest is how the network looked, for a boot at which it is not up yet.
+    pub addresses: Vec<IpAddr>,
+    pub uplink_names: Vec<String>,
+    pub entrances: Vec<(String, Option<[u8; 6]>)>,
+}
+
+/// Those of the agent's options that `restore` and a later agent need.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub backend: Choice,
+    pub interfaces: Vec<String>,
+    #[serde(rename = "pinDir")]
+    pub pin_dir: PathBuf,
+}
+
+impl Stored for Saved {
+    const FILE: &str = "state.json";
+}
+
+impl Saved {
+    pub fn new(compiled: &Compiled, node: Option<&Node>, applied: &Desired, options: &Options) -> Self {
+        Self {
+            policies: compiled.policies.sources.clone(),
+            nodes: compiled.nodes.clone(),
+            node: node.cloned(),
+            identity: compiled.identity.clone(),
+            stamps: applied.stamps.clone(),
+            refusal: None,
+            options: options.clone(),
+            nftables_only: false,
+            addresses: applied.own_addresses.clone(),
+            uplink_names: applied.uplinks.names.iter().cloned().collect(),
+            entrances: applied.uplinks.entrance_ids(),
+        }
+    }
+
+    pub fn compile(&self) -> Result<Compiled> {
+        let policies = Policies::parse(self.policies.clone()).context("its policies are not valid")?;
+        Compiled::new(&policies.into(), &self.nodes, &self.identity)
+    }
+}
+
+/// What `suggest` has to go on: a packet of each kind that was audited, and how many there were.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Audited {
+    pub samples: Vec<(Sighting, u64)>,
+}
+
+impl Stored for Audited {
+    const FILE: &str = "audited.json";
+}
+
+/// What some policies were refused for. The saved state holds it.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub revision: String,
+    pub listeners: Vec<SocketAddr>,
+    pub addresses: Vec<IpAddr>,
+}
+
+pub trait Stored: Serialize + DeserializeOwned {
+    const FILE: &str;
+}

@@ -1,0 +1,143 @@
+//! `/metrics`, `/healthz` and `/readyz`, at a bounded cost whatever the clients do.
+
+use std::cmp::Reverse;
+use std::net::{AddrParseError, IpAddr, SocketAddr};
+use std::str::FromStr;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::body::Bytes;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use axum::routing::get;
+use axum::serve::Listener;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use nix::sys::socket::{setsockopt, sockopt};
+use prometheus_client::encoding::prometheus_text;
+use rolewall_sources::runtime::block_on;
+use tokio::io;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Notify, oneshot};
+use tokio::task::JoinHandle;
+
+use super::scrape::Scraper;
+use super::status_store::Board;
+
+const MOST_CONNECTIONS: usize = 64;
+/// For a request's headers, and for each of a socket's queues, which count as the agent's memory.
+const BUFFER_BYTES: usize = 64 << 10;
+/// To send a request, and again to read the reply. A scrape may wait this long for slow readers, and
+/// Prometheus gives it twice as long.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Addresses to try in turn.
+#[derive(Clone, Debug)]
+pub struct Endpoint(Vec<SocketAddr>);
+
+impl FromStr for Endpoint {
+    type Err = AddrParseError;
+
+    /// Every address means those of both families, if the machine has both.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let hosts = if text.starts_with(':') { &["[::]", "0.0.0.0"][..] } else { &[""] };
+        hosts.iter().map(|host| format!("{host}{text}").parse()).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+pub async fn listen(Endpoint(addresses): Endpoint) -> Result<TcpListener> {
+    let listener = TcpListener::bind(&addresses[..]).await;
+    let listener = listener
+        .with_context(|| format!("cannot listen on {}; choose another with --listen", addresses[0]))?;
+    setsockopt(&listener, sockopt::SndBuf, &BUFFER_BYTES)?;
+    setsockopt(&listener, sockopt::RcvBuf, &BUFFER_BYTES)?;
+    Ok(listener)
+}
+
+/// On a thread of its own, so that the clients and the caller's other work never hold each other up.
+pub async fn serve(listener: TcpListener, board: Board) -> Result<()> {
+    let (listener, (report_end, end)) = (listener.into_std()?, oneshot::channel());
+    thread::spawn(move || report_end.send(block_on(accept(listener, routes(board)))));
+    end.await.context("the HTTP server stopped")?
+}
+
+fn routes(board: Board) -> Router {
+    let scraper = Scraper::new(board.clone());
+    let ready = async move || match board.is_ready() {
+        true => (StatusCode::OK, "ok\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "not enforcing\n"),
+    };
+    let metrics = async move || match scraper.scrape().await {
+        Ok(body) => {
+            ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], Bytes::from_owner(body)).into_response()
+        }
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")).into_response(),
+    };
+    Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready)).route("/metrics", get(metrics))
+}
+
+struct Connection {
+    peer: IpAddr,
+    task: JoinHandle<()>,
+}
+
+/// A new connection takes the place of an old one, so that idle sockets lock nobody out.
+async fn accept(listener: std::net::TcpListener, routes: Router) -> Result<()> {
+    let (mut listener, mut open) = (TcpListener::from_std(listener)?, Vec::<Connection>::new());
+    loop {
+        let (stream, peer) = Listener::accept(&mut listener).await;
+        open.retain(|connection| !connection.task.is_finished());
+        if open.len() == MOST_CONNECTIONS {
+            let Connection { task, .. } = open.remove(least_deserving(&open));
+            task.abort();
+            // Until then, it holds its descriptor.
+            let _ = task.await;
+        }
+        let task = tokio::spawn(converse(stream, routes.clone()));
+        open.push(Connection { peer: peer.ip().to_canonical(), task });
+    }
+}
+
+/// The oldest of the peer that has the most. Loopback goes last, since the kubelet probes from there.
+fn least_deserving(open: &[Connection]) -> usize {
+    let claim = |&index: &usize| {
+        let peer = open[index].peer;
+        (peer.is_loopback(), Reverse(open.iter().filter(|other| other.peer == peer).count()))
+    };
+    (0..open.len()).min_by_key(claim).unwrap_or(0)
+}
+
+/// One request and its reply.
+async fn converse(mut stream: TcpStream, routes: Router) {
+    // Or the kernel would keep an unread reply long after we have closed the socket.
+    let _ = stream.set_zero_linger();
+    let (routes, replied) = (TowerToHyperService::new(routes), Notify::new());
+    let service = service_fn(|request| async {
+        let reply = routes.call(request).await;
+        replied.notify_one();
+        reply
+    });
+    let exchange = async {
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(BUFFER_BYTES);
+        // With vectored writes, hyper makes no copy of a body.
+        http.keep_alive(false).writev(true);
+        if http.serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
+            // The client closes first, or it would lose the end of the reply.
+            let _ = io::copy(&mut stream, &mut io::sink()).await;
+        }
+    };
+    let too_slow = async {
+        replied.notified().await;
+        tokio::time::sleep(PATIENCE).await;
+    };
+    tokio::select! {
+        () = exchange => {}
+        () = too_slow => {}
+    }
+}

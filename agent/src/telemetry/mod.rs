@@ -1,0 +1,14 @@
+//! What the agent tells others: its status, its metrics, its log and the packets that it has sampled.
+
+pub mod http;
+mod metrics;
+mod observer;
+mod record;
+mod sample_reader;
+mod scrape;
+mod status_store;
+
+pub use self::http::Endpoint;
+pub use self::observer::Observer;
+pub use self::record::{Record, Verdict};
+pub use self::status_store::Board;

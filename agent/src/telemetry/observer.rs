@@ -1,0 +1,169 @@
+//! Handing sampled packets to the log, to monitors, and to the tally that `suggest` reads.
+
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rolewall_analysis::suggest::{Evidence, observe};
+use rolewall_datapath::sample::{Loss, Topic};
+
+use super::record::Record;
+use super::sample_reader::Reader;
+use super::status_store::Board;
+use crate::dataplane::{Samples, loss_name, topic_name};
+use crate::model::{Compiled, Report};
+use crate::store::{Audited, Store};
+
+const INTERVAL: Duration = Duration::from_millis(100);
+/// How many readings pass between looks at whether the tally has new kinds of packet to be saved.
+const READINGS_TO_A_SAVE: usize = 10;
+/// What was missed before the last two of these is forgotten, so that one scan is not held against it for good.
+const WINDOW: Duration = Duration::from_secs(600);
+/// How far a monitor may fall behind before it misses packets.
+const BACKLOG: usize = 4096;
+
+#[derive(Clone)]
+pub struct Observer(Arc<Shared>);
+
+struct Shared {
+    board: Board,
+    store: Store,
+    reader: Mutex<Reader>,
+    monitors: Leases,
+    holds: Leases,
+    window: Mutex<Option<Window>>,
+}
+
+#[derive(Clone, Copy)]
+struct Window {
+    ends: Instant,
+    /// How many new kinds of packet the kernel had missed when it began.
+    missed: u64,
+    /// The same for the window before it.
+    forgotten: u64,
+}
+
+/// Tells whether any that it has given out is still alive.
+#[derive(Default)]
+struct Leases(Arc<()>);
+
+pub struct Lease {
+    _counted: Arc<()>,
+}
+
+impl Leases {
+    fn take(&self) -> Lease {
+        Lease { _counted: self.0.clone() }
+    }
+
+    fn any(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
+impl Observer {
+    pub fn new(samples: Samples, board: Board, store: Store) -> Self {
+        let saved = store.read_or_set_aside(|audited: Audited| Ok(audited.samples));
+        let saved = saved.inspect_err(|error| board.note_unreadable_state(error)).ok().flatten();
+        Self(Arc::new(Shared {
+            board,
+            store,
+            reader: Reader::new(samples, saved).into(),
+            monitors: Leases::default(),
+            holds: Leases::default(),
+            window: Mutex::default(),
+        }))
+    }
+
+    /// Never ends.
+    pub fn run(&self) {
+        let mut saved_kinds = 0;
+        loop {
+            for _ in 0..READINGS_TO_A_SAVE {
+                std::thread::sleep(INTERVAL);
+                if !self.0.holds.any() {
+                    drop(self.read());
+                }
+                self.advance_window();
+            }
+            let samples: Vec<_> = lock(&self.0.reader).tally.samples().collect();
+            let kinds = samples.len();
+            // A full disk is reported where the policy is saved.
+            if kinds != saved_kinds
+                && self.0.board.in_force().is_some()
+                && self.0.store.write(&Audited { samples }).is_ok()
+            {
+                saved_kinds = kinds;
+            }
+        }
+    }
+
+    /// Leaves samples unread while the kernel may be ahead of the board.
+    pub fn hold(&self) -> Lease {
+        self.0.holds.take()
+    }
+
+    pub fn is_monitored(&self) -> bool {
+        self.0.monitors.any()
+    }
+
+    /// The drops and audited packets from now on.
+    pub fn monitor(&self) -> (Receiver<Record>, Lease) {
+        let (sender, records) = mpsc::sync_channel(BACKLOG);
+        self.read().monitors.push(sender);
+        (records, self.0.monitors.take())
+    }
+
+    pub fn evidence(&self) -> Result<Evidence> {
+        let Compiled { policies, nodes, identity, plan, .. } =
+            self.0.board.in_force().context("no policy is in force")?;
+        let (samples, overflow): (Vec<_>, _) = {
+            let tally = &self.read().tally;
+            (tally.samples().collect(), tally.overflow())
+        };
+        let (report, window) = (self.0.board.read()?, *lock(&self.0.window));
+        let missed_lately = window.map_or(0, |window| missed_kinds(&report).saturating_sub(window.forgotten));
+        Ok(Evidence {
+            missed: overflow + missed_lately,
+            node: report.node,
+            policies: policies.sources.to_vec(),
+            observations: observe(samples, &policies.set, &nodes, &identity, &plan),
+        })
+    }
+
+    /// Starts the next window if it is time. The first starts once a policy is in force.
+    fn advance_window(&self) {
+        let last = *lock(&self.0.window);
+        if last.is_none_or(|last| last.ends <= Instant::now())
+            && self.0.board.in_force().is_some()
+            && let Ok(report) = self.0.board.read()
+        {
+            let missed = missed_kinds(&report);
+            let forgotten = last.map_or(missed, |last| last.missed);
+            *lock(&self.0.window) = Some(Window { ends: Instant::now() + WINDOW, missed, forgotten });
+        }
+    }
+
+    /// Brings the reader up to date.
+    fn read(&self) -> MutexGuard<'_, Reader> {
+        let mut reader = lock(&self.0.reader);
+        match self.0.board.in_force().map(|in_force| reader.read(in_force)) {
+            Some(Ok(unread)) => self.0.board.note_unread_events(unread),
+            Some(Err(error)) => tracing::debug!("{error:#}"),
+            None => {}
+        }
+        reader
+    }
+}
+
+/// Audited packets of a new kind that gave no sample.
+fn missed_kinds(report: &Report) -> u64 {
+    let labels = (topic_name(Topic::Audit), loss_name(Loss::Overflow));
+    let of_new_kinds = report.lost_events.iter().filter(|lost| (&*lost.kind, &*lost.cause) == labels);
+    of_new_kinds.map(|lost| lost.count).sum()
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,96 @@
+//! One sampled packet, in the policy's terms.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use rolewall_datapath::sample::Topic;
+use rolewall_policy::cluster::Whois;
+use rolewall_policy::net::{Direction, Sighting};
+use rolewall_policy::plan::{Reason, Series};
+use serde::{Deserialize, Serialize};
+
+use crate::model::Compiled;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub time: Timestamp,
+    pub verdict: Verdict,
+    pub policy: String,
+    pub rule: String,
+    pub reason: Option<Reason>,
+    pub direction: Direction,
+    pub source: IpAddr,
+    /// 0 for a protocol without ports.
+    pub source_port: u16,
+    pub destination: IpAddr,
+    /// As a rule would spell it.
+    pub port: String,
+    /// The source of ingress, or the destination of egress.
+    pub peer: Whois,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    #[value(skip)]
+    Allow,
+    Audit,
+    Drop,
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Audit => "audit",
+            Self::Drop => "drop",
+        }
+    }
+}
+
+impl Record {
+    /// The kernel names no rule, so the packet is judged again. `None` if this plan would not have sampled it.
+    /// A packet that two stages log is sampled twice in a row, and `turn` tells those apart.
+    pub fn new(topic: Topic, packet: &Sighting, turn: usize, compiled: &Compiled) -> Option<Self> {
+        let is_meant = |series: &&Series| match topic {
+            Topic::Log => series.logs,
+            Topic::Audit => series.is_audited,
+            Topic::Drop => series.drops(),
+        };
+        let series = compiled.plan.outcomes_of(packet).into_iter().filter(is_meant).cycle().nth(turn % 2)?;
+        Some(Self {
+            time: Timestamp::now(),
+            verdict: match (series.allows(), series.is_audited) {
+                (true, _) => Verdict::Allow,
+                (_, true) => Verdict::Audit,
+                (_, false) => Verdict::Drop,
+            },
+            policy: series.policy.to_string(),
+            rule: series.rule.to_string(),
+            reason: series.reason,
+            direction: packet.direction,
+            source: packet.source,
+            source_port: packet.source_port,
+            destination: packet.destination,
+            port: packet.service.to_string(),
+            peer: compiled.policies.set.whois(packet.peer(), &compiled.nodes),
+        })
+    }
+
+    pub fn log(&self) {
+        tracing::info!(
+            verdict = self.verdict.name(),
+            policy = self.policy,
+            rule = self.rule,
+            reason = self.reason.map(Reason::name),
+            direction = self.direction.name(),
+            source = %self.source,
+            source_port = self.source_port,
+            destination = %self.destination,
+            port = self.port,
+            peer = self.peer.to_string(),
+            "packet"
+        );
+    }
+}

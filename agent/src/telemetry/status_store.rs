@@ -1,0 +1,162 @@
+//! Gathering a report from the agent's parts and from the kernel's counters.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::Result;
+use rolewall_datapath::layout::Counter;
+use rolewall_policy::plan::Series;
+
+use crate::boot_unit::Coverage;
+use crate::dataplane::{Meter, loss_name, topic_name};
+use crate::model::{
+    Compiled, CounterReport, Culprit, FlowTable, LostEvents, Report, RoleReport, WatchReport,
+};
+
+#[derive(Clone, Default)]
+struct Posted {
+    report: Report,
+    in_force: Option<Compiled>,
+    unread_events: u64,
+    /// Why the state is not saved, and each file that could not be read.
+    saving_error: Option<String>,
+    unreadable_state: Vec<String>,
+    state_errors: u64,
+    watches: BTreeMap<String, WatchReport>,
+    flow_tables: Vec<FlowTable>,
+    boot_coverage: Option<Coverage>,
+}
+
+/// Where the agent's parts leave their state, so that no reader ever holds them up.
+#[derive(Clone)]
+pub struct Board {
+    posted: Arc<Mutex<Posted>>,
+    meter: Meter,
+}
+
+impl Board {
+    pub fn new(meter: Meter) -> Self {
+        Self { posted: Arc::default(), meter }
+    }
+
+    fn posted(&self) -> MutexGuard<'_, Posted> {
+        self.posted.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn post(&self, report: Report, in_force: Option<Compiled>) {
+        let mut posted = self.posted();
+        (posted.report, posted.in_force) = (report, in_force);
+    }
+
+    pub fn in_force(&self) -> Option<Compiled> {
+        self.posted().in_force.clone()
+    }
+
+    /// They left the kernel, but the agent or a monitor was too slow for them.
+    pub fn note_unread_events(&self, count: u64) {
+        self.posted().unread_events += count;
+    }
+
+    pub fn note_saving(&self, outcome: Result<()>) {
+        let message = outcome.err().map(|error| format!("{error:#}"));
+        let mut posted = self.posted();
+        if message != posted.saving_error
+            && let Some(message) = &message
+        {
+            tracing::error!("a reboot would bring back an older state: {message}");
+            posted.state_errors += 1;
+        }
+        posted.saving_error = message;
+    }
+
+    pub fn note_unreadable_state(&self, error: &anyhow::Error) {
+        tracing::error!("{error:#}");
+        let mut posted = self.posted();
+        posted.unreadable_state.push(format!("{error:#}"));
+        posted.state_errors += 1;
+    }
+
+    /// It is checked at each reading, so that enabling the unit shows at once.
+    pub fn note_boot_coverage(&self, coverage: Coverage) {
+        self.posted().boot_coverage = Some(coverage);
+    }
+
+    /// A watch starts as down, which is no error.
+    pub fn note_watch(&self, resource: &str, up: bool) {
+        let note = |watch: &mut WatchReport| {
+            watch.up = up;
+            watch.errors += u64::from(!up);
+        };
+        self.posted().watches.entry(resource.into()).and_modify(note).or_default();
+    }
+
+    /// Never ends. A walk of full tables takes a second, which no scrape or change should wait for.
+    pub fn tend_flow_tables(&self) {
+        for round in 1.. {
+            match self.meter.tend_flow_tables() {
+                Ok(tables) => self.posted().flow_tables = tables,
+                Err(error) => tracing::warn!("{error:#}"),
+            }
+            // More often at first, when the tables have yet to be made.
+            std::thread::sleep(Duration::from_secs(u64::min(round, 30)));
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        let report = &self.posted().report;
+        report.enforcing || report.idle || report.uninstalled
+    }
+
+    /// With the counters as they are in the kernel now.
+    pub fn read(&self) -> Result<Report> {
+        let posted = self.posted().clone();
+        let mut report = Report { watches: posted.watches, flow_tables: posted.flow_tables, ..posted.report };
+        if let Some(coverage) = posted.boot_coverage {
+            let unsaved =
+                posted.saving_error.as_ref().map(|error| format!("the state is not saved: {error}"));
+            report.boot_problem = coverage.check().err().map(|reason| format!("{reason:#}")).or(unsaved);
+            report.boot_covered = report.boot_problem.is_none();
+        }
+        report.rejected.extend(posted.saving_error.map(|message| (Culprit::State, message)));
+        report.rejections.insert(Culprit::State, posted.state_errors);
+        report.warnings.extend(posted.unreadable_state);
+        let Some(Compiled { plan, .. }) = posted.in_force else { return Ok(report) };
+        for role in &plan.roles {
+            report.roles.push(RoleReport { name: role.name.clone(), held: role.held, members: role.members });
+        }
+        let counts = self.meter.read(&plan.series)?;
+        let lost =
+            counts.lost.iter().map(|&(topic, loss, count)| (topic_name(topic), loss_name(loss), count));
+        for (kind, cause, count) in lost.chain([("any", "reader", posted.unread_events)]) {
+            report.lost_events.push(LostEvents { kind: kind.into(), cause: cause.into(), count });
+        }
+        report.counters = counter_reports(&plan.series, &counts.series);
+        Ok(report)
+    }
+}
+
+/// The kernel counts a rule's drops from members apart. Here they are added to the rest.
+fn counter_reports(series: &[Series], counts: &[Counter]) -> Vec<CounterReport> {
+    let counted = || series.iter().zip(counts).skip(Series::UNCOUNTED + 1);
+    let from_members: HashMap<_, _> = counted()
+        .filter(|(part, _)| part.is_from_member)
+        .map(|(part, &count)| (Series { is_from_member: false, ..part.clone() }, count))
+        .collect();
+    let mut reports = Vec::with_capacity(series.len());
+    for (series, &count) in counted().filter(|(series, _)| !series.is_from_member) {
+        let part = if series.drops() { from_members.get(series).copied() } else { None };
+        let Counter { packets, bytes } = count + part.unwrap_or_default();
+        reports.push(CounterReport {
+            policy: series.policy.clone(),
+            rule: series.rule.clone(),
+            direction: series.direction,
+            reason: series.reason,
+            audited: series.is_audited,
+            packets,
+            bytes,
+            member_packets: part.map(|part| part.packets),
+        });
+    }
+    reports
+}

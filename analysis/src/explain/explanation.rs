@@ -1,0 +1,109 @@
+//! What becomes of one packet at one node.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use rolewall_policy::api::Action;
+use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::net::{Direction, Key};
+use rolewall_policy::plan::{CompileError, Compiler, Door, Series};
+use rolewall_policy::resolve::{Peer, PolicySet};
+use serde::Serialize;
+
+use super::near_miss::{NearMiss, Trial};
+use super::packet::Packet;
+
+#[derive(Debug)]
+pub struct Explanation {
+    /// The roles that the node has.
+    pub roles: Vec<String>,
+    /// What drops the packet, or else what the first stage makes of it.
+    pub outcome: Series,
+    /// What would drop it if the Audit policies were enforced.
+    pub audit: Option<Series>,
+    /// The forwardOnly rule that lets it in.
+    pub forward_only: Option<Series>,
+    pub near_miss: Option<NearMiss>,
+    pub note: Option<Note>,
+}
+
+/// What the rules alone do not tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Note {
+    /// It goes over loopback, which is never judged.
+    OwnTraffic,
+    /// It is allowed as a pod's, but is stopped if the destination is the node's own on the pod network.
+    MayBeOwnAddress,
+}
+
+pub fn explain(
+    policies: &PolicySet,
+    nodes: &[Node],
+    node: &Identity,
+    packet: Packet,
+    now: Timestamp,
+) -> Result<Explanation, CompileError> {
+    let mut node = node.clone();
+    if packet.direction == Direction::Ingress && packet.is_for_the_node {
+        node.shared_addresses.extend(packet.to);
+    }
+    let node = &node;
+    let mut compiler = Compiler::new(policies, nodes, now);
+    let plan = compiler.compile(node)?;
+    let (peer, _) = packet.direction.peer_and_own(packet.from, packet.to);
+    let is_own_traffic = peer.is_some_and(|peer| peer.is_loopback() || node.addresses.contains(&peer));
+    let doors: &[Door] = match packet.direction {
+        _ if is_own_traffic => &[],
+        Direction::Egress => &[Door::Egress],
+        Direction::Ingress if packet.is_for_the_node => &[Door::Ingress, Door::Sockets],
+        Direction::Ingress => &[Door::Ingress],
+    };
+    let judge = |&door| plan.stages_at(door).zip(plan.judge(door, packet.from, packet.to, packet.service));
+    let outcomes: Vec<_> = doors.iter().flat_map(judge).collect();
+    let dropped = outcomes.iter().find(|(_, series)| series.drops());
+    let audited = outcomes.iter().find(|(_, series)| series.is_audited && dropped.is_none());
+    let outcome = dropped.or(outcomes.first()).map_or(&plan.series[Series::UNCOUNTED], |&(_, series)| series);
+
+    // The rest is told of the rules that stop the packet, or would, or else of the first to see it.
+    let stop = dropped.or(audited);
+    let mode = stop.or(outcomes.first()).map(|(stage, _)| stage.mode);
+    let mut views = policies.views.iter().zip(&mut compiler.memberships);
+    let trial = views
+        .find(|(view, _)| !is_own_traffic && mode.is_none_or(|mode| mode == view.mode))
+        .map(|(view, membership)| Trial::new(view, membership, node, packet, now));
+    let winner = trial.as_ref().and_then(Trial::winner);
+    let opposite = if stop.is_some() { Action::Allow } else { Action::Deny };
+    let mut note = is_own_traffic.then_some(Note::OwnTraffic);
+    if stop.is_none()
+        && packet.direction == Direction::Ingress
+        && winner.is_some_and(|rule| rule.to.contains(&Peer::Pods))
+        && !packet.is_for_the_node
+        && packet.to.is_some_and(|to| may_be_gateway(policies, to, node, nodes))
+    {
+        let if_own = explain(policies, nodes, node, Packet { is_for_the_node: true, ..packet }, now)?;
+        note = (if_own.outcome.drops() || if_own.audit.is_some()).then_some(Note::MayBeOwnAddress);
+    }
+    Ok(Explanation {
+        roles: plan.roles.iter().filter(|role| role.held).map(|role| role.name.clone()).collect(),
+        outcome: outcome.clone(),
+        audit: audited.map(|&(_, series)| series.clone()),
+        forward_only: winner.filter(|rule| rule.is_forward_only).map(Series::of),
+        near_miss: trial.and_then(|trial| trial.nearest(opposite)),
+        note,
+    })
+}
+
+/// Whether `address` starts a podCIDR of `node`, which is not known to have it. A node that is known
+/// only by its roles stands for each Node that has one of them.
+fn may_be_gateway(policies: &PolicySet, address: IpAddr, node: &Identity, nodes: &[Node]) -> bool {
+    let starts_there = |known: &&Node| {
+        let mut starts = known.pod_cidrs.iter().map(|cidr| cidr.network());
+        starts.any(|start| start == address || start.next() == Some(address))
+    };
+    let is_it = |known: Identity| {
+        known == *node
+            || policies.roles().any(|role| node.roles.contains(&role.name) && role.is_held_by(&known))
+    };
+    !node.addresses.contains(&address) && nodes.iter().filter(starts_there).map(Identity::from).any(is_it)
+}

@@ -1,0 +1,162 @@
+//! The rule that would have given a packet the opposite verdict, but for one thing.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use rolewall_policy::api::Action;
+use rolewall_policy::cluster::{Group, Identity, Membership};
+use rolewall_policy::net::{Direction, Service, Span, covers_all_tcp_or_udp, protocol, width};
+use rolewall_policy::resolve::{Peer, Rule, SELF, View};
+use serde::Serialize;
+
+use super::packet::Packet;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct NearMiss {
+    pub policy: String,
+    pub rule: String,
+    /// `allow` or `deny`.
+    pub action: &'static str,
+    pub miss: Miss,
+    /// The miss in words, with the rule as their subject.
+    pub why: String,
+}
+
+/// What keeps a rule from deciding, the nearest miss first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Miss {
+    Expired,
+    Outranked,
+    Source,
+    Role,
+    Destination,
+    Protocol,
+    Port,
+}
+
+/// One packet, held against each rule of a view.
+pub struct Trial<'a> {
+    view: &'a View,
+    service: Service,
+    /// In order of precedence, less the rules that are for quite another service.
+    misses: Vec<(&'a Rule, Vec<Miss>)>,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(
+        view: &'a View,
+        membership: &mut Membership<'_>,
+        node: &Identity,
+        packet: Packet,
+        now: Timestamp,
+    ) -> Self {
+        let held = view.held_by(node);
+        let is_local = packet.direction == Direction::Ingress
+            && packet.to.is_none_or(|to| node.local_addresses().contains(to));
+        let (mut misses, mut is_decided) = (Vec::new(), false);
+        for rule in view.rules.iter().filter(|rule| rule.direction == packet.direction) {
+            let Some((service_miss, _)) = nearest_service(rule, packet.service) else { continue };
+            let mut holds = |peer, address| holds(membership, rule, peer, address);
+            let left_out = if is_local { Peer::Pods } else { Peer::Local };
+            let mut to = rule.to.iter().filter(|&&peer| peer != left_out);
+            let tests = [
+                (Miss::Expired, !rule.has_expired(now)),
+                (Miss::Outranked, !is_decided),
+                (Miss::Source, rule.from.iter().any(|&peer| holds(peer, packet.from))),
+                (Miss::Role, rule.applies_with(&held)),
+                (Miss::Destination, to.any(|&peer| holds(peer, packet.to))),
+            ];
+            let failed = tests.into_iter().filter(|&(_, passes)| !passes).map(|(miss, _)| miss);
+            let failed: Vec<_> = failed.chain(service_miss).collect();
+            is_decided |= failed.is_empty();
+            misses.push((rule, failed));
+        }
+        Self { view, service: packet.service, misses }
+    }
+
+    pub fn winner(&self) -> Option<&'a Rule> {
+        self.misses.iter().find(|(_, misses)| misses.is_empty()).map(|&(rule, _)| rule)
+    }
+
+    /// Among the rules that have `action`.
+    pub fn nearest(&self, action: Action) -> Option<NearMiss> {
+        let near = self.misses.iter().filter_map(|(rule, misses)| match misses[..] {
+            [miss] if rule.action == action => Some((*rule, miss)),
+            _ => None,
+        });
+        let (rule, miss) = near.min_by_key(|&(rule, miss)| {
+            // A rule that gives others every port is near every packet, and says little of this one.
+            let is_vague = miss > Miss::Outranked && covers_all_tcp_or_udp(&rule.services);
+            (is_vague, miss, width(&rule.services))
+        })?;
+        Some(NearMiss {
+            policy: rule.policy.to_string(),
+            rule: rule.name.to_string(),
+            action: if action == Action::Allow { "allow" } else { "deny" },
+            miss,
+            why: self.why(rule, miss)?,
+        })
+    }
+
+    fn why(&self, rule: &Rule, miss: Miss) -> Option<String> {
+        Some(match miss {
+            Miss::Expired => format!("expired at {}", rule.expires?),
+            Miss::Outranked => {
+                let winner = self.winner()?;
+                let how = match (winner.priority, rule.priority) {
+                    (first, second) if first < second => format!("priority {first} comes before {second}"),
+                    _ if winner.action != rule.action => "at equal priority, deny wins".into(),
+                    _ => "at equal priority, it comes first".into(),
+                };
+                format!("is outranked by rule {:?}: {how}", winner.name)
+            }
+            Miss::Source => format!("is for other sources: {}", self.names(rule.from.iter().copied())),
+            Miss::Role => {
+                let roles = rule.roles.iter().flatten().map(|&role| Peer::Role(role));
+                format!("is for nodes of other roles: {}", self.names(roles))
+            }
+            Miss::Destination if rule.to == [Peer::Local] => {
+                "is only for addresses that the node holds, floating ones among them".into()
+            }
+            Miss::Destination => {
+                format!("is for other destinations: {}", self.names(rule.to.iter().copied()))
+            }
+            Miss::Protocol | Miss::Port => {
+                format!("is for {}, not {}", nearest_service(rule, self.service)?.1, self.service)
+            }
+        })
+    }
+
+    fn names(&self, peers: impl Iterator<Item = Peer>) -> String {
+        let definitions = &self.view.definitions;
+        let name = |peer| match peer {
+            Peer::Any => "any".into(),
+            Peer::Nodes => "nodes".into(),
+            Peer::Pods => "pods".into(),
+            Peer::Local => SELF.into(),
+            Peer::Role(role) => definitions.roles[role].name.clone(),
+            Peer::Network(network) => {
+                let network = &definitions.networks[network];
+                network.name.clone().unwrap_or_else(|| format!("the addresses at {}", network.place))
+            }
+        };
+        let names: Vec<String> = peers.map(name).collect();
+        if names.is_empty() { "its list is empty".into() } else { names.join(", ") }
+    }
+}
+
+fn holds(membership: &mut Membership<'_>, rule: &Rule, peer: Peer, address: Option<IpAddr>) -> bool {
+    let addresses = membership.addresses(Group::of(peer, rule.action));
+    address.map_or(addresses.covers(Span::ALL), |address| addresses.contains(address))
+}
+
+/// `asked` if the rule has it, or else one that is a slip away from it, and which slip.
+fn nearest_service(rule: &Rule, asked: Service) -> Option<(Option<Miss>, Service)> {
+    let protocols =
+        protocol::WITH_PORTS.map(|protocol| (Some(Miss::Protocol), Service { protocol, ..asked }));
+    let ports = [asked.port.saturating_sub(1), asked.port.saturating_add(1)];
+    let ports = ports.map(|port| (Some(Miss::Port), Service { port, ..asked }));
+    let slips = protocols.into_iter().chain(ports).filter(|_| protocol::WITH_PORTS.contains(&asked.protocol));
+    [(None, asked)].into_iter().chain(slips).find(|&(_, service)| rule.services.contains(service))
+}

@@ -1,0 +1,16 @@
+//! The packet that `explain` is asked about.
+
+use std::net::IpAddr;
+
+use rolewall_policy::net::{Direction, Service};
+
+/// A packet that is no reply. An unknown address is the node's own.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet {
+    pub direction: Direction,
+    pub from: Option<IpAddr>,
+    pub to: Option<IpAddr>,
+    pub service: Service,
+    /// Whether it arrives for one of the node's own sockets.
+    pub is_for_the_node: bool,
+}

@@ -1,0 +1,90 @@
+//! Roles that a new machine cannot join: it needs the role to get a Node, and a Node to get the role.
+
+use std::collections::BTreeMap;
+
+use fixedbitset::FixedBitSet;
+use jiff::Timestamp;
+use rolewall_policy::api::Action;
+use rolewall_policy::cluster::{Node, Roster};
+use rolewall_policy::diagnostic::Diagnostic;
+use rolewall_policy::net::{Direction, Service, Spans, TCP, covers_all_ports};
+use rolewall_policy::resolve::{Peer, Role, Rule, View};
+
+use super::cover::{Cover, Shape};
+use super::symbol::{Peers, families};
+
+/// The API server's, and etcd's.
+const JOINING_PORTS: [u16; 4] = [6443, 443, 2379, 2380];
+/// The one role that a rule for all of TCP is taken to admit to those.
+const CONTROLLER: &str = "controller";
+
+/// A rule that admits only some to a port that joining takes.
+type Gate<'a> = (&'a Rule, Service);
+
+pub fn without_cidrs<'a>(
+    view: &'a View,
+    nodes: Option<&'a [Node]>,
+    now: Timestamp,
+) -> impl Iterator<Item = Diagnostic> {
+    let roles = &view.definitions.roles;
+    let lacks_cidrs = |role: &Role| role.selector.is_some() && role.cidrs.is_empty();
+    let gates = if roles.iter().any(lacks_cidrs) { gates(view, now) } else { BTreeMap::new() };
+    let all_cidrs: Spans<_> = roles.iter().flat_map(|role| role.cidrs.iter()).collect();
+    // These would not have been among `nodes` before they had a Node.
+    let is_outside = |node: &Node| !node.addresses.iter().any(|&address| all_cidrs.contains(address));
+    let outsiders: Option<FixedBitSet> =
+        nodes.map(|nodes| (0..nodes.len()).filter(|&at| is_outside(&nodes[at])).collect());
+    let roster = Roster::new(roles, nodes.unwrap_or_default());
+
+    roles.iter().enumerate().filter(move |(_, role)| lacks_cidrs(role)).filter_map(move |(index, role)| {
+        let gate = |key| {
+            let wide = gates.get(&(key, true)).filter(|_| role.name == CONTROLLER);
+            gates.get(&(key, false)).or(wide)
+        };
+        let has_outsiders =
+            || outsiders.as_ref().is_none_or(|outsiders| !outsiders.is_disjoint(&roster.selected_by(role)));
+        let (rule, port) = gate(Some(index)).or_else(|| gate(None).filter(|_| has_outsiders()))?;
+        Some(role.place.warning(format!(
+            "role {:?} has no cidrs, so rule {:?} keeps a joining machine from {port} until it has a Node; \
+             add the addresses of its machines as cidrs",
+            role.name, rule.name
+        )))
+    })
+}
+
+/// The first for each role that it admits (`None` for `nodes`), and by whether it is for all of TCP.
+fn gates(view: &View, now: Timestamp) -> BTreeMap<(Option<usize>, bool), Gate<'_>> {
+    let ports = JOINING_PORTS.map(|port| Service { protocol: TCP, port });
+    let admits = |rule: &&Rule| {
+        (rule.direction, rule.action) == (Direction::Ingress, Action::Allow)
+            && !rule.has_expired(now)
+            && !rule.is_forward_only
+            && ports.iter().any(|&port| rule.services.contains(port))
+    };
+    let mut peers = Peers::new(&view.definitions);
+    let shapes = view.rules.iter().filter(admits).map(|rule| (rule, Shape::of(rule, &mut peers)));
+    let (closed, open): (Vec<_>, Vec<_>) = shapes.partition(|(_, shape)| shape.open_families().is_empty());
+    let mut to_any = Cover::new();
+    open.into_iter().for_each(|(_, shape)| to_any.add(shape));
+
+    let mut gates = BTreeMap::new();
+    for (rule, shape) in closed.into_iter().filter(|(rule, _)| rule.mode == view.mode) {
+        let mut is_open = |port| {
+            families().iter().any(|&family| to_any.find(&shape.with(port, &[family]), |_| true).is_some())
+        };
+        let Some(port) = ports.into_iter().find(|&port| rule.services.contains(port) && !is_open(port))
+        else {
+            continue;
+        };
+        let is_wide = covers_all_ports(&rule.services, TCP);
+        for peer in &rule.from {
+            let key = match *peer {
+                Peer::Role(role) => Some(role),
+                Peer::Nodes => None,
+                _ => continue,
+            };
+            gates.entry((key, is_wide)).or_insert((rule, port));
+        }
+    }
+    gates
+}

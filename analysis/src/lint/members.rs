@@ -1,0 +1,104 @@
+//! Names that hold nobody, or the wrong machines.
+
+use std::collections::HashSet;
+
+use rolewall_policy::api::Action;
+use rolewall_policy::cluster::{Group, Membership, Node, Roster, claims};
+use rolewall_policy::diagnostic::{Diagnostic, Diagnostics};
+use rolewall_policy::resolve::{Peer, Rule, View};
+
+pub fn empty_roles<'a>(view: &'a View, nodes: Option<&'a [Node]>) -> impl Iterator<Item = Diagnostic> {
+    let enforcing = view.roles_with_rules();
+    let own = view.definitions.roles.iter().enumerate().filter(|(_, role)| role.mode == view.mode);
+    let roster = Roster::new(&view.definitions.roles, nodes.unwrap_or_default());
+    own.filter_map(move |(index, role)| {
+        let name = &role.name;
+        let message = if role.selector.is_some() {
+            let is_unmatched = nodes.is_some() && roster.selected_by(role).is_clear();
+            is_unmatched.then(|| format!("the selector of role {name:?} matches no Node; check its labels"))
+        } else if role.cidrs.is_empty() {
+            Some(format!("role {name:?} has no members: its cidrs are empty; list its addresses"))
+        } else {
+            // A role that is only a peer may well stand for machines outside the cluster.
+            nodes.filter(|nodes| !nodes.is_empty() && enforcing.contains(&index))?;
+            let is_empty = roster.covered_by(role).is_clear();
+            is_empty.then(|| format!("role {name:?} has rules, but no Node lies in its cidrs; check them"))
+        };
+        Some(role.place.warning(message?))
+    })
+}
+
+pub fn empty_pods(view: &View, nodes: Option<&[Node]>) -> Option<Diagnostic> {
+    let is_empty = view.definitions.pods.is_none() && nodes?.iter().all(|node| node.pod_cidrs.is_empty());
+    let rule = first_with_pods(view).filter(|_| is_empty)?;
+    Some(rule.place.warning(format!(
+        "rule {:?} names \"pods\", which has no members: no Node has podCIDRs; define spec.networks.pods",
+        rule.name
+    )))
+}
+
+pub fn ignored_pod_cidrs(view: &View, nodes: &[Node]) -> Vec<Diagnostic> {
+    let roster = Roster::new([], nodes);
+    let messages = claims::ignored_pod_cidrs(&roster).take(Diagnostics::MOST_OF_A_KIND);
+    messages.map(|message| view.place.warning(message)).collect()
+}
+
+/// A deny rule that misses a Node, because someone else holds an address that the Node claims.
+pub fn disputed_claims<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<Item = Diagnostic> {
+    let denies = view.own_rules().filter(|rule| rule.action == Action::Deny);
+    let peers = denies.flat_map(|rule| rule.from.iter().chain(&rule.to).map(move |&peer| (rule, peer)));
+    let (mut membership, mut seen) = (None, HashSet::new());
+    let by_claims = peers.filter(|&(_, peer)| Group::of(peer, Action::Deny) != Group::Peer(peer));
+    by_claims.filter(move |&(_, peer)| seen.insert(peer)).filter_map(move |(rule, peer)| {
+        let membership = membership.get_or_insert_with(|| Membership::new(&view.definitions, nodes));
+        let claimed = membership.addresses(Group::Peer(peer));
+        let missed = claimed.without(&membership.addresses(Group::Undisputed(peer))).iter().next()?.first;
+        let claims_it = |node: &&Node| {
+            node.addresses.contains(&missed) || node.pod_cidrs.iter().any(|cidr| cidr.contains(&missed))
+        };
+        let claimants: Vec<_> =
+            nodes.iter().filter(claims_it).take(2).map(|node| format!("Node {:?}", node.name)).collect();
+        Some(rule.place.warning(format!(
+            "rule {:?} does not deny {missed}, as the claim of {} to it is disputed; if it should, name the \
+             address in the rule, or in the role's cidrs",
+            rule.name,
+            claimants.join(" and ")
+        )))
+    })
+}
+
+pub fn against_the_selector<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<Item = Diagnostic> {
+    let roster = Roster::new(view.own_roles(), nodes);
+    let with_both = view.own_roles().filter(|role| role.selector.is_some() && !role.cidrs.is_empty());
+    with_both.filter_map(move |role| {
+        let (covered, selected) = (roster.covered_by(role), roster.selected_by(role));
+        let mut rejected = covered.difference(&selected);
+        let first = &nodes[rejected.next()?].name;
+        let more = match rejected.count() {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        Some(role.place.warning(format!(
+            "the cidrs of role {:?} give it to Node {first:?}{more}, which its selector rejects; \
+             narrow the cidrs, or mend the labels",
+            role.name
+        )))
+    })
+}
+
+pub fn pods_among_nodes(view: &View, nodes: &[Node]) -> Option<Diagnostic> {
+    let definitions = &view.definitions;
+    let mut membership = Membership::new(definitions, nodes);
+    let [pods, machines] = [Peer::Pods, Peer::Nodes].map(|peer| membership.addresses(Group::Peer(peer)));
+    let shared = pods.iter().find_map(|span| machines.within(span).next())?.first;
+    let role = definitions.roles.iter().find(|role| role.cidrs.contains(shared));
+    let place = definitions.pods.as_ref().map(|pods| &pods.place).or(role.map(|role| &role.place));
+    Some(place.or_else(|| Some(&first_with_pods(view)?.place))?.warning(format!(
+        "\"pods\" overlaps \"nodes\" at {shared}, so a pod and a node can have each other's rights; \
+         narrow the roles' cidrs, or spec.networks.pods"
+    )))
+}
+
+fn first_with_pods(view: &View) -> Option<&Rule> {
+    view.own_rules().find(|rule| rule.from.contains(&Peer::Pods) || rule.to.contains(&Peer::Pods))
+}

@@ -1,0 +1,11 @@
+//! What is valid, but likely to be a mistake. Host bits are noticed earlier, as a CIDR is read.
+
+mod all;
+mod cover;
+mod joining;
+mod labels;
+mod members;
+mod rules;
+mod symbol;
+
+pub use self::all::{warnings, warnings_of_no_members};

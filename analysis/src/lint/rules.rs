@@ -1,0 +1,131 @@
+//! Rules that open too much, or decide nothing.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use rolewall_policy::api::Action;
+use rolewall_policy::cluster::{Group, Membership};
+use rolewall_policy::diagnostic::Diagnostic;
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, Spans};
+use rolewall_policy::resolve::{Peer, Rule, View};
+
+use super::cover::{Cover, Shape};
+use super::symbol::{Peers, fixed_addresses};
+use crate::exposure::{GUARDED, THE_INTERNET, anyone_in, breadth};
+
+pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
+    let (mut peers, mut denies) = (Peers::new(&view.definitions), Cover::new());
+    let mut strangers_of = strangers(view);
+    let matters = move |rule: &&Rule| {
+        rule.direction == Direction::Ingress
+            && !rule.has_expired(now)
+            && empty_list(rule).is_none()
+            && GUARDED.iter().any(|&(_, service, _)| rule.services.contains(service))
+    };
+    view.rules.iter().filter(matters).filter_map(move |rule| {
+        let strangers = strangers_of(rule)?;
+        let shape = Shape::of(rule, &mut peers);
+        if rule.action == Action::Deny {
+            denies.add(shape);
+            return None;
+        }
+        if rule.mode != view.mode || !may_reach_the_node(view, rule) {
+            return None;
+        }
+        let (from, mut is_open_now, mut open) =
+            (fixed_addresses(&strangers).collect::<Vec<_>>(), false, Vec::new());
+        for &(name, service, _) in GUARDED.iter().filter(|&&(_, service, _)| rule.services.contains(service))
+        {
+            let part = shape.with(service, &from);
+            if denies.find(&part, |deny| end_of(deny) >= end_of(rule)).is_none() {
+                is_open_now |= denies.find(&part, |_| true).is_none();
+                open.push((name, service.to_string()));
+            }
+        }
+        let named = open.chunk_by(|a, b| a.0 == b.0).map(|ports| {
+            format!("{} ({})", ports[0].0, ports.iter().map(|port| &*port.1).collect::<Vec<_>>().join(", "))
+        });
+        let open = named.collect::<Vec<_>>().join(", ");
+        let is_all = strangers.covers(ALL_IPV4) || strangers.covers(ALL_IPV6);
+        let whom = if is_all { "any address" } else { "much of the internet" };
+        let when = if is_open_now { "" } else { " once an earlier deny expires" };
+        let fix = "name the roles that need it in \"from\", or narrow \"ports\"";
+        (!open.is_empty())
+            .then(|| rule.place.warning(format!("rule {:?} opens {open} to {whom}{when}; {fix}", rule.name)))
+    })
+}
+
+/// A rule's sources, in each family where they are as good as anyone.
+fn strangers(view: &View) -> impl FnMut(&Rule) -> Option<Spans<IpAddr>> {
+    let (mut membership, mut breadths) = (Membership::new(&view.definitions, &[]), HashMap::new());
+    move |rule| {
+        let groups: Vec<_> =
+            rule.from.iter().map(|&peer| (peer, membership.addresses(Group::Peer(peer)))).collect();
+        // Few rules come close, and the others are spared a copy of their lists.
+        let at_most =
+            groups.iter().map(|(peer, group)| *breadths.entry(*peer).or_insert_with(|| breadth(group)));
+        (at_most.sum::<f64>() >= THE_INTERNET)
+            .then(|| anyone_in(&groups.iter().flat_map(|(_, group)| group.iter()).collect()))
+            .filter(|strangers| !strangers.is_empty())
+    }
+}
+
+fn end_of(rule: &Rule) -> Timestamp {
+    rule.expires.unwrap_or(Timestamp::MAX)
+}
+
+fn may_reach_the_node(view: &View, rule: &Rule) -> bool {
+    let may_hold_it = |peer: &Peer| match *peer {
+        Peer::Pods => false,
+        Peer::Network(network) => !view.definitions.networks[network].addresses.is_empty(),
+        _ => true,
+    };
+    !rule.is_forward_only && rule.to.iter().any(may_hold_it)
+}
+
+pub fn expired(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
+    view.own_rules().filter(move |rule| rule.has_expired(now)).filter_map(|rule| {
+        let (name, end) = (&rule.name, rule.expires?);
+        Some(rule.place.warning(format!("rule {name:?} expired at {end}; remove it, or set a later time")))
+    })
+}
+
+pub fn never_winning(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
+    let (mut peers, mut ingress, mut egress) = (Peers::new(&view.definitions), Cover::new(), Cover::new());
+    view.own_rules().filter(move |rule| !rule.has_expired(now)).filter_map(move |rule| {
+        let warn = |why| Some(rule.place.warning(format!("rule {:?} can never win: {why}", rule.name)));
+        if let Some(key) = empty_list(rule) {
+            return warn(format!("its {key:?} is empty and matches nothing; fill it in, or remove the rule"));
+        }
+        let earlier = if rule.direction == Direction::Ingress { &mut ingress } else { &mut egress };
+        let shape = Shape::of(rule, &mut peers);
+        let Some(shadows) = earlier.find(&shape, |other| end_of(other) >= end_of(rule)) else {
+            earlier.add(shape);
+            return None;
+        };
+        let shadows = listed(&shadows, rule);
+        warn(format!("it is shadowed by {shadows}; remove it, or give it a lower priority number"))
+    })
+}
+
+fn empty_list(rule: &Rule) -> Option<&'static str> {
+    let lists = [
+        ("roles", rule.roles.as_ref().is_some_and(Vec::is_empty)),
+        ("from", rule.from.is_empty()),
+        ("to", rule.to.is_empty()),
+        ("ports", rule.services.is_empty()),
+    ];
+    lists.into_iter().find(|&(_, is_empty)| is_empty).map(|(key, _)| key)
+}
+
+/// The first few, as one would call them next to `beside`.
+fn listed(rules: &[&Rule], beside: &Rule) -> String {
+    const NAMED: usize = 3;
+    let name = |rule: &&Rule| match rule.policy == beside.policy {
+        true => format!("rule {:?}", rule.name),
+        false => format!("rule {:?} of policy {:?}", rule.name, rule.policy),
+    };
+    let more = (rules.len() > NAMED).then(|| format!("{} more", rules.len() - NAMED));
+    rules.iter().take(NAMED).map(name).chain(more).collect::<Vec<_>>().join(" and ")
+}

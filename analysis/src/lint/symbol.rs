@@ -1,0 +1,115 @@
+//! Services, roles and peers as sets in one space, whatever Nodes the cluster has today.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Key, Service, Span, Spans};
+use rolewall_policy::resolve::{Definitions, Peer};
+
+pub type Set = Rc<Spans<Symbol>>;
+
+/// A kind of thing, and which one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Symbol(u8, u128);
+
+const SERVICE: u8 = 1;
+const IPV4: u8 = 2;
+const IPV6: u8 = 3;
+/// A role's nodes, by its index. As a peer, those that its `cidrs` leave out.
+const ROLE: u8 = 4;
+const PODS: u8 = 5;
+/// What an empty network is there to be filled with, by its index.
+const BLANK: u8 = 6;
+const LOCAL: u8 = 7;
+
+impl Key for Symbol {
+    const MIN: Self = Self(0, 0);
+    const MAX: Self = Self(u8::MAX, u128::MAX);
+
+    fn next(self) -> Option<Self> {
+        let Self(kind, value) = self;
+        value.checked_add(1).map(|value| Self(kind, value)).or_else(|| Some(Self(kind.checked_add(1)?, 0)))
+    }
+
+    fn previous(self) -> Option<Self> {
+        let Self(kind, value) = self;
+        let before = value.checked_sub(1).map(|value| Self(kind, value));
+        before.or_else(|| Some(Self(kind.checked_sub(1)?, u128::MAX)))
+    }
+}
+
+impl Symbol {
+    pub fn role(index: usize) -> Self {
+        Self(ROLE, index as u128)
+    }
+
+    fn address(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => Self(IPV4, address.to_bits().into()),
+            IpAddr::V6(address) => Self(IPV6, address.to_bits()),
+        }
+    }
+}
+
+pub fn set(spans: impl IntoIterator<Item = Span<Symbol>>) -> Set {
+    Rc::new(spans.into_iter().collect())
+}
+
+pub fn services(spans: impl IntoIterator<Item = Span<Service>>) -> Set {
+    let symbol = |service: Service| Symbol(SERVICE, service.to_bits().into());
+    set(spans.into_iter().map(|span| Span { first: symbol(span.first), last: symbol(span.last) }))
+}
+
+/// All of IPv4, and all of IPv6.
+pub fn families() -> [Span<Symbol>; 2] {
+    [ALL_IPV4, ALL_IPV6].map(addresses)
+}
+
+fn addresses(span: Span<IpAddr>) -> Span<Symbol> {
+    Span { first: Symbol::address(span.first), last: Symbol::address(span.last) }
+}
+
+pub fn fixed_addresses(spans: &Spans<IpAddr>) -> impl Iterator<Item = Span<Symbol>> {
+    [ALL_IPV4, ALL_IPV6].into_iter().flat_map(|family| spans.within(family)).map(addresses)
+}
+
+/// Works out each peer's set once, so that rules share a long list and do not copy it.
+pub struct Peers<'a> {
+    definitions: &'a Definitions,
+    known: HashMap<(Peer, bool), Set>,
+}
+
+impl<'a> Peers<'a> {
+    pub fn new(definitions: &'a Definitions) -> Self {
+        Self { definitions, known: HashMap::new() }
+    }
+
+    pub fn set(&mut self, peer: Peer, is_destination: bool) -> Set {
+        let Definitions { roles, networks, pods } = self.definitions;
+        let list = |addresses: &Spans<IpAddr>, if_empty| match addresses {
+            _ if addresses.is_empty() => set([Span::one(if_empty)]),
+            _ if addresses.covers(Span::ALL) => set([Span::ALL]),
+            _ => set(fixed_addresses(addresses)),
+        };
+        let work_out = || match (peer, pods) {
+            (Peer::Any, _) => set([Span::ALL]),
+            (Peer::Local, _) => set([Span::one(Symbol(LOCAL, 0))]),
+            (Peer::Nodes, _) => {
+                let every_role = Span { first: Symbol(ROLE, 0), last: Symbol(ROLE, u128::MAX) };
+                set(roles.iter().flat_map(|role| fixed_addresses(&role.cidrs)).chain([every_role]))
+            }
+            // As a destination it leaves out the node's own addresses, and so is no fixed list.
+            (Peer::Pods, Some(pods)) if !is_destination => list(&pods.addresses, Symbol(PODS, 0)),
+            (Peer::Pods, _) => set([Span::one(Symbol(PODS, 0))]),
+            (Peer::Role(role), _) if roles[role].selector.is_none() => {
+                list(&roles[role].cidrs, Symbol::role(role))
+            }
+            (Peer::Role(role), _) => {
+                set(fixed_addresses(&roles[role].cidrs).chain([Span::one(Symbol::role(role))]))
+            }
+            (Peer::Network(network), _) => list(&networks[network].addresses, Symbol(BLANK, network as u128)),
+        };
+        self.known.entry((peer, is_destination)).or_insert_with(work_out).clone()
+    }
+}

@@ -1,0 +1,89 @@
+//! Nodes that get the same rules for their lifelines, so that one trial does for all of them.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
+
+use indexmap::IndexSet;
+use rolewall_policy::api::Action;
+use rolewall_policy::cluster::{Group, Node};
+use rolewall_policy::net::Service;
+use rolewall_policy::resolve::{Peer, Rule, View};
+
+use super::rulebook::Rulebook;
+
+/// What a Node is taken to serve, beside SSH and the kubelet.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Duties {
+    pub has_api: bool,
+    pub has_etcd: bool,
+}
+
+/// The position of the first Node of each kind that has an address.
+pub fn one_of_each(
+    books: &mut [Rulebook<'_>],
+    nodes: &[Node],
+    services: &[Service],
+    duties: impl Fn(&Node) -> Duties,
+) -> Vec<usize> {
+    let numbers: Vec<_> = books.iter().map(|book| number_alike(book.view, services)).collect();
+    let (mut by_roles, mut by_effects, mut firsts) = (HashSet::new(), HashSet::new(), Vec::new());
+    for (position, node) in nodes.iter().enumerate().filter(|(_, node)| !node.addresses.is_empty()) {
+        let roles: Vec<_> = books.iter().map(|book| book.roles_of[position].clone()).collect();
+        if by_roles.insert((duties(node), roles)) {
+            let books = books.iter_mut().zip(&numbers);
+            let effects: Vec<_> =
+                books.map(|(book, numbers)| effects(book, numbers, position, node)).collect();
+            let families: Vec<_> = node.addresses.iter().map(IpAddr::is_ipv4).collect();
+            firsts.extend(by_effects.insert((duties(node), families, effects)).then_some(position));
+        }
+    }
+    firsts
+}
+
+/// A number for each rule. Those that do the same for the same peers on `services` share one.
+fn number_alike(view: &View, services: &[Service]) -> Vec<usize> {
+    // Each rule's literal addresses are a network of their own, however alike they are.
+    let meaning = |&peer: &Peer| match peer {
+        Peer::Network(network) if view.definitions.networks[network].name.is_none() => {
+            (None, Some(&view.definitions.networks[network].addresses))
+        }
+        _ => (Some(peer), None),
+    };
+    let mut numbers = IndexSet::new();
+    let number = |rule: &Rule| {
+        let peers: Vec<_> = rule.direction.peer_and_own(&rule.from, &rule.to).0.iter().map(meaning).collect();
+        let ports: Vec<_> = services.iter().map(|&service| rule.services.contains(service)).collect();
+        let rank = (rule.priority, rule.action == Action::Deny, rule.is_forward_only);
+        numbers.insert_full((rule.direction, rank, peers, ports)).0
+    };
+    view.rules.iter().map(number).collect()
+}
+
+/// That a rule is for one of a Node's addresses.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Effect {
+    rule_number: usize,
+    /// Its position among the Node's.
+    address: usize,
+    /// As a destination, `pods` leaves out the node.
+    is_through_pods: bool,
+}
+
+fn effects(book: &mut Rulebook<'_>, numbers: &[usize], position: usize, node: &Node) -> BTreeSet<Effect> {
+    let mut effects = BTreeSet::new();
+    for index in book.rules_of(position) {
+        let (rule, rule_number) = (&book.view.rules[index], numbers[index]);
+        let (_, own) = rule.direction.peer_and_own(&rule.from, &rule.to);
+        // What is the same on every node tells none apart.
+        if rule.roles.is_none() && (own.contains(&Peer::Any) || own.contains(&Peer::Local)) {
+            continue;
+        }
+        for &peer in own {
+            let (addresses, is_through_pods) =
+                (book.membership.addresses(Group::Peer(peer)), peer == Peer::Pods);
+            let held = (0..node.addresses.len()).filter(|&at| addresses.contains(node.addresses[at]));
+            effects.extend(held.map(|address| Effect { rule_number, address, is_through_pods }));
+        }
+    }
+    effects
+}

@@ -1,0 +1,176 @@
+//! Which lifelines one machine has.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::{IpAddr, SocketAddr};
+
+use rolewall_policy::api::Lifeline;
+use rolewall_policy::cluster::CONTROL_PLANE;
+use rolewall_policy::net::{Direction, Service, Span, Spans, parse_prefix, protocol};
+
+use super::facts::Facts;
+use super::machines::{API_PORT, Cluster, ETCD, Machine, labelled};
+
+pub const SSH_PORT: u16 = 22;
+pub const ETCD_CLIENT_PORT: u16 = 2379;
+pub const ETCD_PEER_PORT: u16 = 2380;
+pub const KUBELET_PORT: u16 = 10250;
+
+pub fn tcp(port: u16) -> Service {
+    Service { protocol: protocol::TCP, port }
+}
+
+/// No other machine can connect from these.
+pub fn no_sources() -> Spans<IpAddr> {
+    let prefixes = ["0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", "::/127", "::ffff:0:0/96", "ff00::/8"];
+    prefixes.into_iter().filter_map(parse_prefix).map(Span::from).collect()
+}
+
+/// One port that must stay open in one direction.
+pub struct Need<'a> {
+    pub lifeline: Lifeline,
+    pub direction: Direction,
+    pub port: u16,
+    /// This machine's end. Any one of them will do.
+    pub local: Vec<IpAddr>,
+    pub peers: Peers<'a>,
+}
+
+pub enum Peers<'a> {
+    Each(Vec<Machine<'a>>),
+    /// Any one source will do.
+    Anyone {
+        except: Spans<IpAddr>,
+    },
+}
+
+impl Need<'_> {
+    pub fn service(&self) -> Service {
+        tcp(self.port)
+    }
+
+    pub fn is_for_all_nodes(&self) -> bool {
+        matches!(
+            (self.lifeline, self.direction),
+            (Lifeline::Api, Direction::Ingress) | (Lifeline::Kubelet, Direction::Egress)
+        )
+    }
+
+    pub fn machines(&self) -> &[Machine<'_>] {
+        match &self.peers {
+            Peers::Each(machines) => machines,
+            Peers::Anyone { .. } => &[],
+        }
+    }
+}
+
+/// In the order of the lifelines.
+pub fn of<'a>(facts: &Facts, cluster: &Cluster<'a>) -> Vec<Need<'a>> {
+    let mut survey = Survey { facts, cluster, needs: Vec::new() };
+    let is_api_server = survey.api();
+    survey.kubelet(is_api_server);
+    survey.etcd();
+    survey.ssh();
+    survey.needs
+}
+
+struct Survey<'s, 'a> {
+    facts: &'s Facts,
+    cluster: &'s Cluster<'a>,
+    needs: Vec<Need<'a>>,
+}
+
+impl<'a> Survey<'_, 'a> {
+    /// Returns whether the cluster says that an API server is here.
+    fn api(&mut self) -> bool {
+        let Self { facts, cluster, .. } = *self;
+        let own = || facts.api_servers.iter().filter(|endpoint| facts.addresses.contains(&endpoint.ip()));
+        let usual = facts.listens_on(API_PORT).then_some(API_PORT);
+        let served: BTreeSet<_> = own().map(SocketAddr::port).chain(usual).collect();
+        for &port in &served {
+            let mut local = facts.listening_at(port);
+            // It is only restarting.
+            if local.is_empty() {
+                local.extend(own().map(SocketAddr::ip));
+            }
+            self.add(Lifeline::Api, Direction::Ingress, port, local, cluster.nodes.iter().map(Machine::from));
+        }
+        if facts.reads_cluster || facts.listens_on(KUBELET_PORT) {
+            for port in cluster.api_servers.iter().map(|server| server.port).collect::<BTreeSet<_>>() {
+                let servers = cluster.api_servers.iter().filter(|server| server.port == port);
+                self.outbound(Lifeline::Api, port, servers.map(|server| server.destination()));
+            }
+        }
+        own().next().is_some()
+    }
+
+    fn kubelet(&mut self, is_api_server: bool) {
+        self.inbound(Lifeline::Kubelet, KUBELET_PORT, self.api_servers());
+        if is_api_server {
+            self.outbound(Lifeline::Kubelet, KUBELET_PORT, self.cluster.nodes.iter().map(Machine::from));
+        }
+    }
+
+    fn etcd(&mut self) {
+        let Self { facts, cluster, .. } = *self;
+        self.inbound(Lifeline::Etcd, ETCD_CLIENT_PORT, self.api_servers());
+        if !facts.listens_on(ETCD_PEER_PORT) {
+            return;
+        }
+        let is_ours = |label: &&str| facts.node.as_ref().is_some_and(|node| node.labels.contains_key(label));
+        let label = [ETCD, CONTROL_PLANE].into_iter().find(is_ours);
+        let mut peers: Vec<_> =
+            label.into_iter().flat_map(|label| labelled(cluster.nodes, label)).map(Machine::from).collect();
+        let mut known: HashSet<_> = peers.iter().flat_map(|peer| peer.addresses.iter().copied()).collect();
+        let dialled = facts.open(Direction::Egress).filter(|(_, remote)| remote.port() == ETCD_PEER_PORT);
+        let dialled: BTreeSet<_> = dialled.map(|(_, remote)| remote.ip()).collect();
+        peers.extend(dialled.into_iter().filter(|&address| known.insert(address)).map(Machine::from));
+        self.inbound(Lifeline::Etcd, ETCD_PEER_PORT, peers.clone());
+        self.outbound(Lifeline::Etcd, ETCD_PEER_PORT, peers);
+    }
+
+    fn ssh(&mut self) {
+        let local = self.facts.listening_at(SSH_PORT);
+        if !local.is_empty() {
+            let claimed = self.facts.node.iter().flat_map(|node| &node.addresses);
+            let own = self.facts.addresses.iter().chain(claimed).copied().map(Span::one);
+            let except = no_sources().union(&own.collect());
+            let (lifeline, peers) = (Lifeline::Ssh, Peers::Anyone { except });
+            self.needs.push(Need { lifeline, direction: Direction::Ingress, port: SSH_PORT, local, peers });
+        }
+    }
+
+    /// Each once, though it may be behind several endpoints.
+    fn api_servers(&self) -> Vec<Machine<'a>> {
+        let mut machines: Vec<_> =
+            self.cluster.api_servers.iter().map(|server| server.machine.clone()).collect();
+        machines.sort_by_key(|machine| machine.name);
+        machines.dedup();
+        machines
+    }
+
+    fn inbound(&mut self, lifeline: Lifeline, port: u16, from: impl IntoIterator<Item = Machine<'a>>) {
+        self.add(lifeline, Direction::Ingress, port, self.facts.listening_at(port), from);
+    }
+
+    fn outbound(&mut self, lifeline: Lifeline, port: u16, to: impl IntoIterator<Item = Machine<'a>>) {
+        self.add(lifeline, Direction::Egress, port, self.facts.addresses.clone(), to);
+    }
+
+    fn add(
+        &mut self,
+        lifeline: Lifeline,
+        direction: Direction,
+        port: u16,
+        local: Vec<IpAddr>,
+        machines: impl IntoIterator<Item = Machine<'a>>,
+    ) {
+        let is_this_one = |machine: &Machine<'_>| match (machine.name, &self.facts.node) {
+            (Some(name), Some(node)) => name == node.name,
+            _ => machine.addresses.iter().any(|address| self.facts.addresses.contains(address)),
+        };
+        if !local.is_empty() {
+            let peers = Peers::Each(machines.into_iter().filter(|machine| !is_this_one(machine)).collect());
+            self.needs.push(Need { lifeline, direction, port, local, peers });
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The guard's test with no machine to look at: it assumes the usual listeners.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use jiff::Timestamp;
+use rolewall_policy::api::{Lifeline, Mode};
+use rolewall_policy::cluster::{CONTROL_PLANE, Identity, Node, Roster};
+use rolewall_policy::diagnostic::Diagnostic;
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, Service, Span};
+use rolewall_policy::plan::Plan;
+use rolewall_policy::resolve::PolicySet;
+
+use super::breach::Breach;
+use super::facts::Facts;
+use super::kinds::{self, Duties};
+use super::machines::{API_PORT, Cluster, ETCD, labelled};
+use super::needs::{self, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, Need, Peers, SSH_PORT, tcp};
+use super::rulebook::{self, Rulebook};
+use super::trial::Trial;
+use crate::synthetic_nodes::Witnesses;
+
+const HTTP_PORT: u16 = 80;
+const HTTPS_PORT: u16 = 443;
+/// For a machine whose addresses are unknown. They are from the ranges for documentation.
+const SOMEWHERE: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 1))];
+
+/// What agents are likely to refuse: for each port and direction, the first machine that loses it.
+/// `api_servers` are the endpoints of the `kubernetes` Service, if they are known.
+pub fn lifeline_warnings(
+    policies: &PolicySet,
+    nodes: Option<&[Node]>,
+    api_servers: &[SocketAddr],
+    now: Timestamp,
+) -> Vec<Diagnostic> {
+    let usual = [SSH_PORT, HTTPS_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, API_PORT, KUBELET_PORT];
+    let services: Vec<_> = api_servers.iter().map(SocketAddr::port).chain(usual).map(tcp).collect();
+    let mut rehearsal = Rehearsal { policies, services, now, reported: HashSet::new(), found: Vec::new() };
+    match nodes.filter(|nodes| !nodes.is_empty()) {
+        Some(nodes) => rehearsal.try_nodes(nodes, api_servers),
+        None => rehearsal.try_roles(),
+    }
+    rehearsal.found
+}
+
+/// The usual one, unless a control-plane node has no rule for it, and has one for HTTPS alone.
+fn likely_api_port(policies: &PolicySet, node: &Identity) -> u16 {
+    let rules = policies.views.iter().flat_map(|view| view.rules_for(node));
+    let rules: Vec<_> = rules
+        .filter(|rule| rule.direction == Direction::Ingress && !rule.services.contains(tcp(HTTP_PORT)))
+        .collect();
+    let has_rule = |port| rules.iter().any(|rule| rule.services.contains(tcp(port)));
+    if !has_rule(API_PORT) && has_rule(HTTPS_PORT) { HTTPS_PORT } else { API_PORT }
+}
+
+struct Rehearsal<'a> {
+    policies: &'a PolicySet,
+    /// Those that a lifeline may be on.
+    services: Vec<Service>,
+    now: Timestamp,
+    reported: HashSet<(Mode, Direction, u16)>,
+    found: Vec<Diagnostic>,
+}
+
+impl<'a> Rehearsal<'a> {
+    /// One Node of each kind.
+    fn try_nodes(&mut self, nodes: &[Node], endpoints: &[SocketAddr]) {
+        let first = labelled(nodes, CONTROL_PLANE).next();
+        let api_port = first.map_or(API_PORT, |node| likely_api_port(self.policies, &node.into()));
+        let cluster = Cluster::new(nodes, endpoints, api_port);
+        let etcd_label = if labelled(nodes, ETCD).next().is_some() { ETCD } else { CONTROL_PLANE };
+        let duties = |node: &Node| Duties {
+            has_api: node.labels.contains_key(CONTROL_PLANE),
+            has_etcd: node.labels.contains_key(etcd_label),
+        };
+
+        let mut books = self.books(nodes, &nodes.iter().map(Identity::from).collect::<Vec<_>>());
+        for position in kinds::one_of_each(&mut books, nodes, &self.services, duties) {
+            let node = &nodes[position];
+            let Duties { has_api, has_etcd } = duties(node);
+            let Some(plan) = rulebook::plan(&mut books, position, &node.addresses) else { continue };
+            let own = endpoints.iter().find(|endpoint| node.addresses.contains(&endpoint.ip()));
+            let api_port = has_api.then(|| own.map_or(api_port, SocketAddr::port));
+            let facts = usual_facts(node, api_port, has_etcd);
+            self.judge(&format!("on Node {:?}", node.name), &needs::of(&facts, &cluster), &plan);
+        }
+    }
+
+    /// With no Nodes, nobody is known to need a port. It can only tell one that is closed to all.
+    fn try_roles(&mut self) {
+        let witnesses = Witnesses::new(&[self.policies]);
+        let (names, machines): (Vec<_>, Vec<_>) = stand_ins(self.policies, &witnesses).into_iter().unzip();
+        let mut books = self.books(&witnesses.nodes, &machines);
+        let except = needs::no_sources().without(&witnesses.addresses().map(Span::one).collect());
+        for (position, (whom, identity)) in names.iter().zip(&machines).enumerate() {
+            let Some(plan) = rulebook::plan(&mut books, position, &identity.addresses) else { continue };
+            let mut ports = vec![(Lifeline::Ssh, SSH_PORT)];
+            ports.extend(identity.labels.is_some().then_some((Lifeline::Kubelet, KUBELET_PORT)));
+            if identity.labels.as_ref().is_some_and(|labels| labels.contains_key(CONTROL_PLANE)) {
+                ports.push((Lifeline::Api, likely_api_port(self.policies, identity)));
+            }
+            let local: Vec<_> = identity.addresses.iter().copied().chain(destinations(&plan)).collect();
+            let need = |(lifeline, port)| {
+                let peers = Peers::Anyone { except: except.clone() };
+                Need { lifeline, direction: Direction::Ingress, port, local: local.clone(), peers }
+            };
+            self.judge(whom, &ports.into_iter().map(need).collect::<Vec<_>>(), &plan);
+        }
+    }
+
+    fn books<'n>(&self, nodes: &'n [Node], machines: &[Identity]) -> Vec<Rulebook<'n>>
+    where
+        'a: 'n,
+    {
+        let book = |view| Rulebook::new(view, nodes, machines, &self.services, self.now);
+        self.policies.views.iter().map(book).collect()
+    }
+
+    fn judge(&mut self, whom: &str, needs: &[Need<'_>], plan: &Plan) {
+        for view in &self.policies.views {
+            for need in needs.iter().filter(|need| !view.may_cut.contains(&need.lifeline)) {
+                let key = (view.mode, need.direction, need.port);
+                if !self.reported.contains(&key)
+                    && let Some(breach) = Breach::new(need, Trial::new(need, plan).losses(view.mode))
+                {
+                    let outcome = breach.outcome();
+                    let rule =
+                        view.rules.iter().find(|r| (&r.policy, &r.name) == (&outcome.policy, &outcome.rule));
+                    let place = rule.map_or(&view.place, |rule| &rule.place);
+                    self.found.push(place.warning(format!("{whom}, {breach}")));
+                    self.reported.insert(key);
+                }
+            }
+        }
+    }
+}
+
+fn usual_facts(node: &Node, api_port: Option<u16>, has_etcd: bool) -> Facts {
+    let etcd = [ETCD_CLIENT_PORT, ETCD_PEER_PORT].into_iter().filter(|_| has_etcd);
+    let ports = [SSH_PORT, KUBELET_PORT].into_iter().chain(etcd).chain(api_port);
+    Facts {
+        node: Some(node.clone()),
+        addresses: node.addresses.clone(),
+        listeners: ports.map(|port| (Ipv6Addr::UNSPECIFIED, port).into()).collect(),
+        api_servers: node.addresses.iter().filter_map(|&own| Some((own, api_port?).into())).collect(),
+        ..Facts::default()
+    }
+}
+
+/// A machine of each role. One that has no selector and no rules may well be outside the cluster.
+fn stand_ins(policies: &PolicySet, witnesses: &Witnesses) -> BTreeMap<String, Identity> {
+    let (mut stand_ins, mut first_cidrs) = (BTreeMap::new(), HashMap::new());
+    for view in &policies.views {
+        let (enforcing, roster) =
+            (view.roles_with_rules(), Roster::new(&view.definitions.roles, &witnesses.nodes));
+        for (index, role) in view.definitions.roles.iter().enumerate() {
+            let cidrs = *first_cidrs.entry(&role.name).or_insert(&role.cidrs);
+            let node = roster.selected_by(role).minimum().map(|first| &witnesses.nodes[first]);
+            if node.is_some() || enforcing.contains(&index) {
+                let first_in = |family| Some(cidrs.within(family).next()?.first);
+                let in_cidrs: Vec<_> = [ALL_IPV4, ALL_IPV6].into_iter().filter_map(first_in).collect();
+                let identity = Identity {
+                    labels: node.map(|node| node.labels.clone()),
+                    addresses: if in_cidrs.is_empty() { SOMEWHERE.into() } else { in_cidrs },
+                    roles: vec![role.name.clone()],
+                    ..Identity::default()
+                };
+                stand_ins.insert(format!("on role {:?}", role.name), identity);
+            }
+        }
+    }
+    if stand_ins.is_empty() {
+        let identity = Identity { addresses: SOMEWHERE.into(), ..Identity::default() };
+        stand_ins.insert("on every node".into(), identity);
+    }
+    stand_ins
+}
+
+/// An address of each group that a rule is for. A machine whose address is unknown may have any of them.
+fn destinations(plan: &Plan) -> BTreeSet<IpAddr> {
+    let stages = plan.stages.iter().filter(|stage| stage.door.direction() == Direction::Ingress);
+    let groups = stages.flat_map(|stage| stage.rules.groups_of(|clause| Some(&clause.to)));
+    groups.filter_map(|group| Some(group.iter().next()?.first)).collect()
+}

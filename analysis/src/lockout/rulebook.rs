@@ -1,0 +1,74 @@
+//! The rules that bear on a lifeline, filed by role, so that a machine's plan costs only its own rules.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use rolewall_policy::cluster::{Identity, Membership, Node, roles_held};
+use rolewall_policy::limits::MAX_RULES_PER_NODE;
+use rolewall_policy::net::{IndexSet, Service, Span};
+use rolewall_policy::plan::{Door, Plan, Series, StageBuilder};
+use rolewall_policy::resolve::View;
+
+/// Of one view. A rule or a role goes by its position in the view, and a machine by its position in the
+/// list that the book was made for.
+pub struct Rulebook<'a> {
+    pub view: &'a View,
+    pub membership: Membership<'a>,
+    /// By machine. Only the roles that have rules.
+    pub roles_of: Vec<Vec<usize>>,
+    everywhere: Vec<usize>,
+    by_role: HashMap<usize, Vec<usize>>,
+}
+
+impl<'a> Rulebook<'a> {
+    pub fn new(
+        view: &'a View,
+        nodes: &'a [Node],
+        machines: &[Identity],
+        services: &[Service],
+        now: Timestamp,
+    ) -> Self {
+        let (mut everywhere, mut by_role) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        for (index, rule) in view.rules.iter().enumerate() {
+            if rule.has_expired(now) || !services.iter().any(|&service| rule.services.contains(service)) {
+                continue;
+            }
+            match &rule.roles {
+                Some(roles) => roles.iter().for_each(|&role| by_role.entry(role).or_default().push(index)),
+                None => everywhere.push(index),
+            }
+        }
+        let with_rules: Vec<_> = by_role.keys().copied().collect();
+        let roles: Vec<_> = with_rules.iter().map(|&role| &view.definitions.roles[role]).collect();
+        let held = roles_held(&roles, machines);
+        let roles_of = held.iter().map(|held| held.ones().map(|at| with_rules[at]).collect()).collect();
+        Self { view, membership: Membership::new(&view.definitions, nodes), roles_of, everywhere, by_role }
+    }
+
+    /// In order of precedence.
+    pub fn rules_of(&self, machine: usize) -> BTreeSet<usize> {
+        let of_roles = self.roles_of[machine].iter().flat_map(|role| &self.by_role[role]);
+        of_roles.chain(&self.everywhere).copied().collect()
+    }
+}
+
+/// It stops the same packets on the books' services as the machine's real plan. `None` past the limit of
+/// rules, where the policies are refused in any case.
+pub fn plan(books: &mut [Rulebook<'_>], machine: usize, addresses: &[IpAddr]) -> Option<Plan> {
+    let own = addresses.iter().copied().map(Span::one).collect();
+    let (mut series, mut stages) = (IndexSet::from_iter([Series::uncounted()]), Vec::new());
+    for book in books {
+        let rules: Vec<_> = book.rules_of(machine).into_iter().map(|rule| &book.view.rules[rule]).collect();
+        if rules.len() > MAX_RULES_PER_NODE {
+            return None;
+        }
+        for door in [Door::Ingress, Door::Sockets, Door::Egress] {
+            let rules: Vec<_> =
+                rules.iter().copied().filter(|rule| rule.direction == door.direction()).collect();
+            let builder = StageBuilder::new(door, book.view.mode, &mut book.membership, &own, &mut series);
+            stages.push(builder.build(&rules, true));
+        }
+    }
+    Some(Plan { roles: Vec::new(), series: series.into_iter().collect(), stages, valid_until: None })
+}

@@ -1,0 +1,133 @@
+//! The pieces of a key space that no rule or name tells apart.
+
+use std::collections::BTreeSet;
+use std::iter;
+
+use fixedbitset::FixedBitSet;
+use rolewall_policy::net::{Key, Partition, Span, Spans};
+
+/// Some atoms, by their numbers.
+pub type Set = FixedBitSet;
+
+pub fn both(one: &Set, other: &Set) -> Set {
+    let mut both = one.clone();
+    both.intersect_with(other);
+    both
+}
+
+pub fn without(one: &Set, other: &Set) -> Set {
+    let mut rest = one.clone();
+    rest.difference_with(other);
+    rest
+}
+
+pub fn complement(set: &Set) -> Set {
+    let mut others = set.clone();
+    others.toggle_range(..);
+    others
+}
+
+/// They are numbered in the order of their first keys.
+pub struct Atoms<K> {
+    /// They cover the space, in order. Each has its atom.
+    runs: Vec<(Span<K>, usize)>,
+    /// By atom.
+    first_run: Vec<usize>,
+    /// By run: the next one of the same atom.
+    next_run: Vec<Option<usize>>,
+}
+
+impl<K: Key> Atoms<K> {
+    /// Each of `layers` is a whole number of the atoms.
+    pub fn new<'a>(layers: impl ExactSizeIterator<Item = &'a Spans<K>>) -> Self
+    where
+        K: 'a,
+    {
+        let partition = Partition::of_layers(layers);
+        let runs: Vec<_> = partition.within(Span::ALL).collect();
+        let (mut first_run, mut next_run) = (vec![None; partition.classes().len()], vec![None; runs.len()]);
+        for (run, &(_, atom)) in runs.iter().enumerate().rev() {
+            next_run[run] = first_run[atom].replace(run);
+        }
+        Self { runs, first_run: first_run.into_iter().flatten().collect(), next_run }
+    }
+
+    pub fn count(&self) -> usize {
+        self.first_run.len()
+    }
+
+    pub fn none(&self) -> Set {
+        Set::with_capacity(self.count())
+    }
+
+    pub fn runs(&self) -> &[(Span<K>, usize)] {
+        &self.runs
+    }
+
+    /// The atom that holds `key`.
+    pub fn of(&self, key: K) -> usize {
+        self.runs[self.runs.partition_point(|(run, _)| run.last < key)].1
+    }
+
+    /// `spans` must make up a whole number of atoms, so that an atom's first key tells whether they hold it.
+    pub fn set(&self, spans: impl IntoIterator<Item = Span<K>>) -> Set {
+        let mut set = self.none();
+        for span in spans {
+            let start = self.first_run.partition_point(|&run| self.runs[run].0.first < span.first);
+            let end = self.first_run.partition_point(|&run| self.runs[run].0.first <= span.last);
+            set.insert_range(start..end);
+        }
+        set
+    }
+
+    pub fn spans(&self, set: &Set) -> impl Iterator<Item = Span<K>> {
+        // A span starts and ends where a run inside meets one outside, so the smaller side shows them all.
+        let fewer = if 2 * set.count_ones(..) <= self.count() { set.clone() } else { complement(set) };
+        let edges = self.runs_of(&fewer).flat_map(|run| [run, run + 1]);
+        let mut start = None;
+        iter::once(0).chain(edges).chain([self.runs.len()]).filter_map(move |edge| {
+            if self.runs.get(edge).is_some_and(|&(_, atom)| set[atom]) {
+                start.get_or_insert(self.runs[edge].0.first);
+                return None;
+            }
+            Some(Span { first: start.take()?, last: self.runs[edge - 1].0.last })
+        })
+    }
+
+    /// In order.
+    fn runs_of(&self, set: &Set) -> impl Iterator<Item = usize> + use<'_, K> {
+        let mut waiting: BTreeSet<_> = set.ones().map(|atom| self.first_run[atom]).collect();
+        iter::from_fn(move || waiting.pop_first().inspect(|&run| waiting.extend(self.next_run[run])))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rolewall_policy::net::Service;
+
+    use super::*;
+
+    fn key(port: u16) -> Service {
+        Service { protocol: 0, port }
+    }
+
+    fn spans(pairs: &[(u16, u16)]) -> Spans<Service> {
+        pairs.iter().map(|&(first, last)| Span { first: key(first), last: key(last) }).collect()
+    }
+
+    #[test]
+    fn each_set_of_atoms_becomes_its_spans_and_back() {
+        let rest = Span { first: key(256), last: Service::MAX };
+        let to_the_end = spans(&[(0, 9), (200, 255)]).union(&[rest].into_iter().collect());
+        let layers = [to_the_end, spans(&[(5, 20), (30, 30), (199, 210)]), spans(&[(31, 31)])];
+        let atoms = Atoms::new(layers.iter());
+        assert_eq!(atoms.count(), 5);
+        for bits in 0..1 << atoms.count() {
+            let set = Set::with_capacity_and_blocks(atoms.count(), [bits]);
+            let pieces = (0..=255).map(key).map(Span::one).chain([rest]);
+            let expected: Spans<_> = pieces.filter(|piece| set[atoms.of(piece.first)]).collect();
+            assert_eq!(atoms.spans(&set).collect::<Vec<_>>(), expected.iter().collect::<Vec<_>>());
+            assert_eq!(atoms.set(expected.iter()), set);
+        }
+    }
+}

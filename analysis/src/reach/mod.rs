@@ -1,0 +1,23 @@
+//! Who may reach what in effect, and how a change moves that. It reads compiled plans, not rules.
+//!
+//! Addresses and services are cut once into [`atoms`], so that every set is a bit set. For each
+//! service, [`drops`] finds the [`pairs`] of addresses that a node drops. What one plan drops and
+//! another does not becomes rows, whose sets a [`vocabulary`] puts into words.
+
+mod addresses;
+mod atoms;
+mod diff;
+mod drops;
+mod matrix;
+mod pairs;
+mod ports;
+mod receivers;
+mod row;
+mod side;
+mod space;
+mod vocabulary;
+
+pub use self::diff::diff;
+pub use self::matrix::matrix;
+pub use self::row::{Change, Only, Reach};
+pub use self::vocabulary::Description;

@@ -1,0 +1,43 @@
+//! The atoms of services, and their words.
+
+use indexmap::IndexSet;
+use rolewall_policy::net::{ICMP, ICMPV6, Service, Span, Spans, cluster_services, parse_ports, port_words};
+
+use super::atoms::{Atoms, without};
+use super::side::Side;
+use super::vocabulary::{Name, Vocabulary, Word};
+
+fn named(word: &str) -> Spans<Service> {
+    parse_ports(word).into_iter().flatten().collect()
+}
+
+pub fn atoms(sides: &[Side<'_>]) -> Atoms<Service> {
+    // Plans count drops on the cluster's own ports apart, so their clauses end there too.
+    let fixed: Vec<_> = port_words().map(named).chain([cluster_services()]).collect();
+    let of_rules = sides.iter().flat_map(Side::rules).map(|rule| &rule.services);
+    Atoms::new(of_rules.chain(&fixed).collect::<IndexSet<_>>().into_iter())
+}
+
+pub fn vocabulary(atoms: &Atoms<Service>) -> Vocabulary<'_> {
+    let set = |word| atoms.set(named(word).iter());
+    let mut names: Vec<_> = port_words().map(|word| Name::new(word, set(word))).collect();
+    names.push(Name::new("icmp (not ping)", without(&set("icmp"), &set("ping"))));
+    Vocabulary::new(names, |set, most| Some(atoms.spans(set).flat_map(words).take(most).collect()))
+}
+
+fn words(span: Span<Service>) -> impl Iterator<Item = Word> {
+    (span.first.protocol..=span.last.protocol).map(move |protocol| {
+        let whole = Service::all_of(protocol);
+        let part @ Span { first, last } = span.clipped(whole);
+        match protocol {
+            _ if part == whole => Word::plain(format!("ip/{protocol}")),
+            ICMP | ICMPV6 if first == last => Word::plain(format!("ip/{protocol} type {}", first.port)),
+            ICMP | ICMPV6 => {
+                Word::plain(format!("ip/{protocol} types {}-{}", first.port, last.port.min(255)))
+            }
+            _ if first == last => Word::plain(first.to_string()),
+            // Two numbers to read, so that `tcp except 22/tcp` wins over the ranges on each side.
+            _ => Word { text: format!("{}-{last}", first.port), cost: 2 },
+        }
+    })
+}

@@ -1,0 +1,73 @@
+//! Few rules that admit exactly a set of needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rolewall_policy::net::{Direction, Service, protocol};
+
+/// Every role may have every peer reach every service.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Grant<'a> {
+    pub direction: Direction,
+    pub services: BTreeSet<Service>,
+    pub peers: BTreeSet<String>,
+    /// `None` is every node.
+    pub roles: BTreeSet<Option<&'a str>>,
+    pub to: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+enum Axis {
+    Services,
+    Peers,
+    Roles,
+}
+
+/// The true minimum is NP-hard to find. This is the best of joining along the three axes in each order.
+pub(super) fn fewest<'a>(needs: &BTreeSet<Grant<'a>>) -> BTreeSet<Grant<'a>> {
+    use Axis::{Peers, Roles, Services};
+    let orders = [
+        [Peers, Roles, Services],
+        [Roles, Peers, Services],
+        [Services, Roles, Peers],
+        [Services, Peers, Roles],
+        [Roles, Services, Peers],
+        [Peers, Services, Roles],
+    ];
+    let best = |direction| {
+        let needs: BTreeSet<_> = needs.iter().filter(|need| need.direction == direction).cloned().collect();
+        orders.iter().map(|order| order.iter().copied().fold(needs.clone(), join)).min_by_key(BTreeSet::len)
+    };
+    [Direction::Ingress, Direction::Egress].into_iter().filter_map(best).flatten().collect()
+}
+
+/// Makes one grant of those that differ only along `axis`.
+fn join(grants: BTreeSet<Grant<'_>>, axis: Axis) -> BTreeSet<Grant<'_>> {
+    let mut joined = BTreeMap::new();
+    for grant in grants {
+        let mut rest = grant.clone();
+        match axis {
+            Axis::Services => rest.services.clear(),
+            Axis::Peers => rest.peers.clear(),
+            Axis::Roles => rest.roles.clear(),
+        }
+        let whole = joined.entry(rest).or_insert_with_key(Grant::clone);
+        whole.services.extend(grant.services);
+        whole.peers.extend(grant.peers);
+        whole.roles.extend(grant.roles);
+    }
+    joined.into_values().collect()
+}
+
+/// As entries of `ports`, with adjacent ones joined.
+pub(super) fn entries(services: &BTreeSet<Service>) -> Vec<String> {
+    let are_adjacent = |one: &&Service, next: &&Service| {
+        protocol::WITH_PORTS.contains(&one.protocol)
+            && one.protocol == next.protocol
+            && one.port + 1 == next.port
+    };
+    let entry = |range: &[&Service]| match range {
+        [first, .., last] => format!("{}-{last}", first.port),
+        _ => range[0].to_string(),
+    };
+    Vec::from_iter(services).chunk_by(are_adjacent).map(entry).collect()
+}

@@ -1,0 +1,160 @@
+//! A node's samples, in the terms of its policies. Only the node has all that it takes to name them.
+
+use rolewall_policy::cluster::{Identity, Membership, Node};
+use rolewall_policy::diagnostic::Source;
+use rolewall_policy::net::{Direction, Sighting};
+use rolewall_policy::plan::{Door, Plan};
+use rolewall_policy::resolve::{Peer, PolicySet, Rule};
+use serde::{Deserialize, Serialize};
+
+use super::directory::{Directory, Name};
+use super::intent::{End, Intent};
+
+/// What one agent has to say.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Evidence {
+    pub node: Option<String>,
+    pub policies: Vec<Source>,
+    pub observations: Vec<Observation>,
+    /// Packets of a new kind that a rate limit kept out in the last 10 to 20 minutes, or a full tally ever did.
+    pub missed: u64,
+}
+
+/// One kind of packet that would be dropped.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Observation {
+    pub sample: Sighting,
+    pub packets: u64,
+    /// The node's narrowest.
+    pub role: Option<String>,
+    pub peer: Option<Name>,
+    /// The destination of ingress that is not for the node itself.
+    pub to: Option<Name>,
+    /// A deny rule that a new rule would lose to, or must not outrank.
+    pub denied_by: Option<String>,
+    /// An allow rule that admitted it until it expired.
+    pub once_allowed_by: Option<String>,
+    /// A forwardOnly rule lets it in, and only keeps it from the node's sockets.
+    #[serde(default)]
+    pub is_forward_only: bool,
+    /// The peer is a network that rules only ever deny.
+    #[serde(default)]
+    pub is_blocklisted: bool,
+    /// The peer is a role that the node has too, or one of the control plane.
+    #[serde(default)]
+    pub may_use_etcd: bool,
+}
+
+/// Leaves out the samples that `plan` no longer audits.
+pub fn observe(
+    samples: impl IntoIterator<Item = (Sighting, u64)>,
+    policies: &PolicySet,
+    nodes: &[Node],
+    identity: &Identity,
+    plan: &Plan,
+) -> Vec<Observation> {
+    let Some(view) = policies.views.last() else { return Vec::new() };
+    let mut membership = Membership::new(&view.definitions, nodes);
+    let local = identity.local_addresses();
+    let directory = Directory::new(view, &mut membership, nodes, identity);
+    let mut intent = Intent::new(view, membership, identity, plan);
+    let observation = |(sample, packets): (Sighting, u64)| {
+        plan.outcomes_of(&sample).into_iter().find(|series| series.is_audited)?;
+        let Sighting { source, destination, service, .. } = sample;
+        let is_ingress = sample.direction == Direction::Ingress;
+        let is_audited_at = |door| {
+            plan.judge(door, Some(source), Some(destination), service).iter().any(|series| series.is_audited)
+        };
+        let peer = directory.peer(sample.peer());
+        let is_passing_through = is_ingress && !local.contains(destination);
+        let to = is_passing_through.then(|| match directory.destination(destination) {
+            Some(entry) => (entry.name.clone(), End::Named(entry.peer)),
+            None => (Name::Address(destination), End::Address(destination)),
+        });
+        let far = peer.map_or(End::Address(sample.peer()), |entry| End::Named(entry.peer));
+        let near = to.as_ref().map_or(End::Named(Peer::Any), |&(_, end)| end);
+        let called = |rule: &Rule| format!("{}/{}", rule.policy, rule.name);
+        Some(Observation {
+            sample,
+            packets,
+            role: directory.own_role.clone(),
+            peer: peer.map(|entry| entry.name.clone()),
+            to: to.map(|(name, _)| name),
+            denied_by: intent
+                .denying(&sample, if is_ingress { [far, near] } else { [near, far] })
+                .map(called),
+            once_allowed_by: intent.once_admitting(&sample).map(called),
+            is_forward_only: is_ingress && is_audited_at(Door::Sockets) && !is_audited_at(Door::Ingress),
+            is_blocklisted: peer.is_some_and(|entry| entry.is_blocklist),
+            may_use_etcd: peer.is_some_and(|entry| entry.may_use_etcd),
+        })
+    };
+    let mut observations: Vec<_> = samples.into_iter().filter_map(observation).collect();
+    observations.sort_by_key(|Observation { sample, .. }| {
+        (sample.direction, sample.service, sample.source, sample.destination)
+    });
+    observations
+}
+
+#[cfg(test)]
+mod tests {
+    use rolewall_policy::cluster::parse_nodes;
+    use rolewall_policy::net::{Part, Service};
+    use rolewall_policy::plan::compile;
+
+    use super::*;
+
+    const POLICY: &str = "
+apiVersion: rolewall.dev/v1alpha1
+kind: RolePolicy
+metadata: {name: trial}
+spec:
+  mode: Audit
+  roles:
+    all: {nodeSelector: {matchExpressions: [{key: retired, operator: DoesNotExist}]}}
+    controller: {cidrs: [10.20.0.0/28]}
+  networks: {internet: [0.0.0.0/1, 128.0.0.0/1, '2000::/3'], lan: [10.0.0.0/8], office: [10.20.8.0/24]}
+  ingress:
+    - {name: ssh, from: [office], ports: [22/tcp]}
+    - {name: telnet, action: deny, from: [any], ports: [23/tcp]}
+    - {name: rest, action: deny, priority: 65535, from: [any], ports: [any]}
+";
+
+    #[test]
+    fn samples_get_their_narrowest_names() {
+        let source = |text: &str| Source { name: "test".into(), text: text.into() };
+        let policies = PolicySet::parse(&[source(POLICY)]).unwrap().0;
+        let nodes = parse_nodes(&source(include_str!("../../../examples/nodes.yaml"))).unwrap().0;
+        let identity = Identity::from(&nodes[0]);
+        let plan = compile(&policies, &nodes, &identity, jiff::Timestamp::UNIX_EPOCH).unwrap();
+        let own = "10.20.0.1";
+        for (from, to, port, expected) in [
+            ("10.20.8.1", own, "22/tcp", None),
+            ("10.20.8.1", own, "23/tcp", Some("office - trial/telnet")),
+            ("10.20.0.2", own, "80/tcp", Some("controller - -")),
+            ("10.20.1.1", "10.244.0.7", "80/tcp", Some("all pods -")),
+            ("10.244.1.7", "224.0.0.18", "vrrp", Some("pods - -")),
+            ("10.99.0.1", own, "80/tcp", Some("lan - -")),
+            ("192.0.2.1", own, "80/tcp", Some("- - -")),
+            ("2001:db8::1", "fd20::1", "80/tcp", Some("- - -")),
+        ] {
+            let sample = Sighting {
+                direction: Direction::Ingress,
+                source: from.parse().unwrap(),
+                destination: to.parse().unwrap(),
+                source_port: 40000,
+                service: Service::parse_one(port, false).unwrap(),
+                part: Part::Request,
+            };
+            let names = observe([(sample, 1)], &policies, &nodes, &identity, &plan).first().map(|seen| {
+                assert_eq!(seen.role.as_deref(), Some("controller"));
+                assert_eq!(seen.may_use_etcd, matches!(seen.peer, Some(Name::Role(_))));
+                let [peer, to] =
+                    [&seen.peer, &seen.to].map(|name| name.as_ref().map_or("-".into(), Name::to_string));
+                format!("{peer} {to} {}", seen.denied_by.as_deref().unwrap_or("-"))
+            });
+            assert_eq!(names.as_deref(), expected, "{from} to {to} {port}");
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Made-up Nodes, which stand in when there is no list, so that selectors still have members.
+
+use std::collections::HashSet;
+use std::iter;
+use std::net::IpAddr;
+
+use rolewall_policy::api::{NodeLabels, Selector};
+use rolewall_policy::cluster::{Identity, Node, NodeFields, roles_held};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Key, Partition, Span};
+use rolewall_policy::resolve::PolicySet;
+
+#[derive(Default)]
+pub struct Witnesses {
+    /// Each is named by its labels, and no two match the same selectors.
+    pub nodes: Vec<Node>,
+    /// In each family, an address that no rule or name tells from those around the made-up ones.
+    pub surroundings: Vec<IpAddr>,
+}
+
+impl Witnesses {
+    pub fn new(sides: &[&PolicySet]) -> Self {
+        let roles: Vec<_> = sides.iter().flat_map(|side| side.roles()).collect();
+        let selectors = roles.iter().filter_map(|role| role.selector.as_ref());
+        let labellings =
+            iter::once(NodeLabels::default()).chain(selectors.flat_map(Selector::borderline_labels));
+        let candidates: Vec<_> =
+            labellings.map(|labels| Identity { labels: Some(labels), ..Identity::default() }).collect();
+        let (held, mut seen) = (roles_held(&roles, &candidates), HashSet::new());
+        let mut nodes: Vec<_> = iter::zip(candidates, &held)
+            .filter_map(|(candidate, held)| candidate.labels.filter(|_| seen.insert(held)))
+            .map(|labels| NodeFields { name: name(&labels), labels, ..NodeFields::default() })
+            .collect();
+
+        let mut surroundings = Vec::new();
+        for mut free in quiet_addresses(sides, nodes.len() + 2).into_iter().map(Vec::into_iter) {
+            surroundings.extend(free.next());
+            nodes[0].pod_cidrs.extend(free.next().map(ipnet::IpNet::from));
+            nodes.iter_mut().for_each(|node| node.addresses.extend(free.next()));
+        }
+        Self { nodes: nodes.into_iter().map(Node::from).collect(), surroundings }
+    }
+
+    /// Every made-up address.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.owners().flat_map(|(_, addresses)| addresses)
+    }
+
+    /// What to call the made-up addresses: each owner's together, and then one by one.
+    pub fn examples(&self) -> impl Iterator<Item = (String, Vec<IpAddr>)> {
+        self.owners().flat_map(|(name, addresses)| {
+            let alone = move |address: IpAddr| {
+                (format!("{name} ({})", if address.is_ipv4() { "IPv4" } else { "IPv6" }), vec![address])
+            };
+            iter::once((name.into(), addresses.clone())).chain(addresses.into_iter().map(alone))
+        })
+    }
+
+    fn owners(&self) -> impl Iterator<Item = (&str, Vec<IpAddr>)> {
+        let pods = self.nodes.first().map(|node| node.pod_cidrs.iter().map(|cidr| cidr.addr()).collect());
+        let nodes = self.nodes.iter().map(|node| (node.name.as_str(), node.addresses.clone()));
+        nodes.chain(pods.map(|pods| ("the Nodes' podCIDRs", pods))).filter(|(_, own)| !own.is_empty())
+    }
+}
+
+fn name(labels: &NodeLabels) -> String {
+    let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    format!("Nodes like {{{}}}", labels.join(" "))
+}
+
+/// In each family, `count` neighbours that as few lists of CIDRs hold as can be. A fixed reserved range
+/// would not do: a policy may well deny those.
+fn quiet_addresses(sides: &[&PolicySet], count: usize) -> [Vec<IpAddr>; 2] {
+    let mut layers = Vec::new();
+    for definitions in sides.iter().flat_map(|side| &side.views).map(|view| &view.definitions) {
+        layers.extend(definitions.roles.iter().map(|role| &role.cidrs));
+        layers
+            .extend(definitions.networks.iter().chain(&definitions.pods).map(|network| &*network.addresses));
+    }
+    let partition = Partition::of_layers(layers.into_iter());
+    [ALL_IPV4, ALL_IPV6].map(|family| {
+        let mut runs: Vec<_> = partition.within(family).collect();
+        runs.sort_by_cached_key(|&(_, class)| partition.classes()[class].count_ones(..));
+        let start = |&(run, _): &(Span<IpAddr>, _)| {
+            let all = iter::successors(Some(run.first), |address| address.next());
+            all.take_while(|&address| address <= run.last).take(count).collect::<Vec<_>>()
+        };
+        runs.iter().map(start).find(|addresses| addresses.len() == count).unwrap_or_default()
+    })
+}

@@ -1,0 +1,83 @@
+//! `rolewall check`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use rolewall_analysis::lint;
+use rolewall_policy::diagnostic::{Diagnostic, Diagnostics, Severity};
+use rolewall_sources::cluster;
+use rolewall_sources::files::Files;
+use rolewall_sources::once::read_once;
+use rolewall_sources::runtime::block_on;
+use serde::Serialize;
+
+use crate::output::Output;
+use crate::style::{self, BAD, GOOD, paint};
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    /// Policy files or folders, which are checked together [default: the cluster's policies]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// The same as naming a FILE
+    #[arg(long = "policy", value_name = "PATH")]
+    policies: Vec<PathBuf>,
+    /// The cluster's Nodes, to check the roles against
+    #[arg(long, value_name = "FILE")]
+    nodes: Option<PathBuf>,
+    /// Fail on warnings too
+    #[arg(long)]
+    strict: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Default, Serialize)]
+struct Findings {
+    valid: bool,
+    policies: Vec<String>,
+    rules: usize,
+    errors: Vec<Diagnostic>,
+    warnings: Vec<Diagnostic>,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let files = Files { policies: [arguments.files, arguments.policies].concat(), nodes: arguments.nodes };
+    let mut findings = Findings::default();
+    let (policies, nodes) = read_once(&files)?;
+    if let Ok(policies) = &policies {
+        (findings.policies, findings.rules) = (policies.set.policy_names().into(), policies.set.rule_count());
+        let nodes = nodes.as_ref().and_then(|nodes| Some(&nodes.as_ref().ok()?.list[..]));
+        let api_servers =
+            if files.policies.is_empty() { block_on(cluster::api_servers())? } else { Vec::new() };
+        findings.warnings = lint::warnings(&policies.set, nodes, &api_servers, Timestamp::now());
+    }
+    let of_nodes = nodes.map(|nodes| nodes.map(|nodes| nodes.warnings));
+    for found in [policies.map(|policies| policies.warnings)].into_iter().chain(of_nodes) {
+        let found = found.or_else(anyhow::Error::downcast::<Diagnostics>)?;
+        findings.errors.extend(found.of(Severity::Error).cloned());
+        findings.warnings.extend(found.of(Severity::Warning).cloned());
+    }
+    findings.warnings.sort_by_key(|found| (found.file.clone(), found.line, found.column));
+    findings.valid = findings.errors.is_empty();
+    let passes = findings.valid && (findings.warnings.is_empty() || !arguments.strict);
+    arguments.output.print(&findings, |findings| as_text(findings, passes))?;
+    Ok(if passes { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn as_text(findings: &Findings, passes: bool) -> String {
+    let count = |number, one, many| format!("{number} {}", if number == 1 { one } else { many });
+    let warnings = count(findings.warnings.len(), "warning", "warnings");
+    let summary = if passes {
+        let policies = count(findings.policies.len(), "policy", "policies");
+        format!("{}: {policies}, {}", paint(GOOD, "ok"), count(findings.rules, "rule", "rules"))
+    } else if findings.valid {
+        format!("{}: {warnings}, with --strict", paint(BAD, "failed"))
+    } else {
+        format!("{}: {}", paint(BAD, "invalid"), count(findings.errors.len(), "error", "errors"))
+    };
+    let lines = findings.errors.iter().chain(&findings.warnings).map(style::diagnostic);
+    lines.chain([summary]).collect::<Vec<_>>().join("\n")
+}

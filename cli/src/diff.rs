@@ -1,0 +1,51 @@
+//! `rolewall diff`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use rolewall_analysis::reach::{Change, diff};
+use rolewall_sources::files::Files;
+use rolewall_sources::once::read_once;
+
+use crate::review::{Review, ReviewOutput};
+
+#[derive(Debug, clap::Args)]
+#[command(allow_missing_positional = true)]
+pub struct Arguments {
+    /// The policies before the change: a file or a folder
+    #[arg(required_unless_present = "cluster")]
+    old: Option<PathBuf>,
+    /// All the policies after it
+    new: PathBuf,
+    /// Take the cluster's policies as OLD, and its Nodes
+    #[arg(long, conflicts_with = "old")]
+    cluster: bool,
+    /// The output of `kubectl get nodes -o yaml` or `-o json`
+    #[arg(long, value_name = "FILE", env = "ROLEWALL_NODES")]
+    nodes: Option<PathBuf>,
+    /// Exit with 1 if there is a difference
+    #[arg(long)]
+    exit_code: bool,
+    #[command(flatten)]
+    output: ReviewOutput,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let old = Files { policies: arguments.old.into_iter().collect(), nodes: arguments.nodes };
+    let new = Files { policies: vec![arguments.new], ..old.clone() }.read_policies()?;
+    let (old, nodes) = read_once(&old)?;
+    let (old, nodes) = (old?, nodes.transpose()?.map(|nodes| nodes.list));
+
+    let rows = diff(&old.set, &new.set, nodes.as_deref(), jiff::Timestamp::now())?;
+    let note = match rows.last().and_then(|row| row.change) {
+        None => Some("Nothing opens or closes."),
+        Some(Change::WouldOpen | Change::WouldClose) => {
+            Some("What would open or close does so once the Audit policies are enforced.")
+        }
+        Some(Change::Opens | Change::Closes) => None,
+    };
+    let fails = arguments.exit_code && !rows.is_empty();
+    arguments.output.print(&Review { rows, note })?;
+    Ok(if fails { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}

@@ -1,0 +1,160 @@
+//! What `explain` prints, as JSON and in words.
+
+use std::net::IpAddr;
+
+use rolewall_analysis::explain::{Explanation, NearMiss, Note, Packet};
+use rolewall_policy::cluster::Whois;
+use rolewall_policy::net::Direction;
+use rolewall_policy::plan::{Reason, Series};
+use serde::Serialize;
+
+use crate::style::{BAD, CAUTION, GOOD, paint, printable};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Answer {
+    /// What really happens: an audited packet is allowed.
+    verdict: &'static str,
+    #[serde(flatten)]
+    outcome: Outcome,
+    /// Those of the node that judges.
+    roles: Vec<String>,
+    direction: Direction,
+    port: String,
+    from: End,
+    to: End,
+    audit: Option<Outcome>,
+    forward_only: Option<Outcome>,
+    near_miss: Option<NearMiss>,
+    note: Option<Note>,
+}
+
+#[derive(PartialEq, Serialize)]
+struct Outcome {
+    policy: String,
+    rule: String,
+    /// Why it is dropped, or would be.
+    reason: Option<Reason>,
+}
+
+#[derive(Serialize)]
+struct End {
+    /// `None` for the node itself, if it has no known address of the family.
+    address: Option<IpAddr>,
+    #[serde(flatten)]
+    whois: Whois,
+}
+
+impl From<Series> for Outcome {
+    fn from(series: Series) -> Self {
+        Self { policy: series.policy.to_string(), rule: series.rule.to_string(), reason: series.reason }
+    }
+}
+
+impl Answer {
+    pub fn new(
+        explanation: Explanation,
+        packet: Packet,
+        port: String,
+        whois: impl Fn(IpAddr) -> Whois,
+    ) -> Self {
+        let Explanation { roles, outcome, audit, forward_only, near_miss, note } = explanation;
+        let end = |address: Option<IpAddr>| End { address, whois: address.map(&whois).unwrap_or_default() };
+        Self {
+            verdict: if outcome.drops() { "drop" } else { "allow" },
+            outcome: outcome.into(),
+            roles,
+            direction: packet.direction,
+            port,
+            from: end(packet.from),
+            to: end(packet.to),
+            audit: audit.map(Outcome::from),
+            forward_only: forward_only.map(Outcome::from),
+            near_miss,
+            note,
+        }
+    }
+
+    pub fn in_words(&self) -> String {
+        let would_drop = |audit| format!("{}{}", paint(CAUTION, "would be dropped"), self.cause(audit));
+        let mut lines = vec![match &self.audit {
+            Some(audit) if *audit == self.outcome => {
+                format!("{}, but {}", paint(GOOD, "allow"), would_drop(audit))
+            }
+            _ if self.outcome.reason.is_none() => {
+                format!("{}{}", paint(GOOD, "allow"), self.cause(&self.outcome))
+            }
+            _ => format!("{}{}", paint(BAD, "drop"), self.cause(&self.outcome)),
+        }];
+        let mut add = |label: &str, text: String| lines.push(format!("  {label:<9}{text}"));
+        if let Some(audit) = self.audit.as_ref().filter(|&audit| *audit != self.outcome) {
+            add("audit:", would_drop(audit));
+        }
+        add("from:", self.from.in_words());
+        add("to:", self.to.in_words());
+        match &self.roles[..] {
+            [] => add("node:", "has no role".into()),
+            [role] => add("node:", format!("has the role {role}")),
+            roles => add("node:", format!("has the roles {}", roles.join(", "))),
+        }
+        if let Some(Outcome { policy, rule, .. }) = &self.forward_only {
+            let effect = "it lets the packet through the node, but not into the node's own sockets";
+            add("note:", format!("{} is forwardOnly: {effect}", called(policy, rule)));
+        }
+        match self.note {
+            Some(Note::OwnTraffic) => add("note:", "what a node sends to itself is never judged".into()),
+            Some(Note::MayBeOwnAddress) => {
+                let (to, effect) =
+                    (self.to.address_in_words(), "\"pods\" leaves it out, and the agent drops the packet");
+                add(
+                    "note:",
+                    format!("{to} may be the node's own address on the pod network; if so, {effect}"),
+                );
+            }
+            None => {}
+        }
+        if let Some(NearMiss { policy, rule, action, why, .. }) = &self.near_miss {
+            add("nearly:", format!("{} would {action} it, but {}", called(policy, rule), printable(why)));
+        }
+        lines.join("\n")
+    }
+
+    /// What follows a verdict.
+    fn cause(&self, Outcome { policy, rule, reason }: &Outcome) -> String {
+        let (rule, port) = (called(policy, rule), &self.port);
+        let (peer, way, allows) = match self.direction {
+            Direction::Ingress => (self.from.address_in_words(), "from", "admits"),
+            Direction::Egress => (self.to.address_in_words(), "to", "lets out"),
+        };
+        let traffic = format!("{port} {way} {peer}");
+        let cause = match reason {
+            None if self.note == Some(Note::OwnTraffic) => format!("{traffic} stays within the node"),
+            None if policy.is_empty() => format!("no rule matches {traffic}, and egress passes by default"),
+            None => format!("{rule} {allows} {traffic}"),
+            Some(Reason::Denied) => format!("{rule} denies {traffic}"),
+            Some(Reason::SourceNotAllowed) => format!("{rule} opens {port}, but not to {peer}"),
+            Some(_) if self.forward_only.is_some() => format!("no rule admits {traffic} to the node itself"),
+            Some(_) => format!("no rule admits {traffic}"),
+        };
+        reason.map_or(format!(": {cause}"), |reason| format!(" ({}): {cause}", reason.name()))
+    }
+}
+
+impl End {
+    fn address_in_words(&self) -> String {
+        self.address.map_or("the node itself".into(), |address| address.to_string())
+    }
+
+    fn in_words(&self) -> String {
+        let about = match self.whois.to_string() {
+            _ if self.address.is_none() => "its address is unknown".into(),
+            names if names.is_empty() => "in no role or network".into(),
+            names => names,
+        };
+        format!("{} ({about})", self.address_in_words())
+    }
+}
+
+fn called(policy: &str, rule: &str) -> String {
+    format!("rule {rule:?} of policy {policy:?}")
+}

@@ -1,0 +1,135 @@
+//! `rolewall explain`.
+
+mod answer;
+
+use std::net::IpAddr;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use jiff::Timestamp;
+use rolewall_analysis::explain::{Packet, explain};
+use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::diagnostic::suggestion;
+use rolewall_policy::net::{Direction, Service, looks_like_address};
+use rolewall_policy::resolve::PolicySet;
+use rolewall_sources::files::Files;
+use rolewall_sources::once::read_some_policies;
+
+use self::answer::Answer;
+use crate::output::Output;
+
+#[derive(Debug, clap::Args)]
+#[command(group(clap::ArgGroup::new("judge").required(true).args(["node", "roles"])))]
+pub struct Arguments {
+    #[command(flatten)]
+    files: Files,
+    /// The Node that judges the packet
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// The role of the node that judges the packet; may be repeated
+    #[arg(long = "role", value_name = "ROLE", value_delimiter = ',')]
+    roles: Vec<String>,
+    /// The packet leaves the node, for --to
+    #[arg(long, requires = "to")]
+    egress: bool,
+    /// The packet's source: an address or a Node's name [default with --egress: the node itself]
+    #[arg(long, value_name = "ADDR", value_parser = end, required_unless_present = "egress")]
+    from: Option<End>,
+    /// The packet's destination: an address or a Node's name [default: the node itself]
+    #[arg(long, value_name = "ADDR", value_parser = end)]
+    to: Option<End>,
+    /// One port or protocol, such as 2379/tcp, ping or esp
+    #[arg(long, value_name = "PORT", value_parser = one_port)]
+    port: String,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Debug)]
+enum End {
+    Address(IpAddr),
+    Node(String),
+}
+
+fn end(text: &str) -> Result<End, &'static str> {
+    match text.trim().parse() {
+        Ok(address) => Ok(End::Address(address)),
+        Err(_) if looks_like_address(text) => Err("write one address, such as 10.0.0.1, or a Node's name"),
+        Err(_) => Ok(End::Node(text.trim().into())),
+    }
+}
+
+fn one_port(text: &str) -> Result<String, String> {
+    Service::parse_one(text, false).map(|_| text.trim().into())
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let (policies, nodes) = read_some_policies(&arguments.files)?;
+    let nodes = nodes.unwrap_or_default();
+
+    let (mut identity, own) = judge(&arguments, &policies, &nodes)?;
+    let [from, to] = ends(&arguments, &own, &nodes)?;
+    // A node that is known only by its roles may be at any of their addresses.
+    let is_in_its_roles =
+        |&to: &IpAddr| policies.whois(to, &nodes).roles.iter().any(|role| arguments.roles.contains(role));
+    identity.shared_addresses.extend(to.filter(is_in_its_roles));
+    let is_ipv6 = from.or(to).is_some_and(|address| address.is_ipv6());
+    let packet = Packet {
+        direction: if arguments.egress { Direction::Egress } else { Direction::Ingress },
+        from,
+        to,
+        service: Service::parse_one(&arguments.port, is_ipv6).map_err(anyhow::Error::msg)?,
+        is_for_the_node: arguments.to.is_none()
+            || to.is_some_and(|to| is_own(to, &identity, &policies, &nodes)),
+    };
+    let explanation = explain(&policies, &nodes, &identity, packet, Timestamp::now())?;
+    let whois = |address| policies.whois(address, &nodes);
+    arguments.output.print(&Answer::new(explanation, packet, arguments.port, whois), Answer::in_words)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The node that judges the packet, and addresses that it has, or might have.
+fn judge(arguments: &Arguments, policies: &PolicySet, nodes: &[Node]) -> Result<(Identity, Vec<IpAddr>)> {
+    let Some(name) = &arguments.node else {
+        let addresses = arguments.roles.iter().flat_map(|role| policies.sample_addresses(role, nodes));
+        return Ok((Identity { roles: arguments.roles.clone(), ..Identity::default() }, addresses.collect()));
+    };
+    let node = named(name, nodes, "use --role")?;
+    Ok((node.into(), node.addresses.clone()))
+}
+
+fn named<'a>(name: &str, nodes: &'a [Node], instead: &str) -> Result<&'a Node> {
+    nodes.iter().find(|node| node.name == name).ok_or_else(|| {
+        let fix = suggestion(name, nodes.iter().map(|node| node.name.as_str()));
+        anyhow!("no Node is named {name:?}; {}", fix.unwrap_or(format!("check --nodes, or {instead}")))
+    })
+}
+
+/// The source and the destination, in a family that both have: IPv4, if there is a choice.
+fn ends(arguments: &Arguments, own: &[IpAddr], nodes: &[Node]) -> Result<[Option<IpAddr>; 2]> {
+    let choices = |end: &Option<End>| match end {
+        Some(End::Address(address)) => Ok(vec![*address]),
+        Some(End::Node(name)) => {
+            let addresses = &named(name, nodes, "give an address")?.addresses;
+            ensure!(!addresses.is_empty(), "Node {name:?} has no address; give one in place of its name");
+            Ok(addresses.clone())
+        }
+        None => Ok(own.to_vec()),
+    };
+    let choices = [choices(&arguments.from)?, choices(&arguments.to)?];
+    let pairs = [IpAddr::is_ipv4, IpAddr::is_ipv6]
+        .map(|is_of_family| choices.each_ref().map(|addresses| addresses.iter().copied().find(is_of_family)));
+    // Only the node's own address may stay unknown.
+    let has_those_given = |[from, to]: &[Option<IpAddr>; 2]| {
+        (from.is_some() || arguments.from.is_none()) && (to.is_some() || arguments.to.is_none())
+    };
+    let best = pairs.into_iter().filter(has_those_given).min_by_key(|pair| pair.contains(&None));
+    best.context("--from and --to must both be IPv4 or both IPv6; a Node needs an address of that family")
+}
+
+/// A node that is known only by its roles stands for each Node that has one of them.
+fn is_own(address: IpAddr, node: &Identity, policies: &PolicySet, nodes: &[Node]) -> bool {
+    let whois = policies.whois(address, nodes);
+    node.addresses.contains(&address)
+        || whois.node.is_some() && whois.roles.iter().any(|role| node.roles.contains(role))
+}

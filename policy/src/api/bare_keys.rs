@@ -1,0 +1,91 @@
+//! Keys that were sent to the API server with no value, as an empty template leaves them.
+//!
+//! Without its `roles`, a rule opens on every node. The server either stores such a key as null, or drops it,
+//! and then only kubectl's copy of what was applied still has it.
+
+use serde_json::Value;
+
+use super::document::LAST_APPLIED;
+use super::yaml;
+use crate::diagnostic::{Diagnostic, Place, Source};
+
+/// The keys whose loss can widen a policy.
+pub const RULE_KEYS: [&str; 7] = ["roles", "from", "to", "action", "priority", "expires", "forwardOnly"];
+pub const SELECTOR_KEYS: [&str; 2] = ["matchLabels", "matchExpressions"];
+
+/// A message about the first such key of a stored `spec`. `last_applied` is kubectl's annotation.
+pub fn find_bare_key(spec: &Value, last_applied: Option<&str>) -> Option<String> {
+    let in_annotation = || {
+        let applied: Value = serde_json::from_str(last_applied.filter(|text| text.contains("null"))?).ok()?;
+        let key = first_bare_key(&applied["spec"], spec)?;
+        Some(format!(
+            "{key} had no value in the last `kubectl apply`; give it one, or remove the key, and apply again"
+        ))
+    };
+    let in_spec = first_bare_key(spec, spec);
+    in_spec.map(|key| format!("{key} has no value; give it one, or remove the key")).or_else(in_annotation)
+}
+
+/// Refuses the objects in `source` that were read from a cluster and have such a key.
+pub fn check(source: &Source) -> Result<(), Diagnostic> {
+    // Most texts are spared a second reading. The server and kubectl both spell a null out.
+    if !source.text.contains("null") || !source.text.contains("uid") {
+        return Ok(());
+    }
+    // The reading of the policy itself has the better message for a text that is not YAML.
+    for document in yaml::documents::<Value>(source).unwrap_or_default() {
+        let objects = items(&document.value["items"]).chain([&document.value]);
+        for object in objects.filter(|object| object["metadata"]["uid"].is_string()) {
+            let last_applied = object["metadata"]["annotations"][LAST_APPLIED].as_str();
+            if let Some(message) = find_bare_key(&object["spec"], last_applied) {
+                return Err(
+                    Place { file: source.name.as_str().into(), location: document.referenced }.error(message)
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Names a key that is null in `sent`, and that `stored` has not been given a value for since.
+fn first_bare_key(sent: &Value, stored: &Value) -> Option<String> {
+    for direction in ["ingress", "egress"] {
+        for rule in items(&sent[direction]).filter(|rule| RULE_KEYS.iter().any(|key| is_null(rule, key))) {
+            let name = &rule["name"];
+            let Some(now) = items(&stored[direction]).find(|now| now["name"] == *name) else { continue };
+            if let Some(key) = RULE_KEYS.iter().find(|key| is_bare(rule, now, key)) {
+                return Some(format!("{key:?} of rule {name}"));
+            }
+        }
+    }
+    for (name, role) in sent["roles"].as_object().into_iter().flatten() {
+        let now = &stored["roles"][name];
+        if is_bare(role, now, "nodeSelector") {
+            return Some(format!("\"nodeSelector\" of role {name:?}"));
+        }
+        let (selector, selector_now) = (&role["nodeSelector"], &now["nodeSelector"]);
+        if let Some(key) = SELECTOR_KEYS.iter().find(|key| is_bare(selector, selector_now, key)) {
+            return Some(format!("{key:?} of role {name:?}"));
+        }
+        // A label that is stored as null still selects, by the empty value.
+        let (labels, labels_now) = (&selector["matchLabels"], &selector_now["matchLabels"]);
+        let is_dropped = |label: &&String| is_bare(labels, labels_now, label) && !is_null(labels_now, label);
+        if let Some(label) = labels.as_object().and_then(|labels| labels.keys().find(is_dropped)) {
+            return Some(format!("the label {label:?} of role {name:?}"));
+        }
+    }
+    None
+}
+
+/// What has been removed as a whole since has no bare key.
+fn is_bare(sent: &Value, stored: &Value, key: &str) -> bool {
+    is_null(sent, key) && stored.is_object() && stored[key].is_null()
+}
+
+fn is_null(object: &Value, key: &str) -> bool {
+    object.get(key).is_some_and(Value::is_null)
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}

@@ -1,0 +1,232 @@
+//! A `RolePolicy` as written, before any name is resolved. The comments on `Spec` and its parts are
+//! what `kubectl explain` prints.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::json;
+use serde_saphyr::Spanned;
+
+use super::patterns::{NameOrPrefix, Ports, Prefix, cel_rule};
+use super::selector::Selector;
+use super::style::{Style, flow_list, flow_maps, if_present, styled};
+use super::yaml::{Entries, Labels, Optional, Text, empty_if_null, made, present};
+use crate::diagnostic::Place;
+use crate::limits::MAX_NAME_BYTES;
+use crate::net::Direction;
+
+pub const API_VERSION: &str = "rolewall.dev/v1alpha1";
+pub const KIND: &str = "RolePolicy";
+
+pub struct Policy {
+    pub file: Arc<str>,
+    pub name: Text,
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub spec: Spec,
+}
+
+impl Policy {
+    pub fn place<T>(&self, of: &Spanned<T>) -> Place {
+        Place { file: self.file.clone(), location: of.referenced }
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.spec.mode.as_ref().map_or(Mode::Enforce, |mode| mode.value)
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = (Direction, &Rule)> {
+        let ingress = self.spec.ingress.iter().map(|rule| (Direction::Ingress, rule));
+        ingress.chain(self.spec.egress.iter().map(|rule| (Direction::Egress, rule)))
+    }
+
+    /// The names of its roles and networks.
+    pub fn definitions(&self) -> impl Iterator<Item = &str> {
+        let roles = self.spec.roles.0.iter().map(|(name, _)| name);
+        roles.chain(self.spec.networks.0.iter().map(|(name, _)| name)).map(|name| name.value.as_str())
+    }
+}
+
+/// Who may reach what on the nodes. What no rule allows is dropped.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Spec {
+    /// Enforce drops what is not allowed. Audit drops nothing, and counts what would be dropped.
+    #[schemars(with = "Option<Mode>", extend("default" = "Enforce"))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Spanned<Mode>>,
+    /// Groups of nodes, by name. All policies share these names.
+    #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(with = "Option<BTreeMap<String, Role>>", extend("x-kubernetes-validations" =
+        [cel_rule("!('any' in self || 'nodes' in self || 'pods' in self)", "any, nodes and pods are built in")]))]
+    #[serde(skip_serializing_if = "Entries::is_empty", serialize_with = "styled")]
+    pub roles: Entries<Option<Role>>,
+    /// Lists of addresses and CIDRs, by name. All policies share these names.
+    #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(with = "Option<BTreeMap<String, Option<Vec<Prefix>>>>", extend("x-kubernetes-validations" =
+        [cel_rule("!('any' in self || 'nodes' in self)", "any and nodes are built in")]))]
+    #[serde(skip_serializing_if = "Entries::is_empty", serialize_with = "styled")]
+    pub networks: Entries<Option<Vec<Text>>>,
+    /// Rules for what arrives. Replies to the node's own connections need none.
+    #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(with = "Vec<IngressRule>")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "flow_maps")]
+    pub ingress: Vec<Rule>,
+    /// Rules for what leaves. What none matches passes, and so do replies to what was let in.
+    #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(with = "Vec<EgressRule>")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "flow_maps")]
+    pub egress: Vec<Rule>,
+    /// Lifelines that the policy may cut. An agent refuses a policy that cuts any other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_lockout: Option<Vec<Lifeline>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum Mode {
+    Enforce,
+    Audit,
+}
+
+/// A node has the role if its Node matches the selector, or one of its addresses lies in cidrs.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" =
+    [cel_rule("has(self.nodeSelector) || has(self.cidrs)", "a role needs nodeSelector, cidrs or both")]))]
+pub struct Role {
+    /// The Nodes that have the role. An empty selector is every Node.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Selector>")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_selector: Optional<Selector>,
+    /// Addresses that have the role, so that a machine can join before it has a Node.
+    #[schemars(with = "Option<Vec<Prefix>>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "flow_list")]
+    pub cidrs: Option<Vec<Text>>,
+}
+
+/// Allows or denies some traffic. An empty list matches nothing.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Rule {
+    /// Unique in its policy. It is the rule label of the metrics.
+    #[schemars(with = "String", length(min = 1, max = MAX_NAME_BYTES))]
+    #[serde(serialize_with = "styled")]
+    pub name: Text,
+    /// The roles of the nodes that enforce the rule. Left out, every node.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Vec<String>>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
+    pub roles: Optional<Vec<Text>>,
+    /// The packet's source: roles, networks, addresses, CIDRs, or the built-in any, nodes and pods.
+    /// Left out of an egress rule, any address.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Vec<NameOrPrefix>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
+    pub from: Optional<Vec<Text>>,
+    /// The packet's destination, written like from. In an ingress rule, self is the node itself. Left out,
+    /// an ingress rule that allows is for self, and one that denies is for any address.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Vec<NameOrPrefix>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
+    pub to: Optional<Vec<Text>>,
+    /// Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ping; or any.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Vec<Ports>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
+    pub ports: Optional<Vec<Text>>,
+    /// allow, the default, or deny. At equal priority, deny wins.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Action>")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub action: Optional<Action>,
+    /// The matching rule with the lowest priority wins. The default is 1000.
+    #[schemars(with = "Option<i32>", range(min = 0, max = 65535))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<Spanned<i64>>,
+    /// Whether to write matches to the agent's log, at a limited rate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log: Option<bool>,
+    /// When the rule stops applying, such as 2030-01-31T12:00:00Z.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<String>", extend("format" = "date-time"))]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
+    pub expires: Optional<String>,
+    /// Whether what this ingress rule lets in is dropped if it turns out to be for one of the node's own
+    /// sockets. It keeps a rule for floating addresses from opening the node that holds them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forward_only: Option<bool>,
+}
+
+impl Rule {
+    /// One that allows, at the default priority. `None` leaves a key out.
+    pub fn allowing(name: String, [roles, from, to, ports]: [Option<Vec<String>>; 4]) -> Self {
+        let list = |words: Option<Vec<_>>| Some(made(Some(words?.into_iter().map(made).collect())));
+        let (roles, from, to, ports) = (list(roles), list(from), list(to), list(ports));
+        let (action, priority, log, expires, forward_only) = Default::default();
+        Self { name: made(name), roles, from, to, ports, action, priority, log, expires, forward_only }
+    }
+}
+
+// In order of precedence at equal priority.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Deny,
+    Allow,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Lifeline {
+    Api,
+    Kubelet,
+    Etcd,
+    Ssh,
+}
+
+impl Lifeline {
+    pub const ALL: [Self; 4] = [Self::Api, Self::Kubelet, Self::Etcd, Self::Ssh];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Api => "api",
+            Self::Kubelet => "kubelet",
+            Self::Etcd => "etcd",
+            Self::Ssh => "ssh",
+        }
+    }
+}
+
+/// A rule, with the key that its direction needs.
+pub struct DirectedRule<const IS_INGRESS: bool>;
+
+pub type IngressRule = DirectedRule<true>;
+
+pub type EgressRule = DirectedRule<false>;
+
+impl<const IS_INGRESS: bool> JsonSchema for DirectedRule<IS_INGRESS> {
+    fn schema_name() -> Cow<'static, str> {
+        if IS_INGRESS { "IngressRule" } else { "EgressRule" }.into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let mut schema = Rule::json_schema(generator);
+        schema.insert("required".into(), json!(["name", if IS_INGRESS { "from" } else { "to" }, "ports"]));
+        schema
+    }
+}
+
+/// kubectl's copy of the whole object, which it writes anew.
+pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+impl Style for Entries<Option<Role>> {
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, role)| (name, role)))
+    }
+}

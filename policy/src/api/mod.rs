@@ -1,0 +1,22 @@
+//! The `RolePolicy` document: its types and its schema, and how it is read and written.
+
+mod bare_keys;
+pub mod document;
+mod extent;
+mod labels;
+mod patterns;
+mod reader;
+mod schema;
+mod selector;
+mod style;
+mod writer;
+pub mod yaml;
+
+pub use self::bare_keys::find_bare_key;
+pub use self::document::{Action, LAST_APPLIED, Lifeline, Mode, Policy, Rule, Spec};
+pub use self::labels::NodeLabels;
+pub use self::reader::{parse_documents, parse_file};
+pub use self::schema::{editor_schema, spec_schema, structural_schema};
+pub use self::selector::Selector;
+pub use self::writer::to_yaml;
+pub use self::yaml::{Optional, Text, empty_if_null, made};

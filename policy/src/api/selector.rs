@@ -1,0 +1,147 @@
+//! Kubernetes label selectors.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_saphyr::{Location, Spanned};
+
+use super::labels::NodeLabels;
+use super::patterns::cel_rule;
+use super::style::{flow_maps, styled};
+use super::yaml::empty_if_null;
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Selector {
+    /// Labels that a Node must have. Write an empty value as "".
+    // `kubectl apply` drops a label that has no value, and what is left would select every Node.
+    #[schemars(extend("x-kubernetes-validations" =
+        [cel_rule("size(self) > 0", "write a label's empty value as \"\", or nodeSelector: {} for every Node")]))]
+    #[serde(default, deserialize_with = "empty_if_null")]
+    #[serde(skip_serializing_if = "BTreeMap::is_empty", serialize_with = "styled")]
+    match_labels: BTreeMap<String, Option<String>>,
+    /// Requirements that a Node must all meet.
+    #[serde(default, deserialize_with = "empty_if_null")]
+    #[schemars(with = "Option<Vec<Requirement>>")]
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "flow_maps")]
+    match_expressions: Vec<Spanned<Requirement>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(extend("x-kubernetes-validations" = [cel_rule(
+    "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+    "In and NotIn need values, and Exists and DoesNotExist take none",
+)]))]
+struct Requirement {
+    /// The label's name.
+    #[serde(serialize_with = "styled")]
+    key: String,
+    /// In, NotIn, Exists or DoesNotExist.
+    operator: Operator,
+    /// For In and NotIn.
+    #[serde(default, deserialize_with = "empty_if_null")]
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "styled")]
+    values: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+enum Operator {
+    In,
+    NotIn,
+    Exists,
+    DoesNotExist,
+}
+
+/// A Node must have the label `key`, with one of `values` if there are any; or else must not.
+pub struct Condition<'a> {
+    pub key: &'a str,
+    pub values: Option<Vec<&'a str>>,
+    pub is_needed: bool,
+}
+
+impl Selector {
+    pub fn conditions(&self) -> impl Iterator<Item = Condition<'_>> {
+        let labels = self.match_labels.iter().map(|(key, value)| Condition {
+            key,
+            values: Some(vec![value.as_deref().unwrap_or_default()]),
+            is_needed: true,
+        });
+        labels.chain(self.match_expressions.iter().map(|written| {
+            let Requirement { key, operator, values } = &written.value;
+            let has_values = matches!(operator, Operator::In | Operator::NotIn);
+            let values = has_values.then(|| values.iter().map(String::as_str).collect());
+            Condition { key, values, is_needed: matches!(operator, Operator::In | Operator::Exists) }
+        }))
+    }
+
+    pub fn matches(&self, labels: &NodeLabels) -> bool {
+        let has_label = |(key, value): (&String, &Option<String>)| {
+            labels.get(key) == Some(value.as_deref().unwrap_or_default())
+        };
+        self.match_labels.iter().all(has_label)
+            && self
+                .match_expressions
+                .iter()
+                .all(|Spanned { value, .. }| value.is_met_by(labels.get(&value.key)))
+    }
+
+    /// The requirements that Kubernetes would refuse, and why.
+    pub fn faults(&self) -> impl Iterator<Item = (Location, String)> {
+        self.match_expressions.iter().filter_map(|requirement| {
+            let Requirement { operator, values, .. } = &requirement.value;
+            let fault = match (operator, values.is_empty()) {
+                (Operator::In | Operator::NotIn, true) => "needs values; list them, or use Exists",
+                (Operator::Exists | Operator::DoesNotExist, false) => {
+                    "takes no values; remove them, or use In"
+                }
+                _ => return None,
+            };
+            Some((requirement.referenced, format!("operator {operator:?} {fault}")))
+        })
+    }
+
+    /// Labels that it matches, if any do, and those again with one key changed: to each value that it
+    /// mentions, to one that it does not, and to none. Two selectors that differ disagree on one of theirs.
+    pub fn borderline_labels(&self) -> Vec<NodeLabels> {
+        let requirements = || self.match_expressions.iter().map(|requirement| &requirement.value);
+        let mut choices = BTreeMap::<_, Vec<_>>::new();
+        for (key, value) in &self.match_labels {
+            choices.entry(key).or_default().push(Some(value.as_deref().unwrap_or_default()));
+        }
+        for Requirement { key, values, .. } in requirements() {
+            choices.entry(key).or_default().extend(values.iter().map(|value| Some(value.as_str())));
+        }
+        // No real label has this value.
+        choices.values_mut().for_each(|values| values.extend([None, Some("(other)")]));
+
+        let with = |labels: &BTreeMap<String, String>, key: &String, value: Option<&str>| {
+            let mut labels = labels.clone();
+            match value {
+                Some(value) => labels.insert(key.clone(), value.into()),
+                None => labels.remove(key),
+            };
+            labels
+        };
+        let matching = choices.iter().fold(BTreeMap::new(), |labels, (&key, values)| {
+            let is_met = |value: &&_| requirements().filter(|r| r.key == *key).all(|r| r.is_met_by(**value));
+            with(&labels, key, values.iter().find(is_met).copied().flatten())
+        });
+        let changes = choices.iter().flat_map(|(&key, values)| values.iter().map(move |&value| (key, value)));
+        changes.map(|(key, value)| with(&matching, key, value).into()).collect()
+    }
+}
+
+impl Requirement {
+    /// `label` is the value that a Node has for its key.
+    fn is_met_by(&self, label: Option<&str>) -> bool {
+        let is_listed = label.is_some_and(|label| self.values.iter().any(|value| value == label));
+        match self.operator {
+            Operator::In => is_listed,
+            Operator::NotIn => !is_listed,
+            Operator::Exists => label.is_some(),
+            Operator::DoesNotExist => label.is_none(),
+        }
+    }
+}

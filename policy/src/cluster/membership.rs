@@ -1,0 +1,162 @@
+//! Which roles a node has, and which addresses each peer stands for.
+
+use std::cell::OnceCell;
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use fixedbitset::FixedBitSet;
+
+use super::claims::{self, Disputes};
+use super::node::Node;
+use super::node_index::Roster;
+use crate::api::Action;
+use crate::net::{ALL_IPV4, ALL_IPV6, Span, Spans};
+use crate::resolve::{Definitions, Peer, PolicySet, Role};
+
+impl Role {
+    /// Its `cidrs`, and the addresses of those `nodes` that are `selected`, less the `withheld` ones.
+    fn addresses(&self, nodes: &[Node], selected: &FixedBitSet, withheld: &Spans<IpAddr>) -> Spans<IpAddr> {
+        let lent = selected.ones().flat_map(|position| &nodes[position].addresses);
+        let lent = lent.copied().filter(|&address| !withheld.contains(address)).map(Span::one);
+        self.cidrs.iter().chain(lent).collect()
+    }
+}
+
+/// How a role stands among the Nodes.
+pub struct Census<'a> {
+    pub policy: &'a str,
+    pub role: &'a str,
+    pub members: usize,
+}
+
+impl PolicySet {
+    /// Each role as its policy defines it.
+    pub fn roles(&self) -> impl Iterator<Item = &Role> {
+        self.views.iter().flat_map(|view| view.definitions.roles.iter().filter(|role| role.mode == view.mode))
+    }
+
+    pub fn census<'a>(&'a self, nodes: &'a [Node]) -> impl Iterator<Item = Census<'a>> {
+        let roster = Roster::new(self.roles(), nodes);
+        self.roles().map(move |role| Census {
+            policy: &role.policy,
+            role: &role.name,
+            members: roster.members(role).count_ones(..),
+        })
+    }
+
+    /// An address of each family that a node of `role` might have.
+    pub fn sample_addresses(&self, role: &str, nodes: &[Node]) -> Vec<IpAddr> {
+        let role = self.roles().find(|known| known.name == role);
+        let addresses = role.map(|role| {
+            role.addresses(nodes, &Roster::new([role], nodes).selected_by(role), &Spans::default())
+        });
+        let addresses = addresses.unwrap_or_default();
+        [ALL_IPV4, ALL_IPV6]
+            .iter()
+            .filter_map(|&family| Some(addresses.within(family).next()?.first))
+            .collect()
+    }
+
+    /// Whether `address` lies in the `cidrs` of any role. Beside Enforce policies, Audit ones do not count.
+    pub fn is_in_a_role(&self, address: IpAddr) -> bool {
+        self.views.iter().take(1).flat_map(|view| &view.definitions.roles).any(|role| role.covers(&[address]))
+    }
+}
+
+/// A peer, with what else changes its addresses.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Group {
+    Peer(Peer),
+    /// A peer as a deny rule names it. A kubelet can claim any address, and must not be able to get
+    /// another's address denied that way.
+    Undisputed(Peer),
+}
+
+impl Group {
+    pub fn of(peer: Peer, action: Action) -> Self {
+        match (peer, action) {
+            (Peer::Role(_) | Peer::Nodes | Peer::Pods, Action::Deny) => Self::Undisputed(peer),
+            _ => Self::Peer(peer),
+        }
+    }
+
+    pub fn peer(self) -> Peer {
+        let (Self::Peer(peer) | Self::Undisputed(peer)) = self;
+        peer
+    }
+}
+
+/// A role's selected Nodes, its `cidrs`, and whether it leaves out disputed addresses.
+type Makeup<'a> = (FixedBitSet, &'a Spans<IpAddr>, bool);
+
+/// What one view's names come to among some Nodes. It works each answer out once.
+pub struct Membership<'a> {
+    definitions: &'a Definitions,
+    nodes: &'a [Node],
+    disputes: OnceCell<Disputes>,
+    /// By role.
+    pub member_counts: Vec<usize>,
+    roster: Roster<'a>,
+    known: HashMap<Group, Arc<Spans<IpAddr>>>,
+    /// Roles that come to the same share their addresses.
+    alike: HashMap<Makeup<'a>, Arc<Spans<IpAddr>>>,
+}
+
+impl<'a> Membership<'a> {
+    pub fn new(definitions: &'a Definitions, nodes: &'a [Node]) -> Self {
+        let roster = Roster::new(&definitions.roles, nodes);
+        let member_counts =
+            definitions.roles.iter().map(|role| roster.members(role).count_ones(..)).collect();
+        Self {
+            definitions,
+            nodes,
+            disputes: OnceCell::new(),
+            member_counts,
+            roster,
+            known: HashMap::new(),
+            alike: HashMap::new(),
+        }
+    }
+
+    pub fn addresses(&mut self, group: Group) -> Arc<Spans<IpAddr>> {
+        if let Some(known) = self.known.get(&group) {
+            return known.clone();
+        }
+        let addresses = self.work_out(group);
+        self.known.insert(group, addresses.clone());
+        addresses
+    }
+
+    fn work_out(&mut self, group: Group) -> Arc<Spans<IpAddr>> {
+        let Self { definitions, nodes, roster, alike, .. } = self;
+        let no_disputes = Disputes::default();
+        let disputes = match group {
+            Group::Peer(_) => &no_disputes,
+            Group::Undisputed(_) => self.disputes.get_or_init(|| Disputes::new(definitions, roster)),
+        };
+        match (group.peer(), &definitions.pods) {
+            // Any address may turn out to be the node's own. Only its plan knows which are.
+            (Peer::Any | Peer::Local, _) => Arc::new([Span::ALL].into_iter().collect()),
+            (Peer::Nodes, _) => {
+                let claimed = roster.claims().iter().map(|&(address, _)| address);
+                let lent = claimed.filter(|&address| !disputes.for_nodes.contains(address)).map(Span::one);
+                Arc::new(definitions.roles.iter().flat_map(|role| role.cidrs.iter()).chain(lent).collect())
+            }
+            (Peer::Pods, Some(defined)) => defined.addresses.clone(),
+            (Peer::Pods, None) => {
+                let claimed: Spans<_> = claims::pod_cidrs(roster).map(|(cidr, _)| cidr.into()).collect();
+                Arc::new(claimed.without(&disputes.for_pods))
+            }
+            (Peer::Role(role), _) => {
+                let (role, withheld) = (&definitions.roles[role], &disputes.for_roles);
+                let makeup = (roster.selected_by(role), &role.cidrs, !withheld.is_empty());
+                let entry = alike.entry(makeup);
+                entry
+                    .or_insert_with_key(|(selected, ..)| role.addresses(nodes, selected, withheld).into())
+                    .clone()
+            }
+            (Peer::Network(network), _) => definitions.networks[network].addresses.clone(),
+        }
+    }
+}

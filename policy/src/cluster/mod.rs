@@ -1,0 +1,17 @@
+//! The Nodes, and which of them have which role.
+
+pub mod claims;
+mod identity;
+mod membership;
+mod node;
+mod node_index;
+mod node_list;
+mod skim;
+mod whois;
+
+pub use self::identity::Identity;
+pub use self::membership::{Census, Group, Membership};
+pub use self::node::{CONTROL_PLANE, Node, NodeFields};
+pub use self::node_index::{Roster, roles_held};
+pub use self::node_list::parse_nodes;
+pub use self::whois::Whois;

@@ -1,0 +1,53 @@
+//! What the policies and the Nodes call an address.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::claims;
+use super::node::Node;
+use crate::resolve::PolicySet;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Whois {
+    /// The Node that claims it.
+    pub node: Option<String>,
+    /// The roles that hold it, as peers.
+    pub roles: Vec<String>,
+    /// The networks that hold it, `pods` among them.
+    pub networks: Vec<String>,
+}
+
+impl PolicySet {
+    /// Where an Audit policy defines a name again, its definition counts.
+    pub fn whois(&self, address: IpAddr, nodes: &[Node]) -> Whois {
+        let claimants: Vec<_> = nodes.iter().filter(|node| node.addresses.contains(&address)).collect();
+        let mut whois = Whois { node: claimants.first().map(|node| node.name.clone()), ..Whois::default() };
+        let Some(definitions) = self.views.last().map(|view| &view.definitions) else { return whois };
+
+        let roles = definitions.roles.iter().filter(|role| {
+            role.cidrs.contains(address) || claimants.iter().any(|node| role.selects(&node.labels))
+        });
+        whois.roles = roles.map(|role| role.name.clone()).collect();
+        let networks = definitions.pods.iter().chain(&definitions.networks);
+        let networks = networks.filter(|network| network.addresses.contains(address));
+        whois.networks = networks.filter_map(|network| network.name.clone()).collect();
+        if definitions.pods.is_none() && claims::is_in_a_pod_cidr(address, nodes) {
+            whois.networks.insert(0, "pods".into());
+        }
+        whois
+    }
+}
+
+/// Such as `worker-a: worker, lan`. A stranger has no text.
+impl fmt::Display for Whois {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = [&self.roles[..], &self.networks].concat().join(", ");
+        match &self.node {
+            Some(node) if names.is_empty() => write!(f, "{}", node.escape_debug()),
+            Some(node) => write!(f, "{}: {names}", node.escape_debug()),
+            None => f.write_str(&names),
+        }
+    }
+}

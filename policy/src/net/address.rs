@@ -1,0 +1,67 @@
+//! IPv4 and IPv6 as one ordered space, IPv4 first. An IPv4-mapped address stays in the IPv6 half.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+
+use super::range::{Key, Span};
+
+pub const ALL_IPV4: Span<IpAddr> =
+    Span { first: IpAddr::V4(Ipv4Addr::UNSPECIFIED), last: IpAddr::V4(Ipv4Addr::BROADCAST) };
+pub const ALL_IPV6: Span<IpAddr> =
+    Span { first: IpAddr::V6(Ipv6Addr::UNSPECIFIED), last: IpAddr::V6(Ipv6Addr::from_bits(u128::MAX)) };
+
+impl Key for IpAddr {
+    const MIN: Self = ALL_IPV4.first;
+    const MAX: Self = ALL_IPV6.last;
+
+    fn next(self) -> Option<Self> {
+        match self {
+            Self::V4(Ipv4Addr::BROADCAST) => Some(ALL_IPV6.first),
+            Self::V4(address) => Some(Ipv4Addr::from_bits(address.to_bits() + 1).into()),
+            Self::V6(address) => address.to_bits().checked_add(1).map(|bits| Ipv6Addr::from(bits).into()),
+        }
+    }
+
+    fn previous(self) -> Option<Self> {
+        match self {
+            Self::V6(Ipv6Addr::UNSPECIFIED) => Some(ALL_IPV4.last),
+            Self::V6(address) => Some(Ipv6Addr::from_bits(address.to_bits() - 1).into()),
+            Self::V4(address) => address.to_bits().checked_sub(1).map(|bits| Ipv4Addr::from(bits).into()),
+        }
+    }
+
+    fn rank(self) -> impl Ord {
+        match self {
+            Self::V4(address) => (false, address.to_bits().into()),
+            Self::V6(address) => (true, address.to_bits()),
+        }
+    }
+}
+
+impl From<IpNet> for Span<IpAddr> {
+    fn from(prefix: IpNet) -> Self {
+        Self { first: prefix.network(), last: prefix.broadcast() }
+    }
+}
+
+/// Multicast, the broadcast address and IPv6's link-local addresses. No node routes these on.
+pub fn for_the_whole_link() -> impl Iterator<Item = Span<IpAddr>> {
+    let prefixes = ["224.0.0.0/4", "255.255.255.255", "fe80::/10", "ff00::/8"];
+    prefixes.into_iter().filter_map(parse_prefix).map(Span::from)
+}
+
+/// Reads an address or a CIDR. The address goes through `std`, which refuses the ambiguous
+/// leading zeros that `ipnet` would take.
+pub fn parse_prefix(text: &str) -> Option<IpNet> {
+    match text.split_once('/') {
+        Some((address, length)) => IpNet::new(address.parse().ok()?, length.parse().ok()?).ok(),
+        None => text.parse::<IpAddr>().ok().map(IpNet::from),
+    }
+}
+
+/// Whether the author meant an address, however badly, and not a name.
+pub fn looks_like_address(text: &str) -> bool {
+    let dotted_numbers = text.contains('.') && text.chars().all(|c| c.is_ascii_digit() || ".-*".contains(c));
+    dotted_numbers || text.contains([':', '/'])
+}

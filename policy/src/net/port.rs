@@ -1,0 +1,196 @@
+//! Protocols and ports, and how a rule's `ports` entries spell them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::protocol::{self, ICMP, ICMPV6, SCTP, TCP, UDP};
+use super::range::{Key, Span, Spans};
+use crate::diagnostic::suggestion;
+
+const IPIP: u8 = 4;
+const PROTOCOL_NAMES: [(&str, u8); 8] = [
+    ("tcp", TCP),
+    ("udp", UDP),
+    ("sctp", SCTP),
+    ("esp", 50),
+    ("ah", 51),
+    ("ipip", IPIP),
+    ("gre", 47),
+    ("vrrp", 112),
+];
+
+/// What a packet asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Service {
+    pub protocol: u8,
+    /// The destination port, the ICMP type, or 0 for a protocol that has neither.
+    pub port: u16,
+}
+
+impl Service {
+    const PING: Self = Self { protocol: ICMP, port: 8 };
+    const PING6: Self = Self { protocol: ICMPV6, port: 128 };
+
+    pub fn all_of(protocol: u8) -> Span<Self> {
+        Span { first: Self { protocol, port: 0 }, last: Self { protocol, port: u16::MAX } }
+    }
+
+    pub fn to_bits(self) -> u32 {
+        u32::from(self.protocol) << 16 | u32::from(self.port)
+    }
+
+    fn from_bits(bits: u32) -> Option<Self> {
+        Some(Self { protocol: u8::try_from(bits >> 16).ok()?, port: bits as u16 })
+    }
+
+    /// The service of one packet, spelt as in `ports`. Plain `icmp` stands for a message that is
+    /// not a ping.
+    pub fn parse_one(text: &str, ipv6: bool) -> Result<Self, String> {
+        let spans = parse_ports(text)?;
+        let span = if ipv6 { spans.last() } else { spans.first() };
+        match span {
+            Some(span) if span.first == span.last => Ok(span.first),
+            Some(&span)
+                if span == Self::all_of(span.first.protocol)
+                    && !protocol::WITH_PORTS.contains(&span.first.protocol) =>
+            {
+                Ok(span.first)
+            }
+            _ => Err(format!("{text:?} is more than one port; name one, such as 2379/tcp")),
+        }
+    }
+}
+
+/// As an entry of `ports`. ICMP that is no ping is `icmp`, whatever its type.
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = PROTOCOL_NAMES.iter().find(|&&(_, known)| known == self.protocol).map(|&(name, _)| name);
+        match (self.protocol, name) {
+            _ if [Self::PING, Self::PING6].contains(self) => f.write_str("ping"),
+            (ICMP | ICMPV6, _) => f.write_str("icmp"),
+            (TCP | UDP | SCTP, Some(name)) => write!(f, "{}/{name}", self.port),
+            (_, Some(name)) => f.write_str(name),
+            (protocol, None) => write!(f, "ip/{protocol}"),
+        }
+    }
+}
+
+impl Key for Service {
+    const MIN: Self = Self { protocol: 0, port: 0 };
+    const MAX: Self = Self { protocol: u8::MAX, port: u16::MAX };
+
+    fn next(self) -> Option<Self> {
+        Self::from_bits(self.to_bits() + 1)
+    }
+
+    fn previous(self) -> Option<Self> {
+        Self::from_bits(self.to_bits().checked_sub(1)?)
+    }
+}
+
+/// How much a rule opens, to find the narrowest. A protocol without ports counts as one port.
+pub fn width(services: &Spans<Service>) -> u32 {
+    let width_in = |protocol: u8, span: Span<Service>| {
+        let ports = u32::from(span.last.port - span.first.port) + 1;
+        match protocol {
+            TCP | UDP | SCTP => ports,
+            ICMP | ICMPV6 => ports.min(256),
+            _ => 1,
+        }
+    };
+    let protocols = |span: Span<Service>| {
+        (span.first.protocol..=span.last.protocol).map(move |p| width_in(p, span.clipped(Service::all_of(p))))
+    };
+    // `ping` is one thing to its author, though it is a type in each family.
+    services.iter().filter(|&span| span != Span::one(Service::PING6)).flat_map(protocols).sum()
+}
+
+/// Port 0 does not count, since nothing listens there.
+pub fn covers_all_ports(services: &Spans<Service>, protocol: u8) -> bool {
+    services.covers(Span { first: Service { protocol, port: 1 }, ..Service::all_of(protocol) })
+}
+
+pub fn covers_all_tcp_or_udp(services: &Spans<Service>) -> bool {
+    covers_all_ports(services, TCP) || covers_all_ports(services, UDP)
+}
+
+/// Reads one entry of `ports`. Where the families differ, IPv4's span comes first.
+pub fn parse_ports(entry: &str) -> Result<Vec<Span<Service>>, String> {
+    let text = entry.trim().to_ascii_lowercase();
+    match text.split_once('/').map(|(left, right)| (left.trim(), right.trim())) {
+        Some(("ip", protocol)) => match number(protocol) {
+            Some(protocol @ (0 | 43 | 44 | 60)) => Err(format!(
+                "ip/{protocol} is an IPv6 extension header; name the protocol that follows it instead"
+            )),
+            Some(protocol) => Ok(vec![Service::all_of(protocol)]),
+            None => Err(format!("{entry:?} needs a protocol number from 1 to 255, such as ip/89")),
+        },
+        Some((ports, protocol)) => parse_port_range(entry, ports, protocol).map(|span| vec![span]),
+        None => parse_word(entry, &text),
+    }
+}
+
+/// The entries of `ports` that are one word.
+pub fn port_words<'a>() -> impl Iterator<Item = &'a str> {
+    PROTOCOL_NAMES.iter().map(|&(name, _)| name).chain(["any", "ping", "icmp"])
+}
+
+/// What Kubernetes and the usual CNIs use between nodes.
+pub fn cluster_services() -> Spans<Service> {
+    // BGP, etcd, Cilium's health, Typha, the API server and the kubelet; VXLAN, Geneve and WireGuard.
+    let tcp = [179, 2379, 2380, 4240, 5473, 6443, 10250].map(|port| Service { protocol: TCP, port });
+    let udp = [4789, 6081, 8472, 51820, 51871].map(|port| Service { protocol: UDP, port });
+    tcp.into_iter().chain(udp).map(Span::one).chain([Service::all_of(IPIP)]).collect()
+}
+
+fn parse_word(entry: &str, word: &str) -> Result<Vec<Span<Service>>, String> {
+    match (word, named_protocol(word)) {
+        ("any", _) => Ok(vec![Span::ALL]),
+        ("ping", _) => Ok(vec![Span::one(Service::PING), Span::one(Service::PING6)]),
+        ("icmp", _) => Ok(vec![Service::all_of(ICMP), Service::all_of(ICMPV6)]),
+        (_, Some(protocol)) => Ok(vec![Service::all_of(protocol)]),
+        _ if port_range(word).is_some() => {
+            Err(format!("port {word} has no protocol; write {word}/tcp or {word}/udp"))
+        }
+        _ => {
+            let fix =
+                suggestion(word, port_words()).unwrap_or("write it like 22/tcp, 2379-2380/tcp or udp".into());
+            Err(format!("{entry:?} is not a port or a protocol; {fix}"))
+        }
+    }
+}
+
+fn parse_port_range(entry: &str, ports: &str, name: &str) -> Result<Span<Service>, String> {
+    let with_ports = |name| named_protocol(name).filter(|protocol| protocol::WITH_PORTS.contains(protocol));
+    let Some(protocol) = with_ports(name) else {
+        let fix = match (with_ports(ports), port_range(name)) {
+            (Some(_), Some(_)) => Some(format!("write {name}/{ports}")),
+            _ => suggestion(name, ["tcp", "udp", "sctp"]),
+        };
+        let fix = fix.unwrap_or("only those have ports".into());
+        return Err(format!("{entry:?} must end in /tcp, /udp or /sctp; {fix}"));
+    };
+    match port_range(ports) {
+        Some((first, last)) if first <= last => {
+            Ok(Span { first: Service { protocol, port: first }, last: Service { protocol, port: last } })
+        }
+        Some((first, last)) => Err(format!("{entry:?} runs backwards; write {last}-{first}/{name}")),
+        None => Err(format!("{entry:?} needs a port from 1 to 65535, or a range such as 2379-2380/{name}")),
+    }
+}
+
+fn named_protocol(name: &str) -> Option<u8> {
+    PROTOCOL_NAMES.iter().find(|&&(known, _)| known == name).map(|&(_, protocol)| protocol)
+}
+
+fn port_range(text: &str) -> Option<(u16, u16)> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    // Port 0 may start a range. Alone, it is likelier to be a wish for "all" than a port.
+    Some((number(first.trim())?, number(last.trim()).filter(|&last| last != 0)?))
+}
+
+fn number<T: FromStr>(text: &str) -> Option<T> {
+    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok()).flatten()
+}

@@ -1,0 +1,152 @@
+//! Sets of addresses or services, held as sorted ranges.
+
+/// A totally ordered space in which every value but the ends has two neighbours.
+pub trait Key: Copy + Ord {
+    const MIN: Self;
+    const MAX: Self;
+
+    fn next(self) -> Option<Self>;
+    fn previous(self) -> Option<Self>;
+
+    /// Something in the same order that is quick to compare.
+    fn rank(self) -> impl Ord {
+        self
+    }
+}
+
+/// A range that includes both ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Span<K> {
+    pub first: K,
+    pub last: K,
+}
+
+impl<K: Key> Span<K> {
+    pub const ALL: Self = Self { first: K::MIN, last: K::MAX };
+
+    pub fn one(key: K) -> Self {
+        Self { first: key, last: key }
+    }
+
+    /// The part that lies in `window`, which must overlap it.
+    pub fn clipped(self, window: Self) -> Self {
+        Self { first: self.first.max(window.first), last: self.last.min(window.last) }
+    }
+}
+
+/// Sorted spans that neither overlap nor touch, so equal sets compare equal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Spans<K>(Vec<Span<K>>);
+
+impl<K> Default for Spans<K> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<K: Key> Spans<K> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Span<K>> {
+        self.0.iter().copied()
+    }
+
+    /// The keys at which it starts or stops holding them, in order.
+    pub fn edges(&self) -> impl Iterator<Item = K> {
+        self.iter().flat_map(|span| [Some(span.first), span.last.next()]).flatten()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn contains(&self, key: K) -> bool {
+        self.covers(Span::one(key))
+    }
+
+    pub fn covers(&self, span: Span<K>) -> bool {
+        self.within(span).next() == Some(span)
+    }
+
+    /// The parts of the set that lie in `window`.
+    pub fn within(&self, window: Span<K>) -> impl Iterator<Item = Span<K>> {
+        let start = self.0.partition_point(|span| span.last < window.first);
+        let overlapping = self.0[start..].iter().take_while(move |span| span.first <= window.last);
+        overlapping.map(move |span| span.clipped(window))
+    }
+
+    pub fn union(&self, other: &Self) -> Self {
+        self.iter().chain(other.iter()).collect()
+    }
+
+    pub fn without(&self, other: &Self) -> Self {
+        let mut kept = Vec::new();
+        for span in self.iter() {
+            let mut rest = Some(span.first);
+            for hole in other.within(span) {
+                if let (Some(first), Some(last)) = (rest, hole.first.previous())
+                    && first <= last
+                {
+                    kept.push(Span { first, last });
+                }
+                rest = hole.last.next();
+            }
+            kept.extend(rest.filter(|&first| first <= span.last).map(|first| Span { first, ..span }));
+        }
+        Self(kept)
+    }
+}
+
+impl<K: Key> FromIterator<Span<K>> for Spans<K> {
+    fn from_iter<I: IntoIterator<Item = Span<K>>>(spans: I) -> Self {
+        let mut spans: Vec<_> = spans.into_iter().collect();
+        spans.sort_by_key(|span| span.first.rank());
+        spans.dedup_by(|later, earlier| {
+            let joins = earlier.last.next().is_none_or(|after| later.first <= after);
+            if joins {
+                earlier.last = earlier.last.max(later.last);
+            }
+            joins
+        });
+        spans.shrink_to_fit();
+        Self(spans)
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    impl Key for u8 {
+        const MIN: Self = 0;
+        const MAX: Self = 255;
+
+        fn next(self) -> Option<Self> {
+            self.checked_add(1)
+        }
+
+        fn previous(self) -> Option<Self> {
+            self.checked_sub(1)
+        }
+    }
+
+    pub fn spans(pairs: &[(u8, u8)]) -> Spans<u8> {
+        pairs.iter().map(|&(first, last)| Span { first, last }).collect()
+    }
+
+    #[test]
+    fn overlapping_and_touching_spans_merge() {
+        let set = spans(&[(9, 255), (0, 3), (4, 5), (20, 30), (7, 7)]);
+        assert_eq!(set.iter().map(|s| (s.first, s.last)).collect::<Vec<_>>(), [(0, 5), (7, 7), (9, 255)]);
+    }
+
+    #[test]
+    fn subtraction_is_right_at_the_ends_of_the_space() {
+        let all = spans(&[(0, 255)]);
+        assert_eq!(all.without(&spans(&[(0, 0), (10, 19), (255, 255)])), spans(&[(1, 9), (20, 254)]));
+        assert!(all.without(&all).is_empty());
+        assert_eq!(spans(&[(5, 9), (20, 29)]).without(&spans(&[(8, 21)])), spans(&[(5, 7), (22, 29)]));
+    }
+}

@@ -1,0 +1,118 @@
+//! Compiling the merged policies for one node.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use indexmap::IndexMap;
+use jiff::Timestamp;
+
+use super::builder::StageBuilder;
+use super::outcome::Series;
+use super::stages::{Door, Plan, Role, Stage};
+use crate::cluster::{Identity, Membership, Node};
+use crate::diagnostic::suggestion;
+use crate::limits::MAX_RULES_PER_NODE;
+use crate::net::{Direction, IndexSet, Spans};
+use crate::resolve::{PolicySet, Rule};
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum CompileError {
+    UndefinedRole { name: String, suggestion: Option<String> },
+    TooManyRules(usize),
+}
+
+impl fmt::Display for CompileError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::UndefinedRole { name, suggestion } => {
+                let fix = suggestion.as_deref().unwrap_or("define it under spec.roles");
+                write!(f, "no role is named {name:?}; {fix}")
+            }
+            Self::TooManyRules(count) => {
+                write!(f, "this node's roles give it {count} rules, past the limit of {MAX_RULES_PER_NODE}")
+            }
+        }
+    }
+}
+
+impl std::error::Error for CompileError {}
+
+pub fn compile(
+    policies: &PolicySet,
+    nodes: &[Node],
+    node: &Identity,
+    now: Timestamp,
+) -> Result<Plan, CompileError> {
+    Compiler::new(policies, nodes, now).compile(node)
+}
+
+/// Compiles for many nodes, and works out membership only once.
+pub struct Compiler<'a> {
+    policies: &'a PolicySet,
+    now: Timestamp,
+    /// One for each view.
+    pub memberships: Vec<Membership<'a>>,
+}
+
+impl<'a> Compiler<'a> {
+    pub fn new(policies: &'a PolicySet, nodes: &'a [Node], now: Timestamp) -> Self {
+        let memberships = policies.views.iter().map(|view| Membership::new(&view.definitions, nodes));
+        Self { policies, now, memberships: memberships.collect() }
+    }
+
+    pub fn compile(&mut self, node: &Identity) -> Result<Plan, CompileError> {
+        self.compile_at(node, &node.local_addresses())
+    }
+
+    /// Takes only the roles from `node`, and `local` for its addresses.
+    pub fn compile_at(&mut self, node: &Identity, local: &Spans<IpAddr>) -> Result<Plan, CompileError> {
+        self.check_roles(node)?;
+        let (mut roles, mut stages) = (IndexMap::new(), Vec::<Stage>::new());
+        let (mut series, mut valid_until) = (IndexSet::from_iter([Series::uncounted()]), None);
+        for (view, membership) in self.policies.views.iter().zip(&mut self.memberships) {
+            let defined = &view.definitions.roles;
+            let held = view.held_by(node);
+            for ((role, &held), &members) in defined.iter().zip(&held).zip(&membership.member_counts) {
+                roles.entry(&role.name).or_insert_with(|| Role { name: role.name.clone(), held, members });
+            }
+
+            let mut rules: Vec<_> = view.rules.iter().filter(|rule| rule.applies_with(&held)).collect();
+            if rules.len() > MAX_RULES_PER_NODE {
+                return Err(CompileError::TooManyRules(rules.len()));
+            }
+            series.extend(rules.iter().flat_map(|rule| Series::all_of(rule)));
+            rules.retain(|rule| !rule.has_expired(self.now));
+            valid_until = rules.iter().filter_map(|rule| rule.expires).chain(valid_until).min();
+
+            let (ingress, egress): (Vec<&Rule>, _) =
+                rules.into_iter().partition(|rule| rule.direction == Direction::Ingress);
+            let doors = [
+                (Door::Ingress, &ingress, true),
+                (Door::Sockets, &ingress, ingress.iter().any(|rule| rule.is_forward_only)),
+                (Door::Egress, &egress, !egress.is_empty()),
+            ];
+            for (door, rules, _) in doors.into_iter().filter(|&(.., is_needed)| is_needed) {
+                let is_first = stages.iter().all(|stage| stage.door != door);
+                stages.push(
+                    StageBuilder::new(door, view.mode, membership, local, &mut series).build(rules, is_first),
+                );
+            }
+        }
+        Ok(Plan {
+            roles: roles.into_values().collect(),
+            series: series.into_iter().collect(),
+            stages,
+            valid_until,
+        })
+    }
+
+    fn check_roles(&self, node: &Identity) -> Result<(), CompileError> {
+        let names = || self.policies.roles().map(|role| role.name.as_str());
+        match node.roles.iter().find(|name| names().all(|known| known != *name)) {
+            Some(name) => {
+                Err(CompileError::UndefinedRole { name: name.clone(), suggestion: suggestion(name, names()) })
+            }
+            None => Ok(()),
+        }
+    }
+}

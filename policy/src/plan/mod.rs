@@ -1,0 +1,13 @@
+//! What one node enforces, and the compiler that works it out. Backends only translate a plan.
+
+mod builder;
+mod compile;
+mod outcome;
+mod rules;
+mod stages;
+
+pub use self::builder::StageBuilder;
+pub use self::compile::{CompileError, Compiler, compile};
+pub use self::outcome::{Reason, Series, SeriesId};
+pub use self::rules::{AddressGroup, Addresses, Clause, ClauseSet, Delivery, Rules};
+pub use self::stages::{Door, Plan, Stage};

@@ -1,0 +1,104 @@
+//! What can become of a packet. Each outcome has a counter.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::{Action, Mode};
+use crate::net::Direction;
+use crate::resolve::Rule;
+
+/// An index into a plan's outcomes.
+pub type SeriesId = usize;
+
+/// An outcome, and the counter of the packets that had it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Series {
+    pub policy: Arc<str>,
+    pub rule: Arc<str>,
+    pub direction: Direction,
+    /// Why the packets are dropped or audited, or `None` if they are allowed.
+    pub reason: Option<Reason>,
+    /// The packets pass, though they have a reason to be dropped.
+    pub is_audited: bool,
+    /// It counts a part of its outcome's drops apart: those from nodes, on the cluster's own ports.
+    pub is_from_member: bool,
+    pub logs: bool,
+}
+
+impl Series {
+    /// Passes, and is counted nowhere.
+    pub const UNCOUNTED: SeriesId = 0;
+
+    pub fn allows(&self) -> bool {
+        self.reason.is_none()
+    }
+
+    pub fn drops(&self) -> bool {
+        !self.allows() && !self.is_audited
+    }
+
+    pub fn uncounted() -> Self {
+        Self {
+            policy: "".into(),
+            rule: "default".into(),
+            direction: Direction::Ingress,
+            reason: None,
+            is_audited: false,
+            is_from_member: false,
+            logs: false,
+        }
+    }
+
+    /// What `rule` allows.
+    pub fn of(rule: &Rule) -> Self {
+        Self {
+            policy: rule.policy.clone(),
+            rule: rule.name.clone(),
+            direction: rule.direction,
+            reason: None,
+            is_audited: false,
+            is_from_member: false,
+            logs: rule.logs,
+        }
+    }
+
+    /// A drop that is only charged to a rule is no match of it, and so is not logged.
+    pub fn dropped(self, reason: Reason, mode: Mode) -> Self {
+        let logs = self.logs && reason == Reason::Denied;
+        Self { reason: Some(reason), is_audited: mode == Mode::Audit, logs, ..self }
+    }
+
+    /// A rule has the same series in either mode and after it expires, so that they keep their counts.
+    pub fn all_of(rule: &Rule) -> impl Iterator<Item = Self> {
+        let (allowed, reason) = match (rule.action, rule.direction) {
+            (Action::Deny, _) => (None, Some(Reason::Denied)),
+            (Action::Allow, Direction::Ingress) => (Some(Self::of(rule)), Some(Reason::SourceNotAllowed)),
+            (Action::Allow, Direction::Egress) => (Some(Self::of(rule)), None),
+        };
+        let dropped = move |mode| Some(Self::of(rule).dropped(reason?, mode));
+        [allowed, dropped(Mode::Enforce), dropped(Mode::Audit)].into_iter().flatten()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reason {
+    Denied,
+    SourceNotAllowed,
+    NoRule,
+    Malformed,
+}
+
+impl Reason {
+    pub const ALL: [Self; 4] = [Self::Denied, Self::SourceNotAllowed, Self::NoRule, Self::Malformed];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Denied => "denied",
+            Self::SourceNotAllowed => "source-not-allowed",
+            Self::NoRule => "no-rule",
+            Self::Malformed => "malformed",
+        }
+    }
+}

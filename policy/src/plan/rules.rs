@@ -1,0 +1,156 @@
+//! One stage's decision, as an ordered list of clauses.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use fixedbitset::FixedBitSet;
+
+use super::outcome::SeriesId;
+use crate::net::{Partition, Service, Spans};
+
+/// The decision of one stage: the first clause that matches, or else the service's fallback.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Rules {
+    pub clauses: Vec<Clause>,
+    /// Outcomes that depend on the service alone. Together they hold every service once.
+    pub fallbacks: Vec<(Spans<Service>, SeriesId)>,
+    /// The outcome of what no rule is about. It is the last fallback, unless rules leave nothing to it.
+    pub otherwise: SeriesId,
+    /// The address groups that clauses refer to, each held once.
+    pub groups: Vec<AddressGroup>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct AddressGroup {
+    /// As they are on the node now.
+    pub addresses: Arc<Spans<IpAddr>>,
+    /// Set if the group depends on which addresses the node holds.
+    pub only: Option<Delivery>,
+}
+
+/// Whom a packet that arrives is addressed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Delivery {
+    /// The node itself, though NAT may then send it on.
+    Local,
+    /// Something beyond the node.
+    Transit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Clause {
+    pub from: Addresses,
+    pub to: Addresses,
+    pub services: Spans<Service>,
+    pub series: SeriesId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Addresses {
+    Any,
+    /// Indices into [`Rules::groups`].
+    In(Vec<usize>),
+}
+
+/// Indices into [`Rules::clauses`].
+pub type ClauseSet = FixedBitSet;
+
+impl Rules {
+    pub fn judge(&self, from: Option<IpAddr>, to: Option<IpAddr>, service: Service) -> SeriesId {
+        let clause = self.clauses.iter().find(|clause| {
+            clause.services.contains(service) && self.holds(&clause.from, from) && self.holds(&clause.to, to)
+        });
+        clause.map_or_else(|| self.fallback(service), |clause| clause.series)
+    }
+
+    /// Only the node's own address may be unknown.
+    pub fn holds(&self, addresses: &Addresses, address: Option<IpAddr>) -> bool {
+        let group_holds = |group: &AddressGroup| match address {
+            Some(address) => group.addresses.contains(address),
+            None => group.only == Some(Delivery::Local),
+        };
+        match addresses {
+            Addresses::Any => true,
+            Addresses::In(groups) => groups.iter().any(|&group| group_holds(&self.groups[group])),
+        }
+    }
+
+    /// What `clause` asks of the destination of a packet whose `delivery` is known.
+    pub fn destinations(&self, clause: &Clause, delivery: Delivery) -> Addresses {
+        let Addresses::In(groups) = &clause.to else { return Addresses::Any };
+        let may_hold = |&group: &usize| self.groups[group].only.is_none_or(|only| only == delivery);
+        let groups: Vec<_> = groups.iter().copied().filter(may_hold).collect();
+        let is_local = |&group: &usize| self.groups[group].only == Some(Delivery::Local);
+        if groups.iter().any(is_local) { Addresses::Any } else { Addresses::In(groups) }
+    }
+
+    /// The node's own addresses, if some clause is for those.
+    pub fn local_addresses(&self) -> Option<&Spans<IpAddr>> {
+        self.groups.iter().find(|group| group.only == Some(Delivery::Local)).map(|group| &*group.addresses)
+    }
+
+    /// The groups on the `side` of each clause that has one.
+    pub fn groups_of(
+        &self,
+        side: impl Fn(&Clause) -> Option<&Addresses>,
+    ) -> impl Iterator<Item = &Spans<IpAddr>> {
+        let groups = self.clauses.iter().filter_map(side).flat_map(|addresses| match addresses {
+            Addresses::Any => &[][..],
+            Addresses::In(groups) => groups,
+        });
+        groups.map(|&group| &*self.groups[group].addresses)
+    }
+
+    pub fn fallback(&self, service: Service) -> SeriesId {
+        let fallback = self.fallbacks.iter().find(|(services, _)| services.contains(service));
+        fallback.map_or(self.otherwise, |&(_, series)| series)
+    }
+
+    /// Every outcome that it can give, some more than once.
+    pub fn outcomes(&self) -> impl Iterator<Item = SeriesId> {
+        let fallbacks = self.fallbacks.iter().map(|&(_, series)| series);
+        self.clauses.iter().map(|clause| clause.series).chain(fallbacks).chain([self.otherwise])
+    }
+
+    /// Classes addresses by which of `clauses` hold them on one `side`.
+    pub fn classify_addresses(
+        &self,
+        clauses: impl IntoIterator<Item = usize>,
+        side: fn(&Clause) -> &Addresses,
+    ) -> Partition<IpAddr, ClauseSet> {
+        let mut everywhere = self.no_clauses();
+        let mut by_group = BTreeMap::new();
+        for clause in clauses {
+            match side(&self.clauses[clause]) {
+                Addresses::Any => everywhere.insert(clause),
+                Addresses::In(groups) => groups.iter().for_each(|&group| {
+                    by_group.entry(group).or_insert_with(|| self.no_clauses()).insert(clause);
+                }),
+            }
+        }
+        let layers = Partition::of_layers(by_group.keys().map(|&group| &*self.groups[group].addresses));
+        let users: Vec<_> = by_group.into_values().collect();
+        layers.map(|groups| {
+            let mut clauses = everywhere.clone();
+            groups.ones().for_each(|group| clauses.union_with(&users[group]));
+            clauses
+        })
+    }
+
+    /// Classes services by the clauses that hold them, and their fallback.
+    pub fn classify_services(&self) -> Partition<Service, (ClauseSet, SeriesId)> {
+        let clauses = self.clauses.iter().map(|clause| &clause.services);
+        let layers: Vec<_> = clauses.chain(self.fallbacks.iter().map(|(services, _)| services)).collect();
+        Partition::of_layers(layers.into_iter()).map(|layers| {
+            let mut clauses = self.no_clauses();
+            clauses.extend(layers.ones().filter(|&layer| layer < self.clauses.len()));
+            let fallback = layers.maximum().and_then(|last| last.checked_sub(self.clauses.len()));
+            (clauses, fallback.map_or(self.otherwise, |fallback| self.fallbacks[fallback].1))
+        })
+    }
+
+    fn no_clauses(&self) -> ClauseSet {
+        ClauseSet::with_capacity(self.clauses.len())
+    }
+}

@@ -1,0 +1,253 @@
+//! The roles and networks that all policies share, and what a word in a rule refers to.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde_saphyr::Spanned;
+
+use crate::api::{Mode, Optional, Policy, Selector, Text, document};
+use crate::diagnostic::{Diagnostics, Place, Severity, suggestion};
+use crate::limits::{MAX_NAME_BYTES, MAX_PREFIXES};
+use crate::net::{Span, Spans, looks_like_address, parse_prefix};
+
+/// With more, finding what a misspelt name meant would take seconds.
+const MOST_NAMES_TO_SEARCH: usize = 1000;
+/// The name of [`Peer::Local`], unless a policy defines it.
+pub const SELF: &str = "self";
+
+#[derive(Clone, Debug)]
+pub struct Role {
+    pub name: String,
+    pub policy: String,
+    pub mode: Mode,
+    pub place: Place,
+    pub selector: Option<Selector>,
+    pub cidrs: Spans<IpAddr>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Network {
+    /// `None` for a rule's literal addresses.
+    pub name: Option<String>,
+    pub place: Place,
+    pub addresses: Arc<Spans<IpAddr>>,
+}
+
+/// One entry of `from` or `to`. A rule's literal addresses together make an unnamed network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Peer {
+    Any,
+    Nodes,
+    Pods,
+    /// `self`: the node that enforces the rule. Only as the destination of ingress.
+    Local,
+    Role(usize),
+    Network(usize),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Definitions {
+    pub roles: Vec<Role>,
+    pub networks: Vec<Network>,
+    /// Replaces the Nodes' `podCIDRs` when a policy defines it.
+    pub pods: Option<Network>,
+}
+
+/// Collects definitions, resolves references to them, and gathers what is wrong on the way.
+pub struct Resolver<'a> {
+    pub definitions: Definitions,
+    pub diagnostics: Diagnostics,
+    names: HashMap<&'a str, (Peer, Option<Place>)>,
+    prefixes: usize,
+    mode: Mode,
+    /// The names that Audit policies define.
+    audited: &'a HashSet<&'a str>,
+}
+
+impl<'a> Resolver<'a> {
+    pub fn new(mode: Mode, audited: &'a HashSet<&'a str>, diagnostics: Diagnostics) -> Self {
+        let built_in = [("any", Peer::Any), ("nodes", Peer::Nodes), ("pods", Peer::Pods)];
+        let names = built_in.into_iter().map(|(name, peer)| (name, (peer, None))).collect();
+        Self { definitions: Definitions::default(), diagnostics, names, prefixes: 0, mode, audited }
+    }
+
+    pub fn error(&mut self, place: Place, message: impl Into<String>) {
+        self.diagnostics.push(place.error(message));
+    }
+
+    /// Whether more errors would go unreported.
+    pub fn has_seen_enough(&self) -> bool {
+        self.diagnostics.is_full_of(Severity::Error)
+    }
+
+    pub fn define(&mut self, policy: &'a Policy) {
+        let (audited, yields) = (self.audited, policy.mode() != self.mode);
+        let stands = |name: &Text| !(yields && audited.contains(name.value.as_str()));
+        for (name, role) in policy.spec.roles.0.iter().filter(|(name, _)| stands(name)) {
+            if self.has_seen_enough() {
+                return;
+            }
+            self.claim(policy, name, Peer::Role(self.definitions.roles.len()));
+            let role = self.role(policy, name, role.as_ref());
+            self.definitions.roles.push(role);
+        }
+        for (name, prefixes) in policy.spec.networks.0.iter().filter(|(name, _)| stands(name)) {
+            if self.has_seen_enough() {
+                return;
+            }
+            let addresses = self.prefixes(policy, prefixes.iter().flatten()).into();
+            let network = Network { name: Some(name.value.clone()), place: policy.place(name), addresses };
+            if name.value == "pods" {
+                self.claim(policy, name, Peer::Pods);
+                self.definitions.pods = Some(network);
+            } else {
+                let network = self.network(network);
+                self.claim(policy, name, network);
+            }
+        }
+    }
+
+    /// The value of a key that may be left out.
+    pub fn optional<'v, T>(&mut self, policy: &Policy, key: &str, field: &'v Optional<T>) -> Option<&'v T> {
+        let field = field.as_ref()?;
+        if field.value.is_none() {
+            self.error(policy.place(field), format!("{key:?} has no value; give it one, or remove the key"));
+        }
+        field.value.as_ref()
+    }
+
+    pub fn check_name(&mut self, policy: &Policy, name: &Text) {
+        if name.value.is_empty() || name.value.len() > MAX_NAME_BYTES || name.value.contains(char::is_control)
+        {
+            let message = format!("a name must be 1 to {MAX_NAME_BYTES} bytes of printable text");
+            self.error(policy.place(name), message);
+        }
+    }
+
+    pub fn peers(&mut self, policy: &Policy, entries: &[Text]) -> Vec<Peer> {
+        let (literals, names): (Vec<_>, Vec<_>) = entries.iter().partition(|e| looks_like_address(&e.value));
+        let mut peers: Vec<_> = names.into_iter().filter_map(|name| self.peer(policy, name)).collect();
+        if let Some(place) = literals.first().map(|first| policy.place(first)) {
+            let addresses = self.prefixes(policy, literals).into();
+            peers.push(self.network(Network { name: None, place, addresses }));
+        }
+        peers
+    }
+
+    /// The roles that a rule is limited to, or `None` for every node.
+    pub fn roles(&mut self, policy: &Policy, names: &[Text]) -> Option<Vec<usize>> {
+        let mut roles = Vec::new();
+        let mut every_node = false;
+        for name in names {
+            match self.names.get(name.value.as_str()) {
+                Some((Peer::Role(role), _)) => roles.push(*role),
+                Some((Peer::Any, _)) => every_node = true,
+                Some(_) => self.error(
+                    policy.place(name),
+                    format!(
+                        "{:?} is not a role; name one, or leave \"roles\" out for every node",
+                        name.value
+                    ),
+                ),
+                None => self.undefined(policy, name, "role", |peer| matches!(peer, Peer::Role(_))),
+            }
+        }
+        (!every_node).then_some(roles)
+    }
+
+    fn peer(&mut self, policy: &Policy, name: &Text) -> Option<Peer> {
+        let defined = self.names.get(name.value.as_str()).map(|&(peer, _)| peer);
+        let peer = defined.or((name.value == SELF).then_some(Peer::Local));
+        if peer.is_none() {
+            self.undefined(policy, name, "role or network", |_| true);
+        }
+        peer
+    }
+
+    fn undefined(&mut self, policy: &Policy, name: &Text, kind: &str, fits: impl Fn(Peer) -> bool) {
+        if self.has_seen_enough() {
+            return;
+        }
+        let is_searchable = self.names.len() <= MOST_NAMES_TO_SEARCH;
+        let known = self.names.iter().take_while(|_| is_searchable);
+        let known = known.filter(|(_, (peer, _))| fits(*peer)).map(|(name, _)| *name);
+        let fix = match self.audited.contains(name.value.as_str()) {
+            true => "only an Audit policy defines it, which an Enforce policy cannot see".into(),
+            false => {
+                suggestion(&name.value, known).unwrap_or("define it, or pass the policy that does".into())
+            }
+        };
+        self.error(policy.place(name), format!("no {kind} is named {:?}; {fix}", name.value));
+    }
+
+    fn claim(&mut self, policy: &Policy, name: &'a Text, peer: Peer) {
+        self.check_name(policy, name);
+        let place = policy.place(name);
+        let fault = match self.names.insert(&name.value, (peer, Some(place.clone()))) {
+            Some((_, Some(first))) => format!("is already defined at {first}; keep one, or rename it"),
+            Some((built_in, None)) if built_in != peer => "is built in; choose another name".into(),
+            _ if looks_like_address(&name.value) => "reads as an address; choose another name".into(),
+            _ => return,
+        };
+        self.error(place, format!("{:?} {fault}", name.value));
+    }
+
+    fn role(&mut self, policy: &Policy, name: &Text, role: Option<&document::Role>) -> Role {
+        let cidrs = role.and_then(|role| role.cidrs.as_ref());
+        if cidrs.is_none() && role.is_none_or(|role| role.node_selector.is_none()) {
+            let message =
+                format!("role {:?} says nothing of its members; add nodeSelector or cidrs", name.value);
+            self.error(policy.place(name), message);
+        }
+        let selector = role.and_then(|role| self.optional(policy, "nodeSelector", &role.node_selector));
+        for (location, fault) in selector.iter().flat_map(|selector| selector.faults()) {
+            self.error(Place { file: policy.file.clone(), location }, fault);
+        }
+        let cidrs = self.prefixes(policy, cidrs.into_iter().flatten());
+        Role {
+            name: name.value.clone(),
+            policy: policy.name.value.clone(),
+            mode: policy.mode(),
+            place: policy.place(name),
+            selector: selector.cloned(),
+            cidrs,
+        }
+    }
+
+    fn network(&mut self, network: Network) -> Peer {
+        self.definitions.networks.push(network);
+        Peer::Network(self.definitions.networks.len() - 1)
+    }
+
+    fn prefixes<'t>(
+        &mut self,
+        policy: &Policy,
+        entries: impl IntoIterator<Item = &'t Spanned<String>>,
+    ) -> Spans<IpAddr> {
+        entries.into_iter().filter_map(|entry| self.prefix(policy.place(entry), entry.value.trim())).collect()
+    }
+
+    fn prefix(&mut self, place: Place, text: &str) -> Option<Span<IpAddr>> {
+        if self.prefixes > MAX_PREFIXES || self.has_seen_enough() {
+            return None;
+        }
+        self.prefixes += 1;
+        if self.prefixes == MAX_PREFIXES + 1 {
+            self.error(place.clone(), format!("the policies are past the limit of {MAX_PREFIXES} prefixes"));
+        }
+        let Some(prefix) = parse_prefix(text) else {
+            let message =
+                format!("{text:?} is not an address or a CIDR; write it like 10.0.0.0/24 or fd00::1");
+            self.error(place, message);
+            return None;
+        };
+        if prefix != prefix.trunc() {
+            let (network, host) = (prefix.trunc(), prefix.addr());
+            let message =
+                format!("{text} has host bits set and means all of {network}; write that, or {host}");
+            self.diagnostics.push(place.warning(message));
+        }
+        Some(prefix.into())
+    }
+}

@@ -1,0 +1,159 @@
+//! All policies, validated and merged.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use super::names::{Definitions, Network, Resolver, Role};
+use super::rule::Rule;
+use crate::api::{Lifeline, Mode, Policy, Text, parse_documents};
+use crate::diagnostic::{Diagnostics, Place, Source};
+use crate::limits::{MAX_NAME_BYTES, MAX_RULES_PER_NODE};
+
+#[derive(Clone, Debug)]
+pub struct PolicySet {
+    pub names: Vec<String>,
+    /// Of those in Enforce mode.
+    pub enforcing: Vec<String>,
+    /// One for each mode that a policy has, Enforce first.
+    pub views: Vec<View>,
+}
+
+/// The Enforce view holds the Enforce policies. The Audit view holds all policies as if they were
+/// enforced, with the Audit policies' definitions in place of others of the same name.
+#[derive(Clone, Debug)]
+pub struct View {
+    pub mode: Mode,
+    /// Of the first policy in its mode.
+    pub place: Place,
+    pub definitions: Definitions,
+    /// In order of precedence: by rank, by policy name, as written.
+    pub rules: Vec<Rule>,
+    /// What its policies list in `allowLockout`.
+    pub may_cut: BTreeSet<Lifeline>,
+}
+
+impl PolicySet {
+    /// Reads and merges the policies in `sources`. Also returns warnings.
+    pub fn parse(sources: &[Source]) -> Result<(Self, Diagnostics), Diagnostics> {
+        let policies = parse_documents(sources)?;
+        let in_mode = |mode| policies.iter().filter(move |policy| policy.mode() == mode);
+        let audited: HashSet<_> = in_mode(Mode::Audit).flat_map(Policy::definitions).collect();
+
+        let (mut views, mut diagnostics) = (Vec::new(), Diagnostics::default());
+        let mut lists = foldhash::HashSet::default();
+        for mode in [Mode::Enforce, Mode::Audit] {
+            let Some(place) = in_mode(mode).next().map(|first| first.place(&first.name)) else { continue };
+            let seen: Vec<_> = policies.iter().filter(|p| mode == Mode::Audit || p.mode() == mode).collect();
+            let mut resolver = Resolver::new(mode, &audited, diagnostics);
+            let rules = resolve(&mut resolver, &seen);
+            // The Audit view repeats the networks of the other, and they can be large.
+            for Network { addresses, .. } in &mut resolver.definitions.networks {
+                *addresses = lists.get(addresses).unwrap_or(addresses).clone();
+                lists.insert(addresses.clone());
+            }
+            let may_cut =
+                seen.iter().flat_map(|policy| policy.spec.allow_lockout.iter().flatten()).copied().collect();
+            views.push(View { mode, place, definitions: resolver.definitions, rules, may_cut });
+            diagnostics = resolver.diagnostics;
+        }
+        if diagnostics.has_errors() {
+            return Err(diagnostics);
+        }
+        let names = policies.iter().map(|policy| policy.name.value.clone()).collect();
+        let enforcing = in_mode(Mode::Enforce).map(|policy| policy.name.value.clone()).collect();
+        Ok((Self { names, enforcing, views }, diagnostics))
+    }
+
+    pub fn policy_names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub fn enforcing_names(&self) -> &[String] {
+        &self.enforcing
+    }
+
+    pub fn rule_count(&self) -> usize {
+        self.views.last().map_or(0, |view| view.rules.len())
+    }
+
+    /// Whether an Enforce policy lists it in `allowLockout`.
+    pub fn may_cut(&self, lifeline: Lifeline) -> bool {
+        self.views.iter().any(|view| view.mode == Mode::Enforce && view.may_cut.contains(&lifeline))
+    }
+
+    /// Whether any policy is in `mode`.
+    pub fn has(&self, mode: Mode) -> bool {
+        self.views.iter().any(|view| view.mode == mode)
+    }
+}
+
+fn resolve<'a>(resolver: &mut Resolver<'a>, policies: &[&'a Policy]) -> Vec<Rule> {
+    check_unique(resolver, "policy", policies.iter().map(|&policy| (policy, &policy.name)));
+    // Each rule and role gets a copy of its policy's name.
+    if policies.iter().any(|policy| policy.name.value.len() > MAX_NAME_BYTES) {
+        return Vec::new();
+    }
+    policies.iter().for_each(|policy| resolver.define(policy));
+    let (mut rules, mut load) = (Vec::new(), RuleLoad::default());
+    for &policy in policies {
+        check_unique(resolver, "rule", policy.rules().map(|(_, rule)| (policy, &rule.name)));
+        for (direction, written) in policy.rules() {
+            let rule = Rule::resolve(resolver, policy, direction, written);
+            if load.passes_limit_with(&rule) {
+                let message =
+                    format!("this rule is past the limit of {MAX_RULES_PER_NODE} rules on one node");
+                resolver.error(rule.place.clone(), message);
+            }
+            rules.push(rule);
+        }
+    }
+    rules.sort_by_key(Rule::rank);
+    rules
+}
+
+fn check_unique<'a>(
+    resolver: &mut Resolver<'_>,
+    kind: &str,
+    names: impl Iterator<Item = (&'a Policy, &'a Text)>,
+) {
+    let mut seen = HashMap::new();
+    for (policy, name) in names {
+        resolver.check_name(policy, name);
+        if let Some(first) = seen.insert(&name.value, policy.place(name)) {
+            let message = format!("{kind} {:?} is already defined at {first}; rename one", name.value);
+            resolver.error(policy.place(name), message);
+        }
+    }
+}
+
+/// How many rules a node with a single role would get. Several roles are checked when compiling.
+#[derive(Default)]
+struct RuleLoad {
+    everywhere: usize,
+    by_role: HashMap<usize, usize>,
+    busiest_role: usize,
+}
+
+impl RuleLoad {
+    /// True for the one rule that takes the count past the limit.
+    fn passes_limit_with(&mut self, rule: &Rule) -> bool {
+        let before = self.everywhere + self.busiest_role;
+        self.everywhere += usize::from(rule.roles.is_none());
+        for &role in rule.roles.iter().flatten() {
+            let count = self.by_role.entry(role).or_default();
+            *count += 1;
+            self.busiest_role = self.busiest_role.max(*count);
+        }
+        before <= MAX_RULES_PER_NODE && self.everywhere + self.busiest_role > MAX_RULES_PER_NODE
+    }
+}
+
+/// The Audit view also holds what the Enforce policies say, which is judged in their own view.
+impl View {
+    pub fn own_rules(&self) -> impl Iterator<Item = &Rule> {
+        self.rules.iter().filter(|rule| rule.mode == self.mode)
+    }
+
+    pub fn own_roles(&self) -> impl Iterator<Item = &Role> {
+        self.definitions.roles.iter().filter(|role| role.mode == self.mode)
+    }
+}

@@ -1,0 +1,134 @@
+//! One rule, with its names resolved.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::names::{Peer, Resolver};
+use crate::api::{Action, Mode, Policy, document};
+use crate::diagnostic::Place;
+use crate::net::{Direction, Service, Spans, parse_ports};
+
+pub const DEFAULT_PRIORITY: u16 = 1000;
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    pub policy: Arc<str>,
+    pub name: Arc<str>,
+    /// Its policy's.
+    pub mode: Mode,
+    pub place: Place,
+    pub direction: Direction,
+    /// `None` is every node.
+    pub roles: Option<Vec<usize>>,
+    pub from: Vec<Peer>,
+    pub to: Vec<Peer>,
+    pub services: Spans<Service>,
+    pub action: Action,
+    pub priority: u16,
+    pub logs: bool,
+    pub expires: Option<Timestamp>,
+    pub is_forward_only: bool,
+}
+
+impl Rule {
+    pub fn resolve(
+        resolver: &mut Resolver<'_>,
+        policy: &Policy,
+        direction: Direction,
+        written: &document::Rule,
+    ) -> Self {
+        let (name, place) = (&written.name.value, policy.place(&written.name));
+        let (peer, _) = direction.peer_and_own(("from", &written.from), ("to", &written.to));
+        for ((key, field), example) in [(peer, "[any]"), (("ports", &written.ports), "[22/tcp]")] {
+            if field.is_none() {
+                let message = format!("rule {name:?} has no {key:?}; add one, such as `{key}: {example}`");
+                resolver.error(place.clone(), message);
+            }
+        }
+        let action = resolver.optional(policy, "action", &written.action).copied().unwrap_or(Action::Allow);
+        let admits = (direction, action) == (Direction::Ingress, Action::Allow);
+        let mut peers = |key, field, default| match resolver.optional(policy, key, field) {
+            Some(entries) => resolver.peers(policy, Vec::as_slice(entries)),
+            None => vec![default],
+        };
+        let from = peers("from", &written.from, Peer::Any);
+        let to = peers("to", &written.to, if admits { Peer::Local } else { Peer::Any });
+        if from.contains(&Peer::Local) || direction == Direction::Egress && to.contains(&Peer::Local) {
+            let message = "\"self\" is only for the \"to\" of an ingress rule; name a role or a network";
+            resolver.error(place.clone(), message);
+        }
+        let roles = resolver
+            .optional(policy, "roles", &written.roles)
+            .and_then(|names| resolver.roles(policy, names));
+
+        let rule = Self {
+            policy: policy.name.value.as_str().into(),
+            name: name.as_str().into(),
+            mode: policy.mode(),
+            place,
+            direction,
+            roles,
+            from,
+            to,
+            services: services(resolver, policy, written),
+            action,
+            priority: priority(resolver, policy, written),
+            logs: written.log.unwrap_or(false),
+            expires: expiry(resolver, policy, written),
+            is_forward_only: written.forward_only.unwrap_or(false),
+        };
+        // After NAT, only its destination tells a packet that the rule let in from any other.
+        let names_its_destinations = !rule.to.contains(&Peer::Any) && !rule.to.contains(&Peer::Local);
+        if rule.is_forward_only && !(admits && names_its_destinations) {
+            let message =
+                "forwardOnly is for an ingress rule that allows, and whose \"to\" is not any or self";
+            resolver.error(rule.place.clone(), message);
+        }
+        rule
+    }
+
+    /// The lowest wins. Ties go by the order of policies and rules.
+    pub fn rank(&self) -> impl Ord + use<> {
+        (self.priority, self.action, self.is_forward_only)
+    }
+
+    /// `held` says which roles the node has.
+    pub fn applies_with(&self, held: &[bool]) -> bool {
+        self.roles.as_ref().is_none_or(|only| only.iter().any(|&role| held[role]))
+    }
+
+    pub fn has_expired(&self, now: Timestamp) -> bool {
+        self.expires.is_some_and(|expires| expires <= now)
+    }
+}
+
+fn services(resolver: &mut Resolver<'_>, policy: &Policy, rule: &document::Rule) -> Spans<Service> {
+    let mut services = Vec::new();
+    for entry in resolver.optional(policy, "ports", &rule.ports).into_iter().flatten() {
+        match parse_ports(&entry.value) {
+            Ok(spans) => services.extend(spans),
+            Err(_) if resolver.has_seen_enough() => break,
+            Err(message) => resolver.error(policy.place(entry), message),
+        }
+    }
+    services.into_iter().collect()
+}
+
+fn priority(resolver: &mut Resolver<'_>, policy: &Policy, rule: &document::Rule) -> u16 {
+    let Some(priority) = &rule.priority else { return DEFAULT_PRIORITY };
+    u16::try_from(priority.value).unwrap_or_else(|_| {
+        resolver.error(policy.place(priority), "priority must be from 0 to 65535");
+        DEFAULT_PRIORITY
+    })
+}
+
+fn expiry(resolver: &mut Resolver<'_>, policy: &Policy, rule: &document::Rule) -> Option<Timestamp> {
+    let text = resolver.optional(policy, "expires", &rule.expires)?;
+    let expiry = text.trim().parse().ok();
+    if expiry.is_none() {
+        let message = format!("{text:?} is not a time with its zone; write it like 2030-01-31T12:00:00Z");
+        resolver.error(policy.place(rule.expires.as_ref()?), message);
+    }
+    expiry
+}

@@ -1,0 +1,73 @@
+//! Policies and Nodes from the API server.
+
+use std::cell::Cell;
+use std::net::SocketAddr;
+
+use anyhow::{Result, ensure};
+use rolewall_policy::limits::MAX_NODES;
+use tokio::sync::Notify;
+
+use crate::kubernetes::{Access, Api, NodeObject, Objects, PolicyObject, Resource, endpoints, watch};
+use crate::policies::Policies;
+use crate::update::{Nodes, Update};
+
+pub async fn read_once() -> Result<(Result<Policies>, Result<Nodes>)> {
+    let api = Access::default().connect().await?;
+    let listed = tokio::try_join!(watch::list::<PolicyObject>(&api), watch::list::<NodeObject>(&api))?;
+    Ok((policies(&listed.0.0), nodes(&listed.1.0)))
+}
+
+/// Empty if they cannot be read.
+pub async fn api_servers() -> Result<Vec<SocketAddr>> {
+    Ok(endpoints::api_servers(&Access::default().connect().await?).await.unwrap_or_default())
+}
+
+/// Never ends. With `wants_nodes` false, they come from a file. `on_contact` is told whether a resource
+/// is being watched.
+pub async fn follow(api: &Api, wants_nodes: bool, on_contact: impl Fn(&str, bool), send: impl Fn(Update)) {
+    let (newest, changed) = (Cell::new(None), Notify::new());
+    let follow_policies = watch::follow::<PolicyObject>(
+        api,
+        |objects| {
+            let policies = policies(objects);
+            let last_accepted = policies.is_err().then(|| last_accepted(objects)).flatten();
+            newest.set(Some(Update { policies: Some(policies), last_accepted, ..Update::default() }));
+            changed.notify_one();
+        },
+        |is_up| on_contact(PolicyObject::PLURAL, is_up),
+    );
+    // The guard judges new policies by where the API servers are now.
+    let send_policies = async {
+        loop {
+            changed.notified().await;
+            let api_servers = endpoints::api_servers(api).await;
+            if let Some(update) = newest.take() {
+                send(Update { api_servers, ..update });
+            }
+        }
+    };
+    let follow_nodes = watch::follow::<NodeObject>(
+        api,
+        |objects| send(Update { nodes: Some(nodes(objects)), ..Update::default() }),
+        |is_up| on_contact(NodeObject::PLURAL, is_up),
+    );
+    if wants_nodes {
+        tokio::join!(follow_policies, send_policies, follow_nodes);
+    } else {
+        tokio::join!(follow_policies, send_policies);
+    }
+}
+
+fn policies(objects: &Objects<PolicyObject>) -> Result<Policies> {
+    Ok(Policies::parse(objects.values().map(|texts| texts.newest.clone()).collect::<Vec<_>>())?)
+}
+
+fn last_accepted(objects: &Objects<PolicyObject>) -> Option<Policies> {
+    let sources: Vec<_> = objects.values().filter_map(|texts| texts.last_accepted.clone()).collect();
+    Policies::parse(sources).ok().filter(|policies| !policies.is_empty())
+}
+
+fn nodes(objects: &Objects<NodeObject>) -> Result<Nodes> {
+    ensure!(objects.len() <= MAX_NODES, "the cluster is past the limit of {MAX_NODES} Nodes");
+    Ok(Nodes { list: objects.values().cloned().collect(), were_asked_for: true, ..Nodes::default() })
+}

@@ -1,0 +1,129 @@
+//! Noticing that the files have changed, and that their writer has finished.
+
+use std::collections::{HashMap, HashSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use notify::event::{AccessKind, ModifyKind};
+use notify::{Config, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+
+use crate::files::{Files, resolved};
+use crate::update::Update;
+
+/// Some file systems send no events.
+const POLL: Duration = Duration::from_secs(1);
+/// A save may be several steps, such as moving the old file away and writing a new one.
+const SETTLE: Duration = Duration::from_millis(30);
+/// How long a writer may hold a file open without writing before we take the file as it is.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The file behind a name, and its size and time of change.
+type Stamp = Option<(PathBuf, [u64; 3], [i64; 2])>;
+
+#[derive(Clone, PartialEq)]
+struct Stamps {
+    policies: Vec<Stamp>,
+    nodes: Vec<Stamp>,
+}
+
+pub struct Follower {
+    files: Files,
+    watcher: Option<RecommendedWatcher>,
+    events: Receiver<notify::Result<notify::Event>>,
+    folders: HashSet<PathBuf>,
+    /// Files that were written to, when, and have not been closed since.
+    unfinished: HashMap<PathBuf, Instant>,
+    reported: Stamps,
+}
+
+impl Follower {
+    /// Changes count from now, so read the files after this.
+    pub fn new(files: Files) -> Self {
+        let (sender, events) = mpsc::channel();
+        let config = Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
+        let watcher = RecommendedWatcher::new(sender, config)
+            .inspect_err(|error| tracing::warn!("polling the files, as inotify is not to be had: {error}"))
+            .ok();
+        let reported = stamps(&files);
+        let (folders, unfinished) = Default::default();
+        let mut follower = Self { files, watcher, events, folders, unfinished, reported };
+        follower.watch_folders();
+        follower
+    }
+
+    pub fn next_update(&mut self) -> Update {
+        loop {
+            match self.watcher {
+                Some(_) => self.events.recv_timeout(POLL).into_iter().for_each(|event| self.note(event)),
+                None => std::thread::sleep(POLL),
+            }
+            let seen = stamps(&self.files);
+            std::thread::sleep(SETTLE);
+            if !self.is_settled(&seen) || seen == self.reported {
+                continue;
+            }
+            self.watch_folders();
+            let update = Update {
+                policies: (seen.policies != self.reported.policies).then(|| self.files.read_policies()),
+                nodes: (seen.nodes != self.reported.nodes).then(|| self.files.read_nodes()),
+                ..Update::default()
+            };
+            if stamps(&self.files) == seen {
+                self.reported = seen;
+                return update;
+            }
+        }
+    }
+
+    fn is_settled(&mut self, seen: &Stamps) -> bool {
+        // If the files have moved on, their events stay queued and wake us again at once.
+        if stamps(&self.files) != *seen {
+            return false;
+        }
+        while let Ok(event) = self.events.try_recv() {
+            self.note(event);
+        }
+        let is_ours =
+            |path: &PathBuf| seen.policies.iter().chain(&seen.nodes).flatten().any(|s| s.0 == *path);
+        self.unfinished.retain(|path, written| is_ours(path) && written.elapsed() < PATIENCE);
+        self.unfinished.is_empty() && stamps(&self.files) == *seen
+    }
+
+    fn note(&mut self, event: notify::Result<notify::Event>) {
+        let Ok(event) = event else { return };
+        for path in event.paths {
+            match event.kind {
+                EventKind::Modify(ModifyKind::Data(_)) => self.unfinished.insert(path, Instant::now()),
+                EventKind::Access(AccessKind::Close(_))
+                | EventKind::Modify(ModifyKind::Name(_))
+                | EventKind::Remove(_) => self.unfinished.remove(&path),
+                _ => None,
+            };
+        }
+    }
+
+    /// Folders and not files, so that a rename or a swapped symlink is seen.
+    fn watch_folders(&mut self) {
+        let Some(watcher) = &mut self.watcher else { return };
+        let mut names = self.files.policy_files().unwrap_or_default();
+        names.extend(self.files.policies.iter().chain(&self.files.nodes).cloned());
+        let folder_of = |path: &Path| Some(resolved(std::path::absolute(path).ok()?.parent()?));
+        let folders = names.iter().flat_map(|name| [folder_of(name), folder_of(&resolved(name))]);
+        let folders: HashSet<_> = folders.flatten().collect();
+        // Either fails only for a folder that is gone, and polling notices its return.
+        self.folders.difference(&folders).for_each(|folder| drop(watcher.unwatch(folder)));
+        folders.iter().for_each(|folder| drop(watcher.watch(folder, RecursiveMode::NonRecursive)));
+        self.folders = folders;
+    }
+}
+
+fn stamps(files: &Files) -> Stamps {
+    let stamp = |path: &PathBuf| {
+        let file = path.metadata().ok().filter(|file| file.is_file())?;
+        Some((resolved(path), [file.dev(), file.ino(), file.len()], [file.ctime(), file.ctime_nsec()]))
+    };
+    let policies = files.policy_files().unwrap_or_default().iter().map(stamp).collect();
+    Stamps { policies, nodes: files.nodes.iter().map(stamp).collect() }
+}

@@ -1,0 +1,111 @@
+//! A client that falls back on other API servers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use kube::{Client, Config};
+use serde::de::DeserializeOwned;
+
+/// Every API server's certificate holds this name, whatever its address.
+const SERVICE_NAME: &str = "kubernetes.default.svc";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A live watch gets a bookmark each minute.
+const READ_TIMEOUT: Duration = Duration::from_secs(150);
+
+pub type Request = http::Request<Vec<u8>>;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Access {
+    /// An API server to try when the usual address fails, as it does before kube-proxy is up; may be
+    /// repeated
+    #[arg(long = "api-server", value_name = "URL", env = "ROLEWALL_API_SERVER", value_delimiter = ',')]
+    api_servers: Vec<http::Uri>,
+}
+
+impl Access {
+    /// Sends nothing yet.
+    pub async fn connect(&self) -> Result<Api> {
+        let fix = "there is no cluster to read from; set KUBECONFIG, or name policy files";
+        let mut usual = Config::infer().await.map_err(|error| anyhow!("{fix} ({error})"))?;
+        (usual.connect_timeout, usual.read_timeout) = (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
+        // It would hold on to a failing server for minutes. Callers retry, and may change server.
+        usual.default_retry = false;
+        let other = |url: &http::Uri| {
+            let mut config = usual.clone();
+            (config.cluster_url, config.tls_server_name) = (url.clone(), Some(SERVICE_NAME.into()));
+            config
+        };
+        let mut configs: Vec<_> = self.api_servers.iter().map(other).collect();
+        // Or all nodes would fall back on the same one.
+        fastrand::shuffle(&mut configs);
+        configs.insert(0, usual);
+        let address = ApiAddress { all: configs.iter().map(first_hop).collect(), current: Arc::default() };
+        let clients = configs.into_iter().map(Client::try_from).collect::<Result<_, _>>();
+        // Its text holds that of its causes, which a chain of errors would print again.
+        let fix = "mend the kubeconfig, or the pod's service account";
+        let clients =
+            clients.map_err(|error| anyhow!("cannot use the cluster's credentials; {fix} ({error})"))?;
+        Ok(Api { clients, address })
+    }
+}
+
+/// The host and port that a client connects to.
+fn first_hop(config: &Config) -> String {
+    let url = config.proxy_url.as_ref().unwrap_or(&config.cluster_url);
+    let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
+    format!("{}:{port}", url.host().unwrap_or_default())
+}
+
+/// Follows an [`Api`] as it changes server.
+#[derive(Clone)]
+pub struct ApiAddress {
+    /// One for each client.
+    all: Arc<[String]>,
+    current: Arc<AtomicUsize>,
+}
+
+impl ApiAddress {
+    /// As `host:port`.
+    pub fn get(&self) -> String {
+        self.all[self.current.load(Ordering::Relaxed)].clone()
+    }
+}
+
+pub struct Api {
+    clients: Vec<Client>,
+    address: ApiAddress,
+}
+
+impl Api {
+    pub fn address(&self) -> ApiAddress {
+        self.address.clone()
+    }
+
+    /// The one that last got an answer.
+    pub fn client(&self) -> &Client {
+        &self.clients[self.address.current.load(Ordering::Relaxed)]
+    }
+
+    /// Tries each address in turn until one works, even if it refuses the request.
+    pub async fn request<T: DeserializeOwned>(&self, request: Request) -> Result<T, kube::Error> {
+        let start = self.address.current.load(Ordering::Relaxed);
+        let mut index = start;
+        loop {
+            let outcome = self.clients[index].request(request.clone()).await;
+            if outcome.is_ok() || matches!(&outcome, Err(kube::Error::Api(status)) if status.code < 500) {
+                self.address.current.store(index, Ordering::Relaxed);
+                return outcome;
+            }
+            index = (index + 1) % self.clients.len();
+            if index == start {
+                return outcome;
+            }
+        }
+    }
+}
+
+pub fn is_not_found(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if status.code == 404)
+}

@@ -1,0 +1,89 @@
+//! Telling the cluster that this node has refused a policy, or misses one.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use kube::core::Request;
+use kube::core::params::{ListParams, PostParams};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::api::Api;
+use super::objects::{GROUP, KIND, PolicyObject, Resource, VERSION};
+
+/// Events about an object that has no namespace go in this one.
+const EVENTS: &str = "/api/v1/namespaces/default/events";
+const LONGEST_MESSAGE: usize = 1000;
+/// Few, since the refusal may soon no longer hold.
+const ATTEMPTS: usize = 3;
+const RETRY: Duration = Duration::from_secs(3);
+
+/// Why a node keeps its last good policy.
+#[derive(Clone, Default)]
+pub struct Refusal {
+    pub message: String,
+    pub is_policy_missing: bool,
+}
+
+#[derive(Deserialize)]
+struct List {
+    items: Vec<PolicyObject>,
+}
+
+/// Ends when the sender of `refusals` does.
+pub async fn announce(api: &Api, node: &str, mut refusals: watch::Receiver<Refusal>) {
+    while refusals.changed().await.is_ok() {
+        let refusal = refusals.borrow_and_update().clone();
+        for _ in 0..ATTEMPTS {
+            let Err(error) = send(api, node, &refusal).await else { break };
+            tracing::warn!("cannot send an Event: {error:#}");
+            tokio::time::sleep(RETRY).await;
+            if refusals.has_changed().unwrap_or(true) {
+                break;
+            }
+        }
+    }
+}
+
+/// The policy that `message` names, or else the first.
+async fn policy_at_fault(api: &Api, message: &str) -> Result<Option<Value>> {
+    let List { items } = api.request(PolicyObject::requests().list(&ListParams::default())?).await?;
+    let is_named = |policy: &&PolicyObject| {
+        let name = &policy.metadata.name;
+        message.starts_with(&(PolicyObject::source_name(name) + ":"))
+            || message.contains(&format!("of policy {name:?}"))
+    };
+    Ok(items.iter().find(is_named).or(items.first()).map(|PolicyObject { metadata, .. }| {
+        json!({"apiVersion": format!("{GROUP}/{VERSION}"), "kind": KIND, "name": metadata.name, "uid": metadata.uid})
+    }))
+}
+
+async fn send(api: &Api, node: &str, refusal: &Refusal) -> Result<()> {
+    let (reason, object) = match refusal.is_policy_missing {
+        // As with the kubelet's Events, `kubectl describe node` finds it by the name in place of the uid.
+        true => {
+            ("PolicyMissing", Some(json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": node})))
+        }
+        false => ("PolicyRefused", policy_at_fault(api, &refusal.message).await?),
+    };
+    let Some(object) = object else { return Ok(()) };
+
+    let message = format!("Node {node} keeps the last good policy: {}", refusal.message);
+    let now = Timestamp::now().strftime("%FT%TZ").to_string();
+    let event = json!({
+        "metadata": {"generateName": "rolewall-"},
+        "involvedObject": object,
+        "type": "Warning",
+        "reason": reason,
+        "message": message[..message.floor_char_boundary(LONGEST_MESSAGE)],
+        "source": {"component": "rolewall", "host": node},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    });
+    api.request::<Value>(Request::new(EVENTS).create(&PostParams::default(), event.to_string().into())?)
+        .await?;
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! The objects that we read, cut down to the fields that we need.
+
+use std::collections::BTreeMap;
+
+use kube::core::Request;
+use rolewall_policy::api::{LAST_APPLIED, find_bare_key};
+use rolewall_policy::cluster::Node;
+use rolewall_policy::diagnostic::Source;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+pub const GROUP: &str = "rolewall.dev";
+pub const VERSION: &str = "v1alpha1";
+pub const KIND: &str = "RolePolicy";
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub generation: i64,
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+}
+
+/// Any JSON will do here, so that one bad object cannot fail the whole list.
+#[derive(Clone, PartialEq, Deserialize)]
+pub struct PolicyObject {
+    pub metadata: Metadata,
+    #[serde(default)]
+    pub spec: Value,
+    #[serde(default)]
+    pub status: Value,
+}
+
+impl PolicyObject {
+    /// What messages call a policy in place of a file's name.
+    pub fn source_name(name: &str) -> String {
+        format!("rolepolicy/{name}")
+    }
+
+    /// As text, so that it takes the same way in as a file.
+    pub fn source(&self) -> Source {
+        let mut metadata = self.source_metadata();
+        let last_applied = self.metadata.annotations.get(LAST_APPLIED);
+        if find_bare_key(&self.spec, last_applied.map(String::as_str)).is_some() {
+            // With these, the parser refuses it just as it would the output of `kubectl get`.
+            metadata["uid"] = json!(self.metadata.uid);
+            metadata["annotations"][LAST_APPLIED] = json!(last_applied);
+        }
+        self.source_with(&metadata, &self.spec.to_string())
+    }
+
+    /// `suggest` writes these out again, or applying its output would remove them.
+    fn source_metadata(&self) -> Value {
+        let Metadata { name, labels, annotations, .. } = &self.metadata;
+        let annotations: BTreeMap<_, _> =
+            annotations.iter().filter(|(key, _)| *key != LAST_APPLIED).collect();
+        json!({"name": name, "labels": labels, "annotations": annotations})
+    }
+
+    fn source_with(&self, metadata: &Value, spec: &str) -> Source {
+        let metadata = escape_for_yaml(&metadata.to_string());
+        let text = format!(
+            r#"{{"apiVersion":"{GROUP}/{VERSION}","kind":"{KIND}","metadata":{metadata},"spec":{spec}}}"#
+        );
+        Source { name: Self::source_name(&self.metadata.name), text }
+    }
+}
+
+/// YAML forbids some characters that JSON does not, and an annotation must not fail the policy.
+fn escape_for_yaml(json: &str) -> String {
+    let escape = |c: char| match c {
+        '\x7f'..='\u{ffff}' => format!("\\u{:04x}", u32::from(c)),
+        _ => c.into(),
+    };
+    json.chars().map(escape).collect()
+}
+
+#[derive(Clone, PartialEq)]
+pub struct PolicyTexts {
+    pub newest: Source,
+    pub last_accepted: Option<Source>,
+}
+
+impl Resource for PolicyObject {
+    const API: &str = "/apis/rolewall.dev/v1alpha1";
+    const PLURAL: &str = "rolepolicies";
+    type Kept = PolicyTexts;
+
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn keep(self) -> PolicyTexts {
+        let accepted = self.status["lastAccepted"].as_str();
+        let last_accepted = accepted.map(|spec| self.source_with(&self.source_metadata(), spec));
+        PolicyTexts { last_accepted, newest: self.source() }
+    }
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeObject {
+    metadata: Metadata,
+    spec: NodeSpec,
+    status: NodeStatus,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct NodeSpec {
+    #[serde(rename = "podCIDRs")]
+    pod_cidrs: Vec<String>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct NodeStatus {
+    addresses: Vec<NodeAddress>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct NodeAddress {
+    r#type: String,
+    address: String,
+}
+
+impl Resource for NodeObject {
+    const API: &str = "/api/v1";
+    const PLURAL: &str = "nodes";
+    type Kept = Node;
+
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn keep(self) -> Node {
+        let Metadata { name, labels, .. } = self.metadata;
+        let claims = self.status.addresses.iter().map(|claim| (claim.r#type.as_str(), &claim.address));
+        let leave_out =
+            |text: &String| tracing::debug!(node = name, "{text:?} is not an address and is left out");
+        Node::new(name.clone(), labels, claims, &self.spec.pod_cidrs, String::as_str, leave_out)
+    }
+}
+
+pub trait Resource: Clone + DeserializeOwned {
+    const API: &str;
+    const PLURAL: &str;
+    /// What is kept of an object. A change to the rest, such as a heartbeat, causes no work.
+    type Kept: Clone + PartialEq;
+
+    fn metadata(&self) -> &Metadata;
+    fn keep(self) -> Self::Kept;
+
+    fn requests() -> Request {
+        Request::new(format!("{}/{}", Self::API, Self::PLURAL))
+    }
+}

@@ -1,0 +1,128 @@
+//! What each policy's `status` should say. One controller writes it, however many nodes there are.
+
+use std::net::SocketAddr;
+
+use jiff::Timestamp;
+use rolewall_analysis::lint;
+use rolewall_policy::cluster::{Census, Node};
+use rolewall_policy::diagnostic::{Diagnostic, Diagnostics, Severity};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::objects::PolicyObject;
+use crate::policies::Policies;
+
+/// With the spec, kubectl's copy of it and the managed fields, the object must stay under 1.5 MiB.
+const LONGEST_COPY: usize = 256 << 10;
+
+/// What rolewall makes of the policy.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    /// The generation that this status is about.
+    observed_generation: i64,
+    /// Accepted is True if the agents can take the policy. A node that still cannot sends an Event.
+    conditions: Vec<Condition>,
+    /// While any policy has errors, the agents keep the last good policies.
+    errors: Vec<String>,
+    /// What is likely to be a mistake, though it stops nothing.
+    warnings: Vec<String>,
+    /// The roles that this policy defines.
+    roles: Vec<RoleStatus>,
+    /// The spec when it was last accepted, as JSON. An agent that starts while a policy has errors
+    /// enforces these.
+    last_accepted: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+struct Condition {
+    /// Accepted.
+    r#type: String,
+    /// True or False.
+    status: String,
+    /// Valid, Invalid, or Blocked if another policy is invalid.
+    reason: String,
+    /// The first error, if there is one.
+    message: String,
+    /// When the status last changed.
+    last_transition_time: String,
+    /// The generation that this condition is about.
+    observed_generation: i64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+struct RoleStatus {
+    /// The role's name.
+    name: String,
+    /// How many Nodes have the role.
+    members: i64,
+}
+
+/// What all the policies come to, worked out once for all their statuses.
+pub struct Review<'a> {
+    roles: Vec<Census<'a>>,
+    warnings: Vec<Diagnostic>,
+}
+
+impl<'a> Review<'a> {
+    pub fn new(policies: &'a Policies, nodes: &'a [Node], api_servers: &[SocketAddr]) -> Self {
+        let found = lint::warnings(&policies.set, Some(nodes), api_servers, Timestamp::now());
+        let warnings = policies.warnings.iter().cloned().chain(found);
+        Self { roles: policies.set.census(nodes).collect(), warnings: warnings.collect() }
+    }
+}
+
+/// The object's status as it should be, if it is not so already.
+pub fn correction(object: &PolicyObject, review: &Result<Review<'_>, &Diagnostics>) -> Option<Status> {
+    let (name, generation) = (&object.metadata.name, object.metadata.generation);
+    let old: Status = serde_json::from_value(object.status.clone()).unwrap_or_default();
+    let mut new = Status { observed_generation: generation, ..Status::default() };
+    let (reason, message) = match review {
+        Ok(Review { roles, warnings }) => {
+            new.warnings = messages_about(name, warnings);
+            let role =
+                |census: &Census<'_>| RoleStatus { name: census.role.into(), members: census.members as i64 };
+            new.roles = roles.iter().filter(|role| role.policy == name).map(role).collect();
+            // One that is too long is noted as empty, which keeps the others from being enforced alone.
+            let spec = object.spec.to_string();
+            new.last_accepted = Some(if spec.len() <= LONGEST_COPY { spec } else { String::new() });
+            ("Valid", String::new())
+        }
+        Err(found) => {
+            new.errors = messages_about(name, found.of(Severity::Error));
+            new.warnings = messages_about(name, found.of(Severity::Warning));
+            new.last_accepted.clone_from(&old.last_accepted);
+            let culprit = found.of(Severity::Error).next()?;
+            match new.errors.first() {
+                Some(first) => ("Invalid", first.clone()),
+                // It is still in force as it was.
+                None if old.observed_generation == generation && old.is_accepted() => return None,
+                None => ("Blocked", format!("{} has errors; mend or delete it", culprit.file)),
+            }
+        }
+    };
+    let status = if review.is_ok() { "True" } else { "False" };
+    let unchanged = old.conditions.first().filter(|condition| condition.status == status);
+    let now = || Timestamp::now().strftime("%FT%TZ").to_string();
+    new.conditions.push(Condition {
+        r#type: "Accepted".into(),
+        status: status.into(),
+        reason: reason.into(),
+        message,
+        last_transition_time: unchanged.map_or_else(now, |condition| condition.last_transition_time.clone()),
+        observed_generation: generation,
+    });
+    (new != old).then_some(new)
+}
+
+fn messages_about<'a>(policy: &str, found: impl IntoIterator<Item = &'a Diagnostic>) -> Vec<String> {
+    let source = PolicyObject::source_name(policy);
+    found.into_iter().filter(|found| found.file == source).map(|found| found.message.clone()).collect()
+}
+
+impl Status {
+    fn is_accepted(&self) -> bool {
+        self.conditions.iter().any(|condition| condition.status == "True")
+    }
+}

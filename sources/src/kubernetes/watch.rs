@@ -1,0 +1,166 @@
+//! List and watch, keeping only what matters of each object.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use futures_util::StreamExt;
+use kube::core::WatchEvent;
+use kube::core::params::{ListParams, WatchParams};
+use serde::Deserialize;
+
+use super::api::{Api, is_not_found};
+use super::objects::Resource;
+
+/// Nodes of real size have 10 to 50 KiB each.
+const PAGE: u32 = 50;
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+/// We ask for some minutes.
+const SHORTEST_WATCH: Duration = Duration::from_secs(5);
+const MOST_EVENTS_AT_ONCE: usize = 256;
+
+/// By name.
+pub type Objects<R> = BTreeMap<String, <R as Resource>::Kept>;
+
+#[derive(Deserialize)]
+struct Page<R> {
+    metadata: PageMetadata,
+    items: Vec<R>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PageMetadata {
+    resource_version: String,
+    r#continue: Option<String>,
+}
+
+/// All of the objects or an error, and the version to watch from.
+pub async fn list<R: Resource>(api: &Api) -> Result<(Objects<R>, String)> {
+    list_again::<R>(api, None).await
+}
+
+/// Objects that have not changed share their memory with the `known` ones.
+async fn list_again<R: Resource>(api: &Api, known: Option<&Objects<R>>) -> Result<(Objects<R>, String)> {
+    let (mut objects, mut parameters) = (BTreeMap::new(), ListParams::default().limit(PAGE));
+    loop {
+        let page: Page<R> = api.request(R::requests().list(&parameters)?).await.map_err(list_error::<R>)?;
+        for object in page.items {
+            let (name, kept) = (object.metadata().name.clone(), object.keep());
+            let same = known.and_then(|known| known.get(&name)).filter(|&known| *known == kept);
+            objects.insert(name, same.cloned().unwrap_or(kept));
+        }
+        parameters.continue_token = page.metadata.r#continue.filter(|token| !token.is_empty());
+        if parameters.continue_token.is_none() {
+            return Ok((objects, page.metadata.resource_version));
+        }
+    }
+}
+
+/// Its CRD has been deleted, or was never there.
+#[derive(Debug)]
+struct NoSuchResource;
+
+impl fmt::Display for NoSuchResource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("there is no such resource; install rolewall's chart")
+    }
+}
+
+fn list_error<R: Resource>(error: kube::Error) -> anyhow::Error {
+    let cause = match error {
+        _ if is_not_found(&error) => anyhow!(NoSuchResource),
+        kube::Error::Api(status) => anyhow!("{} ({})", status.message, status.code),
+        unreachable => anyhow!("the API server is out of reach: {}", anyhow!(unreachable).root_cause()),
+    };
+    cause.context(format!("cannot list the cluster's {}", R::PLURAL))
+}
+
+/// Never ends. `on_change` gets all the objects, and only ever a whole list of them.
+pub async fn follow<R: Resource>(api: &Api, on_change: impl Fn(&Objects<R>), on_contact: impl Fn(bool)) {
+    let (mut known, mut backoff) = (None, FIRST_BACKOFF);
+    on_contact(false);
+    loop {
+        let started = Instant::now();
+        let error = match list_again::<R>(api, known.as_ref()).await {
+            Err(error) => {
+                // Objects do not outlive their CRD.
+                if error.is::<NoSuchResource>() && known.as_ref().is_none_or(|known| !known.is_empty()) {
+                    on_change(known.insert(Objects::<R>::new()));
+                }
+                error
+            }
+            Ok((listed, mut version)) => {
+                if known.as_ref() != Some(&listed) {
+                    on_change(&listed);
+                }
+                on_contact(true);
+                let objects = known.insert(listed);
+                loop {
+                    if let Err(error) = watch::<R>(api, objects, &mut version, &on_change).await {
+                        break error.context(format!("lost the watch on {}", R::PLURAL));
+                    }
+                }
+            }
+        };
+        on_contact(false);
+        tracing::warn!("keeping the last good state: {error:#}");
+        let has_been_steady = started.elapsed() > LONGEST_BACKOFF;
+        backoff = if has_been_steady { FIRST_BACKOFF } else { LONGEST_BACKOFF.min(backoff.mul_f32(1.5)) };
+        // Every node loses the server in the same moment, and they must not all return in one.
+        tokio::time::sleep(backoff.mul_f32(0.5 + fastrand::f32())).await;
+    }
+}
+
+async fn watch<R: Resource>(
+    api: &Api,
+    objects: &mut Objects<R>,
+    version: &mut String,
+    on_change: &impl Fn(&Objects<R>),
+) -> Result<()> {
+    let started = Instant::now();
+    let request = R::requests().watch(&WatchParams::default(), version)?;
+    let events = api.client().request_events::<R>(request).await?;
+    let mut batches = pin!(events.ready_chunks(MOST_EVENTS_AT_ONCE));
+    while let Some(batch) = batches.next().await {
+        let mut has_changed = false;
+        let outcome = batch.into_iter().try_for_each(|event| {
+            has_changed |= note(event?, objects, version)?;
+            anyhow::Ok(())
+        });
+        if has_changed {
+            on_change(objects);
+        }
+        outcome?;
+    }
+    // A proxy's error with an empty body looks like a watch that has run its time.
+    ensure!(started.elapsed() > SHORTEST_WATCH, "the server ended it at once");
+    Ok(())
+}
+
+/// Returns whether anything that we keep has changed.
+fn note<R: Resource>(event: WatchEvent<R>, objects: &mut Objects<R>, version: &mut String) -> Result<bool> {
+    match event {
+        WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+            version.clone_from(&object.metadata().resource_version);
+            let (name, kept) = (object.metadata().name.clone(), object.keep());
+            let is_new = objects.get(&name) != Some(&kept);
+            if is_new {
+                objects.insert(name, kept);
+            }
+            Ok(is_new)
+        }
+        WatchEvent::Deleted(object) => {
+            version.clone_from(&object.metadata().resource_version);
+            Ok(objects.remove(&object.metadata().name).is_some())
+        }
+        WatchEvent::Bookmark(bookmark) => {
+            *version = bookmark.metadata.resource_version;
+            Ok(false)
+        }
+        WatchEvent::Error(status) => bail!("{}", status.message),
+    }
+}

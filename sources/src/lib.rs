@@ -1,0 +1,12 @@
+//! Where policies and Nodes come from: files, or the API server.
+//!
+//! The agent follows them, and the commands read them once.
+
+pub mod cluster;
+pub mod files;
+pub mod follow;
+pub mod kubernetes;
+pub mod once;
+pub mod policies;
+pub mod runtime;
+pub mod update;

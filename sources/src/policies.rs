@@ -1,0 +1,66 @@
+//! One revision of all the policies.
+
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use rolewall_policy::api::Mode;
+use rolewall_policy::diagnostic::{Diagnostics, Source};
+use rolewall_policy::resolve::PolicySet;
+use xxhash_rust::xxh3::Xxh3;
+
+#[derive(Clone)]
+pub struct Policies {
+    pub set: PolicySet,
+    pub sources: Arc<[Source]>,
+    /// A digest of their text.
+    pub revision: String,
+    pub warnings: Diagnostics,
+}
+
+impl Policies {
+    pub fn parse(sources: impl Into<Arc<[Source]>>) -> Result<Self, Diagnostics> {
+        let sources = sources.into();
+        let (set, warnings) = PolicySet::parse(&sources)?;
+        let mut digest = Xxh3::new();
+        sources.iter().for_each(|source| digest.update(source.text.as_bytes()));
+        Ok(Self { set, sources, revision: format!("{:016x}", digest.digest()), warnings })
+    }
+
+    /// Only a cluster can have none.
+    pub fn is_empty(&self) -> bool {
+        self.set.policy_names().is_empty()
+    }
+
+    /// Whether it lacks a policy that `earlier` enforces.
+    pub fn lacks_some_of(&self, earlier: &Self) -> bool {
+        // The names are sorted.
+        earlier.set.enforcing_names().iter().any(|name| self.set.policy_names().binary_search(name).is_err())
+    }
+
+    /// Enforcement ends only when someone has set an enforcing policy to Audit. Pruning, a bad merge or a
+    /// slip of the hand can each make a policy vanish.
+    pub fn may_replace(&self, earlier: &Self) -> Result<()> {
+        let enforced = earlier.set.enforcing_names();
+        let is_still_there = |name: &String| self.set.policy_names().contains(name);
+        match enforced.first() {
+            Some(name) if !self.set.has(Mode::Enforce) && !enforced.iter().any(is_still_there) => {
+                bail!(PolicyMissing(format!(
+                    "the policy {name:?} has disappeared, and stays in force; put it back, or to stop \
+                     enforcing, put it back with `mode: Audit`"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The error when a policy, its file or its folder is gone.
+#[derive(Debug)]
+pub struct PolicyMissing(pub String);
+
+impl fmt::Display for PolicyMissing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
