@@ -67,7 +67,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
+    let result = match Arguments::parse().command {
         Command::Agent(arguments) => agent::run(arguments),
         Command::Portable(command) => command.run(),
         Command::Status(arguments) => status::run(arguments),
@@ -80,7 +80,7 @@ fn main() -> ExitCode {
         Command::RollOut(arguments) => roll_out::run(arguments),
         Command::BootUnit(arguments) => boot::run(arguments),
     };
-    outcome.unwrap_or_else(|error| {
+    result.unwrap_or_else(|error| {
         print_error(&error);
         ExitCode::FAILURE
     })

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Service, Span, Spans, TCP, UDP};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, ProtoPort, Range, RangeSet, TCP, UDP};
 
 /// The part of a family's addresses from which a set means "anyone". IPv6's whole internet is 2000::/3.
 pub const THE_INTERNET: f64 = 1.0 / 8.0;
@@ -16,32 +16,32 @@ pub enum Audience {
 }
 
 /// The ports of one name stand together.
-pub const GUARDED: [(&str, Service, Audience); 7] = [
-    ("etcd", Service { protocol: TCP, port: 2379 }, Audience::ControlPlane),
-    ("etcd", Service { protocol: TCP, port: 2380 }, Audience::ControlPlane),
-    ("the kubelet", Service { protocol: TCP, port: 10250 }, Audience::NodesAndPods),
-    ("the kubelet", Service { protocol: TCP, port: 10255 }, Audience::Nodes),
-    ("VXLAN", Service { protocol: UDP, port: 4789 }, Audience::Nodes),
-    ("VXLAN", Service { protocol: UDP, port: 8472 }, Audience::Nodes),
-    ("the journal gateway", Service { protocol: TCP, port: 19531 }, Audience::Nodes),
+pub const GUARDED: [(&str, ProtoPort, Audience); 7] = [
+    ("etcd", ProtoPort { protocol: TCP, port: 2379 }, Audience::ControlPlane),
+    ("etcd", ProtoPort { protocol: TCP, port: 2380 }, Audience::ControlPlane),
+    ("the kubelet", ProtoPort { protocol: TCP, port: 10250 }, Audience::NodesAndPods),
+    ("the kubelet", ProtoPort { protocol: TCP, port: 10255 }, Audience::Nodes),
+    ("VXLAN", ProtoPort { protocol: UDP, port: 4789 }, Audience::Nodes),
+    ("VXLAN", ProtoPort { protocol: UDP, port: 8472 }, Audience::Nodes),
+    ("the journal gateway", ProtoPort { protocol: TCP, port: 19531 }, Audience::Nodes),
 ];
 
 /// The part of IPv4 that `addresses` hold, plus the part of IPv6.
-pub fn breadth(addresses: &Spans<IpAddr>) -> f64 {
+pub fn breadth(addresses: &RangeSet<IpAddr>) -> f64 {
     share(addresses, ALL_IPV4) + share(addresses, ALL_IPV6)
 }
 
 /// What `addresses` hold of each family in which they mean anyone.
-pub fn anyone_in(addresses: &Spans<IpAddr>) -> Spans<IpAddr> {
+pub fn anyone_in(addresses: &RangeSet<IpAddr>) -> RangeSet<IpAddr> {
     let wide = [ALL_IPV4, ALL_IPV6].into_iter().filter(|&family| share(addresses, family) >= THE_INTERNET);
     wide.flat_map(|family| addresses.within(family)).collect()
 }
 
-fn share(addresses: &Spans<IpAddr>, family: Span<IpAddr>) -> f64 {
+fn share(addresses: &RangeSet<IpAddr>, family: Range<IpAddr>) -> f64 {
     let bits = |address| match address {
         IpAddr::V4(address) => u128::from(address.to_bits()),
         IpAddr::V6(address) => address.to_bits(),
     };
-    let size = |span: Span<IpAddr>| (bits(span.last) - bits(span.first)) as f64 + 1.0;
+    let size = |range: Range<IpAddr>| (bits(range.last) - bits(range.first)) as f64 + 1.0;
     addresses.within(family).map(size).sum::<f64>() / size(family)
 }

@@ -6,18 +6,18 @@ use std::net::IpAddr;
 
 use rolewall_policy::api::{NodeLabels, Selector};
 use rolewall_policy::cluster::{Identity, Node, NodeFields, roles_held};
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Key, Partition, Span};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Key, Partition, Range};
 use rolewall_policy::resolve::PolicySet;
 
 #[derive(Default)]
-pub struct Witnesses {
+pub struct SyntheticNodes {
     /// Each is named by its labels, and no two match the same selectors.
     pub nodes: Vec<Node>,
     /// In each family, an address that no rule or name tells from those around the made-up ones.
     pub surroundings: Vec<IpAddr>,
 }
 
-impl Witnesses {
+impl SyntheticNodes {
     pub fn new(sides: &[&PolicySet]) -> Self {
         let roles: Vec<_> = sides.iter().flat_map(|side| side.roles()).collect();
         let selectors = roles.iter().filter_map(|role| role.selector.as_ref());
@@ -80,7 +80,7 @@ fn quiet_addresses(sides: &[&PolicySet], count: usize) -> [Vec<IpAddr>; 2] {
     [ALL_IPV4, ALL_IPV6].map(|family| {
         let mut runs: Vec<_> = partition.within(family).collect();
         runs.sort_by_cached_key(|&(_, class)| partition.classes()[class].count_ones(..));
-        let start = |&(run, _): &(Span<IpAddr>, _)| {
+        let start = |&(run, _): &(Range<IpAddr>, _)| {
             let all = iter::successors(Some(run.first), |address| address.next());
             all.take_while(|&address| address <= run.last).take(count).collect::<Vec<_>>()
         };

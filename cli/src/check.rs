@@ -35,7 +35,7 @@ pub struct Arguments {
 }
 
 #[derive(Default, Serialize)]
-struct Findings {
+struct CheckReport {
     valid: bool,
     policies: Vec<String>,
     rules: usize,
@@ -45,39 +45,39 @@ struct Findings {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let files = Files { policies: [arguments.files, arguments.policies].concat(), nodes: arguments.nodes };
-    let mut findings = Findings::default();
+    let mut report = CheckReport::default();
     let (policies, nodes) = read_once(&files)?;
     if let Ok(policies) = &policies {
-        (findings.policies, findings.rules) = (policies.set.policy_names().into(), policies.set.rule_count());
+        (report.policies, report.rules) = (policies.set.policy_names().into(), policies.set.rule_count());
         let nodes = nodes.as_ref().and_then(|nodes| Some(&nodes.as_ref().ok()?.list[..]));
         let api_servers =
             if files.policies.is_empty() { block_on(cluster::api_servers())? } else { Vec::new() };
-        findings.warnings = lint::warnings(&policies.set, nodes, &api_servers, Timestamp::now());
+        report.warnings = lint::warnings(&policies.set, nodes, &api_servers, Timestamp::now());
     }
     let of_nodes = nodes.map(|nodes| nodes.map(|nodes| nodes.warnings));
     for found in [policies.map(|policies| policies.warnings)].into_iter().chain(of_nodes) {
         let found = found.or_else(anyhow::Error::downcast::<Diagnostics>)?;
-        findings.errors.extend(found.of(Severity::Error).cloned());
-        findings.warnings.extend(found.of(Severity::Warning).cloned());
+        report.errors.extend(found.of(Severity::Error).cloned());
+        report.warnings.extend(found.of(Severity::Warning).cloned());
     }
-    findings.warnings.sort_by_key(|found| (found.file.clone(), found.line, found.column));
-    findings.valid = findings.errors.is_empty();
-    let passes = findings.valid && (findings.warnings.is_empty() || !arguments.strict);
-    arguments.output.print(&findings, |findings| as_text(findings, passes))?;
+    report.warnings.sort_by_key(|found| (found.file.clone(), found.line, found.column));
+    report.valid = report.errors.is_empty();
+    let passes = report.valid && (report.warnings.is_empty() || !arguments.strict);
+    arguments.output.print(&report, |report| as_text(report, passes))?;
     Ok(if passes { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn as_text(findings: &Findings, passes: bool) -> String {
+fn as_text(report: &CheckReport, passes: bool) -> String {
     let count = |number, one, many| format!("{number} {}", if number == 1 { one } else { many });
-    let warnings = count(findings.warnings.len(), "warning", "warnings");
+    let warnings = count(report.warnings.len(), "warning", "warnings");
     let summary = if passes {
-        let policies = count(findings.policies.len(), "policy", "policies");
-        format!("{}: {policies}, {}", paint(GOOD, "ok"), count(findings.rules, "rule", "rules"))
-    } else if findings.valid {
+        let policies = count(report.policies.len(), "policy", "policies");
+        format!("{}: {policies}, {}", paint(GOOD, "ok"), count(report.rules, "rule", "rules"))
+    } else if report.valid {
         format!("{}: {warnings}, with --strict", paint(BAD, "failed"))
     } else {
-        format!("{}: {}", paint(BAD, "invalid"), count(findings.errors.len(), "error", "errors"))
+        format!("{}: {}", paint(BAD, "invalid"), count(report.errors.len(), "error", "errors"))
     };
-    let lines = findings.errors.iter().chain(&findings.warnings).map(style::diagnostic);
+    let lines = report.errors.iter().chain(&report.warnings).map(style::diagnostic);
     lines.chain([summary]).collect::<Vec<_>>().join("\n")
 }

@@ -4,22 +4,22 @@
 
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use libfuzzer_sys::fuzz_target;
-use rolewall_datapath::frame::{self, End, Frame, Payload};
+use rolewall_datapath::frame::{self, MacField, Frame, Payload};
 use rolewall_datapath::layout::{Address, Link};
 use rolewall_datapath::packet::{Kind, Packet, Parsed};
-use rolewall_datapath::upkeep::is_upkeep;
+use rolewall_datapath::link_control::is_link_control;
 
 const ETHERNET: Link = Link { mac: [0; 3], flags: 0, header_length: 14 };
 const AUTHENTICATION: u8 = 51;
 
 fuzz_target!(|frame: &[u8]| {
     let mut ours = Packet::default();
-    let parsed = match frame::open(frame, &ETHERNET, End::Destination).0 {
+    let parsed = match frame::open(frame, &ETHERNET, MacField::Destination).0 {
         Payload::Ip { offset, is_ipv6 } => frame.parse(offset, is_ipv6, false, &mut ours),
         _ => return,
     };
-    if parsed == Parsed::Whole {
-        let _ = (is_upkeep(&ours), ours.reversed());
+    if parsed == Parsed::Complete {
+        let _ = (is_link_control(&ours), ours.reversed());
         frame.parse(ours.transport + 8, ours.is_ipv6, true, &mut Packet::default());
     }
 
@@ -47,7 +47,7 @@ fuzz_target!(|frame: &[u8]| {
     if ours.protocol == AUTHENTICATION || extension_headers > 10 || !has_length {
         return;
     }
-    assert_eq!(parsed, Parsed::Whole);
+    assert_eq!(parsed, Parsed::Complete);
     let bits = |address: Address| u128::from(address.high) << 64 | u128::from(address.low);
     assert_eq!([ours.source, ours.destination].map(bits), ends);
     let ports = (ours.source_port, ours.destination_port);

@@ -98,7 +98,7 @@ pub struct Diagnostics(Vec<Diagnostic>);
 
 impl Diagnostics {
     /// More of a kind than this help nobody, and each suggestion costs a search of all names.
-    pub const MOST_OF_A_KIND: usize = 50;
+    pub const MAX_OF_A_KIND: usize = 50;
 
     pub fn of(&self, severity: Severity) -> impl Iterator<Item = &Diagnostic> {
         self.0.iter().filter(move |found| found.severity == severity)
@@ -113,7 +113,7 @@ impl Diagnostics {
     }
 
     pub fn is_full_of(&self, severity: Severity) -> bool {
-        self.of(severity).count() >= Self::MOST_OF_A_KIND
+        self.of(severity).count() >= Self::MAX_OF_A_KIND
     }
 
     pub fn push(&mut self, found: Diagnostic) {

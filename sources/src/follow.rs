@@ -17,15 +17,15 @@ const POLL: Duration = Duration::from_secs(1);
 /// A save may be several steps, such as moving the old file away and writing a new one.
 const SETTLE: Duration = Duration::from_millis(30);
 /// How long a writer may hold a file open without writing before we take the file as it is.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The file behind a name, and its size and time of change.
-type Stamp = Option<(PathBuf, [u64; 3], [i64; 2])>;
+type FileVersion = Option<(PathBuf, [u64; 3], [i64; 2])>;
 
 #[derive(Clone, PartialEq)]
-struct Stamps {
-    policies: Vec<Stamp>,
-    nodes: Vec<Stamp>,
+struct Versions {
+    policies: Vec<FileVersion>,
+    nodes: Vec<FileVersion>,
 }
 
 pub struct Follower {
@@ -35,7 +35,7 @@ pub struct Follower {
     folders: HashSet<PathBuf>,
     /// Files that were written to, when, and have not been closed since.
     unfinished: HashMap<PathBuf, Instant>,
-    reported: Stamps,
+    reported: Versions,
 }
 
 impl Follower {
@@ -46,7 +46,7 @@ impl Follower {
         let watcher = RecommendedWatcher::new(sender, config)
             .inspect_err(|error| tracing::warn!("polling the files, as inotify is not to be had: {error}"))
             .ok();
-        let reported = stamps(&files);
+        let reported = versions(&files);
         let (folders, unfinished) = Default::default();
         let mut follower = Self { files, watcher, events, folders, unfinished, reported };
         follower.watch_folders();
@@ -59,7 +59,7 @@ impl Follower {
                 Some(_) => self.events.recv_timeout(POLL).into_iter().for_each(|event| self.note(event)),
                 None => std::thread::sleep(POLL),
             }
-            let seen = stamps(&self.files);
+            let seen = versions(&self.files);
             std::thread::sleep(SETTLE);
             if !self.is_settled(&seen) || seen == self.reported {
                 continue;
@@ -70,16 +70,16 @@ impl Follower {
                 nodes: (seen.nodes != self.reported.nodes).then(|| self.files.read_nodes()),
                 ..Update::default()
             };
-            if stamps(&self.files) == seen {
+            if versions(&self.files) == seen {
                 self.reported = seen;
                 return update;
             }
         }
     }
 
-    fn is_settled(&mut self, seen: &Stamps) -> bool {
+    fn is_settled(&mut self, seen: &Versions) -> bool {
         // If the files have moved on, their events stay queued and wake us again at once.
-        if stamps(&self.files) != *seen {
+        if versions(&self.files) != *seen {
             return false;
         }
         while let Ok(event) = self.events.try_recv() {
@@ -87,8 +87,8 @@ impl Follower {
         }
         let is_ours =
             |path: &PathBuf| seen.policies.iter().chain(&seen.nodes).flatten().any(|s| s.0 == *path);
-        self.unfinished.retain(|path, written| is_ours(path) && written.elapsed() < PATIENCE);
-        self.unfinished.is_empty() && stamps(&self.files) == *seen
+        self.unfinished.retain(|path, written| is_ours(path) && written.elapsed() < TIMEOUT);
+        self.unfinished.is_empty() && versions(&self.files) == *seen
     }
 
     fn note(&mut self, event: notify::Result<notify::Event>) {
@@ -119,11 +119,11 @@ impl Follower {
     }
 }
 
-fn stamps(files: &Files) -> Stamps {
-    let stamp = |path: &PathBuf| {
+fn versions(files: &Files) -> Versions {
+    let version = |path: &PathBuf| {
         let file = path.metadata().ok().filter(|file| file.is_file())?;
         Some((resolved(path), [file.dev(), file.ino(), file.len()], [file.ctime(), file.ctime_nsec()]))
     };
-    let policies = files.policy_files().unwrap_or_default().iter().map(stamp).collect();
-    Stamps { policies, nodes: files.nodes.iter().map(stamp).collect() }
+    let policies = files.policy_files().unwrap_or_default().iter().map(version).collect();
+    Versions { policies, nodes: files.nodes.iter().map(version).collect() }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(work);
+    let result = runtime.block_on(work);
     runtime.shutdown_background();
-    outcome
+    result
 }

@@ -12,7 +12,7 @@ const COVERED: &str = "covered";
 
 /// Where the agent finds the answer.
 #[derive(Clone)]
-pub enum Coverage {
+pub enum BootCoverage {
     /// The file in which the chart's init container left its outcome. The agent's own container has no
     /// access to the host's units.
     Outcome { file: PathBuf, state_dir: PathBuf },
@@ -20,7 +20,7 @@ pub enum Coverage {
     Units(PathBuf),
 }
 
-impl Coverage {
+impl BootCoverage {
     /// Fails with the reason why a boot is not covered.
     pub fn check(&self) -> Result<()> {
         match self {

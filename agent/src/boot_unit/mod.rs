@@ -4,5 +4,5 @@ mod coverage;
 mod host;
 mod install;
 
-pub use self::coverage::{Coverage, write_outcome};
+pub use self::coverage::{BootCoverage, write_outcome};
 pub use self::install::{install, remove};

@@ -18,14 +18,14 @@ use tokio::sync::{oneshot, watch};
 
 use super::daemon::Daemon;
 use super::options::{BootOutcome, Listen, PinDir, StateDir, UnitDir};
-use crate::boot_unit::Coverage;
+use crate::boot_unit::BootCoverage;
 use crate::control;
 use crate::dataplane::{Enforcer, Meter, Samples};
-use crate::host::{Chooser, Claims, Network, links};
+use crate::host::{IdentityOptions, Network, UplinkSelector, links};
 use crate::model::Choice;
-use crate::reconcile::{Event, Inputs, Outlets, Reconciler};
+use crate::reconcile::{Event, Inputs, Reconciler, Sinks};
 use crate::store::{Options, Saved, Store};
-use crate::telemetry::{Board, Observer, http};
+use crate::telemetry::{Observer, StatusStore, http};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -34,7 +34,7 @@ pub struct Arguments {
     #[command(flatten)]
     access: Access,
     #[command(flatten)]
-    claims: Claims,
+    identity_options: IdentityOptions,
     /// How to enforce on uplinks; auto takes tc, or else nftables. A Node's label rolewall.dev/backend overrides it
     #[arg(long, env = "ROLEWALL_BACKEND", default_value = "auto")]
     backend: Choice,
@@ -60,19 +60,30 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 }
 
 async fn serve(arguments: Arguments) -> Result<()> {
-    let Arguments { files, access, claims, backend, interfaces, listen, state, pins, units, boot, .. } =
-        arguments;
+    let Arguments {
+        files,
+        access,
+        identity_options,
+        backend,
+        interfaces,
+        listen,
+        state,
+        pins,
+        units,
+        boot,
+        ..
+    } = arguments;
     let (wake, wakings) = mpsc::channel();
     let (meter, store) = (Meter::new(&pins.pin_dir), Store(state.state_dir));
-    let (mailbox, board) = (Mailbox::default(), Board::new(meter.clone()));
-    board.note_boot_coverage(match boot.boot_outcome {
-        Some(file) => Coverage::Outcome { file, state_dir: store.0.clone() },
-        None => Coverage::Units(units.unit_dir),
+    let (mailbox, status) = (Mailbox::default(), StatusStore::new(meter.clone()));
+    status.note_boot_coverage(match boot.boot_outcome {
+        Some(file) => BootCoverage::Outcome { file, state_dir: store.0.clone() },
+        None => BootCoverage::Units(units.unit_dir),
     });
     let samples = take_node(&meter).await?;
     let control = control::Server::bind(&store.0)?;
     let saved = store.read_or_set_aside(|saved: Saved| Ok((saved.compile()?, saved)));
-    let saved = saved.inspect_err(|error| board.note_unreadable_state(error)).ok().flatten();
+    let saved = saved.inspect_err(|error| status.note_unreadable_state(error)).ok().flatten();
     saved.iter().try_for_each(|(_, saved)| meter.take_over_pins(&saved.options.pin_dir))?;
 
     let send = {
@@ -92,14 +103,14 @@ async fn serve(arguments: Arguments) -> Result<()> {
     }
 
     let listener = http::listen(listen.listen).await?;
-    let observer = Observer::new(samples, board.clone(), store.clone());
-    let parts = control::Parts { board: board.clone(), observer: observer.clone(), events: wake };
-    let (flows_board, reader) = (board.clone(), observer.clone());
-    thread::spawn(move || control.serve(&parts));
+    let observer = Observer::new(samples, status.clone(), store.clone());
+    let handlers = control::Handlers { status: status.clone(), observer: observer.clone(), events: wake };
+    let (flows_status, reader) = (status.clone(), observer.clone());
+    thread::spawn(move || control.serve(&handlers));
     thread::spawn(move || reader.run());
-    thread::spawn(move || flows_board.tend_flow_tables());
+    thread::spawn(move || flows_status.tend_flow_tables());
 
-    let node_name = claims.name();
+    let node_name = identity_options.name();
     let ((refuse, refusals), (report_end, end)) =
         (watch::channel(events::Refusal::default()), oneshot::channel());
     let options = Options {
@@ -107,12 +118,15 @@ async fn serve(arguments: Arguments) -> Result<()> {
         interfaces: interfaces.iter().map(ToString::to_string).collect(),
         pin_dir: pins.pin_dir,
     };
-    let inputs =
-        Inputs::new(claims, Network::new(Chooser::new(interfaces, backend.names_ebpf()))?, api.is_some());
-    let outlets = Outlets { board: board.clone(), observer, refusals: refuse, store, options };
+    let inputs = Inputs::new(
+        identity_options,
+        Network::new(UplinkSelector::new(interfaces, backend.names_ebpf()))?,
+        api.is_some(),
+    );
+    let sinks = Sinks { status: status.clone(), observer, refusals: refuse, store, options };
     let api_address = api.as_ref().map(Api::address);
     let reconcile = move || {
-        let mut reconciler = Reconciler::new(inputs, Enforcer::open(&meter, backend)?, outlets, api_address);
+        let mut reconciler = Reconciler::new(inputs, Enforcer::open(&meter, backend)?, sinks, api_address);
         saved.map_or(Ok(()), |(compiled, saved)| reconciler.resume(saved, compiled))?;
         reconciler.run(&mailbox, &wakings)
     };
@@ -121,12 +135,12 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let follow_cluster = async {
         let Some(api) = &api else { return pending().await };
         tokio::join!(
-            cluster::follow(api, wants_nodes, |resource, is_up| board.note_watch(resource, is_up), send),
+            cluster::follow(api, wants_nodes, |resource, is_up| status.note_watch(resource, is_up), send),
             events::announce(api, &node_name, refusals)
         );
     };
     tokio::select! {
-        served = http::serve(listener, board.clone()) => served,
+        served = http::serve(listener, status.clone()) => served,
         ended = end => ended.context("the reconcile loop stopped; restart the agent")?,
         () = follow_cluster => Ok(()),
     }

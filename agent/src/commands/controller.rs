@@ -21,7 +21,7 @@ use super::daemon::Daemon;
 /// However fast Nodes come and go, a policy is written no more often than this.
 const PAUSE: Duration = Duration::from_secs(1);
 /// A rule expires with no change to any object, and that is worth a warning too.
-const LONGEST_REST: Duration = Duration::from_secs(60);
+const MAX_REST: Duration = Duration::from_secs(60);
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -33,9 +33,9 @@ pub struct Arguments {
 
 /// A policy that is kept with its status.
 #[derive(Clone, Deserialize)]
-struct Whole(PolicyObject);
+struct PolicyWithStatus(PolicyObject);
 
-impl Resource for Whole {
+impl Resource for PolicyWithStatus {
     const API: &str = PolicyObject::API;
     const PLURAL: &str = PolicyObject::PLURAL;
     type Kept = PolicyObject;
@@ -53,7 +53,7 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
     daemon.run(async {
         let api = access.connect().await?;
         let (policies, nodes, changed) = (RefCell::new(None), RefCell::new(None), Notify::new());
-        let on_policies = |objects: &watch::Objects<Whole>| {
+        let on_policies = |objects: &watch::Objects<PolicyWithStatus>| {
             policies.replace(Some(objects.values().cloned().collect::<Vec<_>>()));
             changed.notify_one();
         };
@@ -64,7 +64,7 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
         let write = async {
             let mut api_servers = Vec::new();
             loop {
-                let _ = tokio::time::timeout(LONGEST_REST, changed.notified()).await;
+                let _ = tokio::time::timeout(MAX_REST, changed.notified()).await;
                 let (Some(policies), Some(nodes)) = (policies.borrow().clone(), nodes.borrow().clone())
                 else {
                     continue;
@@ -78,7 +78,7 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
             }
         };
         let (_, _, written) = tokio::join!(
-            watch::follow::<Whole>(&api, on_policies, drop),
+            watch::follow::<PolicyWithStatus>(&api, on_policies, drop),
             watch::follow::<NodeObject>(&api, on_nodes, drop),
             write
         );
@@ -95,12 +95,17 @@ async fn write_statuses(
 ) -> Result<()> {
     let merged = Policies::parse(policies.iter().map(PolicyObject::source).collect::<Vec<_>>());
     let review = merged.as_ref().map(|merged| status::Review::new(merged, nodes, api_servers));
-    let mut outcome = Ok(());
+    let mut result = Ok(());
     for policy in policies {
         let Some(status) = status::correction(policy, &review) else { continue };
         let (name, patch) = (&policy.metadata.name, Patch::Merge(json!({"status": status})));
-        let request = Whole::requests().patch_subresource("status", name, &PatchParams::default(), &patch)?;
-        outcome = outcome.and(api.request::<Value>(request).await.map(drop));
+        let request = PolicyWithStatus::requests().patch_subresource(
+            "status",
+            name,
+            &PatchParams::default(),
+            &patch,
+        )?;
+        result = result.and(api.request::<Value>(request).await.map(drop));
     }
-    Ok(outcome?)
+    Ok(result?)
 }

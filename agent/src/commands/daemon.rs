@@ -28,7 +28,7 @@ impl Daemon {
     pub fn run(&self, work: impl Future<Output = Result<()>>) -> Result<ExitCode> {
         heap::tune();
         self.start_logging();
-        let outcome = block_on(async {
+        let result = block_on(async {
             let (mut terminate, mut interrupt) =
                 (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
             tokio::select! {
@@ -39,7 +39,7 @@ impl Daemon {
             info!("stopping; what is enforced stays in place until `rolewall uninstall`");
             Ok(())
         });
-        let Err(error) = outcome else { return Ok(ExitCode::SUCCESS) };
+        let Err(error) = result else { return Ok(ExitCode::SUCCESS) };
         format!("{error:#}").lines().for_each(|line| error!("{line}"));
         Ok(ExitCode::FAILURE)
     }

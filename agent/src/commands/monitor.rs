@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use rolewall_cli::output::{Format, Output, print_aside, print_more};
 use rolewall_cli::style::{BAD, CAUTION, paint};
-use rolewall_policy::net::{Direction, Service};
+use rolewall_policy::net::{Direction, ProtoPort};
 use rolewall_policy::plan::Reason;
 
 use super::options::StateDir;
-use crate::control::{self, News};
+use crate::control::{self, MonitorMessage};
 use crate::telemetry::{Record, Verdict};
 
 #[derive(Debug, clap::Args)]
@@ -41,7 +41,7 @@ struct Filters {
     #[arg(long, value_delimiter = ',', value_parser = [Direction::Ingress, Direction::Egress].map(Direction::name))]
     direction: Vec<String>,
     /// One port or protocol, such as 2379/tcp, ping or esp
-    #[arg(long, value_delimiter = ',', value_parser = |text: &str| Service::parse_one(text, false).map(|port| port.to_string()))]
+    #[arg(long, value_delimiter = ',', value_parser = |text: &str| ProtoPort::parse_one(text, false).map(|port| port.to_string()))]
     port: Vec<String>,
     /// The other end: an address, a CIDR, a Node, a role or a network
     #[arg(long, value_delimiter = ',')]
@@ -73,11 +73,11 @@ pub fn run(Arguments { state, filters, mut count, output }: Arguments) -> Result
     print_aside("Watching for dropped and audited packets.");
     for news in news {
         match news {
-            News::Missed(0) => {}
-            News::Missed(missed) => {
+            MonitorMessage::Missed(0) => {}
+            MonitorMessage::Missed(missed) => {
                 print_aside(&format!("({missed} more packets came too fast to be shown)"))
             }
-            News::Packet(record) if filters.pass(&record) => {
+            MonitorMessage::Packet(record) if filters.pass(&record) => {
                 let line = if output.output == Format::Json {
                     serde_json::to_string(&record)?
                 } else {
@@ -88,7 +88,7 @@ pub fn run(Arguments { state, filters, mut count, output }: Arguments) -> Result
                     return Ok(ExitCode::SUCCESS);
                 }
             }
-            News::Packet(_) => {}
+            MonitorMessage::Packet(_) => {}
         }
     }
     bail!("the agent has stopped; its policy stays in force")

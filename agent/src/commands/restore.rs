@@ -8,7 +8,7 @@ use rolewall_cli::output::print;
 
 use super::options::{PinDir, StateDir};
 use crate::dataplane::{Attempt, Enforcer, Meter, Samples};
-use crate::host::{Chooser, Network};
+use crate::host::{Network, UplinkSelector};
 use crate::model::Choice;
 use crate::store::{Saved, Store};
 
@@ -31,17 +31,21 @@ pub fn run(Arguments { state, pins }: Arguments) -> Result<ExitCode> {
     };
 
     let globs = saved.options.interfaces.iter().map(|glob| Pattern::new(glob)).collect::<Result<_, _>>()?;
-    let chooser = Chooser::new(globs, saved.options.backend.names_ebpf()).remembering(&saved.uplink_names);
-    let mut desired = Network::new(chooser)?.desired(&compiled, saved.node.as_ref());
+    let selector =
+        UplinkSelector::new(globs, saved.options.backend.names_ebpf()).remembering(&saved.uplink_names);
+    let mut desired = Network::new(selector)?.desired(&compiled, saved.node.as_ref());
     desired.own_addresses.extend(&saved.addresses);
-    desired.stamps.clone_from(&saved.stamps);
+    desired.fingerprint.clone_from(&saved.fingerprint);
 
     // Bonds and bridges are yet to be made, and only nftables follows links with no agent.
-    let uses_ebpf = desired.uplinks.entrance_ids() == saved.entrances && !saved.nftables_only;
+    let uses_ebpf = desired.uplinks.attach_point_ids() == saved.attach_points && !saved.nftables_only;
     desired.labelled_backend.take_if(|_| !uses_ebpf);
     let mut enforcer =
         Enforcer::open(&meter, if uses_ebpf { saved.options.backend } else { Choice::Nftables })?;
-    if enforcer.is_installed()? && !store.is_on_trial() && !enforcer.bears(&saved.stamps.plan)? {
+    if enforcer.is_installed()?
+        && !store.is_on_trial()
+        && !enforcer.has_fingerprint(&saved.fingerprint.plan)?
+    {
         return print("The kernel holds a newer state than the saved one, and keeps it.")
             .map(|()| ExitCode::SUCCESS);
     }

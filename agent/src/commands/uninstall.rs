@@ -12,7 +12,7 @@ use crate::control::{self, Request};
 use crate::dataplane::{Enforcer, Meter, Samples};
 use crate::model::{Choice, Report};
 use crate::store::Store;
-use crate::telemetry::{Board, http};
+use crate::telemetry::{StatusStore, http};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -52,7 +52,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if !arguments.stay {
         return Ok(ExitCode::SUCCESS);
     }
-    let board = Board::new(meter);
-    board.post(Report { uninstalled: true, ..Report::default() }, None);
-    arguments.daemon.run(async { http::serve(http::listen(arguments.listen.listen).await?, board).await })
+    let status = StatusStore::new(meter);
+    status.post(Report { uninstalled: true, ..Report::default() }, None);
+    arguments.daemon.run(async { http::serve(http::listen(arguments.listen.listen).await?, status).await })
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-use super::protocol::{News, PATIENCE, Request, socket_in};
+use super::protocol::{MonitorMessage, Request, TIMEOUT, socket_in};
 
 /// `None` if no agent is running.
 pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<Option<T>> {
@@ -23,7 +23,7 @@ pub fn no_agent(state_dir: &Path) -> String {
 }
 
 /// Ends when the agent does.
-pub fn monitor(state_dir: &Path) -> Result<Option<impl Iterator<Item = News> + use<>>> {
+pub fn monitor(state_dir: &Path) -> Result<Option<impl Iterator<Item = MonitorMessage> + use<>>> {
     let news = |((), rest)| serde_json::Deserializer::from_reader(rest).into_iter().map_while(Result::ok);
     Ok(converse(state_dir, &Request::Monitor)?.map(news))
 }
@@ -38,7 +38,7 @@ fn converse<T: DeserializeOwned>(
         }
         agent => agent.with_context(|| format!("cannot reach the agent in {state_dir:?}; run as root"))?,
     };
-    agent.set_read_timeout(Some(PATIENCE))?;
+    agent.set_read_timeout(Some(TIMEOUT))?;
     agent.write_all(&serde_json::to_vec(request)?)?;
     agent.shutdown(Shutdown::Write)?;
     let (mut agent, mut line) = (BufReader::new(agent), String::new());

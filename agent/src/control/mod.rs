@@ -5,5 +5,5 @@ mod protocol;
 mod server;
 
 pub use self::client::{ask, monitor, no_agent};
-pub use self::protocol::{News, Request, remove};
-pub use self::server::{Parts, Server};
+pub use self::protocol::{MonitorMessage, Request, remove};
+pub use self::server::{Handlers, Server};

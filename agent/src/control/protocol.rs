@@ -1,5 +1,5 @@
 //! A client sends one JSON request and closes its side. The agent answers with one JSON result, and
-//! to a monitor with a line for each piece of [`News`] after that.
+//! to a monitor with a line for each piece of [`MonitorMessage`] after that.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::telemetry::Record;
 
 const SOCKET: &str = "agent.sock";
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,7 +24,7 @@ pub enum Request {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum News {
+pub enum MonitorMessage {
     Packet(Box<Record>),
     /// How many packets were left out since the last such news. It also shows when the monitor has gone.
     Missed(u64),

@@ -12,17 +12,17 @@ use anyhow::{Context, Result, anyhow, bail};
 use rolewall_datapath::sample::Topic;
 use serde::Serialize;
 
-use super::protocol::{News, PATIENCE, Request, socket_in};
+use super::protocol::{MonitorMessage, Request, TIMEOUT, socket_in};
 use crate::dataplane::topic_name;
 use crate::reconcile::Event;
-use crate::telemetry::{Board, Observer};
+use crate::telemetry::{Observer, StatusStore};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
-const LONGEST_REQUEST: u64 = 1024;
+const MAX_REQUEST: u64 = 1024;
 
 /// The parts of the agent that requests are for.
-pub struct Parts {
-    pub board: Board,
+pub struct Handlers {
+    pub status: StatusStore,
     pub observer: Observer,
     pub events: Sender<Event>,
 }
@@ -54,11 +54,11 @@ impl Server {
         Ok(Self { listener, _lock: folder })
     }
 
-    pub fn serve(&self, parts: &Parts) {
+    pub fn serve(&self, handlers: &Handlers) {
         std::thread::scope(|scope| {
             for client in self.listener.incoming().flatten() {
                 scope.spawn(move || {
-                    answer(&client, parts)
+                    answer(&client, handlers)
                         .unwrap_or_else(|error| tracing::debug!("a control request ended: {error:#}"))
                 });
             }
@@ -66,7 +66,7 @@ impl Server {
     }
 }
 
-impl Parts {
+impl Handlers {
     /// Returns once the reconcile loop has answered, or has dropped the sender.
     fn tell<T>(&self, event: fn(Sender<T>) -> Event) -> Result<Option<T>> {
         let (answer, answered) = mpsc::channel();
@@ -75,44 +75,44 @@ impl Parts {
     }
 }
 
-fn answer(client: &UnixStream, parts: &Parts) -> Result<()> {
-    client.set_read_timeout(Some(PATIENCE))?;
-    match serde_json::from_reader(client.take(LONGEST_REQUEST))? {
-        Request::Status => reply(client, parts.board.read()),
-        Request::Pause => reply(client, parts.tell(Event::Pause)?.context("the agent is stopping")?),
-        Request::Suggest => reply(client, parts.observer.evidence()),
+fn answer(client: &UnixStream, handlers: &Handlers) -> Result<()> {
+    client.set_read_timeout(Some(TIMEOUT))?;
+    match serde_json::from_reader(client.take(MAX_REQUEST))? {
+        Request::Status => reply(client, handlers.status.read()),
+        Request::Pause => reply(client, handlers.tell(Event::Pause)?.context("the agent is stopping")?),
+        Request::Suggest => reply(client, handlers.observer.evidence()),
         Request::Monitor => {
-            let ended = stream(client, parts);
-            parts.tell(Event::Monitors).and(ended)
+            let ended = stream(client, handlers);
+            handlers.tell(Event::Monitors).and(ended)
         }
     }
 }
 
-fn stream(client: &UnixStream, parts: &Parts) -> Result<()> {
-    let (records, _lease) = parts.observer.monitor();
-    parts.tell(Event::Monitors)?;
-    let mut known = missed(&parts.board)?;
+fn stream(client: &UnixStream, handlers: &Handlers) -> Result<()> {
+    let (records, _lease) = handlers.observer.monitor();
+    handlers.tell(Event::Monitors)?;
+    let mut known = missed(&handlers.status)?;
     reply(client, Ok(()))?;
     loop {
         let beat = Instant::now() + HEARTBEAT;
         while let Some(record) =
             beat.checked_duration_since(Instant::now()).and_then(|left| records.recv_timeout(left).ok())
         {
-            write_line(client, &News::Packet(record.into()))?;
+            write_line(client, &MonitorMessage::Packet(record.into()))?;
         }
-        let before = std::mem::replace(&mut known, missed(&parts.board)?);
-        write_line(client, &News::Missed(known.saturating_sub(before)))?;
+        let before = std::mem::replace(&mut known, missed(&handlers.status)?);
+        write_line(client, &MonitorMessage::Missed(known.saturating_sub(before)))?;
     }
 }
 
 /// How many drops and audited packets have given no sample so far.
-fn missed(board: &Board) -> Result<u64> {
-    let lost = board.read()?.lost_events;
+fn missed(status: &StatusStore) -> Result<u64> {
+    let lost = status.read()?.lost_events;
     Ok(lost.iter().filter(|lost| lost.kind != topic_name(Topic::Log)).map(|lost| lost.count).sum())
 }
 
-fn reply(client: &UnixStream, outcome: Result<impl Serialize>) -> Result<()> {
-    write_line(client, &outcome.map_err(|error| format!("{error:#}")))
+fn reply(client: &UnixStream, result: Result<impl Serialize>) -> Result<()> {
+    write_line(client, &result.map_err(|error| format!("{error:#}")))
 }
 
 fn write_line(mut client: &UnixStream, value: &impl Serialize) -> Result<()> {

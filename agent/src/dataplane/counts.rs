@@ -2,11 +2,11 @@
 
 use rolewall_datapath::layout::Counter;
 use rolewall_datapath::sample::{Loss, Topic};
-use rolewall_policy::plan::{Reason, Series};
+use rolewall_policy::plan::{Outcome, Reason};
 
 pub struct Counts {
     /// One for each series that was asked for.
-    pub series: Vec<Counter>,
+    pub outcomes: Vec<Counter>,
     /// Packets that gave no sample.
     pub lost: Vec<(Topic, Loss, u64)>,
 }
@@ -17,12 +17,12 @@ pub fn losses() -> impl Iterator<Item = (Topic, Loss)> {
 }
 
 /// Ties a series to its counters in the kernel, across policies and versions of the agent.
-pub fn series_key(series: &Series) -> u64 {
+pub fn outcome_key(outcome: &Outcome) -> u64 {
     let labels =
-        [&*series.policy, &series.rule, series.direction.name(), series.reason.map_or("", Reason::name)];
+        [&*outcome.policy, &outcome.rule, outcome.direction.name(), outcome.reason.map_or("", Reason::name)];
     xxhash_rust::xxh3::xxh3_64(labels.join("\0").as_bytes())
-        ^ u64::from(series.is_from_member)
-        ^ u64::from(series.is_audited) << 1
+        ^ u64::from(outcome.is_from_member)
+        ^ u64::from(outcome.is_audited) << 1
 }
 
 pub fn topic_name(topic: Topic) -> &'static str {

@@ -7,7 +7,7 @@ use super::ebpf::Ebpf;
 use super::health::Health;
 use super::meter::Meter;
 use super::nftables::Nftables;
-use super::placement::Placer;
+use super::placement::BackendSelector;
 use crate::host::{existing_flows, wait_for_carrier};
 use crate::model::{Choice, Desired, Placement};
 
@@ -21,7 +21,7 @@ pub enum Attempt {
 pub struct Enforcer {
     nftables: Nftables,
     ebpf: Ebpf,
-    placer: Placer,
+    selector: BackendSelector,
 }
 
 impl Enforcer {
@@ -29,7 +29,7 @@ impl Enforcer {
     pub fn open(meter: &Meter, choice: Choice) -> Result<Self> {
         let ebpf = Ebpf::open(meter.pins.clone())?;
         let nftables = Nftables::open(meter.nftables.clone())?;
-        Ok(Self { nftables, ebpf, placer: Placer::new(choice) })
+        Ok(Self { nftables, ebpf, selector: BackendSelector::new(choice) })
     }
 
     pub fn is_installed(&self) -> Result<bool> {
@@ -48,7 +48,7 @@ impl Enforcer {
 
     /// Whether it has been waiting to attach or detach XDP, and the next apply will.
     pub fn has_reached_its_turn(&self) -> bool {
-        self.placer.has_reached_its_turn()
+        self.selector.has_reached_its_turn()
     }
 
     /// Returns whether a driver was asked to change its XDP program since the last call.
@@ -64,8 +64,8 @@ impl Enforcer {
     }
 
     /// Whether what is in force was applied with `stamp` among its stamps.
-    pub fn bears(&self, stamp: &str) -> Result<bool> {
-        self.nftables.bears(stamp)
+    pub fn has_fingerprint(&self, stamp: &str) -> Result<bool> {
+        self.nftables.has_fingerprint(stamp)
     }
 
     /// eBPF and nftables each switch in one step. Between the two, a packet passes if both states
@@ -75,15 +75,16 @@ impl Enforcer {
         self.ebpf.cancel_lease().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         let was_installed = self.is_installed()?;
         // A change of Nodes reaches the uplinks first. Little of nftables changes with it.
-        let is_of_nodes = self.bears(&desired.stamps.policies)? && !self.bears(&desired.stamps.plan)?;
+        let is_of_nodes = self.has_fingerprint(&desired.fingerprint.policies)?
+            && !self.has_fingerprint(&desired.fingerprint.plan)?;
         let early =
-            (is_of_nodes && attempt == Attempt::First).then(|| self.placer.place(&mut self.ebpf, desired));
+            (is_of_nodes && attempt == Attempt::First).then(|| self.selector.place(&mut self.ebpf, desired));
         // This is the step that may be refused for its size, so it comes before a new policy is in force.
         let mut prepared = self.nftables.prepare(desired)?;
         if attempt == Attempt::AfterRefusal {
-            self.nftables.rehearse(&mut prepared, desired)?;
+            self.nftables.dry_run(&mut prepared, desired)?;
         }
-        let (placements, coverage) = early.unwrap_or_else(|| self.placer.place(&mut self.ebpf, desired));
+        let (placements, coverage) = early.unwrap_or_else(|| self.selector.place(&mut self.ebpf, desired));
         if self.ebpf.is_unfinished() || !was_installed {
             let flows = existing_flows(&desired.own_addresses)?;
             self.ebpf.finish(desired, &flows)?;
@@ -92,15 +93,15 @@ impl Enforcer {
             }
         }
         self.nftables.switch(prepared, desired, &coverage)?;
-        self.ebpf.tidy(&desired.plan.series)?;
+        self.ebpf.tidy(&desired.plan.outcomes)?;
         Ok(placements)
     }
 
     /// Looking at the hooks too takes ten times as long.
     pub fn health(&mut self, with_hooks: bool) -> Result<Health> {
-        match self.nftables.is_whole()? {
+        match self.nftables.is_intact()? {
             true if with_hooks => self.ebpf.health(),
-            true => Ok(Health::Whole),
+            true => Ok(Health::Intact),
             false => Ok(Health::Damaged("our nftables table was changed or deleted")),
         }
     }
@@ -117,7 +118,7 @@ impl Enforcer {
 
     /// Goes on after an error, since this is what an operator reaches for in an emergency.
     pub fn remove(&mut self) -> Result<()> {
-        self.placer.stop_waiting();
+        self.selector.stop_waiting();
         let removed = self.ebpf.remove();
         self.nftables.remove().and(removed)
     }

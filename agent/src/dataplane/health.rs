@@ -2,7 +2,7 @@
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
-    Whole,
+    Intact,
     /// Another tool's program has come or gone.
     Outdated,
     Damaged(&'static str),

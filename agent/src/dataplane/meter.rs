@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rolewall_policy::plan::Series;
+use rolewall_policy::plan::Outcome;
 
-use super::counts::{Counts, series_key};
+use super::counts::{Counts, outcome_key};
 use super::ebpf::{Counters, Flows, Pins};
 use super::nftables::CounterReader;
 use crate::host::conntrack_setting;
-use crate::model::FlowTable;
+use crate::model::FlowTableUsage;
 
 /// It needs nothing of the thread that changes the kernel.
 #[derive(Clone)]
@@ -27,8 +27,8 @@ impl Meter {
         self.pins.move_from(&Pins(old_pin_dir.into()))
     }
 
-    pub fn read(&self, series: &[Series]) -> Result<Counts> {
-        let keys: Vec<_> = series.iter().map(series_key).collect();
+    pub fn read(&self, outcomes: &[Outcome]) -> Result<Counts> {
+        let keys: Vec<_> = outcomes.iter().map(outcome_key).collect();
         let mut counts = self.nftables.read(&keys)?;
         for counters in Counters::all(&self.pins)? {
             counters.add_to(&mut counts, &keys)?;
@@ -37,10 +37,10 @@ impl Meter {
     }
 
     /// Clears expired flows out of the eBPF tables, and says how full each table is, conntrack's too.
-    pub fn tend_flow_tables(&self) -> Result<Vec<FlowTable>> {
+    pub fn tend_flow_tables(&self) -> Result<Vec<FlowTableUsage>> {
         let mut tables = if Flows::exist(&self.pins) { Flows::open(&self.pins)?.tend()? } else { Vec::new() };
         let usage = conntrack_setting("count").zip(conntrack_setting("max"));
-        tables.extend(usage.map(|(flows, capacity)| FlowTable {
+        tables.extend(usage.map(|(flows, capacity)| FlowTableUsage {
             name: "conntrack".into(),
             flows: flows.into(),
             capacity: capacity.into(),

@@ -6,10 +6,10 @@ use std::time::{Instant, SystemTime};
 use anyhow::{Result, bail, ensure};
 
 use super::coverage::Coverage;
-use super::ebpf::{Ebpf, Hook, Side, explain_refusal};
-use crate::model::{Backend, Choice, Desired, Entrance, Framing, LABEL, Link, Placement};
+use super::ebpf::{BpfHook, Ebpf, Side, explain_refusal};
+use crate::model::{AttachPoint, Backend, Choice, Desired, Framing, LABEL, Link, Placement};
 
-pub struct Placer {
+pub struct BackendSelector {
     /// What `--backend` says.
     option: Choice,
     /// Asking again could take the hook in the moment that its owner restarts.
@@ -20,7 +20,7 @@ pub struct Placer {
     waiting_until: Option<Instant>,
 }
 
-impl Placer {
+impl BackendSelector {
     pub fn new(option: Choice) -> Self {
         Self { option, xdp_refusals: HashMap::new(), waiting_since: None, waiting_until: None }
     }
@@ -37,19 +37,19 @@ impl Placer {
     pub(super) fn place(&mut self, ebpf: &mut Ebpf, desired: &Desired) -> (Vec<Placement>, Coverage) {
         let uplinks = &desired.uplinks;
         let wants_xdp = self.choice(desired) == Choice::Xdp;
-        let is_known = |index: &u32| uplinks.entrances.iter().any(|known| known.link.index == *index);
+        let is_known = |index: &u32| uplinks.attach_points.iter().any(|known| known.link.index == *index);
         self.xdp_refusals.retain(|index, _| wants_xdp && is_known(index));
         self.find_turn(ebpf, desired);
         let prepared = self.prepare(ebpf, desired).map_err(|error| format!("{error:#}"));
         let mut coverage = Coverage {
-            beside_ingress_program: ebpf.neighbours.on_ingress,
-            beside_egress_program: ebpf.neighbours.on_egress,
+            beside_ingress_program: ebpf.foreign_programs.on_ingress,
+            beside_egress_program: ebpf.foreign_programs.on_egress,
             ..Coverage::default()
         };
         let mut placements = HashMap::new();
-        for entrance in &uplinks.entrances {
-            let Entrance { link, mac, vlans, is_shared, .. } = entrance;
-            let placement = self.place_one(ebpf, desired, entrance, &prepared);
+        for attach_point in &uplinks.attach_points {
+            let AttachPoint { link, mac, vlans, is_shared, .. } = attach_point;
+            let placement = self.place_one(ebpf, desired, attach_point, &prepared);
             if placement.backend != Backend::Nftables && !is_shared {
                 coverage.links.extend(vlans.iter().chain([&link.index]).map(|&index| (index, *mac)));
             }
@@ -60,8 +60,8 @@ impl Placer {
                 coverage.deferring.extend(vlans.iter().chain([&link.index]));
             }
             let is_carried =
-                |upper: &&Link| vlans.contains(&upper.index) || entrance.members.contains(&upper.index);
-            for carried in uplinks.judged.iter().filter(is_carried) {
+                |upper: &&Link| vlans.contains(&upper.index) || attach_point.members.contains(&upper.index);
+            for carried in uplinks.filtered.iter().filter(is_carried) {
                 let reason = format!("through {}", link.name);
                 placements.insert(carried.index, Placement::new(carried, placement.backend, reason));
             }
@@ -78,7 +78,7 @@ impl Placer {
             };
             placements.remove(&link.index).unwrap_or(Placement::new(link, Backend::Nftables, reason.into()))
         };
-        (uplinks.judged.iter().map(placement).collect(), coverage)
+        (uplinks.filtered.iter().map(placement).collect(), coverage)
     }
 
     fn choice(&self, desired: &Desired) -> Choice {
@@ -86,7 +86,12 @@ impl Placer {
     }
 
     fn find_turn(&mut self, ebpf: &Ebpf, desired: &Desired) {
-        if desired.uplinks.entrances.iter().any(|entrance| self.would_reset(ebpf, desired, &entrance.link)) {
+        if desired
+            .uplinks
+            .attach_points
+            .iter()
+            .any(|attach_point| self.would_reset(ebpf, desired, &attach_point.link))
+        {
             let choice = self.choice(desired);
             self.waiting_since.take_if(|(_, earlier)| *earlier != choice);
             let (since, _) = *self.waiting_since.get_or_insert((Instant::now(), choice));
@@ -102,14 +107,14 @@ impl Placer {
         let may_take_xdp =
             link.mac().is_some() && !link.is_open_vswitch() && !self.xdp_refusals.contains_key(&link.index);
         let wants_xdp = self.choice(desired) == Choice::Xdp && may_take_xdp;
-        link.is_up && wants_xdp != ebpf.is_attached(link, Hook::Xdp)
+        link.is_up && wants_xdp != ebpf.is_attached(link, BpfHook::Xdp)
     }
 
     fn prepare(&self, ebpf: &mut Ebpf, desired: &Desired) -> Result<()> {
         let wants_nftables = self.choice(desired) == Choice::Nftables && self.waiting_until.is_none();
         ensure!(!wants_nftables, self.why_chosen(desired));
-        ensure!(!desired.uplinks.entrances.is_empty(), "there is no link to attach to");
-        let mut links = desired.uplinks.entrances.iter().map(|entrance| &entrance.link);
+        ensure!(!desired.uplinks.attach_points.is_empty(), "there is no link to attach to");
+        let mut links = desired.uplinks.attach_points.iter().map(|attach_point| &attach_point.link);
         if let Some(link) = links.find(|link| link.framing == Framing::Other && !link.addresses.is_empty()) {
             bail!("eBPF cannot read the frames that leave by {}, and would drop their replies", link.name);
         }
@@ -120,10 +125,10 @@ impl Placer {
         &mut self,
         ebpf: &mut Ebpf,
         desired: &Desired,
-        entrance: &Entrance,
+        attach_point: &AttachPoint,
         prepared: &Result<(), String>,
     ) -> Placement {
-        let link = &entrance.link;
+        let link = &attach_point.link;
         let waits = self.waiting_until.is_some() && self.would_reset(ebpf, desired, link);
         let wanted = match self.choice(desired).backend() {
             // Open vSwitch's internal links have no XDP. What comes from outside meets it on the port.
@@ -132,7 +137,7 @@ impl Placer {
             chosen => chosen,
         };
         let (backend, mut reasons) = match prepared {
-            Ok(()) => self.attach(ebpf, desired, entrance, wanted),
+            Ok(()) => self.attach(ebpf, desired, attach_point, wanted),
             Err(reason) => (Backend::Nftables, vec![reason.clone()]),
         };
         if waits {
@@ -141,12 +146,12 @@ impl Placer {
         if reasons.is_empty() {
             reasons.push(self.why_chosen(desired));
         }
-        if backend != Backend::Nftables && ebpf.neighbours.on_egress {
+        if backend != Backend::Nftables && ebpf.foreign_programs.on_egress {
             let sharing =
                 "another tool's tc program may translate addresses, so nftables judges possible replies";
             reasons.push(sharing.into());
         }
-        let blind = backend == Backend::Nftables && entrance.is_switch_port;
+        let blind = backend == Backend::Nftables && attach_point.is_switch_port;
         if blind {
             reasons
                 .push("what Open vSwitch steers past the host is not filtered, as only eBPF sees it".into());
@@ -167,10 +172,10 @@ impl Placer {
         &mut self,
         ebpf: &mut Ebpf,
         desired: &Desired,
-        entrance: &Entrance,
+        attach_point: &AttachPoint,
         wanted: Backend,
     ) -> (Backend, Vec<String>) {
-        let (link, mut reasons) = (&entrance.link, Vec::new());
+        let (link, mut reasons) = (&attach_point.link, Vec::new());
         if link.framing == Framing::Other {
             return (Backend::Nftables, vec!["eBPF cannot read its frames".into()]);
         }
@@ -178,12 +183,12 @@ impl Placer {
         if wanted == Backend::Xdp {
             match self.attach_xdp(ebpf, desired, link) {
                 // XDP cannot tag a frame, so on a port of Open vSwitch it only drops, and tc counts the rest.
-                Ok(()) if entrance.is_switch_port => backend = Backend::Xdp,
+                Ok(()) if attach_point.is_switch_port => backend = Backend::Xdp,
                 Ok(()) => return (Backend::Xdp, reasons),
                 Err(error) => reasons.push(format!("not xdp: {error:#}")),
             }
         }
-        if let Err(error) = ebpf.attach(link, Hook::Tc(Side::Ingress)) {
+        if let Err(error) = ebpf.attach(link, BpfHook::Tc(Side::Ingress)) {
             reasons.push(format!("not tc: {error:#}"));
             backend = Backend::Nftables;
         }
@@ -195,7 +200,7 @@ impl Placer {
         if let Some(refusal) = self.xdp_refusals.get(&link.index) {
             bail!("{refusal}");
         }
-        let attached = ebpf.attach(link, Hook::Xdp);
+        let attached = ebpf.attach(link, BpfHook::Xdp);
         // What `--backend` names is an error until it runs, and so is tried again.
         if let (Err(error), Some(_)) = (&attached, desired.labelled_backend) {
             self.xdp_refusals.insert(link.index, format!("{error:#}"));

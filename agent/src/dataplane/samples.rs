@@ -6,7 +6,7 @@ use anyhow::Result;
 use rolewall_datapath::layout::Address;
 use rolewall_datapath::packet::{ICMP, ICMPV6, Kind};
 use rolewall_datapath::sample::{Sample, Topic};
-use rolewall_policy::net::{Direction, Part, Service, Sighting};
+use rolewall_policy::net::{Direction, Part, ProtoPort, SampledPacket};
 
 use super::ebpf::Ring;
 use super::meter::Meter;
@@ -33,28 +33,28 @@ impl Samples {
     }
 
     /// All since the last call. Also returns how many did not fit in the socket meanwhile.
-    pub fn drain(&mut self) -> Result<(Vec<(Topic, Sighting)>, u64)> {
+    pub fn drain(&mut self) -> Result<(Vec<(Topic, SampledPacket)>, u64)> {
         let mut samples = Vec::new();
         self.ring.drain(&mut samples)?;
         let lost = self.log.as_mut().map_or(Ok(0), |log| log.drain(&mut samples))?;
-        let read = |sample: Sample| Some((*Topic::ALL.get(usize::from(sample.topic))?, sighting(&sample)));
+        let read = |sample: Sample| Some((*Topic::ALL.get(usize::from(sample.topic))?, packet(&sample)));
         Ok((samples.into_iter().filter_map(read).collect(), lost))
     }
 }
 
-fn sighting(sample: &Sample) -> Sighting {
+fn packet(sample: &Sample) -> SampledPacket {
     let has = |flag| sample.flags & flag != 0;
     let is = |kinds: &[Kind]| kinds.iter().any(|&kind| kind as u8 == sample.kind);
     let address = |Address { high, low }| match has(Sample::IS_IPV6) {
         true => IpAddr::from(Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low))),
         false => Ipv4Addr::from_bits(low as u32).into(),
     };
-    Sighting {
+    SampledPacket {
         direction: if has(Sample::IS_EGRESS) { Direction::Egress } else { Direction::Ingress },
         source: address(sample.source),
         destination: address(sample.destination),
         source_port: if matches!(sample.protocol, ICMP | ICMPV6) { 0 } else { sample.source_port },
-        service: Service { protocol: sample.protocol, port: sample.destination_port },
+        proto_port: ProtoPort { protocol: sample.protocol, port: sample.destination_port },
         part: match () {
             () if has(Sample::IS_MALFORMED) => Part::Malformed,
             () if is(&[Kind::Syn, Kind::Query]) => Part::Request,

@@ -3,14 +3,14 @@
 #![expect(unsafe_code, reason = "calls into the C library")]
 
 /// Below this, a buffer reuses freed memory, which is faster than mapping its own.
-const LEAST_MAPPED_BYTES: i32 = 2 << 20;
+const MIN_MAPPED_BYTES: i32 = 2 << 20;
 
 /// To be called before any thread is started. What one thread frees, another can then use.
 pub fn tune() {
     let settings = [
         (libc::M_ARENA_MAX, 1),
-        (libc::M_MMAP_THRESHOLD, LEAST_MAPPED_BYTES),
-        (libc::M_TRIM_THRESHOLD, 2 * LEAST_MAPPED_BYTES),
+        (libc::M_MMAP_THRESHOLD, MIN_MAPPED_BYTES),
+        (libc::M_TRIM_THRESHOLD, 2 * MIN_MAPPED_BYTES),
     ];
     for (setting, value) in settings {
         // SAFETY: it takes only numbers.

@@ -11,7 +11,7 @@ use crate::model::{Address, Link, Links, Routes, Uplinks};
 const SERVICE_LINKS: [&str; 2] = ["kube-ipvs0", "kube-dummy-if"];
 
 #[derive(Clone, Debug, clap::Args)]
-pub struct Claims {
+pub struct IdentityOptions {
     /// This machine's Node [default: the one with its host name, or else with one of its addresses]
     #[arg(long, value_name = "NAME", env = "ROLEWALL_NODE_NAME")]
     node_name: Option<String>,
@@ -20,7 +20,7 @@ pub struct Claims {
     roles: Vec<String>,
 }
 
-impl Claims {
+impl IdentityOptions {
     /// What to call this machine.
     pub fn name(&self) -> String {
         let host_name = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().to_lowercase();
@@ -104,7 +104,7 @@ pub fn machine_addresses(links: &Links) -> Vec<IpAddr> {
 /// Every address at which a packet on an uplink reaches the node. The link-local addresses of other
 /// links are left out, so that a pod's coming and going changes nothing.
 pub fn own_addresses(links: &Links, uplinks: &Uplinks) -> Vec<IpAddr> {
-    let on_uplinks = uplinks.judged.iter().flat_map(|link| link.addresses.iter().map(Address::ip));
+    let on_uplinks = uplinks.filtered.iter().flat_map(|link| link.addresses.iter().map(Address::ip));
     let mut addresses: Vec<_> = links.values().flat_map(Link::routable_addresses).chain(on_uplinks).collect();
     addresses.sort();
     addresses.dedup();

@@ -12,10 +12,10 @@ mod timeouts;
 mod uplinks;
 
 pub use self::flows::{ExistingFlow, Origin, existing_flows};
-pub use self::identity::{Claims, machine_addresses};
+pub use self::identity::{IdentityOptions, machine_addresses};
 pub use self::links::{Change, wait_for_carrier};
 pub use self::netlink::Netlink;
 pub use self::network::Network;
 pub use self::sockets::tcp_sockets;
 pub use self::timeouts::conntrack_setting;
-pub use self::uplinks::Chooser;
+pub use self::uplinks::UplinkSelector;

@@ -12,7 +12,7 @@ use rtnetlink::sys::Socket;
 const HEADER_LENGTH: usize = size_of::<libc::nlmsghdr>();
 /// The kernel fills a dump's datagrams up to 32 KiB.
 const DATAGRAM_LENGTH: usize = 64 << 10;
-const MOST_DUMP_ATTEMPTS: usize = 10;
+const MAX_DUMP_ATTEMPTS: usize = 10;
 
 pub struct Netlink(Socket);
 
@@ -31,7 +31,7 @@ impl Netlink {
         payload: &[u8],
         parse: impl Fn(u16, &[u8]) -> Option<T>,
     ) -> io::Result<Vec<T>> {
-        for _ in 0..MOST_DUMP_ATTEMPTS {
+        for _ in 0..MAX_DUMP_ATTEMPTS {
             self.0.send(&message(kind, NLM_F_DUMP, payload), 0)?;
             if let Some(found) = self.read_dump(&parse)? {
                 return Ok(found);
@@ -108,13 +108,13 @@ impl Netlink {
 
     /// `None` if a change made the dump inconsistent.
     fn read_dump<T>(&self, parse: &impl Fn(u16, &[u8]) -> Option<T>) -> io::Result<Option<Vec<T>>> {
-        let (mut found, mut is_whole) = (Vec::new(), true);
+        let (mut found, mut is_intact) = (Vec::new(), true);
         loop {
             for answer in split(&self.receive(0)?) {
                 failure(&answer)?;
-                is_whole &= answer.flags() & NLM_F_DUMP_INTR == 0;
+                is_intact &= answer.flags() & NLM_F_DUMP_INTR == 0;
                 if answer.message_type() == NLMSG_DONE {
-                    return Ok(is_whole.then_some(found));
+                    return Ok(is_intact.then_some(found));
                 }
                 found.extend(parse(answer.message_type(), answer.payload()));
             }

@@ -5,19 +5,19 @@ use rolewall_policy::cluster::Node;
 
 use super::identity::own_addresses;
 use super::links;
-use super::timeouts::lifetimes;
-use super::uplinks::{Chooser, Clues};
+use super::timeouts::timeouts;
+use super::uplinks::{Hints, UplinkSelector};
 use crate::model::{Choice, Compiled, Desired, Links, Routes, Turn};
 
 pub struct Network {
     pub links: Links,
     pub routes: Routes,
-    chooser: Chooser,
+    selector: UplinkSelector,
 }
 
 impl Network {
-    pub fn new(chooser: Chooser) -> Result<Self> {
-        Ok(Self { links: links::links()?, routes: links::routes()?, chooser })
+    pub fn new(selector: UplinkSelector) -> Result<Self> {
+        Ok(Self { links: links::links()?, routes: links::routes()?, selector })
     }
 
     pub fn read_again(&mut self, with_routes: bool) -> Result<()> {
@@ -30,22 +30,22 @@ impl Network {
 
     /// `node` is this machine's.
     pub fn desired(&mut self, compiled: &Compiled, node: Option<&Node>) -> Desired {
-        let clues = Clues {
+        let hints = Hints {
             default_routes: &self.routes.default_links,
             is_node_address: &|address| node.is_some_and(|node| node.addresses.contains(&address)),
             is_in_a_role: &|address| compiled.policies.set.is_in_a_role(address),
         };
-        let uplinks = self.chooser.choose(&self.links, &clues);
+        let uplinks = self.selector.choose(&self.links, &hints);
         Desired {
             plan: compiled.plan.clone(),
             enforcing: compiled.policies.set.enforcing_names().into(),
             own_addresses: own_addresses(&self.links, &uplinks),
             uplinks,
-            lifetimes: lifetimes(),
+            timeouts: timeouts(),
             labelled_backend: node.and_then(|node| Choice::of_label(node).ok().flatten()),
             turn: Turn::AtOnce,
             is_monitored: false,
-            stamps: compiled.stamps.clone(),
+            fingerprint: compiled.fingerprint.clone(),
         }
     }
 }

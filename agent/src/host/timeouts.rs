@@ -1,12 +1,12 @@
 //! How long we remember an idle flow: never less than conntrack does.
 
-use rolewall_datapath::layout::Lifetimes;
+use rolewall_datapath::layout::Timeouts;
 
 /// Keeps the sum with the clock within 32 bits. It is over 30 years.
 const LONGEST: u32 = 1 << 30;
 
-pub fn lifetimes() -> Lifetimes {
-    Lifetimes {
+pub fn timeouts() -> Timeouts {
+    Timeouts {
         tcp: longest(432_000, &["tcp_timeout_established"]),
         tcp_transient: longest(
             120,

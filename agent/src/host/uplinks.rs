@@ -5,30 +5,30 @@ use std::net::IpAddr;
 
 use glob::Pattern;
 
-use crate::model::{Entrance, Framing, Link, Links, UPLINK_KINDS, Uplinks};
+use crate::model::{AttachPoint, Framing, Link, Links, UPLINK_KINDS, Uplinks};
 
 /// What tells an uplink from another virtual link.
-pub struct Clues<'a> {
+pub struct Hints<'a> {
     pub default_routes: &'a BTreeSet<u32>,
     pub is_node_address: &'a dyn Fn(IpAddr) -> bool,
     /// Only asked if nothing else finds an uplink.
     pub is_in_a_role: &'a dyn Fn(IpAddr) -> bool,
 }
 
-pub struct Chooser {
+pub struct UplinkSelector {
     globs: Vec<Pattern>,
     /// Whether a bridge must have an entrance even if none of its ports is physical.
-    needs_entrances: bool,
+    needs_attach_points: bool,
     /// A link stays an uplink when it loses the route or the address that made it one.
     remembered_names: BTreeSet<String>,
     remembered_indices: BTreeSet<u32>,
 }
 
-impl Chooser {
-    pub fn new(globs: Vec<Pattern>, needs_entrances: bool) -> Self {
+impl UplinkSelector {
+    pub fn new(globs: Vec<Pattern>, needs_attach_points: bool) -> Self {
         Self {
             globs,
-            needs_entrances,
+            needs_attach_points,
             remembered_names: BTreeSet::new(),
             remembered_indices: BTreeSet::new(),
         }
@@ -38,14 +38,14 @@ impl Chooser {
         Self { remembered_names: names.iter().cloned().collect(), ..self }
     }
 
-    pub fn choose(&mut self, links: &Links, clues: &Clues<'_>) -> Uplinks {
+    pub fn choose(&mut self, links: &Links, hints: &Hints<'_>) -> Uplinks {
         let by_default = self.globs.is_empty();
-        let chosen = self.chosen(links, clues);
+        let chosen = self.chosen(links, hints);
         let lowest = self.lowest(links, chosen);
-        let judged = with_all_above(links, &lowest);
-        let is_entrance =
-            |link: &&Link| !link.is("bridge") && link.lower.is_none_or(|lower| !judged.contains(&lower));
-        let entrances = lowest.iter().map(|index| &links[index]).filter(is_entrance);
+        let filtered = with_all_above(links, &lowest);
+        let is_attach_point =
+            |link: &&Link| !link.is("bridge") && link.lower.is_none_or(|lower| !filtered.contains(&lower));
+        let attach_points = lowest.iter().map(|index| &links[index]).filter(is_attach_point);
 
         let literal_start =
             |glob: &Pattern| glob.as_str().split(['*', '?', '[']).next().unwrap_or_default().into();
@@ -54,23 +54,23 @@ impl Chooser {
             name_prefixes.iter().any(|prefix| link.name.starts_with(prefix))
                 || by_default && UPLINK_KINDS.iter().any(|kind| link.is(kind))
         };
-        let others = links.values().filter(|link| !judged.contains(&link.index));
-        let judged_links = || judged.iter().map(|index| &links[index]);
-        let is_judged_bridge = |link: &Link| link.is("bridge") && judged.contains(&link.index);
+        let others = links.values().filter(|link| !filtered.contains(&link.index));
+        let filtered_links = || filtered.iter().map(|index| &links[index]);
+        let is_filtered_bridge = |link: &Link| link.is("bridge") && filtered.contains(&link.index);
         let is_on_bridge =
-            |link: &&Link| link.is("bridge") || master(links, link).is_some_and(is_judged_bridge);
+            |link: &&Link| link.is("bridge") || master(links, link).is_some_and(is_filtered_bridge);
         Uplinks {
-            entrances: entrances.map(|link| entrance(links, link, &lowest)).collect(),
-            judged: judged_links().cloned().collect(),
+            attach_points: attach_points.map(|link| attach_point(links, link, &lowest)).collect(),
+            filtered: filtered_links().cloned().collect(),
             by_default,
             names: self.remembered_names.clone(),
             lookalikes: others.filter(looks_like_uplink).map(|link| link.index).collect(),
             name_prefixes,
-            bridge_macs: judged_links().filter(is_on_bridge).filter_map(Link::mac).collect(),
+            bridge_macs: filtered_links().filter(is_on_bridge).filter_map(Link::mac).collect(),
         }
     }
 
-    fn chosen<'a>(&mut self, links: &'a Links, clues: &Clues<'_>) -> Vec<&'a Link> {
+    fn chosen<'a>(&mut self, links: &'a Links, hints: &Hints<'_>) -> Vec<&'a Link> {
         self.remembered_indices.retain(|index| links.contains_key(index));
         let candidates =
             || links.values().filter(|link| link.framing != Framing::Loopback && !link.is("dummy"));
@@ -81,8 +81,8 @@ impl Chooser {
             [] => {
                 link.is_physical()
                     || link.is_bond()
-                    || clues.default_routes.contains(&link.index)
-                    || link.routable_addresses().any(clues.is_node_address)
+                    || hints.default_routes.contains(&link.index)
+                    || link.routable_addresses().any(hints.is_node_address)
             }
             globs => globs.iter().any(|glob| glob.matches(&link.name)),
         };
@@ -90,7 +90,7 @@ impl Chooser {
         if self.globs.is_empty() {
             if chosen.is_empty() {
                 chosen =
-                    candidates().filter(|link| link.routable_addresses().any(clues.is_in_a_role)).collect();
+                    candidates().filter(|link| link.routable_addresses().any(hints.is_in_a_role)).collect();
             }
             self.remembered_names.extend(chosen.iter().map(|link| link.name.clone()));
         }
@@ -116,7 +116,7 @@ impl Chooser {
             lowest.insert(link.index);
             if link.is("bridge") {
                 let is_way_out = |port: &&Link| port.is_physical() || port.is_bond() || port.is("vlan");
-                let takes_any = self.needs_entrances && !ports(links, link).any(|port| is_way_out(&port));
+                let takes_any = self.needs_attach_points && !ports(links, link).any(|port| is_way_out(&port));
                 pending.extend(ports(links, link).filter(|port| takes_any || is_way_out(port)));
             }
         }
@@ -160,7 +160,7 @@ fn with_all_above(links: &Links, lowest: &BTreeSet<u32>) -> BTreeSet<u32> {
     found
 }
 
-fn entrance(links: &Links, link: &Link, lowest: &BTreeSet<u32>) -> Entrance {
+fn attach_point(links: &Links, link: &Link, lowest: &BTreeSet<u32>) -> AttachPoint {
     let members: Vec<_> =
         ports(links, link).filter(|_| link.aggregates()).map(|member| member.index).collect();
     let stack = with_all_above(links, &[link.index].into());
@@ -178,7 +178,7 @@ fn entrance(links: &Links, link: &Link, lowest: &BTreeSet<u32>) -> Entrance {
         true => lowest.iter().map(|index| &links[index]).find(|other| other.is_open_vswitch()),
         false => master(links, link).filter(|master| master.is("bridge")),
     };
-    Entrance {
+    AttachPoint {
         link: link.clone(),
         mac: bridge.unwrap_or(link).mac(),
         is_switch_port: stack().any(|upper| is_switch_port(links, upper)),
@@ -199,15 +199,15 @@ mod tests {
         (index, Link { index, name, kind, master, framing, ..Link::default() })
     }
 
-    fn entrances(links: Links, default_route: u32) -> Vec<Entrance> {
+    fn attach_points(links: Links, default_route: u32) -> Vec<AttachPoint> {
         let default_routes = &[default_route].into();
-        let clues = Clues { default_routes, is_node_address: &|_| false, is_in_a_role: &|_| false };
-        Chooser::new(Vec::new(), false).choose(&links, &clues).entrances
+        let hints = Hints { default_routes, is_node_address: &|_| false, is_in_a_role: &|_| false };
+        UplinkSelector::new(Vec::new(), false).choose(&links, &hints).attach_points
     }
 
     #[test]
     fn a_synthetic_link_is_the_one_entrance_for_its_function() {
-        let found = entrances([link(2, None, None, 1), link(3, None, Some(2), 1)].into(), 2);
+        let found = attach_points([link(2, None, None, 1), link(3, None, Some(2), 1)].into(), 2);
         let [synthetic] = &found[..] else { panic!("{found:?}") };
         assert_eq!((synthetic.link.index, &synthetic.members[..], synthetic.is_shared), (2, &[3][..], false));
     }
@@ -218,7 +218,7 @@ mod tests {
         for bridge_mac in [1, 7] {
             let (nic, datapath) = (link(2, None, Some(3), 1), link(3, switch, None, 5));
             let (bridge, pods) = (link(4, switch, None, bridge_mac), link(5, switch, None, 9));
-            let found = entrances([nic, datapath, bridge, pods].into(), 4);
+            let found = attach_points([nic, datapath, bridge, pods].into(), 4);
             let found: Vec<_> = found.iter().map(|e| (e.link.index, e.mac, e.is_switch_port)).collect();
             assert_eq!(found, [(2, Some([bridge_mac; 6]), true), (4, Some([bridge_mac; 6]), false)]);
         }

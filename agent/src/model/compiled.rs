@@ -10,7 +10,7 @@ use rolewall_policy::plan::{Plan, compile};
 use rolewall_sources::policies::Policies;
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
-use super::desired::Stamps;
+use super::desired::Fingerprint;
 
 #[derive(Clone)]
 pub struct Compiled {
@@ -18,7 +18,7 @@ pub struct Compiled {
     pub nodes: Arc<[Node]>,
     pub identity: Identity,
     pub plan: Arc<Plan>,
-    pub stamps: Stamps,
+    pub fingerprint: Fingerprint,
 }
 
 impl Compiled {
@@ -26,11 +26,17 @@ impl Compiled {
         // With no policy there are no roles either, whatever `--role` says.
         let identity = if policies.is_empty() { Identity::default() } else { identity.clone() };
         let plan = compile(&policies.set, nodes, &identity, Timestamp::now())?;
-        let stamps = Stamps {
+        let fingerprint = Fingerprint {
             policies: format!("policy_{}", policies.revision),
             plan: format!("plan_{:016x}", Xxh3DefaultBuilder.hash_one(&plan)),
         };
-        Ok(Self { policies: policies.clone(), nodes: nodes.clone(), identity, plan: plan.into(), stamps })
+        Ok(Self {
+            policies: policies.clone(),
+            nodes: nodes.clone(),
+            identity,
+            plan: plan.into(),
+            fingerprint,
+        })
     }
 
     /// What the same policies come to now, with these Nodes.

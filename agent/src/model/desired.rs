@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use rolewall_datapath::layout::Lifetimes;
+use rolewall_datapath::layout::Timeouts;
 use rolewall_datapath::sample::Topic;
-use rolewall_policy::net::{Span, Spans};
-use rolewall_policy::plan::{Plan, Series};
+use rolewall_policy::net::{Range, RangeSet};
+use rolewall_policy::plan::{Outcome, Plan};
 use serde::{Deserialize, Serialize};
 
 use super::backend::Choice;
@@ -20,43 +20,43 @@ pub struct Desired {
     pub enforcing: Vec<String>,
     pub uplinks: Uplinks,
     pub own_addresses: Vec<IpAddr>,
-    pub lifetimes: Lifetimes,
+    pub timeouts: Timeouts,
     /// What the Node's label chooses, in place of `--backend`.
     pub labelled_backend: Option<Choice>,
     pub turn: Turn,
     /// Whether anyone is watching the drops.
     pub is_monitored: bool,
-    pub stamps: Stamps,
+    pub fingerprint: Fingerprint,
 }
 
 /// Digests that go into the kernel with the rules, by which a later agent knows them.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(from = "[String; 2]", into = "[String; 2]")]
-pub struct Stamps {
+pub struct Fingerprint {
     pub policies: String,
     pub plan: String,
 }
 
-impl From<[String; 2]> for Stamps {
+impl From<[String; 2]> for Fingerprint {
     fn from([policies, plan]: [String; 2]) -> Self {
         Self { policies, plan }
     }
 }
 
-impl From<Stamps> for [String; 2] {
-    fn from(Stamps { policies, plan }: Stamps) -> Self {
+impl From<Fingerprint> for [String; 2] {
+    fn from(Fingerprint { policies, plan }: Fingerprint) -> Self {
         [policies, plan]
     }
 }
 
 impl Desired {
-    pub fn own_spans(&self) -> Spans<IpAddr> {
-        self.own_addresses.iter().copied().map(Span::one).collect()
+    pub fn own_ranges(&self) -> RangeSet<IpAddr> {
+        self.own_addresses.iter().copied().map(Range::one).collect()
     }
 
-    /// What the packets of `series` are sampled for.
-    pub fn topics(&self, series: &Series) -> impl Iterator<Item = Topic> + use<> {
-        let is_wanted = [series.logs, series.is_audited, series.drops() && self.is_monitored];
+    /// What the packets of `outcome` are sampled for.
+    pub fn topics(&self, outcome: &Outcome) -> impl Iterator<Item = Topic> + use<> {
+        let is_wanted = [outcome.logs, outcome.is_audited, outcome.drops() && self.is_monitored];
         Topic::ALL.into_iter().filter(move |&topic| is_wanted[topic as usize])
     }
 }

@@ -10,8 +10,10 @@ mod uplinks;
 
 pub use self::backend::{Backend, Choice, LABEL, Placement};
 pub use self::compiled::Compiled;
-pub use self::desired::{Desired, Stamps};
+pub use self::desired::{Desired, Fingerprint};
 pub use self::link::{Address, Framing, Link, Links, Routes};
-pub use self::report::{CounterReport, Culprit, FlowTable, LostEvents, Report, RoleReport, WatchReport};
+pub use self::report::{
+    CounterReport, ErrorSource, FlowTableUsage, LostEvents, Report, RoleReport, WatchReport,
+};
 pub use self::turn::Turn;
-pub use self::uplinks::{Entrance, UPLINK_KINDS, Uplinks};
+pub use self::uplinks::{AttachPoint, UPLINK_KINDS, Uplinks};

@@ -35,8 +35,8 @@ pub struct Report {
     pub roles: Vec<RoleReport>,
     pub interfaces: Vec<Placement>,
     /// Why the newest input from a source is not in force.
-    pub rejected: BTreeMap<Culprit, String>,
-    pub rejections: BTreeMap<Culprit, u64>,
+    pub rejected: BTreeMap<ErrorSource, String>,
+    pub rejections: BTreeMap<ErrorSource, u64>,
     /// The lifelines that the newest change would cut, and those that the Audit policies would.
     pub lockouts: BTreeSet<Lifeline>,
     pub audited_lockouts: BTreeSet<Lifeline>,
@@ -48,7 +48,7 @@ pub struct Report {
     pub counters: Vec<CounterReport>,
     /// By resource.
     pub watches: BTreeMap<String, WatchReport>,
-    pub flow_tables: Vec<FlowTable>,
+    pub flow_tables: Vec<FlowTableUsage>,
     pub lost_events: Vec<LostEvents>,
 }
 
@@ -68,7 +68,7 @@ pub struct WatchReport {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Culprit {
+pub enum ErrorSource {
     Policy,
     Nodes,
     Kernel,
@@ -76,7 +76,7 @@ pub enum Culprit {
     State,
 }
 
-impl Culprit {
+impl ErrorSource {
     pub const ALL: [Self; 4] = [Self::Policy, Self::Nodes, Self::Kernel, Self::State];
 
     pub fn name(self) -> &'static str {
@@ -113,7 +113,7 @@ pub struct CounterReport {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct FlowTable {
+pub struct FlowTableUsage {
     pub name: String,
     pub flows: u64,
     pub capacity: u64,

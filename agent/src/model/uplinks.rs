@@ -10,9 +10,9 @@ pub const UPLINK_KINDS: [&str; 3] = ["bond", "team", "vlan"];
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Uplinks {
     /// The lowest links of each stack, where a program sees its frames first.
-    pub entrances: Vec<Entrance>,
+    pub attach_points: Vec<AttachPoint>,
     /// The entrances, and all that is stacked on them.
-    pub judged: Vec<Link>,
+    pub filtered: Vec<Link>,
     /// Whether physical links and [`UPLINK_KINDS`] are uplinks.
     pub by_default: bool,
     /// A link that appears under one of these names, or with one of these prefixes, is an uplink.
@@ -26,13 +26,16 @@ pub struct Uplinks {
 
 impl Uplinks {
     /// Each entrance's name and hardware address.
-    pub fn entrance_ids(&self) -> Vec<(String, Option<[u8; 6]>)> {
-        self.entrances.iter().map(|entrance| (entrance.link.name.clone(), entrance.mac)).collect()
+    pub fn attach_point_ids(&self) -> Vec<(String, Option<[u8; 6]>)> {
+        self.attach_points
+            .iter()
+            .map(|attach_point| (attach_point.link.name.clone(), attach_point.mac))
+            .collect()
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entrance {
+pub struct AttachPoint {
     pub link: Link,
     /// The hardware address that the node's frames carry here.
     pub mac: Option<[u8; 6]>,

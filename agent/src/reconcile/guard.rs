@@ -10,7 +10,7 @@ use rolewall_policy::cluster::Node;
 
 use crate::host::tcp_sockets;
 use crate::model::Compiled;
-use crate::store::Refusal;
+use crate::store::LockoutRefusal;
 
 /// Longer than a restart of etcd, or a boot.
 const MEMORY: Duration = Duration::from_secs(600);
@@ -22,15 +22,15 @@ pub struct Guard {
     /// What it made of the last change.
     pub findings: Findings,
     /// With when it last held.
-    refusal: Option<(Refusal, Instant)>,
+    refusal: Option<(LockoutRefusal, Instant)>,
 }
 
 impl Guard {
-    pub fn refusal(&self) -> Option<&Refusal> {
+    pub fn refusal(&self) -> Option<&LockoutRefusal> {
         self.refusal.as_ref().map(|(refusal, _)| refusal)
     }
 
-    pub fn remember(&mut self, refusal: Option<Refusal>) {
+    pub fn remember(&mut self, refusal: Option<LockoutRefusal>) {
         self.refusal = refusal.map(|refusal| (refusal, Instant::now()));
     }
 
@@ -64,16 +64,20 @@ impl Guard {
         };
         let before = good.and_then(|good| good.among(&new.nodes).ok());
         let before = before.as_ref().map(|before| (&before.policies.set, &*before.plan));
-        let judge = |facts: &Facts| guard((&new.policies.set, &new.plan), before, &new.nodes, facts);
+        let evaluate = |facts: &Facts| guard((&new.policies.set, &new.plan), before, &new.nodes, facts);
 
-        let (mut findings, revision) = (judge(&facts), new.policies.revision.clone());
+        let (mut findings, revision) = (evaluate(&facts), new.policies.revision.clone());
         self.refusal.take_if(|(_, held)| held.elapsed() > MEMORY);
         if !findings.refused.is_empty() {
-            self.remember(Some(Refusal { revision, listeners: facts.listeners, addresses: facts.addresses }));
+            self.remember(Some(LockoutRefusal {
+                revision,
+                listeners: facts.listeners,
+                addresses: facts.addresses,
+            }));
         } else if let Some(refusal) = self.refusal().filter(|refusal| refusal.revision == revision) {
             facts.listeners.extend(&refusal.listeners);
             facts.addresses.extend(&refusal.addresses);
-            findings = judge(&facts);
+            findings = evaluate(&facts);
         }
         if findings.refused.is_empty() {
             self.findings = Findings { refused: std::mem::take(&mut self.findings.refused), ..findings };

@@ -10,12 +10,12 @@ use rolewall_sources::policies::Policies;
 use tracing::warn;
 
 use super::guard::Guard;
-use crate::host::{Claims, Network, machine_addresses};
+use crate::host::{IdentityOptions, Network, machine_addresses};
 use crate::model::{Choice, Compiled, Desired, Turn};
 
 pub struct Inputs {
     pub network: Network,
-    claims: Claims,
+    identity_options: IdentityOptions,
     pub guard: Guard,
     /// `None` until there has been a whole list.
     nodes: Option<Arc<[Node]>>,
@@ -41,11 +41,22 @@ enum Origin {
 }
 
 impl Inputs {
-    pub fn new(claims: Claims, network: Network, reads_cluster: bool) -> Self {
+    pub fn new(identity_options: IdentityOptions, network: Network, reads_cluster: bool) -> Self {
         let (nodes, node, candidate, good, compiled_for, warnings) = Default::default();
         let (mut guard, origin) = (Guard::default(), Origin::Saved);
         guard.api_servers = reads_cluster.then(Vec::new);
-        Self { network, claims, guard, nodes, node, candidate, good, origin, compiled_for, warnings }
+        Self {
+            network,
+            identity_options,
+            guard,
+            nodes,
+            node,
+            candidate,
+            good,
+            origin,
+            compiled_for,
+            warnings,
+        }
     }
 
     /// Starts from a saved state. Of its policies and its Nodes, only what is current is put in force.
@@ -57,7 +68,7 @@ impl Inputs {
     ) {
         self.nodes = nodes_are_current.then(|| saved.nodes.clone());
         self.origin = if policies_are_current { Origin::Saved } else { Origin::SavedTooLongAgo };
-        (self.good, self.node) = (Some(saved), node.filter(|node| self.claims.may_be(node)));
+        (self.good, self.node) = (Some(saved), node.filter(|node| self.identity_options.may_be(node)));
     }
 
     /// Whether a saved state is held back, because the kernel has a newer one.
@@ -133,8 +144,9 @@ impl Inputs {
     /// error, the last good policies or roles still follow the Nodes.
     pub fn compile(&mut self) -> Option<Result<()>> {
         let (nodes, links) = (self.nodes.clone()?, &self.network.links);
-        self.node = self.claims.node(&nodes, links).cloned().or(self.node.take());
-        let identity = self.claims.identity(self.node.as_ref(), &nodes, links, &self.network.routes);
+        self.node = self.identity_options.node(&nodes, links).cloned().or(self.node.take());
+        let identity =
+            self.identity_options.identity(self.node.as_ref(), &nodes, links, &self.network.routes);
         if self.compiled_for.as_ref() == Some(&identity) && !self.has_expired() {
             return None;
         }

@@ -12,7 +12,7 @@ pub struct Kernel {
     pub enforcer: Enforcer,
     pub applied: Option<Desired>,
     /// Whether the last apply succeeded, and no damage has been seen since.
-    pub is_whole: bool,
+    pub is_intact: bool,
     pub placements: Vec<Placement>,
     pub applies: u64,
     pub last_apply_seconds: f64,
@@ -22,8 +22,8 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new(enforcer: Enforcer) -> Self {
-        let (applied, is_whole, placements, applies, last_apply_seconds, refused) = Default::default();
-        Self { enforcer, applied, is_whole, placements, applies, last_apply_seconds, refused }
+        let (applied, is_intact, placements, applies, last_apply_seconds, refused) = Default::default();
+        Self { enforcer, applied, is_intact, placements, applies, last_apply_seconds, refused }
     }
 
     /// If it fails on a node that had no policy, it leaves none. Otherwise it goes back to `earlier`.
@@ -42,17 +42,17 @@ impl Kernel {
     }
 
     pub fn apply_or_undo(&mut self, desired: Desired) -> Result<()> {
-        let was_refused = self.refused.as_ref() == Some(&desired.stamps.policies);
+        let was_refused = self.refused.as_ref() == Some(&desired.fingerprint.policies);
         let outcome =
             self.apply(desired.clone(), if was_refused { Attempt::AfterRefusal } else { Attempt::First });
         match outcome {
-            Ok(()) => drop(self.refused.take_if(|refused| *refused == desired.stamps.policies)),
-            Err(_) => self.refused = Some(desired.stamps.policies.clone()),
+            Ok(()) => drop(self.refused.take_if(|refused| *refused == desired.fingerprint.policies)),
+            Err(_) => self.refused = Some(desired.fingerprint.policies.clone()),
         }
         if let (Err(_), Some(last_good)) = (&outcome, self.applied.clone()) {
-            let Desired { plan, enforcing, is_monitored, stamps, .. } = last_good;
+            let Desired { plan, enforcing, is_monitored, fingerprint, .. } = last_good;
             let undone =
-                self.apply(Desired { plan, enforcing, is_monitored, stamps, ..desired }, Attempt::First);
+                self.apply(Desired { plan, enforcing, is_monitored, fingerprint, ..desired }, Attempt::First);
             undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
         }
         outcome
@@ -60,7 +60,7 @@ impl Kernel {
 
     fn apply(&mut self, desired: Desired, attempt: Attempt) -> Result<()> {
         let started = Instant::now();
-        self.is_whole = false;
+        self.is_intact = false;
         let placements = self.enforcer.apply(&desired, attempt)?;
         for Placement { name, backend, reason, fallback, blind, .. } in
             placements.iter().filter(|new| !self.placements.contains(new))
@@ -74,7 +74,7 @@ impl Kernel {
             warn!("no uplink was found, so only what is addressed to the node is judged; see --interface");
         }
         self.placements = placements;
-        self.is_whole = true;
+        self.is_intact = true;
         self.applies += 1;
         self.last_apply_seconds = started.elapsed().as_secs_f64();
         let held = desired.plan.roles.iter().filter(|role| role.held).map(|role| role.name.as_str());
@@ -85,12 +85,12 @@ impl Kernel {
     }
 
     pub fn remove(&mut self) -> Result<()> {
-        (self.is_whole, self.applied, self.placements) = (false, None, Vec::new());
+        (self.is_intact, self.applied, self.placements) = (false, None, Vec::new());
         self.enforcer.remove()
     }
 
     pub fn renew_lease(&self) {
-        if self.is_whole {
+        if self.is_intact {
             self.enforcer.renew_lease().unwrap_or_else(|error| warn!("{error:#}"));
         }
     }

@@ -25,9 +25,9 @@ pub use self::inputs::Inputs;
 use self::kernel::Kernel;
 use crate::dataplane::{Enforcer, Health};
 use crate::host::{Change, heap};
-use crate::model::{Compiled, Culprit, Desired, Report, Stamps};
+use crate::model::{Compiled, Desired, ErrorSource, Fingerprint, Report};
 use crate::store::{Options, Saved, Saver, Store};
-use crate::telemetry::{Board, Observer};
+use crate::telemetry::{Observer, StatusStore};
 
 /// How often we check that the kernel still holds our nftables table. The hooks, which send no events,
 /// are checked at every fifth time.
@@ -57,8 +57,8 @@ pub enum Event {
 }
 
 /// Whom the loop tells of what it does.
-pub struct Outlets {
-    pub board: Board,
+pub struct Sinks {
+    pub status: StatusStore,
     pub observer: Observer,
     /// Gets each new reason for refusing a policy.
     pub refusals: watch::Sender<events::Refusal>,
@@ -69,13 +69,13 @@ pub struct Outlets {
 pub struct Reconciler {
     inputs: Inputs,
     kernel: Kernel,
-    outlets: Outlets,
+    sinks: Sinks,
     saver: Saver,
     /// `None` with files.
     api_address: Option<ApiAddress>,
     report: Report,
     /// The last Event about each source, until it is good again.
-    announced: BTreeMap<Culprit, String>,
+    announced: BTreeMap<ErrorSource, String>,
     in_force: Option<Compiled>,
     /// The newest policies are unreadable or were rolled back, so a plan that compiles clears no rejection.
     has_lost_newest: bool,
@@ -95,21 +95,16 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(
-        inputs: Inputs,
-        enforcer: Enforcer,
-        outlets: Outlets,
-        api_address: Option<ApiAddress>,
-    ) -> Self {
-        let (now, board) = (Instant::now(), outlets.board.clone());
+    pub fn new(inputs: Inputs, enforcer: Enforcer, sinks: Sinks, api_address: Option<ApiAddress>) -> Self {
+        let (now, status) = (Instant::now(), sinks.status.clone());
         Self {
             inputs,
             kernel: Kernel::new(enforcer),
-            saver: Saver::start(outlets.store.clone(), move |saved| board.note_saving(saved)),
-            outlets,
+            saver: Saver::start(sinks.store.clone(), move |saved| status.note_saving(saved)),
+            sinks,
             api_address,
             report: Report {
-                rejections: Culprit::ALL.map(|culprit| (culprit, 0)).into(),
+                rejections: ErrorSource::ALL.map(|source| (source, 0)).into(),
                 ..Report::default()
             },
             announced: BTreeMap::new(),
@@ -130,14 +125,14 @@ impl Reconciler {
     /// A state whose saving failed or was cut short may be older than what the kernel holds.
     pub fn resume(&mut self, saved: Saved, compiled: Compiled) -> Result<()> {
         let enforcer = &self.kernel.enforcer;
-        let stands = !enforcer.is_installed()? || self.outlets.store.is_on_trial();
-        let Stamps { policies, plan } = &saved.stamps;
+        let stands = !enforcer.is_installed()? || self.sinks.store.is_on_trial();
+        let Fingerprint { policies, plan } = &saved.fingerprint;
         self.awaits_source = (!stands).then(|| Instant::now() + SOURCE_TIMEOUT);
         self.inputs.guard.remember(saved.refusal);
         self.inputs.resume(
             compiled,
             saved.node,
-            [stands || enforcer.bears(policies)?, stands || enforcer.bears(plan)?],
+            [stands || enforcer.has_fingerprint(policies)?, stands || enforcer.has_fingerprint(plan)?],
         );
         Ok(())
     }
@@ -160,7 +155,7 @@ impl Reconciler {
             let is_due = self.keep_time();
             self.awaits_source.take_if(|end| *end <= Instant::now());
             if !self.report.paused && self.awaits_source.is_none() && (has_news || is_due) {
-                let _turn = self.outlets.observer.hold();
+                let _turn = self.sinks.observer.hold();
                 self.reconcile(link_changes.contains(&Change::Routes))?;
                 self.post();
             }
@@ -172,7 +167,7 @@ impl Reconciler {
         self.inputs.guard.api_servers = update.api_servers.or(self.inputs.guard.api_servers.take());
         if let Some(policies) = update.policies {
             let policies = policies.and_then(|policies| self.unless_only_the_kernel_has_one(policies));
-            let policies = self.accept(Culprit::Policy, policies);
+            let policies = self.accept(ErrorSource::Policy, policies);
             policies.iter().for_each(|policies| log_warnings(&policies.warnings));
             (self.has_lost_newest, self.has_rolled_back) = (policies.is_none(), false);
             let stand_in = update.last_accepted.filter(|_| !self.inputs.has_taken_policies());
@@ -192,7 +187,7 @@ impl Reconciler {
             Ok(nodes)
         };
         let nodes = update.nodes.map(|nodes| nodes.and_then(is_credible));
-        if let Some(nodes) = nodes.and_then(|nodes| self.accept(Culprit::Nodes, nodes)) {
+        if let Some(nodes) = nodes.and_then(|nodes| self.accept(ErrorSource::Nodes, nodes)) {
             log_warnings(&nodes.warnings);
             self.inputs.set_nodes(nodes.list);
         }
@@ -221,7 +216,7 @@ impl Reconciler {
         if !is_due(&mut self.inspection, INSPECTION) || self.report.paused {
             return false;
         }
-        if self.kernel.is_whole {
+        if self.kernel.is_intact {
             let with_hooks = is_due(&mut self.hook_inspection, HOOK_INSPECTION);
             self.inspect(with_hooks);
         } else if self.inputs.holds_back() && self.kernel.enforcer.is_installed().is_ok_and(|is| !is) {
@@ -252,11 +247,11 @@ impl Reconciler {
 
     fn inspect(&mut self, with_hooks: bool) {
         match self.kernel.enforcer.health(with_hooks) {
-            Ok(Health::Whole) => return,
+            Ok(Health::Intact) => return,
             Ok(Health::Damaged(what)) if self.links_are_as_applied() => {
                 warn!("repairing: {what}");
                 self.report.repairs += 1;
-                self.kernel.is_whole = false;
+                self.kernel.is_intact = false;
                 self.post();
             }
             // An uplink that has gone is no damage, and its hooks cannot be inspected.
@@ -281,9 +276,9 @@ impl Reconciler {
             Some(Err(error)) if self.api_address.is_none() && self.inputs.last_good().is_none() => {
                 return Err(error);
             }
-            Some(compiled) if !self.has_lost_newest => drop(self.accept(Culprit::Policy, compiled)),
+            Some(compiled) if !self.has_lost_newest => drop(self.accept(ErrorSource::Policy, compiled)),
             // `status` goes on saying why the newest policies are lost.
-            Some(Err(error)) => self.announce(Culprit::Policy, &error),
+            Some(Err(error)) => self.announce(ErrorSource::Policy, &error),
             _ => {}
         }
 
@@ -303,7 +298,7 @@ impl Reconciler {
             self.note_what_is_in_force();
         }
         let outcome = outcome.and(links).and_then(|()| self.kernel.named_backend_runs());
-        if self.accept(Culprit::Kernel, outcome).is_none() {
+        if self.accept(ErrorSource::Kernel, outcome).is_none() {
             self.retry = Some(Instant::now() + RETRY);
         }
         Ok(())
@@ -311,7 +306,7 @@ impl Reconciler {
 
     /// Makes the kernel hold what the inputs come to. The outer error is one that the agent cannot start with.
     fn converge(&mut self, is_retry: bool, earlier: Option<&Compiled>) -> Result<Result<()>> {
-        let is_monitored = self.outlets.observer.is_monitored();
+        let is_monitored = self.sinks.observer.is_monitored();
         let Some(desired) = self.inputs.desired().map(|desired| Desired { is_monitored, ..desired }) else {
             if self.inputs.compiled().is_none() || self.report.idle {
                 return Ok(Ok(()));
@@ -322,7 +317,8 @@ impl Reconciler {
         self.report.idle = false;
         if self.kernel.applies == 0 {
             let (network, enforcer) = (&mut self.inputs.network, &self.kernel.enforcer);
-            let earlier = earlier.filter(|earlier| enforcer.bears(&earlier.stamps.policies).unwrap_or(false));
+            let earlier = earlier
+                .filter(|earlier| enforcer.has_fingerprint(&earlier.fingerprint.policies).unwrap_or(false));
             return self.kernel.start(desired, || Some(network.desired(earlier?, None))).map(Ok);
         }
         let is_news = is_retry || self.kernel.applied.as_ref() != Some(&desired);
@@ -336,7 +332,7 @@ impl Reconciler {
     }
 
     fn remove(&mut self) -> Result<()> {
-        (self.kernel.is_whole, self.in_force) = (false, None);
+        (self.kernel.is_intact, self.in_force) = (false, None);
         self.post();
         self.saver.clear();
         let removed = self.kernel.remove();

@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 pub const ATTEMPTS: usize = 3;
 /// After a link's reset, its switch port may need this long to forward again, as for spanning tree.
 const RECOVERY: Duration = Duration::from_secs(35);
@@ -21,7 +21,7 @@ impl Probe {
             let (started, connects) = (Instant::now(), self.connects());
             // A refusal comes at once, and a Service may be between endpoints.
             if !connects {
-                std::thread::sleep((PATIENCE / 4).saturating_sub(started.elapsed()));
+                std::thread::sleep((TIMEOUT / 4).saturating_sub(started.elapsed()));
             }
             connects
         })
@@ -38,6 +38,6 @@ impl Probe {
     }
 
     fn connects(&self) -> bool {
-        TcpStream::connect_timeout(&self.0, PATIENCE).is_ok()
+        TcpStream::connect_timeout(&self.0, TIMEOUT).is_ok()
     }
 }

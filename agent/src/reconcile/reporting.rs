@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use rolewall_analysis::lockout::Cut;
+use rolewall_analysis::lockout::Lockout;
 use rolewall_policy::api::{Lifeline, Mode};
 use rolewall_sources::kubernetes::Refusal;
 use rolewall_sources::policies::PolicyMissing;
 use tracing::{error, info};
 
 use super::Reconciler;
-use crate::model::{Culprit, Report};
+use crate::model::{ErrorSource, Report};
 use crate::store::Saved;
 
 impl Reconciler {
@@ -30,42 +30,42 @@ impl Reconciler {
 
         self.in_force = self.kernel.applied.as_ref().map(|_| compiled.clone());
         if let Some(applied) = self.kernel.applied.as_ref() {
-            let saved = Saved::new(compiled, self.inputs.node(), applied, &self.outlets.options);
+            let saved = Saved::new(compiled, self.inputs.node(), applied, &self.sinks.options);
             let refusal = self.inputs.guard.refusal().cloned();
             self.saver.save(Saved { refusal, nftables_only: !self.kernel.uses_ebpf(), ..saved });
         }
         if is_revised || self.has_rolled_back || self.kernel.refused.is_some() {
-            self.outlets.store.end_trial();
+            self.sinks.store.end_trial();
         }
     }
 
-    pub(super) fn accept<T>(&mut self, culprit: Culprit, outcome: Result<T>) -> Option<T> {
-        if culprit == Culprit::Policy {
+    pub(super) fn accept<T>(&mut self, source: ErrorSource, outcome: Result<T>) -> Option<T> {
+        if source == ErrorSource::Policy {
             self.report.policy_missing = outcome.as_ref().is_err_and(|error| error.is::<PolicyMissing>());
         }
         match &outcome {
             Ok(_) => {
-                self.report.rejected.remove(&culprit);
-                self.announced.remove(&culprit);
+                self.report.rejected.remove(&source);
+                self.announced.remove(&source);
             }
             Err(error) => {
-                self.announce(culprit, error);
-                self.report.rejected.insert(culprit, format!("{error:#}"));
+                self.announce(source, error);
+                self.report.rejected.insert(source, format!("{error:#}"));
             }
         }
         outcome.ok()
     }
 
     /// Logs and counts a refusal, and sends an Event if it is news.
-    pub(super) fn announce(&mut self, culprit: Culprit, error: &anyhow::Error) {
+    pub(super) fn announce(&mut self, source: ErrorSource, error: &anyhow::Error) {
         let message = format!("{error:#}");
         for line in message.lines() {
-            error!(source = culprit.name(), "keeping the last good state: {line}");
+            error!(source = source.name(), "keeping the last good state: {line}");
         }
-        *self.report.rejections.entry(culprit).or_default() += 1;
-        if self.announced.get(&culprit) != Some(&message) {
-            self.announced.insert(culprit, message.clone());
-            self.outlets
+        *self.report.rejections.entry(source).or_default() += 1;
+        if self.announced.get(&source) != Some(&message) {
+            self.announced.insert(source, message.clone());
+            self.sinks
                 .refusals
                 .send_replace(Refusal { message, is_policy_missing: error.is::<PolicyMissing>() });
         }
@@ -73,11 +73,11 @@ impl Reconciler {
 
     pub(super) fn post(&self) {
         let (kernel, findings) = (&self.kernel, &self.inputs.guard.findings);
-        let lifelines = |cuts: &[Cut]| cuts.iter().map(|cut| cut.lifeline).collect::<BTreeSet<_>>();
+        let lifelines = |cuts: &[Lockout]| cuts.iter().map(|cut| cut.lifeline).collect::<BTreeSet<_>>();
         let report = Report {
             // A cluster whose only policy is refused has one all the same.
-            idle: self.report.idle && !self.report.rejected.contains_key(&Culprit::Policy),
-            enforcing: kernel.is_whole && kernel.named_backend_runs().is_ok() && !kernel.is_blind(),
+            idle: self.report.idle && !self.report.rejected.contains_key(&ErrorSource::Policy),
+            enforcing: kernel.is_intact && kernel.named_backend_runs().is_ok() && !kernel.is_blind(),
             interfaces: kernel.placements.clone(),
             applies: kernel.applies,
             last_apply_seconds: kernel.last_apply_seconds,
@@ -89,6 +89,6 @@ impl Reconciler {
             warnings: self.inputs.warnings().cloned().collect(),
             ..self.report.clone()
         };
-        self.outlets.board.post(report, self.in_force.clone());
+        self.sinks.status.post(report, self.in_force.clone());
     }
 }

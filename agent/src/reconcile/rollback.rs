@@ -9,7 +9,7 @@ use tracing::warn;
 
 use super::Reconciler;
 use super::probe::{ATTEMPTS, Probe};
-use crate::model::{Compiled, Culprit};
+use crate::model::{Compiled, ErrorSource};
 
 impl Reconciler {
     /// The earlier policies go on following the Nodes and the clock, and the new ones are tried again.
@@ -32,7 +32,7 @@ impl Reconciler {
 
     /// An agent that was killed while it tried out a node's first policy has left nothing to go back to.
     pub(super) fn end_first_trial(&mut self) -> Result<()> {
-        let is_first_trial = self.outlets.store.is_on_first_trial() && self.inputs.last_good().is_none();
+        let is_first_trial = self.sinks.store.is_on_first_trial() && self.inputs.last_good().is_none();
         let is_cut_off = |address: &ApiAddress| (0..ATTEMPTS).all(|_| Probe::find(&address.get()).is_none());
         if is_first_trial && self.api_address.as_ref().is_some_and(is_cut_off) {
             warn!(
@@ -56,7 +56,7 @@ impl Reconciler {
         let is_first = earlier.is_none_or(|earlier| earlier.policies.is_empty());
         let may_cut = !policies.set.has(Mode::Enforce) || policies.set.may_cut(Lifeline::Api);
         let probe = (is_new && !may_cut).then(|| Probe::find(&address.get())).flatten();
-        Ok(probe.inspect(|_| self.outlets.store.start_trial(is_first)))
+        Ok(probe.inspect(|_| self.sinks.store.start_trial(is_first)))
     }
 
     /// A link that we have made its driver reset is no fault of the policy.
@@ -85,7 +85,7 @@ impl Reconciler {
             probe.0
         );
         self.has_rolled_back = true;
-        self.accept::<()>(Culprit::Policy, Err(anyhow!(message)));
+        self.accept::<()>(ErrorSource::Policy, Err(anyhow!(message)));
         Ok(outcome)
     }
 }

@@ -5,5 +5,5 @@ mod saved;
 mod saver;
 
 pub use self::folder::Store;
-pub use self::saved::{Audited, Options, Refusal, Saved};
+pub use self::saved::{Audited, LockoutRefusal, Options, Saved};
 pub use self::saver::Saver;

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use rolewall_policy::cluster::{Identity, Node};
 use rolewall_policy::diagnostic::Source;
-use rolewall_policy::net::Sighting;
+use rolewall_policy::net::SampledPacket;
 use rolewall_sources::policies::Policies;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Choice, Compiled, Desired, Stamps};
+use crate::model::{Choice, Compiled, Desired, Fingerprint};
 
 /// The last good policy and membership. A change that older files would not fit needs a new version, and
 /// a way to read the old.
@@ -25,8 +25,9 @@ pub struct Saved {
     pub node: Option<Node>,
     pub identity: Identity,
     /// The kernel bears them until something newer is applied.
-    pub stamps: Stamps,
-    pub refusal: Option<Refusal>,
+    #[serde(rename = "stamps")]
+    pub fingerprint: Fingerprint,
+    pub refusal: Option<LockoutRefusal>,
     #[serde(flatten)]
     pub options: Options,
     /// The agent used no eBPF. If that is because it may not, it could not remove programs either.
@@ -35,7 +36,8 @@ pub struct Saved {
     /// The rest is how the network looked, for a boot at which it is not up yet.
     pub addresses: Vec<IpAddr>,
     pub uplink_names: Vec<String>,
-    pub entrances: Vec<(String, Option<[u8; 6]>)>,
+    #[serde(rename = "entrances")]
+    pub attach_points: Vec<(String, Option<[u8; 6]>)>,
 }
 
 /// Those of the agent's options that `restore` and a later agent need.
@@ -58,13 +60,13 @@ impl Saved {
             nodes: compiled.nodes.clone(),
             node: node.cloned(),
             identity: compiled.identity.clone(),
-            stamps: applied.stamps.clone(),
+            fingerprint: applied.fingerprint.clone(),
             refusal: None,
             options: options.clone(),
             nftables_only: false,
             addresses: applied.own_addresses.clone(),
             uplink_names: applied.uplinks.names.iter().cloned().collect(),
-            entrances: applied.uplinks.entrance_ids(),
+            attach_points: applied.uplinks.attach_point_ids(),
         }
     }
 
@@ -77,7 +79,7 @@ impl Saved {
 /// What `suggest` has to go on: a packet of each kind that was audited, and how many there were.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Audited {
-    pub samples: Vec<(Sighting, u64)>,
+    pub samples: Vec<(SampledPacket, u64)>,
 }
 
 impl Stored for Audited {
@@ -86,7 +88,7 @@ impl Stored for Audited {
 
 /// What some policies were refused for. The saved state holds it.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Refusal {
+pub struct LockoutRefusal {
     pub revision: String,
     pub listeners: Vec<SocketAddr>,
     pub addresses: Vec<IpAddr>,

@@ -10,7 +10,7 @@ use super::saved::Saved;
 
 const RETRY: Duration = Duration::from_secs(3);
 /// How long the loop waits for a write.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 /// Under a stream of Node changes, we rest this many times as long as a write took.
 const REST: u32 = 20;
 
@@ -54,7 +54,7 @@ impl Saver {
     fn wait_for(&self, state: Option<Saved>) {
         let (waiter, done) = mpsc::channel();
         drop(self.jobs.send(Job { state, waiter: Some(waiter) }));
-        let _ = done.recv_timeout(PATIENCE);
+        let _ = done.recv_timeout(TIMEOUT);
     }
 }
 
@@ -72,17 +72,17 @@ fn work(store: &Store, report: impl Fn(Result<()>), jobs: &Receiver<Job>) {
             Err(RecvTimeoutError::Timeout) => {
                 let Some(job) = pending.take() else { continue };
                 let started = Instant::now();
-                let outcome = match &job.state {
+                let result = match &job.state {
                     Some(state) => store.write(state),
                     None => store.clear(false),
                 };
-                if outcome.is_ok() {
+                if result.is_ok() {
                     rested = Instant::now() + REST * started.elapsed();
                 } else {
                     rested = Instant::now() + RETRY;
                     pending = Some(Job { state: job.state, waiter: None });
                 }
-                report(outcome);
+                report(result);
                 drop(job.waiter);
             }
         }

@@ -27,14 +27,14 @@ use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinHandle;
 
 use super::scrape::Scraper;
-use super::status_store::Board;
+use super::status_store::StatusStore;
 
-const MOST_CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS: usize = 64;
 /// For a request's headers, and for each of a socket's queues, which count as the agent's memory.
 const BUFFER_BYTES: usize = 64 << 10;
 /// To send a request, and again to read the reply. A scrape may wait this long for slow readers, and
 /// Prometheus gives it twice as long.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Addresses to try in turn.
 #[derive(Clone, Debug)]
@@ -60,15 +60,15 @@ pub async fn listen(Endpoint(addresses): Endpoint) -> Result<TcpListener> {
 }
 
 /// On a thread of its own, so that the clients and the caller's other work never hold each other up.
-pub async fn serve(listener: TcpListener, board: Board) -> Result<()> {
+pub async fn serve(listener: TcpListener, status: StatusStore) -> Result<()> {
     let (listener, (report_end, end)) = (listener.into_std()?, oneshot::channel());
-    thread::spawn(move || report_end.send(block_on(accept(listener, routes(board)))));
+    thread::spawn(move || report_end.send(block_on(accept(listener, routes(status)))));
     end.await.context("the HTTP server stopped")?
 }
 
-fn routes(board: Board) -> Router {
-    let scraper = Scraper::new(board.clone());
-    let ready = async move || match board.is_ready() {
+fn routes(status: StatusStore) -> Router {
+    let scraper = Scraper::new(status.clone());
+    let ready = async move || match status.is_ready() {
         true => (StatusCode::OK, "ok\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not enforcing\n"),
     };
@@ -92,7 +92,7 @@ async fn accept(listener: std::net::TcpListener, routes: Router) -> Result<()> {
     loop {
         let (stream, peer) = Listener::accept(&mut listener).await;
         open.retain(|connection| !connection.task.is_finished());
-        if open.len() == MOST_CONNECTIONS {
+        if open.len() == MAX_CONNECTIONS {
             let Connection { task, .. } = open.remove(least_deserving(&open));
             task.abort();
             // Until then, it holds its descriptor.
@@ -124,7 +124,7 @@ async fn converse(mut stream: TcpStream, routes: Router) {
     });
     let exchange = async {
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(BUFFER_BYTES);
+        http.timer(TokioTimer::new()).header_read_timeout(TIMEOUT).max_buf_size(BUFFER_BYTES);
         // With vectored writes, hyper makes no copy of a body.
         http.keep_alive(false).writev(true);
         if http.serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
@@ -134,7 +134,7 @@ async fn converse(mut stream: TcpStream, routes: Router) {
     };
     let too_slow = async {
         replied.notified().await;
-        tokio::time::sleep(PATIENCE).await;
+        tokio::time::sleep(TIMEOUT).await;
     };
     tokio::select! {
         () = exchange => {}

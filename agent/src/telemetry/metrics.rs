@@ -9,7 +9,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use rolewall_policy::api::Lifeline;
 
-use crate::model::{CounterReport, Culprit, Report};
+use crate::model::{CounterReport, ErrorSource, Report};
 
 /// Room for a counter's two lines, so that a large text is not moved as it grows.
 const BYTES_TO_A_COUNTER: usize = 320;
@@ -101,10 +101,10 @@ fn surroundings(out: &mut Families<'_>, report: &Report) -> fmt::Result {
 }
 
 fn changes(out: &mut Families<'_>, report: &Report) -> fmt::Result {
-    let source = |culprit: Culprit| [("source", culprit.name())];
-    let rejected = Culprit::ALL.map(|culprit| (source(culprit), report.rejected.contains_key(&culprit)));
+    let labels = |source: ErrorSource| [("source", source.name())];
+    let rejected = ErrorSource::ALL.map(|source| (labels(source), report.rejected.contains_key(&source)));
     out.gauge("rejected", "1 while the newest input from a source is not in force.", rejected)?;
-    let rejections = report.rejections.iter().map(|(&culprit, &count)| (source(culprit), count));
+    let rejections = report.rejections.iter().map(|(&source, &count)| (labels(source), count));
     out.counter("rejections", "Inputs that were not put in force.", rejections)?;
     out.counter("updates", "Times that policies or Nodes were read anew.", only(report.updates))?;
     out.counter("applies", "Times that a state was put in the kernel.", only(report.applies))?;

@@ -11,4 +11,4 @@ mod status_store;
 pub use self::http::Endpoint;
 pub use self::observer::Observer;
 pub use self::record::{Record, Verdict};
-pub use self::status_store::Board;
+pub use self::status_store::StatusStore;

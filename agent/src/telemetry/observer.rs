@@ -10,7 +10,7 @@ use rolewall_datapath::sample::{Loss, Topic};
 
 use super::record::Record;
 use super::sample_reader::Reader;
-use super::status_store::Board;
+use super::status_store::StatusStore;
 use crate::dataplane::{Samples, loss_name, topic_name};
 use crate::model::{Compiled, Report};
 use crate::store::{Audited, Store};
@@ -27,7 +27,7 @@ const BACKLOG: usize = 4096;
 pub struct Observer(Arc<Shared>);
 
 struct Shared {
-    board: Board,
+    status: StatusStore,
     store: Store,
     reader: Mutex<Reader>,
     monitors: Leases,
@@ -63,11 +63,11 @@ impl Leases {
 }
 
 impl Observer {
-    pub fn new(samples: Samples, board: Board, store: Store) -> Self {
+    pub fn new(samples: Samples, status: StatusStore, store: Store) -> Self {
         let saved = store.read_or_set_aside(|audited: Audited| Ok(audited.samples));
-        let saved = saved.inspect_err(|error| board.note_unreadable_state(error)).ok().flatten();
+        let saved = saved.inspect_err(|error| status.note_unreadable_state(error)).ok().flatten();
         Self(Arc::new(Shared {
-            board,
+            status,
             store,
             reader: Reader::new(samples, saved).into(),
             monitors: Leases::default(),
@@ -87,11 +87,11 @@ impl Observer {
                 }
                 self.advance_window();
             }
-            let samples: Vec<_> = lock(&self.0.reader).tally.samples().collect();
+            let samples: Vec<_> = lock(&self.0.reader).audit_store.samples().collect();
             let kinds = samples.len();
             // A full disk is reported where the policy is saved.
             if kinds != saved_kinds
-                && self.0.board.in_force().is_some()
+                && self.0.status.in_force().is_some()
                 && self.0.store.write(&Audited { samples }).is_ok()
             {
                 saved_kinds = kinds;
@@ -117,12 +117,12 @@ impl Observer {
 
     pub fn evidence(&self) -> Result<Evidence> {
         let Compiled { policies, nodes, identity, plan, .. } =
-            self.0.board.in_force().context("no policy is in force")?;
+            self.0.status.in_force().context("no policy is in force")?;
         let (samples, overflow): (Vec<_>, _) = {
-            let tally = &self.read().tally;
-            (tally.samples().collect(), tally.overflow())
+            let audit_store = &self.read().audit_store;
+            (audit_store.samples().collect(), audit_store.overflow())
         };
-        let (report, window) = (self.0.board.read()?, *lock(&self.0.window));
+        let (report, window) = (self.0.status.read()?, *lock(&self.0.window));
         let missed_lately = window.map_or(0, |window| missed_kinds(&report).saturating_sub(window.forgotten));
         Ok(Evidence {
             missed: overflow + missed_lately,
@@ -136,8 +136,8 @@ impl Observer {
     fn advance_window(&self) {
         let last = *lock(&self.0.window);
         if last.is_none_or(|last| last.ends <= Instant::now())
-            && self.0.board.in_force().is_some()
-            && let Ok(report) = self.0.board.read()
+            && self.0.status.in_force().is_some()
+            && let Ok(report) = self.0.status.read()
         {
             let missed = missed_kinds(&report);
             let forgotten = last.map_or(missed, |last| last.missed);
@@ -148,8 +148,8 @@ impl Observer {
     /// Brings the reader up to date.
     fn read(&self) -> MutexGuard<'_, Reader> {
         let mut reader = lock(&self.0.reader);
-        match self.0.board.in_force().map(|in_force| reader.read(in_force)) {
-            Some(Ok(unread)) => self.0.board.note_unread_events(unread),
+        match self.0.status.in_force().map(|in_force| reader.read(in_force)) {
+            Some(Ok(unread)) => self.0.status.note_unread_events(unread),
             Some(Err(error)) => tracing::debug!("{error:#}"),
             None => {}
         }

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use rolewall_datapath::sample::Topic;
 use rolewall_policy::cluster::Whois;
-use rolewall_policy::net::{Direction, Sighting};
-use rolewall_policy::plan::{Reason, Series};
+use rolewall_policy::net::{Direction, SampledPacket};
+use rolewall_policy::plan::{Outcome, Reason};
 use serde::{Deserialize, Serialize};
 
 use crate::model::Compiled;
@@ -52,28 +52,28 @@ impl Verdict {
 impl Record {
     /// The kernel names no rule, so the packet is judged again. `None` if this plan would not have sampled it.
     /// A packet that two stages log is sampled twice in a row, and `turn` tells those apart.
-    pub fn new(topic: Topic, packet: &Sighting, turn: usize, compiled: &Compiled) -> Option<Self> {
-        let is_meant = |series: &&Series| match topic {
-            Topic::Log => series.logs,
-            Topic::Audit => series.is_audited,
-            Topic::Drop => series.drops(),
+    pub fn new(topic: Topic, packet: &SampledPacket, turn: usize, compiled: &Compiled) -> Option<Self> {
+        let is_meant = |outcome: &&Outcome| match topic {
+            Topic::Log => outcome.logs,
+            Topic::Audit => outcome.is_audited,
+            Topic::Drop => outcome.drops(),
         };
-        let series = compiled.plan.outcomes_of(packet).into_iter().filter(is_meant).cycle().nth(turn % 2)?;
+        let outcome = compiled.plan.outcomes_of(packet).into_iter().filter(is_meant).cycle().nth(turn % 2)?;
         Some(Self {
             time: Timestamp::now(),
-            verdict: match (series.allows(), series.is_audited) {
+            verdict: match (outcome.allows(), outcome.is_audited) {
                 (true, _) => Verdict::Allow,
                 (_, true) => Verdict::Audit,
                 (_, false) => Verdict::Drop,
             },
-            policy: series.policy.to_string(),
-            rule: series.rule.to_string(),
-            reason: series.reason,
+            policy: outcome.policy.to_string(),
+            rule: outcome.rule.to_string(),
+            reason: outcome.reason,
             direction: packet.direction,
             source: packet.source,
             source_port: packet.source_port,
             destination: packet.destination,
-            port: packet.service.to_string(),
+            port: packet.proto_port.to_string(),
             peer: compiled.policies.set.whois(packet.peer(), &compiled.nodes),
         })
     }

@@ -3,10 +3,10 @@
 use std::sync::mpsc::{SyncSender, TrySendError};
 
 use anyhow::Result;
-use rolewall_analysis::suggest::Tally;
+use rolewall_analysis::suggest::AuditStore;
 use rolewall_datapath::sample::Topic;
-use rolewall_policy::net::{Direction, Part, Sighting};
-use rolewall_policy::plan::Door;
+use rolewall_policy::net::{Direction, Part, SampledPacket};
+use rolewall_policy::plan::Hook;
 
 use super::record::Record;
 use crate::dataplane::Samples;
@@ -14,17 +14,17 @@ use crate::model::Compiled;
 
 pub struct Reader {
     samples: Samples,
-    pub tally: Tally,
+    pub audit_store: AuditStore,
     /// An earlier agent's tally, until there is a plan to sort it by.
-    saved: Option<Vec<(Sighting, u64)>>,
+    saved: Option<Vec<(SampledPacket, u64)>>,
     pub monitors: Vec<SyncSender<Record>>,
     /// What was in force at the last reading, and may have sampled some of this one's packets.
     earlier: Option<Compiled>,
 }
 
 impl Reader {
-    pub fn new(samples: Samples, saved: Option<Vec<(Sighting, u64)>>) -> Self {
-        Self { samples, tally: Tally::default(), saved, monitors: Vec::new(), earlier: None }
+    pub fn new(samples: Samples, saved: Option<Vec<(SampledPacket, u64)>>) -> Self {
+        Self { samples, audit_store: AuditStore::default(), saved, monitors: Vec::new(), earlier: None }
     }
 
     /// Returns how many packets someone has missed.
@@ -32,10 +32,10 @@ impl Reader {
         let (samples, mut unread) = self.samples.drain()?;
         let earlier = self.earlier.replace(in_force.clone());
         if earlier.as_ref().is_some_and(|earlier| earlier.policies.revision != in_force.policies.revision) {
-            self.tally = tally_of(self.tally.samples(), &in_force);
+            self.audit_store = still_audited(self.audit_store.samples(), &in_force);
         }
         if let Some(saved) = self.saved.take() {
-            self.tally = tally_of(saved, &in_force);
+            self.audit_store = still_audited(saved, &in_force);
         }
         let (mut last, mut turn) = (None, 0);
         for (topic, packet) in samples {
@@ -51,7 +51,7 @@ impl Reader {
                     record.log();
                     continue;
                 }
-                Topic::Audit => self.tally.note(&packet, &record.peer),
+                Topic::Audit => self.audit_store.note(&packet, &record.peer),
                 Topic::Drop => {}
             }
             self.monitors.retain(|monitor| {
@@ -65,17 +65,17 @@ impl Reader {
 }
 
 /// Keeps what is still audited as it enters or leaves, which makes room for the rest.
-fn tally_of(
-    samples: impl IntoIterator<Item = (Sighting, u64)>,
+fn still_audited(
+    samples: impl IntoIterator<Item = (SampledPacket, u64)>,
     Compiled { policies, nodes, plan, .. }: &Compiled,
-) -> Tally {
-    let mut tally = Tally::default();
+) -> AuditStore {
+    let mut audit_store = AuditStore::default();
     for (packet, count) in samples.into_iter().filter(|(packet, _)| packet.part != Part::Malformed) {
-        let door = if packet.direction == Direction::Ingress { Door::Ingress } else { Door::Egress };
-        let outcomes = plan.judge(door, Some(packet.source), Some(packet.destination), packet.service);
-        if outcomes.iter().any(|series| series.is_audited) {
-            tally.note_many(&packet, &policies.set.whois(packet.peer(), nodes), count);
+        let hook = if packet.direction == Direction::Ingress { Hook::Ingress } else { Hook::Egress };
+        let outcomes = plan.evaluate(hook, Some(packet.source), Some(packet.destination), packet.proto_port);
+        if outcomes.iter().any(|outcome| outcome.is_audited) {
+            audit_store.note_many(&packet, &policies.set.whois(packet.peer(), nodes), count);
         }
     }
-    tally
+    audit_store
 }

@@ -7,14 +7,14 @@ use anyhow::Result;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
 use super::metrics;
-use super::status_store::Board;
+use super::status_store::StatusStore;
 
 /// How many may wait in memory for slow readers.
-const MOST_RENDERINGS: usize = 4;
+const MAX_RENDERINGS: usize = 4;
 
 #[derive(Clone)]
 pub struct Scraper {
-    board: Board,
+    status: StatusStore,
     room: Arc<Semaphore>,
     /// It is locked while the next is made.
     latest: Arc<Mutex<Weak<Rendering>>>,
@@ -36,8 +36,8 @@ impl AsRef<[u8]> for Body {
 }
 
 impl Scraper {
-    pub fn new(board: Board) -> Self {
-        Self { board, room: Semaphore::new(MOST_RENDERINGS).into(), latest: Arc::default() }
+    pub fn new(status: StatusStore) -> Self {
+        Self { status, room: Semaphore::new(MAX_RENDERINGS).into(), latest: Arc::default() }
     }
 
     /// One rendering is made at a time, and all who asked before it started share it.
@@ -50,7 +50,7 @@ impl Scraper {
         let room = self.room.acquire_owned().await?;
         let render = move || {
             let started = Instant::now();
-            let text = metrics::render(self.board.read()?)?;
+            let text = metrics::render(self.status.read()?)?;
             let rendering = Arc::new(Rendering { started, text, _room: room });
             *latest = Arc::downgrade(&rendering);
             Ok(Body(rendering))

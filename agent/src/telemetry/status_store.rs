@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rolewall_datapath::layout::Counter;
-use rolewall_policy::plan::Series;
+use rolewall_policy::plan::Outcome;
 
-use crate::boot_unit::Coverage;
+use crate::boot_unit::BootCoverage;
 use crate::dataplane::{Meter, loss_name, topic_name};
 use crate::model::{
-    Compiled, CounterReport, Culprit, FlowTable, LostEvents, Report, RoleReport, WatchReport,
+    Compiled, CounterReport, ErrorSource, FlowTableUsage, LostEvents, Report, RoleReport, WatchReport,
 };
 
 #[derive(Clone, Default)]
@@ -24,18 +24,18 @@ struct Posted {
     unreadable_state: Vec<String>,
     state_errors: u64,
     watches: BTreeMap<String, WatchReport>,
-    flow_tables: Vec<FlowTable>,
-    boot_coverage: Option<Coverage>,
+    flow_tables: Vec<FlowTableUsage>,
+    boot_coverage: Option<BootCoverage>,
 }
 
 /// Where the agent's parts leave their state, so that no reader ever holds them up.
 #[derive(Clone)]
-pub struct Board {
+pub struct StatusStore {
     posted: Arc<Mutex<Posted>>,
     meter: Meter,
 }
 
-impl Board {
+impl StatusStore {
     pub fn new(meter: Meter) -> Self {
         Self { posted: Arc::default(), meter }
     }
@@ -58,8 +58,8 @@ impl Board {
         self.posted().unread_events += count;
     }
 
-    pub fn note_saving(&self, outcome: Result<()>) {
-        let message = outcome.err().map(|error| format!("{error:#}"));
+    pub fn note_saving(&self, result: Result<()>) {
+        let message = result.err().map(|error| format!("{error:#}"));
         let mut posted = self.posted();
         if message != posted.saving_error
             && let Some(message) = &message
@@ -78,7 +78,7 @@ impl Board {
     }
 
     /// It is checked at each reading, so that enabling the unit shows at once.
-    pub fn note_boot_coverage(&self, coverage: Coverage) {
+    pub fn note_boot_coverage(&self, coverage: BootCoverage) {
         self.posted().boot_coverage = Some(coverage);
     }
 
@@ -118,41 +118,41 @@ impl Board {
             report.boot_problem = coverage.check().err().map(|reason| format!("{reason:#}")).or(unsaved);
             report.boot_covered = report.boot_problem.is_none();
         }
-        report.rejected.extend(posted.saving_error.map(|message| (Culprit::State, message)));
-        report.rejections.insert(Culprit::State, posted.state_errors);
+        report.rejected.extend(posted.saving_error.map(|message| (ErrorSource::State, message)));
+        report.rejections.insert(ErrorSource::State, posted.state_errors);
         report.warnings.extend(posted.unreadable_state);
         let Some(Compiled { plan, .. }) = posted.in_force else { return Ok(report) };
         for role in &plan.roles {
             report.roles.push(RoleReport { name: role.name.clone(), held: role.held, members: role.members });
         }
-        let counts = self.meter.read(&plan.series)?;
+        let counts = self.meter.read(&plan.outcomes)?;
         let lost =
             counts.lost.iter().map(|&(topic, loss, count)| (topic_name(topic), loss_name(loss), count));
         for (kind, cause, count) in lost.chain([("any", "reader", posted.unread_events)]) {
             report.lost_events.push(LostEvents { kind: kind.into(), cause: cause.into(), count });
         }
-        report.counters = counter_reports(&plan.series, &counts.series);
+        report.counters = counter_reports(&plan.outcomes, &counts.outcomes);
         Ok(report)
     }
 }
 
 /// The kernel counts a rule's drops from members apart. Here they are added to the rest.
-fn counter_reports(series: &[Series], counts: &[Counter]) -> Vec<CounterReport> {
-    let counted = || series.iter().zip(counts).skip(Series::UNCOUNTED + 1);
+fn counter_reports(outcomes: &[Outcome], counts: &[Counter]) -> Vec<CounterReport> {
+    let counted = || outcomes.iter().zip(counts).skip(Outcome::UNCOUNTED + 1);
     let from_members: HashMap<_, _> = counted()
         .filter(|(part, _)| part.is_from_member)
-        .map(|(part, &count)| (Series { is_from_member: false, ..part.clone() }, count))
+        .map(|(part, &count)| (Outcome { is_from_member: false, ..part.clone() }, count))
         .collect();
-    let mut reports = Vec::with_capacity(series.len());
-    for (series, &count) in counted().filter(|(series, _)| !series.is_from_member) {
-        let part = if series.drops() { from_members.get(series).copied() } else { None };
+    let mut reports = Vec::with_capacity(outcomes.len());
+    for (outcome, &count) in counted().filter(|(outcome, _)| !outcome.is_from_member) {
+        let part = if outcome.drops() { from_members.get(outcome).copied() } else { None };
         let Counter { packets, bytes } = count + part.unwrap_or_default();
         reports.push(CounterReport {
-            policy: series.policy.clone(),
-            rule: series.rule.clone(),
-            direction: series.direction,
-            reason: series.reason,
-            audited: series.is_audited,
+            policy: outcome.policy.clone(),
+            rule: outcome.rule.clone(),
+            direction: outcome.direction,
+            reason: outcome.reason,
+            audited: outcome.is_audited,
             packets,
             bytes,
             member_packets: part.map(|part| part.packets),

@@ -6,11 +6,11 @@ use jiff::Timestamp;
 use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Identity, Node};
 use rolewall_policy::net::{Direction, Key};
-use rolewall_policy::plan::{CompileError, Compiler, Door, Series};
+use rolewall_policy::plan::{CompileError, Compiler, Hook, Outcome};
 use rolewall_policy::resolve::{Peer, PolicySet};
 use serde::Serialize;
 
-use super::near_miss::{NearMiss, Trial};
+use super::near_miss::{NearMiss, RuleMatches};
 use super::packet::Packet;
 
 #[derive(Debug)]
@@ -18,11 +18,11 @@ pub struct Explanation {
     /// The roles that the node has.
     pub roles: Vec<String>,
     /// What drops the packet, or else what the first stage makes of it.
-    pub outcome: Series,
+    pub outcome: Outcome,
     /// What would drop it if the Audit policies were enforced.
-    pub audit: Option<Series>,
+    pub audit: Option<Outcome>,
     /// The forwardOnly rule that lets it in.
-    pub forward_only: Option<Series>,
+    pub forward_only: Option<Outcome>,
     pub near_miss: Option<NearMiss>,
     pub note: Option<Note>,
 }
@@ -53,26 +53,28 @@ pub fn explain(
     let plan = compiler.compile(node)?;
     let (peer, _) = packet.direction.peer_and_own(packet.from, packet.to);
     let is_own_traffic = peer.is_some_and(|peer| peer.is_loopback() || node.addresses.contains(&peer));
-    let doors: &[Door] = match packet.direction {
+    let hooks: &[Hook] = match packet.direction {
         _ if is_own_traffic => &[],
-        Direction::Egress => &[Door::Egress],
-        Direction::Ingress if packet.is_for_the_node => &[Door::Ingress, Door::Sockets],
-        Direction::Ingress => &[Door::Ingress],
+        Direction::Egress => &[Hook::Egress],
+        Direction::Ingress if packet.is_for_the_node => &[Hook::Ingress, Hook::Sockets],
+        Direction::Ingress => &[Hook::Ingress],
     };
-    let judge = |&door| plan.stages_at(door).zip(plan.judge(door, packet.from, packet.to, packet.service));
-    let outcomes: Vec<_> = doors.iter().flat_map(judge).collect();
-    let dropped = outcomes.iter().find(|(_, series)| series.drops());
-    let audited = outcomes.iter().find(|(_, series)| series.is_audited && dropped.is_none());
-    let outcome = dropped.or(outcomes.first()).map_or(&plan.series[Series::UNCOUNTED], |&(_, series)| series);
+    let evaluate =
+        |&hook| plan.stages_at(hook).zip(plan.evaluate(hook, packet.from, packet.to, packet.proto_port));
+    let outcomes: Vec<_> = hooks.iter().flat_map(evaluate).collect();
+    let dropped = outcomes.iter().find(|(_, outcome)| outcome.drops());
+    let audited = outcomes.iter().find(|(_, outcome)| outcome.is_audited && dropped.is_none());
+    let outcome =
+        dropped.or(outcomes.first()).map_or(&plan.outcomes[Outcome::UNCOUNTED], |&(_, outcome)| outcome);
 
     // The rest is told of the rules that stop the packet, or would, or else of the first to see it.
     let stop = dropped.or(audited);
     let mode = stop.or(outcomes.first()).map(|(stage, _)| stage.mode);
     let mut views = policies.views.iter().zip(&mut compiler.memberships);
-    let trial = views
+    let matches = views
         .find(|(view, _)| !is_own_traffic && mode.is_none_or(|mode| mode == view.mode))
-        .map(|(view, membership)| Trial::new(view, membership, node, packet, now));
-    let winner = trial.as_ref().and_then(Trial::winner);
+        .map(|(view, membership)| RuleMatches::new(view, membership, node, packet, now));
+    let winner = matches.as_ref().and_then(RuleMatches::winner);
     let opposite = if stop.is_some() { Action::Allow } else { Action::Deny };
     let mut note = is_own_traffic.then_some(Note::OwnTraffic);
     if stop.is_none()
@@ -87,9 +89,9 @@ pub fn explain(
     Ok(Explanation {
         roles: plan.roles.iter().filter(|role| role.held).map(|role| role.name.clone()).collect(),
         outcome: outcome.clone(),
-        audit: audited.map(|&(_, series)| series.clone()),
-        forward_only: winner.filter(|rule| rule.is_forward_only).map(Series::of),
-        near_miss: trial.and_then(|trial| trial.nearest(opposite)),
+        audit: audited.map(|&(_, outcome)| outcome.clone()),
+        forward_only: winner.filter(|rule| rule.is_forward_only).map(Outcome::of),
+        near_miss: matches.and_then(|matches| matches.nearest(opposite)),
         note,
     })
 }

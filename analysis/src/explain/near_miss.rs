@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Group, Identity, Membership};
-use rolewall_policy::net::{Direction, Service, Span, covers_all_tcp_or_udp, protocol, width};
+use rolewall_policy::cluster::{Identity, Membership, PeerGroup};
+use rolewall_policy::net::{Direction, ProtoPort, Range, covers_all_tcp_or_udp, protocol, width};
 use rolewall_policy::resolve::{Peer, Rule, SELF, View};
 use serde::Serialize;
 
@@ -36,14 +36,14 @@ pub enum Miss {
 }
 
 /// One packet, held against each rule of a view.
-pub struct Trial<'a> {
+pub struct RuleMatches<'a> {
     view: &'a View,
-    service: Service,
+    proto_port: ProtoPort,
     /// In order of precedence, less the rules that are for quite another service.
     misses: Vec<(&'a Rule, Vec<Miss>)>,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> RuleMatches<'a> {
     pub fn new(
         view: &'a View,
         membership: &mut Membership<'_>,
@@ -56,7 +56,7 @@ impl<'a> Trial<'a> {
             && packet.to.is_none_or(|to| node.local_addresses().contains(to));
         let (mut misses, mut is_decided) = (Vec::new(), false);
         for rule in view.rules.iter().filter(|rule| rule.direction == packet.direction) {
-            let Some((service_miss, _)) = nearest_service(rule, packet.service) else { continue };
+            let Some((port_miss, _)) = nearest_port(rule, packet.proto_port) else { continue };
             let mut holds = |peer, address| holds(membership, rule, peer, address);
             let left_out = if is_local { Peer::Pods } else { Peer::Local };
             let mut to = rule.to.iter().filter(|&&peer| peer != left_out);
@@ -68,11 +68,11 @@ impl<'a> Trial<'a> {
                 (Miss::Destination, to.any(|&peer| holds(peer, packet.to))),
             ];
             let failed = tests.into_iter().filter(|&(_, passes)| !passes).map(|(miss, _)| miss);
-            let failed: Vec<_> = failed.chain(service_miss).collect();
+            let failed: Vec<_> = failed.chain(port_miss).collect();
             is_decided |= failed.is_empty();
             misses.push((rule, failed));
         }
-        Self { view, service: packet.service, misses }
+        Self { view, proto_port: packet.proto_port, misses }
     }
 
     pub fn winner(&self) -> Option<&'a Rule> {
@@ -87,8 +87,8 @@ impl<'a> Trial<'a> {
         });
         let (rule, miss) = near.min_by_key(|&(rule, miss)| {
             // A rule that gives others every port is near every packet, and says little of this one.
-            let is_vague = miss > Miss::Outranked && covers_all_tcp_or_udp(&rule.services);
-            (is_vague, miss, width(&rule.services))
+            let is_vague = miss > Miss::Outranked && covers_all_tcp_or_udp(&rule.ports);
+            (is_vague, miss, width(&rule.ports))
         })?;
         Some(NearMiss {
             policy: rule.policy.to_string(),
@@ -123,7 +123,7 @@ impl<'a> Trial<'a> {
                 format!("is for other destinations: {}", self.names(rule.to.iter().copied()))
             }
             Miss::Protocol | Miss::Port => {
-                format!("is for {}, not {}", nearest_service(rule, self.service)?.1, self.service)
+                format!("is for {}, not {}", nearest_port(rule, self.proto_port)?.1, self.proto_port)
             }
         })
     }
@@ -147,16 +147,16 @@ impl<'a> Trial<'a> {
 }
 
 fn holds(membership: &mut Membership<'_>, rule: &Rule, peer: Peer, address: Option<IpAddr>) -> bool {
-    let addresses = membership.addresses(Group::of(peer, rule.action));
-    address.map_or(addresses.covers(Span::ALL), |address| addresses.contains(address))
+    let addresses = membership.addresses(PeerGroup::of(peer, rule.action));
+    address.map_or(addresses.covers(Range::ALL), |address| addresses.contains(address))
 }
 
 /// `asked` if the rule has it, or else one that is a slip away from it, and which slip.
-fn nearest_service(rule: &Rule, asked: Service) -> Option<(Option<Miss>, Service)> {
+fn nearest_port(rule: &Rule, asked: ProtoPort) -> Option<(Option<Miss>, ProtoPort)> {
     let protocols =
-        protocol::WITH_PORTS.map(|protocol| (Some(Miss::Protocol), Service { protocol, ..asked }));
+        protocol::WITH_PORTS.map(|protocol| (Some(Miss::Protocol), ProtoPort { protocol, ..asked }));
     let ports = [asked.port.saturating_sub(1), asked.port.saturating_add(1)];
-    let ports = ports.map(|port| (Some(Miss::Port), Service { port, ..asked }));
+    let ports = ports.map(|port| (Some(Miss::Port), ProtoPort { port, ..asked }));
     let slips = protocols.into_iter().chain(ports).filter(|_| protocol::WITH_PORTS.contains(&asked.protocol));
-    [(None, asked)].into_iter().chain(slips).find(|&(_, service)| rule.services.contains(service))
+    [(None, asked)].into_iter().chain(slips).find(|&(_, proto_port)| rule.ports.contains(proto_port))
 }

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rolewall_policy::net::{Direction, Service};
+use rolewall_policy::net::{Direction, ProtoPort};
 
 /// A packet that is no reply. An unknown address is the node's own.
 #[derive(Clone, Copy, Debug)]
@@ -10,7 +10,7 @@ pub struct Packet {
     pub direction: Direction,
     pub from: Option<IpAddr>,
     pub to: Option<IpAddr>,
-    pub service: Service,
+    pub proto_port: ProtoPort,
     /// Whether it arrives for one of the node's own sockets.
     pub is_for_the_node: bool,
 }

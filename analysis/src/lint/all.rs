@@ -58,5 +58,5 @@ fn mixed_modes(policies: &PolicySet) -> Option<Diagnostic> {
 }
 
 fn first_few(found: impl Iterator<Item = Diagnostic>) -> impl Iterator<Item = Diagnostic> {
-    found.take(Diagnostics::MOST_OF_A_KIND)
+    found.take(Diagnostics::MAX_OF_A_KIND)
 }

@@ -7,12 +7,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use rolewall_policy::limits::MAX_RULES_PER_NODE;
-use rolewall_policy::net::{Service, Span};
+use rolewall_policy::net::{ProtoPort, Range};
 use rolewall_policy::resolve::Rule;
 
 use super::symbol::{self, Peers, Set, Symbol, families, set};
 
-const SERVICES: usize = 0;
+const PORTS: usize = 0;
 const FROM: usize = 1;
 const TO: usize = 2;
 const ROLES: usize = 3;
@@ -35,36 +35,35 @@ pub struct Shape<'a> {
 impl<'a> Shape<'a> {
     pub fn of(rule: &'a Rule, peers: &mut Peers<'_>) -> Self {
         let roles = match &rule.roles {
-            Some(roles) => set(roles.iter().map(|&role| Span::one(Symbol::role(role)))),
-            None => set([Span::ALL]),
+            Some(roles) => set(roles.iter().map(|&role| Range::one(Symbol::role(role)))),
+            None => set([Range::ALL]),
         };
         let from = rule.from.iter().map(|&peer| peers.set(peer, false)).collect();
         let to = rule.to.iter().map(|&peer| peers.set(peer, true)).collect();
-        Self { rule, sides: [vec![symbol::services(rule.services.iter())], from, to, vec![roles]] }
+        Self { rule, sides: [vec![symbol::ports(rule.ports.iter())], from, to, vec![roles]] }
     }
 
     /// The address families from all of which it takes packets.
-    pub fn open_families(&self) -> Vec<Span<Symbol>> {
-        let is_open = |&family: &Span<Symbol>| self.sides[FROM].iter().any(|from| from.covers(family));
+    pub fn open_families(&self) -> Vec<Range<Symbol>> {
+        let is_open = |&family: &Range<Symbol>| self.sides[FROM].iter().any(|from| from.covers(family));
         families().into_iter().filter(is_open).collect()
     }
 
     /// The same roles and destinations, for one service and other sources.
-    pub fn with(&self, service: Service, from: &[Span<Symbol>]) -> Self {
+    pub fn with(&self, proto_port: ProtoPort, from: &[Range<Symbol>]) -> Self {
         let mut shape = self.clone();
-        shape.sides[SERVICES] = vec![symbol::services([Span::one(service)])];
+        shape.sides[PORTS] = vec![symbol::ports([Range::one(proto_port)])];
         shape.sides[FROM] = vec![set(from.iter().copied())];
         shape
     }
 
     fn regions(&self) -> impl Iterator<Item = Region> {
         // Whatever else `any` holds has an address too.
-        let plain = |all: &Set| if all.covers(Span::ALL) { set(families()) } else { all.clone() };
+        let plain = |all: &Set| if all.covers(Range::ALL) { set(families()) } else { all.clone() };
         let sides = &self.sides;
         let pairs = sides[FROM].iter().flat_map(|from| sides[TO].iter().map(move |to| (from, to)));
-        pairs.map(move |(from, to)| {
-            [sides[SERVICES][0].clone(), plain(from), plain(to), sides[ROLES][0].clone()]
-        })
+        pairs
+            .map(move |(from, to)| [sides[PORTS][0].clone(), plain(from), plain(to), sides[ROLES][0].clone()])
     }
 
     fn holds(&self, corner: &[Symbol; 4]) -> bool {
@@ -73,7 +72,7 @@ impl<'a> Shape<'a> {
 
     fn covers(&self, region: &Region) -> bool {
         let covers =
-            |set: &Set, part: &Set| Rc::ptr_eq(set, part) || part.iter().all(|span| set.covers(span));
+            |set: &Set, part: &Set| Rc::ptr_eq(set, part) || part.iter().all(|range| set.covers(range));
         self.sides.iter().zip(region).all(|(side, part)| side.iter().any(|set| covers(set, part)))
     }
 
@@ -135,8 +134,8 @@ impl<'a> Cover<'a> {
     fn cut(&mut self, region: Region, counts: impl Fn(&Rule) -> bool) -> Option<(usize, Vec<Region>)> {
         let Self { shapes, everywhere, by_role, effort } = self;
         let mut spend = |cost: usize| effort.checked_sub(cost).map(|rest| *effort = rest);
-        let [service, from, to, role] = region.each_ref().map(|set| Some(set.iter().next()?.first));
-        let corner = [service?, from?, to?, role?];
+        let [proto_port, from, to, role] = region.each_ref().map(|set| Some(set.iter().next()?.first));
+        let corner = [proto_port?, from?, to?, role?];
         let size: usize = region.iter().map(|set| set.len()).sum();
 
         let mut holder = None;

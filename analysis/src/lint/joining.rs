@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use fixedbitset::FixedBitSet;
 use jiff::Timestamp;
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Node, Roster};
+use rolewall_policy::cluster::{Node, NodeIndex};
 use rolewall_policy::diagnostic::Diagnostic;
-use rolewall_policy::net::{Direction, Service, Spans, TCP, covers_all_ports};
+use rolewall_policy::net::{Direction, ProtoPort, RangeSet, TCP, covers_all_ports};
 use rolewall_policy::resolve::{Peer, Role, Rule, View};
 
 use super::cover::{Cover, Shape};
@@ -19,7 +19,7 @@ const JOINING_PORTS: [u16; 4] = [6443, 443, 2379, 2380];
 const CONTROLLER: &str = "controller";
 
 /// A rule that admits only some to a port that joining takes.
-type Gate<'a> = (&'a Rule, Service);
+type Gate<'a> = (&'a Rule, ProtoPort);
 
 pub fn without_cidrs<'a>(
     view: &'a View,
@@ -29,20 +29,21 @@ pub fn without_cidrs<'a>(
     let roles = &view.definitions.roles;
     let lacks_cidrs = |role: &Role| role.selector.is_some() && role.cidrs.is_empty();
     let gates = if roles.iter().any(lacks_cidrs) { gates(view, now) } else { BTreeMap::new() };
-    let all_cidrs: Spans<_> = roles.iter().flat_map(|role| role.cidrs.iter()).collect();
+    let all_cidrs: RangeSet<_> = roles.iter().flat_map(|role| role.cidrs.iter()).collect();
     // These would not have been among `nodes` before they had a Node.
     let is_outside = |node: &Node| !node.addresses.iter().any(|&address| all_cidrs.contains(address));
     let outsiders: Option<FixedBitSet> =
         nodes.map(|nodes| (0..nodes.len()).filter(|&at| is_outside(&nodes[at])).collect());
-    let roster = Roster::new(roles, nodes.unwrap_or_default());
+    let node_index = NodeIndex::new(roles, nodes.unwrap_or_default());
 
     roles.iter().enumerate().filter(move |(_, role)| lacks_cidrs(role)).filter_map(move |(index, role)| {
         let gate = |key| {
             let wide = gates.get(&(key, true)).filter(|_| role.name == CONTROLLER);
             gates.get(&(key, false)).or(wide)
         };
-        let has_outsiders =
-            || outsiders.as_ref().is_none_or(|outsiders| !outsiders.is_disjoint(&roster.selected_by(role)));
+        let has_outsiders = || {
+            outsiders.as_ref().is_none_or(|outsiders| !outsiders.is_disjoint(&node_index.selected_by(role)))
+        };
         let (rule, port) = gate(Some(index)).or_else(|| gate(None).filter(|_| has_outsiders()))?;
         Some(role.place.warning(format!(
             "role {:?} has no cidrs, so rule {:?} keeps a joining machine from {port} until it has a Node; \
@@ -54,12 +55,12 @@ pub fn without_cidrs<'a>(
 
 /// The first for each role that it admits (`None` for `nodes`), and by whether it is for all of TCP.
 fn gates(view: &View, now: Timestamp) -> BTreeMap<(Option<usize>, bool), Gate<'_>> {
-    let ports = JOINING_PORTS.map(|port| Service { protocol: TCP, port });
+    let ports = JOINING_PORTS.map(|port| ProtoPort { protocol: TCP, port });
     let admits = |rule: &&Rule| {
         (rule.direction, rule.action) == (Direction::Ingress, Action::Allow)
             && !rule.has_expired(now)
             && !rule.is_forward_only
-            && ports.iter().any(|&port| rule.services.contains(port))
+            && ports.iter().any(|&port| rule.ports.contains(port))
     };
     let mut peers = Peers::new(&view.definitions);
     let shapes = view.rules.iter().filter(admits).map(|rule| (rule, Shape::of(rule, &mut peers)));
@@ -72,11 +73,10 @@ fn gates(view: &View, now: Timestamp) -> BTreeMap<(Option<usize>, bool), Gate<'_
         let mut is_open = |port| {
             families().iter().any(|&family| to_any.find(&shape.with(port, &[family]), |_| true).is_some())
         };
-        let Some(port) = ports.into_iter().find(|&port| rule.services.contains(port) && !is_open(port))
-        else {
+        let Some(port) = ports.into_iter().find(|&port| rule.ports.contains(port) && !is_open(port)) else {
             continue;
         };
-        let is_wide = covers_all_ports(&rule.services, TCP);
+        let is_wide = covers_all_ports(&rule.ports, TCP);
         for peer in &rule.from {
             let key = match *peer {
                 Peer::Role(role) => Some(role),

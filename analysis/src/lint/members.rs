@@ -3,25 +3,25 @@
 use std::collections::HashSet;
 
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Group, Membership, Node, Roster, claims};
+use rolewall_policy::cluster::{Membership, Node, NodeIndex, PeerGroup, claims};
 use rolewall_policy::diagnostic::{Diagnostic, Diagnostics};
 use rolewall_policy::resolve::{Peer, Rule, View};
 
 pub fn empty_roles<'a>(view: &'a View, nodes: Option<&'a [Node]>) -> impl Iterator<Item = Diagnostic> {
     let enforcing = view.roles_with_rules();
     let own = view.definitions.roles.iter().enumerate().filter(|(_, role)| role.mode == view.mode);
-    let roster = Roster::new(&view.definitions.roles, nodes.unwrap_or_default());
+    let node_index = NodeIndex::new(&view.definitions.roles, nodes.unwrap_or_default());
     own.filter_map(move |(index, role)| {
         let name = &role.name;
         let message = if role.selector.is_some() {
-            let is_unmatched = nodes.is_some() && roster.selected_by(role).is_clear();
+            let is_unmatched = nodes.is_some() && node_index.selected_by(role).is_clear();
             is_unmatched.then(|| format!("the selector of role {name:?} matches no Node; check its labels"))
         } else if role.cidrs.is_empty() {
             Some(format!("role {name:?} has no members: its cidrs are empty; list its addresses"))
         } else {
             // A role that is only a peer may well stand for machines outside the cluster.
             nodes.filter(|nodes| !nodes.is_empty() && enforcing.contains(&index))?;
-            let is_empty = roster.covered_by(role).is_clear();
+            let is_empty = node_index.covered_by(role).is_clear();
             is_empty.then(|| format!("role {name:?} has rules, but no Node lies in its cidrs; check them"))
         };
         Some(role.place.warning(message?))
@@ -38,8 +38,8 @@ pub fn empty_pods(view: &View, nodes: Option<&[Node]>) -> Option<Diagnostic> {
 }
 
 pub fn ignored_pod_cidrs(view: &View, nodes: &[Node]) -> Vec<Diagnostic> {
-    let roster = Roster::new([], nodes);
-    let messages = claims::ignored_pod_cidrs(&roster).take(Diagnostics::MOST_OF_A_KIND);
+    let node_index = NodeIndex::new([], nodes);
+    let messages = claims::ignored_pod_cidrs(&node_index).take(Diagnostics::MAX_OF_A_KIND);
     messages.map(|message| view.place.warning(message)).collect()
 }
 
@@ -48,11 +48,11 @@ pub fn disputed_claims<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<I
     let denies = view.own_rules().filter(|rule| rule.action == Action::Deny);
     let peers = denies.flat_map(|rule| rule.from.iter().chain(&rule.to).map(move |&peer| (rule, peer)));
     let (mut membership, mut seen) = (None, HashSet::new());
-    let by_claims = peers.filter(|&(_, peer)| Group::of(peer, Action::Deny) != Group::Peer(peer));
+    let by_claims = peers.filter(|&(_, peer)| PeerGroup::of(peer, Action::Deny) != PeerGroup::Peer(peer));
     by_claims.filter(move |&(_, peer)| seen.insert(peer)).filter_map(move |(rule, peer)| {
         let membership = membership.get_or_insert_with(|| Membership::new(&view.definitions, nodes));
-        let claimed = membership.addresses(Group::Peer(peer));
-        let missed = claimed.without(&membership.addresses(Group::Undisputed(peer))).iter().next()?.first;
+        let claimed = membership.addresses(PeerGroup::Peer(peer));
+        let missed = claimed.without(&membership.addresses(PeerGroup::Undisputed(peer))).iter().next()?.first;
         let claims_it = |node: &&Node| {
             node.addresses.contains(&missed) || node.pod_cidrs.iter().any(|cidr| cidr.contains(&missed))
         };
@@ -68,10 +68,10 @@ pub fn disputed_claims<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<I
 }
 
 pub fn against_the_selector<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<Item = Diagnostic> {
-    let roster = Roster::new(view.own_roles(), nodes);
+    let node_index = NodeIndex::new(view.own_roles(), nodes);
     let with_both = view.own_roles().filter(|role| role.selector.is_some() && !role.cidrs.is_empty());
     with_both.filter_map(move |role| {
-        let (covered, selected) = (roster.covered_by(role), roster.selected_by(role));
+        let (covered, selected) = (node_index.covered_by(role), node_index.selected_by(role));
         let mut rejected = covered.difference(&selected);
         let first = &nodes[rejected.next()?].name;
         let more = match rejected.count() {
@@ -89,8 +89,8 @@ pub fn against_the_selector<'a>(view: &'a View, nodes: &'a [Node]) -> impl Itera
 pub fn pods_among_nodes(view: &View, nodes: &[Node]) -> Option<Diagnostic> {
     let definitions = &view.definitions;
     let mut membership = Membership::new(definitions, nodes);
-    let [pods, machines] = [Peer::Pods, Peer::Nodes].map(|peer| membership.addresses(Group::Peer(peer)));
-    let shared = pods.iter().find_map(|span| machines.within(span).next())?.first;
+    let [pods, machines] = [Peer::Pods, Peer::Nodes].map(|peer| membership.addresses(PeerGroup::Peer(peer)));
+    let shared = pods.iter().find_map(|range| machines.within(range).next())?.first;
     let role = definitions.roles.iter().find(|role| role.cidrs.contains(shared));
     let place = definitions.pods.as_ref().map(|pods| &pods.place).or(role.map(|role| &role.place));
     Some(place.or_else(|| Some(&first_with_pods(view)?.place))?.warning(format!(

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Group, Membership};
+use rolewall_policy::cluster::{Membership, PeerGroup};
 use rolewall_policy::diagnostic::Diagnostic;
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, Spans};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, RangeSet};
 use rolewall_policy::resolve::{Peer, Rule, View};
 
 use super::cover::{Cover, Shape};
@@ -21,7 +21,7 @@ pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic>
         rule.direction == Direction::Ingress
             && !rule.has_expired(now)
             && empty_list(rule).is_none()
-            && GUARDED.iter().any(|&(_, service, _)| rule.services.contains(service))
+            && GUARDED.iter().any(|&(_, proto_port, _)| rule.ports.contains(proto_port))
     };
     view.rules.iter().filter(matters).filter_map(move |rule| {
         let strangers = strangers_of(rule)?;
@@ -35,12 +35,13 @@ pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic>
         }
         let (from, mut is_open_now, mut open) =
             (fixed_addresses(&strangers).collect::<Vec<_>>(), false, Vec::new());
-        for &(name, service, _) in GUARDED.iter().filter(|&&(_, service, _)| rule.services.contains(service))
+        for &(name, proto_port, _) in
+            GUARDED.iter().filter(|&&(_, proto_port, _)| rule.ports.contains(proto_port))
         {
-            let part = shape.with(service, &from);
+            let part = shape.with(proto_port, &from);
             if denies.find(&part, |deny| end_of(deny) >= end_of(rule)).is_none() {
                 is_open_now |= denies.find(&part, |_| true).is_none();
-                open.push((name, service.to_string()));
+                open.push((name, proto_port.to_string()));
             }
         }
         let named = open.chunk_by(|a, b| a.0 == b.0).map(|ports| {
@@ -57,11 +58,11 @@ pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic>
 }
 
 /// A rule's sources, in each family where they are as good as anyone.
-fn strangers(view: &View) -> impl FnMut(&Rule) -> Option<Spans<IpAddr>> {
+fn strangers(view: &View) -> impl FnMut(&Rule) -> Option<RangeSet<IpAddr>> {
     let (mut membership, mut breadths) = (Membership::new(&view.definitions, &[]), HashMap::new());
     move |rule| {
         let groups: Vec<_> =
-            rule.from.iter().map(|&peer| (peer, membership.addresses(Group::Peer(peer)))).collect();
+            rule.from.iter().map(|&peer| (peer, membership.addresses(PeerGroup::Peer(peer)))).collect();
         // Few rules come close, and the others are spared a copy of their lists.
         let at_most =
             groups.iter().map(|(peer, group)| *breadths.entry(*peer).or_insert_with(|| breadth(group)));
@@ -114,7 +115,7 @@ fn empty_list(rule: &Rule) -> Option<&'static str> {
         ("roles", rule.roles.as_ref().is_some_and(Vec::is_empty)),
         ("from", rule.from.is_empty()),
         ("to", rule.to.is_empty()),
-        ("ports", rule.services.is_empty()),
+        ("ports", rule.ports.is_empty()),
     ];
     lists.into_iter().find(|&(_, is_empty)| is_empty).map(|(key, _)| key)
 }

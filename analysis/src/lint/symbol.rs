@@ -4,16 +4,16 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Key, Service, Span, Spans};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Key, ProtoPort, Range, RangeSet};
 use rolewall_policy::resolve::{Definitions, Peer};
 
-pub type Set = Rc<Spans<Symbol>>;
+pub type Set = Rc<RangeSet<Symbol>>;
 
 /// A kind of thing, and which one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Symbol(u8, u128);
 
-const SERVICE: u8 = 1;
+const PORT: u8 = 1;
 const IPV4: u8 = 2;
 const IPV6: u8 = 3;
 /// A role's nodes, by its index. As a peer, those that its `cidrs` leave out.
@@ -52,26 +52,26 @@ impl Symbol {
     }
 }
 
-pub fn set(spans: impl IntoIterator<Item = Span<Symbol>>) -> Set {
-    Rc::new(spans.into_iter().collect())
+pub fn set(ranges: impl IntoIterator<Item = Range<Symbol>>) -> Set {
+    Rc::new(ranges.into_iter().collect())
 }
 
-pub fn services(spans: impl IntoIterator<Item = Span<Service>>) -> Set {
-    let symbol = |service: Service| Symbol(SERVICE, service.to_bits().into());
-    set(spans.into_iter().map(|span| Span { first: symbol(span.first), last: symbol(span.last) }))
+pub fn ports(ranges: impl IntoIterator<Item = Range<ProtoPort>>) -> Set {
+    let symbol = |proto_port: ProtoPort| Symbol(PORT, proto_port.to_bits().into());
+    set(ranges.into_iter().map(|range| Range { first: symbol(range.first), last: symbol(range.last) }))
 }
 
 /// All of IPv4, and all of IPv6.
-pub fn families() -> [Span<Symbol>; 2] {
+pub fn families() -> [Range<Symbol>; 2] {
     [ALL_IPV4, ALL_IPV6].map(addresses)
 }
 
-fn addresses(span: Span<IpAddr>) -> Span<Symbol> {
-    Span { first: Symbol::address(span.first), last: Symbol::address(span.last) }
+fn addresses(range: Range<IpAddr>) -> Range<Symbol> {
+    Range { first: Symbol::address(range.first), last: Symbol::address(range.last) }
 }
 
-pub fn fixed_addresses(spans: &Spans<IpAddr>) -> impl Iterator<Item = Span<Symbol>> {
-    [ALL_IPV4, ALL_IPV6].into_iter().flat_map(|family| spans.within(family)).map(addresses)
+pub fn fixed_addresses(ranges: &RangeSet<IpAddr>) -> impl Iterator<Item = Range<Symbol>> {
+    [ALL_IPV4, ALL_IPV6].into_iter().flat_map(|family| ranges.within(family)).map(addresses)
 }
 
 /// Works out each peer's set once, so that rules share a long list and do not copy it.
@@ -87,26 +87,26 @@ impl<'a> Peers<'a> {
 
     pub fn set(&mut self, peer: Peer, is_destination: bool) -> Set {
         let Definitions { roles, networks, pods } = self.definitions;
-        let list = |addresses: &Spans<IpAddr>, if_empty| match addresses {
-            _ if addresses.is_empty() => set([Span::one(if_empty)]),
-            _ if addresses.covers(Span::ALL) => set([Span::ALL]),
+        let list = |addresses: &RangeSet<IpAddr>, if_empty| match addresses {
+            _ if addresses.is_empty() => set([Range::one(if_empty)]),
+            _ if addresses.covers(Range::ALL) => set([Range::ALL]),
             _ => set(fixed_addresses(addresses)),
         };
         let work_out = || match (peer, pods) {
-            (Peer::Any, _) => set([Span::ALL]),
-            (Peer::Local, _) => set([Span::one(Symbol(LOCAL, 0))]),
+            (Peer::Any, _) => set([Range::ALL]),
+            (Peer::Local, _) => set([Range::one(Symbol(LOCAL, 0))]),
             (Peer::Nodes, _) => {
-                let every_role = Span { first: Symbol(ROLE, 0), last: Symbol(ROLE, u128::MAX) };
+                let every_role = Range { first: Symbol(ROLE, 0), last: Symbol(ROLE, u128::MAX) };
                 set(roles.iter().flat_map(|role| fixed_addresses(&role.cidrs)).chain([every_role]))
             }
             // As a destination it leaves out the node's own addresses, and so is no fixed list.
             (Peer::Pods, Some(pods)) if !is_destination => list(&pods.addresses, Symbol(PODS, 0)),
-            (Peer::Pods, _) => set([Span::one(Symbol(PODS, 0))]),
+            (Peer::Pods, _) => set([Range::one(Symbol(PODS, 0))]),
             (Peer::Role(role), _) if roles[role].selector.is_none() => {
                 list(&roles[role].cidrs, Symbol::role(role))
             }
             (Peer::Role(role), _) => {
-                set(fixed_addresses(&roles[role].cidrs).chain([Span::one(Symbol::role(role))]))
+                set(fixed_addresses(&roles[role].cidrs).chain([Range::one(Symbol::role(role))]))
             }
             (Peer::Network(network), _) => list(&networks[network].addresses, Symbol(BLANK, network as u128)),
         };

@@ -5,11 +5,11 @@ use std::net::IpAddr;
 
 use indexmap::IndexSet;
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Group, Node};
-use rolewall_policy::net::Service;
+use rolewall_policy::cluster::{Node, PeerGroup};
+use rolewall_policy::net::ProtoPort;
 use rolewall_policy::resolve::{Peer, Rule, View};
 
-use super::rulebook::Rulebook;
+use super::rules_by_role::RulesByRole;
 
 /// What a Node is taken to serve, beside SSH and the kubelet.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -20,12 +20,12 @@ pub struct Duties {
 
 /// The position of the first Node of each kind that has an address.
 pub fn one_of_each(
-    books: &mut [Rulebook<'_>],
+    books: &mut [RulesByRole<'_>],
     nodes: &[Node],
-    services: &[Service],
+    ports: &[ProtoPort],
     duties: impl Fn(&Node) -> Duties,
 ) -> Vec<usize> {
-    let numbers: Vec<_> = books.iter().map(|book| number_alike(book.view, services)).collect();
+    let numbers: Vec<_> = books.iter().map(|book| number_alike(book.view, ports)).collect();
     let (mut by_roles, mut by_effects, mut firsts) = (HashSet::new(), HashSet::new(), Vec::new());
     for (position, node) in nodes.iter().enumerate().filter(|(_, node)| !node.addresses.is_empty()) {
         let roles: Vec<_> = books.iter().map(|book| book.roles_of[position].clone()).collect();
@@ -40,8 +40,8 @@ pub fn one_of_each(
     firsts
 }
 
-/// A number for each rule. Those that do the same for the same peers on `services` share one.
-fn number_alike(view: &View, services: &[Service]) -> Vec<usize> {
+/// A number for each rule. Those that do the same for the same peers on `ports` share one.
+fn number_alike(view: &View, ports: &[ProtoPort]) -> Vec<usize> {
     // Each rule's literal addresses are a network of their own, however alike they are.
     let meaning = |&peer: &Peer| match peer {
         Peer::Network(network) if view.definitions.networks[network].name.is_none() => {
@@ -52,7 +52,7 @@ fn number_alike(view: &View, services: &[Service]) -> Vec<usize> {
     let mut numbers = IndexSet::new();
     let number = |rule: &Rule| {
         let peers: Vec<_> = rule.direction.peer_and_own(&rule.from, &rule.to).0.iter().map(meaning).collect();
-        let ports: Vec<_> = services.iter().map(|&service| rule.services.contains(service)).collect();
+        let ports: Vec<_> = ports.iter().map(|&proto_port| rule.ports.contains(proto_port)).collect();
         let rank = (rule.priority, rule.action == Action::Deny, rule.is_forward_only);
         numbers.insert_full((rule.direction, rank, peers, ports)).0
     };
@@ -69,7 +69,7 @@ struct Effect {
     is_through_pods: bool,
 }
 
-fn effects(book: &mut Rulebook<'_>, numbers: &[usize], position: usize, node: &Node) -> BTreeSet<Effect> {
+fn effects(book: &mut RulesByRole<'_>, numbers: &[usize], position: usize, node: &Node) -> BTreeSet<Effect> {
     let mut effects = BTreeSet::new();
     for index in book.rules_of(position) {
         let (rule, rule_number) = (&book.view.rules[index], numbers[index]);
@@ -80,7 +80,7 @@ fn effects(book: &mut Rulebook<'_>, numbers: &[usize], position: usize, node: &N
         }
         for &peer in own {
             let (addresses, is_through_pods) =
-                (book.membership.addresses(Group::Peer(peer)), peer == Peer::Pods);
+                (book.membership.addresses(PeerGroup::Peer(peer)), peer == Peer::Pods);
             let held = (0..node.addresses.len()).filter(|&at| addresses.contains(node.addresses[at]));
             effects.extend(held.map(|address| Effect { rule_number, address, is_through_pods }));
         }

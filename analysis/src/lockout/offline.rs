@@ -5,20 +5,22 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use jiff::Timestamp;
 use rolewall_policy::api::{Lifeline, Mode};
-use rolewall_policy::cluster::{CONTROL_PLANE, Identity, Node, Roster};
+use rolewall_policy::cluster::{CONTROL_PLANE, Identity, Node, NodeIndex};
 use rolewall_policy::diagnostic::Diagnostic;
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, Service, Span};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, ProtoPort, Range};
 use rolewall_policy::plan::Plan;
 use rolewall_policy::resolve::PolicySet;
 
-use super::breach::Breach;
+use super::check::PortCheck;
 use super::facts::Facts;
 use super::kinds::{self, Duties};
 use super::machines::{API_PORT, Cluster, ETCD, labelled};
-use super::needs::{self, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, Need, Peers, SSH_PORT, tcp};
-use super::rulebook::{self, Rulebook};
-use super::trial::Trial;
-use crate::synthetic_nodes::Witnesses;
+use super::requirements::{
+    self, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, Peers, Requirement, SSH_PORT, tcp,
+};
+use super::rules_by_role::{self, RulesByRole};
+use super::violation::Violation;
+use crate::synthetic_nodes::SyntheticNodes;
 
 const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
@@ -35,35 +37,35 @@ pub fn lifeline_warnings(
     now: Timestamp,
 ) -> Vec<Diagnostic> {
     let usual = [SSH_PORT, HTTPS_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, API_PORT, KUBELET_PORT];
-    let services: Vec<_> = api_servers.iter().map(SocketAddr::port).chain(usual).map(tcp).collect();
-    let mut rehearsal = Rehearsal { policies, services, now, reported: HashSet::new(), found: Vec::new() };
+    let ports: Vec<_> = api_servers.iter().map(SocketAddr::port).chain(usual).map(tcp).collect();
+    let mut check = OfflineCheck { policies, ports, now, reported: HashSet::new(), found: Vec::new() };
     match nodes.filter(|nodes| !nodes.is_empty()) {
-        Some(nodes) => rehearsal.try_nodes(nodes, api_servers),
-        None => rehearsal.try_roles(),
+        Some(nodes) => check.try_nodes(nodes, api_servers),
+        None => check.try_roles(),
     }
-    rehearsal.found
+    check.found
 }
 
 /// The usual one, unless a control-plane node has no rule for it, and has one for HTTPS alone.
 fn likely_api_port(policies: &PolicySet, node: &Identity) -> u16 {
     let rules = policies.views.iter().flat_map(|view| view.rules_for(node));
     let rules: Vec<_> = rules
-        .filter(|rule| rule.direction == Direction::Ingress && !rule.services.contains(tcp(HTTP_PORT)))
+        .filter(|rule| rule.direction == Direction::Ingress && !rule.ports.contains(tcp(HTTP_PORT)))
         .collect();
-    let has_rule = |port| rules.iter().any(|rule| rule.services.contains(tcp(port)));
+    let has_rule = |port| rules.iter().any(|rule| rule.ports.contains(tcp(port)));
     if !has_rule(API_PORT) && has_rule(HTTPS_PORT) { HTTPS_PORT } else { API_PORT }
 }
 
-struct Rehearsal<'a> {
+struct OfflineCheck<'a> {
     policies: &'a PolicySet,
     /// Those that a lifeline may be on.
-    services: Vec<Service>,
+    ports: Vec<ProtoPort>,
     now: Timestamp,
     reported: HashSet<(Mode, Direction, u16)>,
     found: Vec<Diagnostic>,
 }
 
-impl<'a> Rehearsal<'a> {
+impl<'a> OfflineCheck<'a> {
     /// One Node of each kind.
     fn try_nodes(&mut self, nodes: &[Node], endpoints: &[SocketAddr]) {
         let first = labelled(nodes, CONTROL_PLANE).next();
@@ -76,59 +78,68 @@ impl<'a> Rehearsal<'a> {
         };
 
         let mut books = self.books(nodes, &nodes.iter().map(Identity::from).collect::<Vec<_>>());
-        for position in kinds::one_of_each(&mut books, nodes, &self.services, duties) {
+        for position in kinds::one_of_each(&mut books, nodes, &self.ports, duties) {
             let node = &nodes[position];
             let Duties { has_api, has_etcd } = duties(node);
-            let Some(plan) = rulebook::plan(&mut books, position, &node.addresses) else { continue };
+            let Some(plan) = rules_by_role::plan(&mut books, position, &node.addresses) else { continue };
             let own = endpoints.iter().find(|endpoint| node.addresses.contains(&endpoint.ip()));
             let api_port = has_api.then(|| own.map_or(api_port, SocketAddr::port));
             let facts = usual_facts(node, api_port, has_etcd);
-            self.judge(&format!("on Node {:?}", node.name), &needs::of(&facts, &cluster), &plan);
+            self.find_violations(
+                &format!("on Node {:?}", node.name),
+                &requirements::of(&facts, &cluster),
+                &plan,
+            );
         }
     }
 
     /// With no Nodes, nobody is known to need a port. It can only tell one that is closed to all.
     fn try_roles(&mut self) {
-        let witnesses = Witnesses::new(&[self.policies]);
-        let (names, machines): (Vec<_>, Vec<_>) = stand_ins(self.policies, &witnesses).into_iter().unzip();
-        let mut books = self.books(&witnesses.nodes, &machines);
-        let except = needs::no_sources().without(&witnesses.addresses().map(Span::one).collect());
+        let synthetic = SyntheticNodes::new(&[self.policies]);
+        let (names, machines): (Vec<_>, Vec<_>) = stand_ins(self.policies, &synthetic).into_iter().unzip();
+        let mut books = self.books(&synthetic.nodes, &machines);
+        let except = requirements::no_sources().without(&synthetic.addresses().map(Range::one).collect());
         for (position, (whom, identity)) in names.iter().zip(&machines).enumerate() {
-            let Some(plan) = rulebook::plan(&mut books, position, &identity.addresses) else { continue };
+            let Some(plan) = rules_by_role::plan(&mut books, position, &identity.addresses) else { continue };
             let mut ports = vec![(Lifeline::Ssh, SSH_PORT)];
             ports.extend(identity.labels.is_some().then_some((Lifeline::Kubelet, KUBELET_PORT)));
             if identity.labels.as_ref().is_some_and(|labels| labels.contains_key(CONTROL_PLANE)) {
                 ports.push((Lifeline::Api, likely_api_port(self.policies, identity)));
             }
             let local: Vec<_> = identity.addresses.iter().copied().chain(destinations(&plan)).collect();
-            let need = |(lifeline, port)| {
+            let requirement = |(lifeline, port)| {
                 let peers = Peers::Anyone { except: except.clone() };
-                Need { lifeline, direction: Direction::Ingress, port, local: local.clone(), peers }
+                Requirement { lifeline, direction: Direction::Ingress, port, local: local.clone(), peers }
             };
-            self.judge(whom, &ports.into_iter().map(need).collect::<Vec<_>>(), &plan);
+            self.find_violations(whom, &ports.into_iter().map(requirement).collect::<Vec<_>>(), &plan);
         }
     }
 
-    fn books<'n>(&self, nodes: &'n [Node], machines: &[Identity]) -> Vec<Rulebook<'n>>
+    fn books<'n>(&self, nodes: &'n [Node], machines: &[Identity]) -> Vec<RulesByRole<'n>>
     where
         'a: 'n,
     {
-        let book = |view| Rulebook::new(view, nodes, machines, &self.services, self.now);
+        let book = |view| RulesByRole::new(view, nodes, machines, &self.ports, self.now);
         self.policies.views.iter().map(book).collect()
     }
 
-    fn judge(&mut self, whom: &str, needs: &[Need<'_>], plan: &Plan) {
+    fn find_violations(&mut self, whom: &str, requirements: &[Requirement<'_>], plan: &Plan) {
         for view in &self.policies.views {
-            for need in needs.iter().filter(|need| !view.may_cut.contains(&need.lifeline)) {
-                let key = (view.mode, need.direction, need.port);
+            for requirement in
+                requirements.iter().filter(|requirement| !view.may_cut.contains(&requirement.lifeline))
+            {
+                let key = (view.mode, requirement.direction, requirement.port);
                 if !self.reported.contains(&key)
-                    && let Some(breach) = Breach::new(need, Trial::new(need, plan).losses(view.mode))
+                    && let Some(violation) = Violation::new(
+                        requirement,
+                        PortCheck::new(requirement, plan).blocked_peers(view.mode),
+                    )
                 {
-                    let outcome = breach.outcome();
+                    let outcome = violation.outcome();
                     let rule =
                         view.rules.iter().find(|r| (&r.policy, &r.name) == (&outcome.policy, &outcome.rule));
                     let place = rule.map_or(&view.place, |rule| &rule.place);
-                    self.found.push(place.warning(format!("{whom}, {breach}")));
+                    self.found.push(place.warning(format!("{whom}, {violation}")));
                     self.reported.insert(key);
                 }
             }
@@ -149,14 +160,14 @@ fn usual_facts(node: &Node, api_port: Option<u16>, has_etcd: bool) -> Facts {
 }
 
 /// A machine of each role. One that has no selector and no rules may well be outside the cluster.
-fn stand_ins(policies: &PolicySet, witnesses: &Witnesses) -> BTreeMap<String, Identity> {
+fn stand_ins(policies: &PolicySet, synthetic: &SyntheticNodes) -> BTreeMap<String, Identity> {
     let (mut stand_ins, mut first_cidrs) = (BTreeMap::new(), HashMap::new());
     for view in &policies.views {
-        let (enforcing, roster) =
-            (view.roles_with_rules(), Roster::new(&view.definitions.roles, &witnesses.nodes));
+        let (enforcing, node_index) =
+            (view.roles_with_rules(), NodeIndex::new(&view.definitions.roles, &synthetic.nodes));
         for (index, role) in view.definitions.roles.iter().enumerate() {
             let cidrs = *first_cidrs.entry(&role.name).or_insert(&role.cidrs);
-            let node = roster.selected_by(role).minimum().map(|first| &witnesses.nodes[first]);
+            let node = node_index.selected_by(role).minimum().map(|first| &synthetic.nodes[first]);
             if node.is_some() || enforcing.contains(&index) {
                 let first_in = |family| Some(cidrs.within(family).next()?.first);
                 let in_cidrs: Vec<_> = [ALL_IPV4, ALL_IPV6].into_iter().filter_map(first_in).collect();
@@ -179,7 +190,7 @@ fn stand_ins(policies: &PolicySet, witnesses: &Witnesses) -> BTreeMap<String, Id
 
 /// An address of each group that a rule is for. A machine whose address is unknown may have any of them.
 fn destinations(plan: &Plan) -> BTreeSet<IpAddr> {
-    let stages = plan.stages.iter().filter(|stage| stage.door.direction() == Direction::Ingress);
+    let stages = plan.stages.iter().filter(|stage| stage.hook.direction() == Direction::Ingress);
     let groups = stages.flat_map(|stage| stage.rules.groups_of(|clause| Some(&clause.to)));
     groups.filter_map(|group| Some(group.iter().next()?.first)).collect()
 }

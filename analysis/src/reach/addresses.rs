@@ -9,31 +9,31 @@ use std::sync::Arc;
 
 use indexmap::IndexSet;
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
-use rolewall_policy::cluster::Group;
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Span, Spans};
+use rolewall_policy::cluster::PeerGroup;
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Range, RangeSet};
 use rolewall_policy::plan::Delivery;
 use rolewall_policy::resolve::{Peer, SELF};
 
 use super::atoms::{Atoms, Set, both, complement, without};
 use super::pairs::Block;
 use super::side::{Peers, Side, tagged};
-use super::vocabulary::{Name, Vocabulary, Word};
-use crate::synthetic_nodes::Witnesses;
+use super::vocabulary::{NamedSet, Vocabulary, Word};
+use crate::synthetic_nodes::SyntheticNodes;
 
 pub struct AddressAtoms {
     atoms: Atoms<IpAddr>,
     /// Every pair of IPv4 addresses, and every pair of IPv6 ones.
     families: Vec<Block>,
     /// The sides' groups, by identity. Holding each keeps its address from being used again.
-    known: HashMap<*const Spans<IpAddr>, (Arc<Spans<IpAddr>>, Set)>,
+    known: HashMap<*const RangeSet<IpAddr>, (Arc<RangeSet<IpAddr>>, Set)>,
 }
 
 impl AddressAtoms {
-    /// Each address in `apart` is an atom by itself.
-    pub fn new(sides: &[Side<'_>], apart: impl IntoIterator<Item = IpAddr>) -> Self {
+    /// Each address in `singles` is an atom by itself.
+    pub fn new(sides: &[Side<'_>], singles: impl IntoIterator<Item = IpAddr>) -> Self {
         let groups = || sides.iter().flat_map(|side| &side.groups).map(|peers| &peers.addresses);
-        let spans = apart.into_iter().map(Span::one).chain([ALL_IPV4]);
-        let fixed: Vec<Spans<_>> = spans.map(|span| [span].into_iter().collect()).collect();
+        let ranges = singles.into_iter().map(Range::one).chain([ALL_IPV4]);
+        let fixed: Vec<RangeSet<_>> = ranges.map(|range| [range].into_iter().collect()).collect();
         let layers: IndexSet<_> = groups().map(Arc::as_ref).chain(&fixed).collect();
         let atoms = Atoms::new(layers.into_iter());
         let known = groups().map(|group| (Arc::as_ptr(group), (group.clone(), atoms.set(group.iter()))));
@@ -53,7 +53,7 @@ impl AddressAtoms {
         complement(&self.none())
     }
 
-    pub fn set(&self, group: &Arc<Spans<IpAddr>>) -> Set {
+    pub fn set(&self, group: &Arc<RangeSet<IpAddr>>) -> Set {
         self.known
             .get(&Arc::as_ptr(group))
             .map_or_else(|| self.atoms.set(group.iter()), |(_, set)| set.clone())
@@ -86,27 +86,27 @@ impl AddressAtoms {
         families.any(|family| !family.from.is_disjoint(&block.from) && !family.to.is_disjoint(&block.to))
     }
 
-    pub fn source_vocabulary(&self, sides: &[Side<'_>], witnesses: &Witnesses) -> Vocabulary<'_> {
+    pub fn source_vocabulary(&self, sides: &[Side<'_>], synthetic: &SyntheticNodes) -> Vocabulary<'_> {
         let names = self.names(sides).into_iter().map(|(name, _)| name);
-        Vocabulary::new(names.collect(), self.speller(witnesses))
+        Vocabulary::new(names.collect(), self.speller(synthetic))
     }
 
     /// Where a set has only one of an address's two atoms, the word says which.
-    pub fn destination_vocabulary(&self, sides: &[Side<'_>], witnesses: &Witnesses) -> Vocabulary<'_> {
+    pub fn destination_vocabulary(&self, sides: &[Side<'_>], synthetic: &SyntheticNodes) -> Vocabulary<'_> {
         let local = |set: &Set| self.destinations(set, Some(Delivery::Local));
         let plain = self.names(sides);
         let is_taken = plain.iter().any(|(name, _)| name.words == [SELF]);
         let own_name = if is_taken { "the node itself" } else { SELF };
         let on_node = move |text: &str| format!("{text} on {own_name}");
-        let mut names = vec![Name::new(own_name, local(&self.any()))];
-        for (Name { words, set }, only) in &plain {
-            names.push(Name { words: words.clone(), set: self.destinations(set, *only) });
+        let mut names = vec![NamedSet::new(own_name, local(&self.any()))];
+        for (NamedSet { words, set }, only) in &plain {
+            names.push(NamedSet { words: words.clone(), set: self.destinations(set, *only) });
         }
-        for (Name { words, set }, _) in &plain {
-            names.push(Name { words: words.iter().map(|word| on_node(word)).collect(), set: local(set) });
+        for (NamedSet { words, set }, _) in &plain {
+            names.push(NamedSet { words: words.iter().map(|word| on_node(word)).collect(), set: local(set) });
         }
 
-        let spell = self.speller(witnesses);
+        let spell = self.speller(synthetic);
         Vocabulary::new(names, move |set, most| {
             let [transit, local] =
                 [Delivery::Transit, Delivery::Local].map(|way| self.with_delivery(set, way));
@@ -122,7 +122,7 @@ impl AddressAtoms {
     }
 
     /// The best first, each with the only delivery that it stands for as a destination.
-    fn names(&self, sides: &[Side<'_>]) -> Vec<(Name, Option<Delivery>)> {
+    fn names(&self, sides: &[Side<'_>]) -> Vec<(NamedSet, Option<Delivery>)> {
         let groups = || sides.iter().flat_map(|side| &side.groups);
         let named = |is_wanted: fn(Peer) -> bool| {
             let chosen = groups().filter(|peers| is_wanted(peers.group.peer()));
@@ -130,29 +130,32 @@ impl AddressAtoms {
         };
         let literal = |peers: &Peers| {
             let words = || peers.addresses.iter().flat_map(cidrs).collect();
-            let is_literal = peers.name.is_none() && matches!(peers.group, Group::Peer(_));
-            is_literal.then(|| Name { words: words(), set: self.set(&peers.addresses) })
+            let is_literal = peers.name.is_none() && matches!(peers.group, PeerGroup::Peer(_));
+            is_literal.then(|| NamedSet { words: words(), set: self.set(&peers.addresses) })
         };
         let anywhere = |name| (name, None);
-        let mut names = vec![anywhere(Name::new("any", self.any()))];
+        let mut names = vec![anywhere(NamedSet::new("any", self.any()))];
         names.extend(named(|peer| !matches!(peer, Peer::Nodes | Peer::Pods)).into_iter().map(anywhere));
         names.extend(named(|peer| peer == Peer::Nodes).into_iter().map(anywhere));
         names
             .extend(named(|peer| peer == Peer::Pods).into_iter().map(|name| (name, Some(Delivery::Transit))));
         names.extend(groups().filter_map(literal).map(anywhere));
         for (word, family) in ["0.0.0.0/0", "::/0"].into_iter().zip(&self.families) {
-            names.push(anywhere(Name::new(word, family.from.clone())));
+            names.push(anywhere(NamedSet::new(word, family.from.clone())));
         }
         names
     }
 
     /// Made-up addresses are never shown: not themselves, and not as holes in what surrounds them.
-    fn speller<'a>(&'a self, witnesses: &Witnesses) -> impl Fn(&Set, usize) -> Option<Vec<Word>> + use<'a> {
-        let set = |addresses: &[IpAddr]| self.atoms.set(addresses.iter().copied().map(Span::one));
+    fn speller<'a>(
+        &'a self,
+        synthetic: &SyntheticNodes,
+    ) -> impl Fn(&Set, usize) -> Option<Vec<Word>> + use<'a> {
+        let set = |addresses: &[IpAddr]| self.atoms.set(addresses.iter().copied().map(Range::one));
         let surroundings: Set =
-            witnesses.surroundings.iter().map(|&address| self.atoms.of(address)).collect();
+            synthetic.surroundings.iter().map(|&address| self.atoms.of(address)).collect();
         let examples: Vec<_> =
-            witnesses.examples().map(|(text, addresses)| (text, set(&addresses))).collect();
+            synthetic.examples().map(|(text, addresses)| (text, set(&addresses))).collect();
         move |set, most| {
             let (mut rest, mut words) = (set.is_disjoint(&surroundings).then(|| set.clone())?, Vec::new());
             for (text, example) in &examples {
@@ -161,16 +164,16 @@ impl AddressAtoms {
                     words.push(Word::example(text.clone()));
                 }
             }
-            words.extend(self.atoms.spans(&rest).flat_map(cidrs).take(most).map(Word::plain));
+            words.extend(self.atoms.ranges(&rest).flat_map(cidrs).take(most).map(Word::plain));
             Some(words)
         }
     }
 }
 
-/// The fewest CIDRs that make up `span`. One address goes without its length.
-pub fn cidrs(span: Span<IpAddr>) -> impl Iterator<Item = String> {
+/// The fewest CIDRs that make up `range`. One address goes without its length.
+pub fn cidrs(range: Range<IpAddr>) -> impl Iterator<Item = String> {
     let (ipv4, ipv6) = (|first, last| Ipv4Subnets::new(first, last, 0), |a, b| Ipv6Subnets::new(a, b, 0));
-    let parts: [Option<IpSubnets>; 2] = match (span.first, span.last) {
+    let parts: [Option<IpSubnets>; 2] = match (range.first, range.last) {
         (IpAddr::V4(first), IpAddr::V4(last)) => [Some(ipv4(first, last).into()), None],
         (IpAddr::V6(first), IpAddr::V6(last)) => [None, Some(ipv6(first, last).into())],
         (IpAddr::V4(first), IpAddr::V6(last)) => {

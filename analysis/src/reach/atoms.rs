@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::iter;
 
 use fixedbitset::FixedBitSet;
-use rolewall_policy::net::{Key, Partition, Span, Spans};
+use rolewall_policy::net::{Key, Partition, Range, RangeSet};
 
 /// Some atoms, by their numbers.
 pub type Set = FixedBitSet;
@@ -30,7 +30,7 @@ pub fn complement(set: &Set) -> Set {
 /// They are numbered in the order of their first keys.
 pub struct Atoms<K> {
     /// They cover the space, in order. Each has its atom.
-    runs: Vec<(Span<K>, usize)>,
+    runs: Vec<(Range<K>, usize)>,
     /// By atom.
     first_run: Vec<usize>,
     /// By run: the next one of the same atom.
@@ -39,12 +39,12 @@ pub struct Atoms<K> {
 
 impl<K: Key> Atoms<K> {
     /// Each of `layers` is a whole number of the atoms.
-    pub fn new<'a>(layers: impl ExactSizeIterator<Item = &'a Spans<K>>) -> Self
+    pub fn new<'a>(layers: impl ExactSizeIterator<Item = &'a RangeSet<K>>) -> Self
     where
         K: 'a,
     {
         let partition = Partition::of_layers(layers);
-        let runs: Vec<_> = partition.within(Span::ALL).collect();
+        let runs: Vec<_> = partition.within(Range::ALL).collect();
         let (mut first_run, mut next_run) = (vec![None; partition.classes().len()], vec![None; runs.len()]);
         for (run, &(_, atom)) in runs.iter().enumerate().rev() {
             next_run[run] = first_run[atom].replace(run);
@@ -60,7 +60,7 @@ impl<K: Key> Atoms<K> {
         Set::with_capacity(self.count())
     }
 
-    pub fn runs(&self) -> &[(Span<K>, usize)] {
+    pub fn runs(&self) -> &[(Range<K>, usize)] {
         &self.runs
     }
 
@@ -69,18 +69,18 @@ impl<K: Key> Atoms<K> {
         self.runs[self.runs.partition_point(|(run, _)| run.last < key)].1
     }
 
-    /// `spans` must make up a whole number of atoms, so that an atom's first key tells whether they hold it.
-    pub fn set(&self, spans: impl IntoIterator<Item = Span<K>>) -> Set {
+    /// `ranges` must make up a whole number of atoms, so that an atom's first key tells whether they hold it.
+    pub fn set(&self, ranges: impl IntoIterator<Item = Range<K>>) -> Set {
         let mut set = self.none();
-        for span in spans {
-            let start = self.first_run.partition_point(|&run| self.runs[run].0.first < span.first);
-            let end = self.first_run.partition_point(|&run| self.runs[run].0.first <= span.last);
+        for range in ranges {
+            let start = self.first_run.partition_point(|&run| self.runs[run].0.first < range.first);
+            let end = self.first_run.partition_point(|&run| self.runs[run].0.first <= range.last);
             set.insert_range(start..end);
         }
         set
     }
 
-    pub fn spans(&self, set: &Set) -> impl Iterator<Item = Span<K>> {
+    pub fn ranges(&self, set: &Set) -> impl Iterator<Item = Range<K>> {
         // A span starts and ends where a run inside meets one outside, so the smaller side shows them all.
         let fewer = if 2 * set.count_ones(..) <= self.count() { set.clone() } else { complement(set) };
         let edges = self.runs_of(&fewer).flat_map(|run| [run, run + 1]);
@@ -90,7 +90,7 @@ impl<K: Key> Atoms<K> {
                 start.get_or_insert(self.runs[edge].0.first);
                 return None;
             }
-            Some(Span { first: start.take()?, last: self.runs[edge - 1].0.last })
+            Some(Range { first: start.take()?, last: self.runs[edge - 1].0.last })
         })
     }
 
@@ -103,30 +103,30 @@ impl<K: Key> Atoms<K> {
 
 #[cfg(test)]
 mod tests {
-    use rolewall_policy::net::Service;
+    use rolewall_policy::net::ProtoPort;
 
     use super::*;
 
-    fn key(port: u16) -> Service {
-        Service { protocol: 0, port }
+    fn key(port: u16) -> ProtoPort {
+        ProtoPort { protocol: 0, port }
     }
 
-    fn spans(pairs: &[(u16, u16)]) -> Spans<Service> {
-        pairs.iter().map(|&(first, last)| Span { first: key(first), last: key(last) }).collect()
+    fn ranges(pairs: &[(u16, u16)]) -> RangeSet<ProtoPort> {
+        pairs.iter().map(|&(first, last)| Range { first: key(first), last: key(last) }).collect()
     }
 
     #[test]
     fn each_set_of_atoms_becomes_its_spans_and_back() {
-        let rest = Span { first: key(256), last: Service::MAX };
-        let to_the_end = spans(&[(0, 9), (200, 255)]).union(&[rest].into_iter().collect());
-        let layers = [to_the_end, spans(&[(5, 20), (30, 30), (199, 210)]), spans(&[(31, 31)])];
+        let rest = Range { first: key(256), last: ProtoPort::MAX };
+        let to_the_end = ranges(&[(0, 9), (200, 255)]).union(&[rest].into_iter().collect());
+        let layers = [to_the_end, ranges(&[(5, 20), (30, 30), (199, 210)]), ranges(&[(31, 31)])];
         let atoms = Atoms::new(layers.iter());
         assert_eq!(atoms.count(), 5);
         for bits in 0..1 << atoms.count() {
             let set = Set::with_capacity_and_blocks(atoms.count(), [bits]);
-            let pieces = (0..=255).map(key).map(Span::one).chain([rest]);
-            let expected: Spans<_> = pieces.filter(|piece| set[atoms.of(piece.first)]).collect();
-            assert_eq!(atoms.spans(&set).collect::<Vec<_>>(), expected.iter().collect::<Vec<_>>());
+            let pieces = (0..=255).map(key).map(Range::one).chain([rest]);
+            let expected: RangeSet<_> = pieces.filter(|piece| set[atoms.of(piece.first)]).collect();
+            assert_eq!(atoms.ranges(&set).collect::<Vec<_>>(), expected.iter().collect::<Vec<_>>());
             assert_eq!(atoms.set(expected.iter()), set);
         }
     }

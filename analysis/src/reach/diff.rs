@@ -8,13 +8,13 @@ use rolewall_policy::plan::{CompileError, Plan};
 use rolewall_policy::resolve::PolicySet;
 
 use super::atoms::Set;
-use super::drops::Doors;
+use super::drops::Stages;
 use super::pairs::{Block, Pairs};
 use super::receivers::Receivers;
 use super::row::{Change, Reach, Way};
 use super::side::Side;
 use super::space::Space;
-use crate::synthetic_nodes::Witnesses;
+use crate::synthetic_nodes::SyntheticNodes;
 
 /// Empty exactly when every receiver passes the same packets, both as enforced and as audited.
 pub fn diff(
@@ -23,27 +23,28 @@ pub fn diff(
     nodes: Option<&[Node]>,
     now: Timestamp,
 ) -> Result<Vec<Reach>, CompileError> {
-    let witnesses = if nodes.is_none() { Witnesses::new(&[old, new]) } else { Witnesses::default() };
-    let (are_made_up, nodes) = (nodes.is_none(), nodes.unwrap_or(&witnesses.nodes));
+    let synthetic =
+        if nodes.is_none() { SyntheticNodes::new(&[old, new]) } else { SyntheticNodes::default() };
+    let (are_made_up, nodes) = (nodes.is_none(), nodes.unwrap_or(&synthetic.nodes));
     // Where the sides have different names for one thing, the first is used.
     let mut sides = [Side::new("new", new, nodes, now), Side::new("old", old, nodes, now)];
     let receivers = Receivers::new(&sides, nodes, are_made_up);
-    let space = Space::new(&sides, witnesses.addresses());
+    let space = Space::new(&sides, synthetic.addresses());
 
-    let mut by_service = IndexMap::<_, Set>::new();
+    let mut by_port = IndexMap::<_, Set>::new();
     for (receiver, identity) in receivers.identities().enumerate() {
         let plans = [plan(&mut sides[1], identity)?, plan(&mut sides[0], identity)?];
         for cell in changes(&plans, [old, new].map(|side| side.has(Mode::Audit)), &space) {
-            by_service.entry(cell).or_insert_with(|| receivers.none()).insert(receiver);
+            by_port.entry(cell).or_insert_with(|| receivers.none()).insert(receiver);
         }
     }
     let mut rows = IndexMap::<_, Set>::new();
-    for (Cell { change, way, block, service }, on) in by_service {
-        rows.entry((change, way, block, on)).or_insert_with(|| space.ports.none()).insert(service);
+    for (Cell { change, way, block, port }, on) in by_port {
+        rows.entry((change, way, block, on)).or_insert_with(|| space.ports.none()).insert(port);
     }
     rows.sort_by_key(|&(change, way, ..), _| (change, way));
 
-    let (mut writer, mut names) = (space.writer(&sides, &witnesses), receivers.vocabulary(&sides));
+    let (mut writer, mut names) = (space.writer(&sides, &synthetic), receivers.vocabulary(&sides));
     let rows = rows.iter().map(|((change, way, block, on), ports)| {
         writer.row(Some(*change), names.describe(on), *way, block, ports)
     });
@@ -62,19 +63,19 @@ struct Cell {
     change: Change,
     way: Way,
     block: Block,
-    service: usize,
+    port: usize,
 }
 
 /// What changes at one receiver, from its old plan to its new one.
 fn changes(plans: &[Plan; 2], audits: [bool; 2], space: &Space) -> Vec<Cell> {
-    let enforced = plans.each_ref().map(|plan| Doors::new(plan, Mode::Enforce, space));
-    let audited = [0, 1].map(|side| audits[side].then(|| Doors::new(&plans[side], Mode::Audit, space)));
+    let enforced = plans.each_ref().map(|plan| Stages::new(plan, Mode::Enforce, space));
+    let audited = [0, 1].map(|side| audits[side].then(|| Stages::new(&plans[side], Mode::Audit, space)));
     let as_if = [0, 1].map(|side| audited[side].as_ref().unwrap_or(&enforced[side]));
 
     let mut cells = Vec::new();
-    for service in 0..space.ports.count() {
-        let real = moved(enforced.each_ref(), service);
-        let mut would = if audits.contains(&true) { moved(as_if, service) } else { Vec::new() };
+    for port in 0..space.ports.count() {
+        let real = moved(enforced.each_ref(), port);
+        let mut would = if audits.contains(&true) { moved(as_if, port) } else { Vec::new() };
         for ((.., would), (.., real)) in would.iter_mut().zip(&real) {
             *would = std::mem::take(would).without(real);
         }
@@ -83,18 +84,18 @@ fn changes(plans: &[Plan; 2], audits: [bool; 2], space: &Space) -> Vec<Cell> {
         let would = would.into_iter().map(|(change, way, pairs)| (as_audited(change), way, pairs));
         for (change, way, pairs) in real.into_iter().chain(would) {
             let blocks = pairs.blocks().filter(|block| space.addresses.is_possible(block));
-            cells.extend(blocks.map(|block| Cell { change, way, block, service }));
+            cells.extend(blocks.map(|block| Cell { change, way, block, port }));
         }
     }
     cells
 }
 
 /// Nothing, or else each change in each way, always in one order.
-fn moved([old, new]: [&Doors; 2], service: usize) -> Vec<(Change, Way, Pairs)> {
-    if old.agrees_with(new, service) {
+fn moved([old, new]: [&Stages; 2], port: usize) -> Vec<(Change, Way, Pairs)> {
+    if old.agrees_with(new, port) {
         return Vec::new();
     }
-    let (old, new) = (old.drops(service), new.drops(service));
+    let (old, new) = (old.drops(port), new.drops(port));
     let opened = old.passed_by(&new).map(|(way, pairs)| (Change::Opens, way, pairs));
     let closed = new.passed_by(&old).map(|(way, pairs)| (Change::Closes, way, pairs));
     opened.into_iter().chain(closed).collect()

@@ -1,7 +1,7 @@
 //! What one node's plan drops, service by service.
 
 use rolewall_policy::api::Mode;
-use rolewall_policy::plan::{AddressGroup, Addresses, Delivery, Door, Plan, Stage};
+use rolewall_policy::plan::{AddressGroup, Addresses, Delivery, Hook, Plan, Stage};
 
 use super::atoms::Set;
 use super::pairs::{Block, Pairs};
@@ -9,36 +9,36 @@ use super::row::Way;
 use super::space::Space;
 
 /// A plan's stages of one mode, in terms of atoms. A door with no stage drops nothing.
-pub struct Doors {
+pub struct Stages {
     ingress: Steps,
     sockets: Steps,
     egress: Steps,
 }
 
-impl Doors {
+impl Stages {
     pub fn new(plan: &Plan, mode: Mode, space: &Space) -> Self {
-        let [ingress, sockets, egress] = [Door::Ingress, Door::Sockets, Door::Egress].map(|door| {
-            let stage = plan.stages_at(door).find(|stage| stage.mode == mode);
+        let [ingress, sockets, egress] = [Hook::Ingress, Hook::Sockets, Hook::Egress].map(|hook| {
+            let stage = plan.stages_at(hook).find(|stage| stage.mode == mode);
             stage.map(|stage| Steps::new(plan, stage, space)).unwrap_or_default()
         });
         Self { ingress, sockets, egress }
     }
 
-    pub fn judges_egress(&self) -> bool {
+    pub fn filters_egress(&self) -> bool {
         !self.egress.steps.is_empty()
     }
 
     /// A quick test, which spares most of the work on a small change. It may miss that they agree.
-    pub fn agrees_with(&self, other: &Self, service: usize) -> bool {
+    pub fn agrees_with(&self, other: &Self, port: usize) -> bool {
         [(&self.ingress, &other.ingress), (&self.sockets, &other.sockets), (&self.egress, &other.egress)]
             .iter()
-            .all(|(one, other)| one.about(service).eq(other.about(service)))
+            .all(|(one, other)| one.about(port).eq(other.about(port)))
     }
 
-    pub fn drops(&self, service: usize) -> Drops {
-        let forwarded = self.ingress.drops(service);
-        let local = self.sockets.drops(service).with(&forwarded);
-        Drops { forwarded, local, egress: self.egress.drops(service) }
+    pub fn drops(&self, port: usize) -> Drops {
+        let forwarded = self.ingress.drops(port);
+        let local = self.sockets.drops(port).with(&forwarded);
+        Drops { forwarded, local, egress: self.egress.drops(port) }
     }
 }
 
@@ -78,7 +78,7 @@ struct Step {
 struct Steps {
     steps: Vec<Step>,
     /// For each atom of the services, the steps that hold it.
-    by_service: Vec<Set>,
+    by_port: Vec<Set>,
 }
 
 impl Steps {
@@ -93,35 +93,31 @@ impl Steps {
         let as_destinations = |(set, group): (&Set, &AddressGroup)| atoms.destinations(set, group.only);
         let destinations: Vec<_> = sources.iter().zip(&rules.groups).map(as_destinations).collect();
         let (any_source, any_destination) = (atoms.any(), atoms.destinations(&atoms.any(), None));
-        let clauses = rules.clauses.iter().map(|c| (&c.from, &c.to, &c.services, c.series));
+        let clauses = rules.clauses.iter().map(|c| (&c.from, &c.to, &c.ports, c.outcome));
         let any = &Addresses::Any;
-        let fallbacks = rules.fallbacks.iter().map(|(services, series)| (any, any, services, *series));
+        let fallbacks = rules.fallbacks.iter().map(|(ports, outcome)| (any, any, ports, *outcome));
 
         let count = rules.clauses.len() + rules.fallbacks.len();
-        let (mut steps, mut by_service) = (Vec::new(), vec![Set::with_capacity(count); space.ports.count()]);
-        for (from, to, services, series) in clauses.chain(fallbacks) {
-            space
-                .ports
-                .set(services.iter())
-                .ones()
-                .for_each(|service| by_service[service].insert(steps.len()));
+        let (mut steps, mut by_port) = (Vec::new(), vec![Set::with_capacity(count); space.ports.count()]);
+        for (from, to, ports, outcome) in clauses.chain(fallbacks) {
+            space.ports.set(ports.iter()).ones().for_each(|port| by_port[port].insert(steps.len()));
             let block = Block {
                 from: union(from, &sources, &any_source),
                 to: union(to, &destinations, &any_destination),
             };
-            steps.push(Step { block, drops: !plan.series[series].allows() });
+            steps.push(Step { block, drops: !plan.outcomes[outcome].allows() });
         }
-        Self { steps, by_service }
+        Self { steps, by_port }
     }
 
-    fn about(&self, service: usize) -> impl DoubleEndedIterator<Item = &Step> {
-        self.by_service.get(service).into_iter().flat_map(Set::ones).map(|step| &self.steps[step])
+    fn about(&self, port: usize) -> impl DoubleEndedIterator<Item = &Step> {
+        self.by_port.get(port).into_iter().flat_map(Set::ones).map(|step| &self.steps[step])
     }
 
     /// The first step that matches decides, so each is laid over those that come after it.
-    fn drops(&self, service: usize) -> Pairs {
+    fn drops(&self, port: usize) -> Pairs {
         let mut dropped = Pairs::default();
-        for Step { block, drops } in self.about(service).rev() {
+        for Step { block, drops } in self.about(port).rev() {
             if *drops { dropped.add(block) } else { dropped.remove(block) }
         }
         dropped

@@ -8,13 +8,13 @@ use rolewall_policy::plan::CompileError;
 use rolewall_policy::resolve::PolicySet;
 
 use super::atoms::Set;
-use super::drops::{Doors, Drops};
+use super::drops::{Drops, Stages};
 use super::pairs::Block;
 use super::row::{EVERY_NODE, Reach, Way};
 use super::side::Side;
 use super::space::Space;
 use super::vocabulary::Description;
-use crate::synthetic_nodes::Witnesses;
+use crate::synthetic_nodes::SyntheticNodes;
 
 /// What passes at a node that has just one role, for each role. It follows the Enforce policies, or
 /// the Audit policies if there are no others. Egress has rows only where it has rules.
@@ -25,18 +25,19 @@ pub fn matrix(
 ) -> Result<Vec<Reach>, CompileError> {
     let policies = &PolicySet { views: policies.views.iter().take(1).cloned().collect(), ..policies.clone() };
     let Some(view) = policies.views.first() else { return Ok(Vec::new()) };
-    let witnesses = if nodes.is_none() { Witnesses::new(&[policies]) } else { Witnesses::default() };
-    let mut sides = [Side::new("", policies, nodes.unwrap_or(&witnesses.nodes), now)];
-    let space = Space::new(&sides, witnesses.addresses());
-    let mut writer = space.writer(&sides, &witnesses);
+    let synthetic =
+        if nodes.is_none() { SyntheticNodes::new(&[policies]) } else { SyntheticNodes::default() };
+    let mut sides = [Side::new("", policies, nodes.unwrap_or(&synthetic.nodes), now)];
+    let space = Space::new(&sides, synthetic.addresses());
+    let mut writer = space.writer(&sides, &synthetic);
 
     let roles = view.definitions.roles.iter().map(|role| Some(role.name.clone()));
     let mut rows = Vec::new();
     for role in roles.chain(view.definitions.roles.is_empty().then_some(None)) {
         let on = Description { include: vec![role.clone().unwrap_or(EVERY_NODE.into())], except: Vec::new() };
         let identity = Identity { roles: role.into_iter().collect(), ..Identity::default() };
-        let doors = Doors::new(&sides[0].plan(&identity)?, view.mode, &space);
-        let passing = passing(&doors, &space);
+        let stages = Stages::new(&sides[0].plan(&identity)?, view.mode, &space);
+        let passing = passing(&stages, &space);
         rows.extend(
             passing.iter().map(|((way, block), ports)| writer.row(None, on.clone(), *way, block, ports)),
         );
@@ -45,19 +46,19 @@ pub fn matrix(
 }
 
 /// The services that pass, by their pairs.
-fn passing(doors: &Doors, space: &Space) -> IndexMap<(Way, Block), Set> {
-    let is_judged = |way: &Way| way.direction == Direction::Ingress || doors.judges_egress();
+fn passing(stages: &Stages, space: &Space) -> IndexMap<(Way, Block), Set> {
+    let is_filtered = |way: &Way| way.direction == Direction::Ingress || stages.filters_egress();
     let (everything, mut passing) = (Drops::everything(space), IndexMap::new());
-    for service in 0..space.ports.count() {
-        let ways = everything.passed_by(&doors.drops(service));
-        for (way, pairs) in ways.into_iter().filter(|(way, _)| is_judged(way)) {
+    for port in 0..space.ports.count() {
+        let ways = everything.passed_by(&stages.drops(port));
+        for (way, pairs) in ways.into_iter().filter(|(way, _)| is_filtered(way)) {
             for block in pairs.blocks().filter(|block| space.addresses.is_possible(block)) {
-                passing.entry((way, block)).or_insert_with(|| space.ports.none()).insert(service);
+                passing.entry((way, block)).or_insert_with(|| space.ports.none()).insert(port);
             }
         }
     }
     // With no row, a direction that passes nothing would look like one that is not judged.
-    for way in [Way::INGRESS, Way::EGRESS].into_iter().filter(is_judged) {
+    for way in [Way::INGRESS, Way::EGRESS].into_iter().filter(is_filtered) {
         if passing.keys().all(|(known, _)| known.direction != way.direction) {
             let none = space.addresses.none();
             let nothing = Block { to: space.addresses.destinations(&none, None), from: none };

@@ -1,34 +1,36 @@
 //! The atoms of services, and their words.
 
 use indexmap::IndexSet;
-use rolewall_policy::net::{ICMP, ICMPV6, Service, Span, Spans, cluster_services, parse_ports, port_words};
+use rolewall_policy::net::{
+    ICMP, ICMPV6, ProtoPort, Range, RangeSet, cluster_ports, parse_ports, port_words,
+};
 
 use super::atoms::{Atoms, without};
 use super::side::Side;
-use super::vocabulary::{Name, Vocabulary, Word};
+use super::vocabulary::{NamedSet, Vocabulary, Word};
 
-fn named(word: &str) -> Spans<Service> {
+fn named(word: &str) -> RangeSet<ProtoPort> {
     parse_ports(word).into_iter().flatten().collect()
 }
 
-pub fn atoms(sides: &[Side<'_>]) -> Atoms<Service> {
+pub fn atoms(sides: &[Side<'_>]) -> Atoms<ProtoPort> {
     // Plans count drops on the cluster's own ports apart, so their clauses end there too.
-    let fixed: Vec<_> = port_words().map(named).chain([cluster_services()]).collect();
-    let of_rules = sides.iter().flat_map(Side::rules).map(|rule| &rule.services);
+    let fixed: Vec<_> = port_words().map(named).chain([cluster_ports()]).collect();
+    let of_rules = sides.iter().flat_map(Side::rules).map(|rule| &rule.ports);
     Atoms::new(of_rules.chain(&fixed).collect::<IndexSet<_>>().into_iter())
 }
 
-pub fn vocabulary(atoms: &Atoms<Service>) -> Vocabulary<'_> {
+pub fn vocabulary(atoms: &Atoms<ProtoPort>) -> Vocabulary<'_> {
     let set = |word| atoms.set(named(word).iter());
-    let mut names: Vec<_> = port_words().map(|word| Name::new(word, set(word))).collect();
-    names.push(Name::new("icmp (not ping)", without(&set("icmp"), &set("ping"))));
-    Vocabulary::new(names, |set, most| Some(atoms.spans(set).flat_map(words).take(most).collect()))
+    let mut names: Vec<_> = port_words().map(|word| NamedSet::new(word, set(word))).collect();
+    names.push(NamedSet::new("icmp (not ping)", without(&set("icmp"), &set("ping"))));
+    Vocabulary::new(names, |set, most| Some(atoms.ranges(set).flat_map(words).take(most).collect()))
 }
 
-fn words(span: Span<Service>) -> impl Iterator<Item = Word> {
-    (span.first.protocol..=span.last.protocol).map(move |protocol| {
-        let whole = Service::all_of(protocol);
-        let part @ Span { first, last } = span.clipped(whole);
+fn words(range: Range<ProtoPort>) -> impl Iterator<Item = Word> {
+    (range.first.protocol..=range.last.protocol).map(move |protocol| {
+        let whole = ProtoPort::all_of(protocol);
+        let part @ Range { first, last } = range.clipped(whole);
         match protocol {
             _ if part == whole => Word::plain(format!("ip/{protocol}")),
             ICMP | ICMPV6 if first == last => Word::plain(format!("ip/{protocol} type {}", first.port)),

@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use indexmap::{IndexMap, IndexSet};
 use rolewall_policy::cluster::{Identity, Node, roles_held};
-use rolewall_policy::net::{ALL_IPV4, Span, Spans};
+use rolewall_policy::net::{ALL_IPV4, Range, RangeSet};
 
 use super::addresses::cidrs;
 use super::atoms::{Atoms, Set, complement};
 use super::row::EVERY_NODE;
 use super::side::{Side, tagged};
-use super::vocabulary::{Name, Vocabulary, Word};
+use super::vocabulary::{NamedSet, Vocabulary, Word};
 
 pub struct Receivers {
     /// By the roles that they hold, among those of all sides.
@@ -27,7 +27,7 @@ enum Member {
     Named(String),
     MadeUp(String),
     /// Machines with no Node, by where they are.
-    Machines(Vec<Span<IpAddr>>),
+    Machines(Vec<Range<IpAddr>>),
 }
 
 impl Receivers {
@@ -73,7 +73,7 @@ impl Receivers {
             self.groups.keys().enumerate().for_each(|(group, held)| holders.set(group, held[index]));
             (role.name.as_str(), tag, holders)
         });
-        let names = [Name::new(EVERY_NODE, complement(&self.none()))].into_iter().chain(tagged(roles));
+        let names = [NamedSet::new(EVERY_NODE, complement(&self.none()))].into_iter().chain(tagged(roles));
         Vocabulary::new(names.collect(), |set, _| {
             let (mut named, mut made_up, mut machines) = (Vec::new(), Vec::new(), Vec::new());
             for member in set.ones().flat_map(|group| &self.groups[group].all) {
@@ -83,7 +83,7 @@ impl Receivers {
                     Member::Machines(places) => machines.extend_from_slice(places),
                 }
             }
-            let machines = Spans::from_iter(machines);
+            let machines = RangeSet::from_iter(machines);
             let machines =
                 machines.iter().flat_map(cidrs).map(|cidr| Word::plain(format!("machines in {cidr}")));
             Some(named.into_iter().chain(made_up).chain(machines).collect())
@@ -92,12 +92,12 @@ impl Receivers {
 }
 
 /// Where a machine with no Node has a role, in parts that no rule or name tells apart.
-fn places_in_roles(sides: &[Side<'_>]) -> impl Iterator<Item = Vec<Span<IpAddr>>> {
+fn places_in_roles(sides: &[Side<'_>]) -> impl Iterator<Item = Vec<Range<IpAddr>>> {
     let cidrs = || sides.iter().flat_map(Side::roles).map(|(role, _)| &role.cidrs);
     let groups = sides.iter().flat_map(|side| &side.groups).map(|peers| &*peers.addresses);
     let ipv4 = [ALL_IPV4].into_iter().collect();
     let atoms = Atoms::new(cidrs().chain(groups).chain([&ipv4]).collect::<IndexSet<_>>().into_iter());
-    let in_roles = atoms.set(cidrs().flat_map(Spans::iter));
+    let in_roles = atoms.set(cidrs().flat_map(RangeSet::iter));
     let mut parts = IndexMap::<_, Vec<_>>::new();
     for &(run, atom) in atoms.runs().iter().filter(|&&(_, atom)| in_roles[atom]) {
         parts.entry(atom).or_default().push(run);

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
-use rolewall_policy::cluster::{Group, Identity, Node};
-use rolewall_policy::net::Spans;
+use rolewall_policy::cluster::{Identity, Node, PeerGroup};
+use rolewall_policy::net::RangeSet;
 use rolewall_policy::plan::{CompileError, Compiler, Plan};
 use rolewall_policy::resolve::{Peer, PolicySet, Role, Rule};
 
 use super::atoms::Set;
-use super::vocabulary::Name;
+use super::vocabulary::NamedSet;
 
 pub struct Side<'a> {
     pub policies: &'a PolicySet,
@@ -23,10 +23,10 @@ pub struct Side<'a> {
 
 /// Addresses that a plan may refer to.
 pub struct Peers {
-    pub group: Group,
+    pub group: PeerGroup,
     pub name: Option<String>,
     pub tag: String,
-    pub addresses: Arc<Spans<IpAddr>>,
+    pub addresses: Arc<RangeSet<IpAddr>>,
 }
 
 impl<'a> Side<'a> {
@@ -39,15 +39,15 @@ impl<'a> Side<'a> {
                 groups.push(Peers { group, name, tag: String::clone(tag), addresses });
             };
             for (index, role) in view.definitions.roles.iter().enumerate() {
-                add(Group::Peer(Peer::Role(index)), Some(&role.name));
-                add(Group::Undisputed(Peer::Role(index)), None);
+                add(PeerGroup::Peer(Peer::Role(index)), Some(&role.name));
+                add(PeerGroup::Undisputed(Peer::Role(index)), None);
             }
             for (index, network) in view.definitions.networks.iter().enumerate() {
-                add(Group::Peer(Peer::Network(index)), network.name.as_deref());
+                add(PeerGroup::Peer(Peer::Network(index)), network.name.as_deref());
             }
             for (peer, name) in [(Peer::Nodes, "nodes"), (Peer::Pods, "pods")] {
-                add(Group::Peer(peer), Some(name));
-                add(Group::Undisputed(peer), None);
+                add(PeerGroup::Peer(peer), Some(name));
+                add(PeerGroup::Undisputed(peer), None);
             }
         }
         Self { policies, compiler, tags, groups }
@@ -55,7 +55,7 @@ impl<'a> Side<'a> {
 
     /// It leaves the node's own addresses open, as any may come to be one.
     pub fn plan(&mut self, identity: &Identity) -> Result<Plan, CompileError> {
-        self.compiler.compile_at(identity, &Spans::default())
+        self.compiler.compile_at(identity, &RangeSet::default())
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {
@@ -70,7 +70,7 @@ impl<'a> Side<'a> {
 }
 
 /// Takes names with a tag and a meaning. One that has several meanings is shown with its tags.
-pub fn tagged<'a>(meanings: impl IntoIterator<Item = (&'a str, &'a str, Set)>) -> Vec<Name> {
+pub fn tagged<'a>(meanings: impl IntoIterator<Item = (&'a str, &'a str, Set)>) -> Vec<NamedSet> {
     let mut by_name = IndexMap::<_, IndexMap<_, _>>::new();
     for (name, tag, set) in meanings {
         by_name.entry(name).or_default().entry(set).or_insert(tag);
@@ -78,7 +78,7 @@ pub fn tagged<'a>(meanings: impl IntoIterator<Item = (&'a str, &'a str, Set)>) -
     let names = by_name.into_iter().flat_map(|(name, meanings)| {
         let is_plain = meanings.len() == 1;
         let word = move |tag| if is_plain { name.into() } else { format!("{name} ({tag})") };
-        meanings.into_iter().map(move |(set, tag)| Name::new(word(tag), set))
+        meanings.into_iter().map(move |(set, tag)| NamedSet::new(word(tag), set))
     });
     names.collect()
 }

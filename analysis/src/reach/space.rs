@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rolewall_policy::net::{Direction, Service};
+use rolewall_policy::net::{Direction, ProtoPort};
 use rolewall_policy::plan::Delivery;
 
 use super::addresses::AddressAtoms;
@@ -12,23 +12,23 @@ use super::ports;
 use super::row::{Change, Reach, Way};
 use super::side::Side;
 use super::vocabulary::{Description, Vocabulary};
-use crate::synthetic_nodes::Witnesses;
+use crate::synthetic_nodes::SyntheticNodes;
 
 pub struct Space {
     pub addresses: AddressAtoms,
-    pub ports: Atoms<Service>,
+    pub ports: Atoms<ProtoPort>,
 }
 
 impl Space {
-    pub fn new(sides: &[Side<'_>], apart: impl IntoIterator<Item = IpAddr>) -> Self {
-        Self { addresses: AddressAtoms::new(sides, apart), ports: ports::atoms(sides) }
+    pub fn new(sides: &[Side<'_>], singles: impl IntoIterator<Item = IpAddr>) -> Self {
+        Self { addresses: AddressAtoms::new(sides, singles), ports: ports::atoms(sides) }
     }
 
-    pub fn writer(&self, sides: &[Side<'_>], witnesses: &Witnesses) -> Writer<'_> {
+    pub fn writer(&self, sides: &[Side<'_>], synthetic: &SyntheticNodes) -> Writer<'_> {
         Writer {
             atoms: &self.addresses,
-            sources: self.addresses.source_vocabulary(sides, witnesses),
-            destinations: self.addresses.destination_vocabulary(sides, witnesses),
+            sources: self.addresses.source_vocabulary(sides, synthetic),
+            destinations: self.addresses.destination_vocabulary(sides, synthetic),
             ports: ports::vocabulary(&self.ports),
         }
     }

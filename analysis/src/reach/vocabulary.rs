@@ -16,12 +16,12 @@ pub struct Description {
 }
 
 /// A set that has words of its own: a name, or the CIDRs that a rule lists.
-pub struct Name {
+pub struct NamedSet {
     pub words: Vec<String>,
     pub set: Set,
 }
 
-impl Name {
+impl NamedSet {
     pub fn new(word: impl Into<String>, set: Set) -> Self {
         Self { words: vec![word.into()], set }
     }
@@ -49,7 +49,7 @@ type Spell<'a> = Box<dyn Fn(&Set, usize) -> Option<Vec<Word>> + 'a>;
 
 pub struct Vocabulary<'a> {
     /// Each set once, under its best name.
-    names: Vec<Name>,
+    names: Vec<NamedSet>,
     largest_first: Vec<usize>,
     spell: Spell<'a>,
     known: HashMap<Set, Description>,
@@ -74,7 +74,7 @@ struct Phrase {
 
 impl<'a> Vocabulary<'a> {
     /// Of two names for one set, the earlier is used.
-    pub fn new(mut names: Vec<Name>, spell: impl Fn(&Set, usize) -> Option<Vec<Word>> + 'a) -> Self {
+    pub fn new(mut names: Vec<NamedSet>, spell: impl Fn(&Set, usize) -> Option<Vec<Word>> + 'a) -> Self {
         let mut seen = HashSet::new();
         names.retain(|name| !name.set.is_clear() && seen.insert(name.set.clone()));
         let mut largest_first: Vec<_> = (0..names.len()).collect();

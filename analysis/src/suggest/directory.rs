@@ -7,20 +7,20 @@ use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{CONTROL_PLANE, Group, Identity, Membership, Node, Roster};
-use rolewall_policy::net::Spans;
+use rolewall_policy::cluster::{CONTROL_PLANE, Identity, Membership, Node, NodeIndex, PeerGroup};
+use rolewall_policy::net::RangeSet;
 use rolewall_policy::resolve::{Peer, Role, View};
 use serde::{Deserialize, Serialize};
 
 use crate::exposure::{anyone_in, breadth};
 
 pub(super) struct Entry {
-    pub name: Name,
+    pub name: PeerName,
     pub peer: Peer,
     /// A network that rules only ever deny.
     pub is_blocklist: bool,
     pub may_use_etcd: bool,
-    addresses: Arc<Spans<IpAddr>>,
+    addresses: Arc<RangeSet<IpAddr>>,
 }
 
 /// Which of two names for an address is the better, before their breadth decides.
@@ -44,19 +44,25 @@ impl Directory {
         let (roles, networks) = (&view.definitions.roles, &view.definitions.networks);
         let mut names = Vec::new();
         for (index, (role, &members)) in roles.iter().zip(&membership.member_counts).enumerate() {
-            names.push((Rank::Role { members }, Name::Role(role.name.clone()), Peer::Role(index)));
+            names.push((Rank::Role { members }, PeerName::Role(role.name.clone()), Peer::Role(index)));
         }
-        names.extend([(Rank::Nodes, Name::Nodes, Peer::Nodes), (Rank::Network, Name::Pods, Peer::Pods)]);
+        names.extend([
+            (Rank::Nodes, PeerName::Nodes, Peer::Nodes),
+            (Rank::Network, PeerName::Pods, Peer::Pods),
+        ]);
         for (index, network) in networks.iter().enumerate() {
             names.extend(
-                network.name.clone().map(|name| (Rank::Network, Name::Network(name), Peer::Network(index))),
+                network
+                    .name
+                    .clone()
+                    .map(|name| (Rank::Network, PeerName::Network(name), Peer::Network(index))),
             );
         }
 
         let (blocklists, is_control_plane) = (blocklists(view), control_plane_test(roles, nodes));
         let mut ranked = Vec::new();
         for (rank, name, peer) in names {
-            let addresses = membership.addresses(Group::Peer(peer));
+            let addresses = membership.addresses(PeerGroup::Peer(peer));
             let may_use_etcd = matches!(peer, Peer::Role(role)
                 if roles[role].is_held_by(identity) || is_control_plane(&roles[role]));
             let entry =
@@ -96,11 +102,11 @@ fn blocklists(view: &View) -> HashSet<Peer> {
 
 /// Whether a role has Nodes, and only those of the control plane.
 fn control_plane_test<'a>(roles: &'a [Role], nodes: &'a [Node]) -> impl Fn(&Role) -> bool {
-    let roster = Roster::new(roles, nodes);
+    let node_index = NodeIndex::new(roles, nodes);
     let control_plane: FixedBitSet =
         (0..nodes.len()).filter(|&position| nodes[position].labels.contains_key(CONTROL_PLANE)).collect();
     move |role| {
-        let members = roster.members(role);
+        let members = node_index.members(role);
         !members.is_clear() && members.is_subset(&control_plane)
     }
 }
@@ -108,7 +114,7 @@ fn control_plane_test<'a>(roles: &'a [Role], nodes: &'a [Node]) -> impl Fn(&Role
 /// What a rule would call an address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Name {
+pub enum PeerName {
     Role(String),
     Nodes,
     Pods,
@@ -117,7 +123,7 @@ pub enum Name {
     Address(IpAddr),
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for PeerName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Role(name) | Self::Network(name) => f.write_str(name),

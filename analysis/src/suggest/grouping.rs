@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rolewall_policy::net::{Direction, Service, protocol};
+use rolewall_policy::net::{Direction, ProtoPort, protocol};
 
 /// Every role may have every peer reach every service.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Grant<'a> {
     pub direction: Direction,
-    pub services: BTreeSet<Service>,
+    pub ports: BTreeSet<ProtoPort>,
     pub peers: BTreeSet<String>,
     /// `None` is every node.
     pub roles: BTreeSet<Option<&'a str>>,
@@ -17,21 +17,21 @@ pub(super) struct Grant<'a> {
 
 #[derive(Clone, Copy)]
 enum Axis {
-    Services,
+    Ports,
     Peers,
     Roles,
 }
 
 /// The true minimum is NP-hard to find. This is the best of joining along the three axes in each order.
 pub(super) fn fewest<'a>(needs: &BTreeSet<Grant<'a>>) -> BTreeSet<Grant<'a>> {
-    use Axis::{Peers, Roles, Services};
+    use Axis::{Peers, Ports, Roles};
     let orders = [
-        [Peers, Roles, Services],
-        [Roles, Peers, Services],
-        [Services, Roles, Peers],
-        [Services, Peers, Roles],
-        [Roles, Services, Peers],
-        [Peers, Services, Roles],
+        [Peers, Roles, Ports],
+        [Roles, Peers, Ports],
+        [Ports, Roles, Peers],
+        [Ports, Peers, Roles],
+        [Roles, Ports, Peers],
+        [Peers, Ports, Roles],
     ];
     let best = |direction| {
         let needs: BTreeSet<_> = needs.iter().filter(|need| need.direction == direction).cloned().collect();
@@ -46,12 +46,12 @@ fn join(grants: BTreeSet<Grant<'_>>, axis: Axis) -> BTreeSet<Grant<'_>> {
     for grant in grants {
         let mut rest = grant.clone();
         match axis {
-            Axis::Services => rest.services.clear(),
+            Axis::Ports => rest.ports.clear(),
             Axis::Peers => rest.peers.clear(),
             Axis::Roles => rest.roles.clear(),
         }
         let whole = joined.entry(rest).or_insert_with_key(Grant::clone);
-        whole.services.extend(grant.services);
+        whole.ports.extend(grant.ports);
         whole.peers.extend(grant.peers);
         whole.roles.extend(grant.roles);
     }
@@ -59,15 +59,15 @@ fn join(grants: BTreeSet<Grant<'_>>, axis: Axis) -> BTreeSet<Grant<'_>> {
 }
 
 /// As entries of `ports`, with adjacent ones joined.
-pub(super) fn entries(services: &BTreeSet<Service>) -> Vec<String> {
-    let are_adjacent = |one: &&Service, next: &&Service| {
+pub(super) fn entries(ports: &BTreeSet<ProtoPort>) -> Vec<String> {
+    let are_adjacent = |one: &&ProtoPort, next: &&ProtoPort| {
         protocol::WITH_PORTS.contains(&one.protocol)
             && one.protocol == next.protocol
             && one.port + 1 == next.port
     };
-    let entry = |range: &[&Service]| match range {
+    let entry = |range: &[&ProtoPort]| match range {
         [first, .., last] => format!("{}-{last}", first.port),
         _ => range[0].to_string(),
     };
-    Vec::from_iter(services).chunk_by(are_adjacent).map(entry).collect()
+    Vec::from_iter(ports).chunk_by(are_adjacent).map(entry).collect()
 }

@@ -1,16 +1,16 @@
 //! From audited packets to the rules that would admit them.
 //!
-//! Each agent keeps a [`Tally`], and puts it in the policies' terms as its [`Evidence`]. The evidence
+//! Each agent keeps a [`AuditStore`], and puts it in the policies' terms as its [`Evidence`]. The evidence
 //! of any number of agents makes a [`Proposal`].
 
-mod apart;
+mod audit_store;
 mod directory;
+mod existing_rules;
 mod grouping;
-mod intent;
 mod observation;
 mod proposal;
-mod tally;
+mod rejected;
 
+pub use self::audit_store::AuditStore;
 pub use self::observation::{Evidence, observe};
 pub use self::proposal::Proposal;
-pub use self::tally::Tally;

@@ -2,13 +2,13 @@
 
 use rolewall_policy::cluster::{Identity, Membership, Node};
 use rolewall_policy::diagnostic::Source;
-use rolewall_policy::net::{Direction, Sighting};
-use rolewall_policy::plan::{Door, Plan};
+use rolewall_policy::net::{Direction, SampledPacket};
+use rolewall_policy::plan::{Hook, Plan};
 use rolewall_policy::resolve::{Peer, PolicySet, Rule};
 use serde::{Deserialize, Serialize};
 
-use super::directory::{Directory, Name};
-use super::intent::{End, Intent};
+use super::directory::{Directory, PeerName};
+use super::existing_rules::{Endpoint, ExistingRules};
 
 /// What one agent has to say.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,13 +24,13 @@ pub struct Evidence {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Observation {
-    pub sample: Sighting,
+    pub sample: SampledPacket,
     pub packets: u64,
     /// The node's narrowest.
     pub role: Option<String>,
-    pub peer: Option<Name>,
+    pub peer: Option<PeerName>,
     /// The destination of ingress that is not for the node itself.
-    pub to: Option<Name>,
+    pub to: Option<PeerName>,
     /// A deny rule that a new rule would lose to, or must not outrank.
     pub denied_by: Option<String>,
     /// An allow rule that admitted it until it expired.
@@ -48,7 +48,7 @@ pub struct Observation {
 
 /// Leaves out the samples that `plan` no longer audits.
 pub fn observe(
-    samples: impl IntoIterator<Item = (Sighting, u64)>,
+    samples: impl IntoIterator<Item = (SampledPacket, u64)>,
     policies: &PolicySet,
     nodes: &[Node],
     identity: &Identity,
@@ -58,22 +58,24 @@ pub fn observe(
     let mut membership = Membership::new(&view.definitions, nodes);
     let local = identity.local_addresses();
     let directory = Directory::new(view, &mut membership, nodes, identity);
-    let mut intent = Intent::new(view, membership, identity, plan);
-    let observation = |(sample, packets): (Sighting, u64)| {
-        plan.outcomes_of(&sample).into_iter().find(|series| series.is_audited)?;
-        let Sighting { source, destination, service, .. } = sample;
+    let mut existing_rules = ExistingRules::new(view, membership, identity, plan);
+    let observation = |(sample, packets): (SampledPacket, u64)| {
+        plan.outcomes_of(&sample).into_iter().find(|outcome| outcome.is_audited)?;
+        let SampledPacket { source, destination, proto_port, .. } = sample;
         let is_ingress = sample.direction == Direction::Ingress;
-        let is_audited_at = |door| {
-            plan.judge(door, Some(source), Some(destination), service).iter().any(|series| series.is_audited)
+        let is_audited_at = |hook| {
+            plan.evaluate(hook, Some(source), Some(destination), proto_port)
+                .iter()
+                .any(|outcome| outcome.is_audited)
         };
         let peer = directory.peer(sample.peer());
         let is_passing_through = is_ingress && !local.contains(destination);
         let to = is_passing_through.then(|| match directory.destination(destination) {
-            Some(entry) => (entry.name.clone(), End::Named(entry.peer)),
-            None => (Name::Address(destination), End::Address(destination)),
+            Some(entry) => (entry.name.clone(), Endpoint::Named(entry.peer)),
+            None => (PeerName::Address(destination), Endpoint::Address(destination)),
         });
-        let far = peer.map_or(End::Address(sample.peer()), |entry| End::Named(entry.peer));
-        let near = to.as_ref().map_or(End::Named(Peer::Any), |&(_, end)| end);
+        let far = peer.map_or(Endpoint::Address(sample.peer()), |entry| Endpoint::Named(entry.peer));
+        let near = to.as_ref().map_or(Endpoint::Named(Peer::Any), |&(_, end)| end);
         let called = |rule: &Rule| format!("{}/{}", rule.policy, rule.name);
         Some(Observation {
             sample,
@@ -81,18 +83,18 @@ pub fn observe(
             role: directory.own_role.clone(),
             peer: peer.map(|entry| entry.name.clone()),
             to: to.map(|(name, _)| name),
-            denied_by: intent
+            denied_by: existing_rules
                 .denying(&sample, if is_ingress { [far, near] } else { [near, far] })
                 .map(called),
-            once_allowed_by: intent.once_admitting(&sample).map(called),
-            is_forward_only: is_ingress && is_audited_at(Door::Sockets) && !is_audited_at(Door::Ingress),
+            once_allowed_by: existing_rules.once_admitting(&sample).map(called),
+            is_forward_only: is_ingress && is_audited_at(Hook::Sockets) && !is_audited_at(Hook::Ingress),
             is_blocklisted: peer.is_some_and(|entry| entry.is_blocklist),
             may_use_etcd: peer.is_some_and(|entry| entry.may_use_etcd),
         })
     };
     let mut observations: Vec<_> = samples.into_iter().filter_map(observation).collect();
     observations.sort_by_key(|Observation { sample, .. }| {
-        (sample.direction, sample.service, sample.source, sample.destination)
+        (sample.direction, sample.proto_port, sample.source, sample.destination)
     });
     observations
 }
@@ -100,7 +102,7 @@ pub fn observe(
 #[cfg(test)]
 mod tests {
     use rolewall_policy::cluster::parse_nodes;
-    use rolewall_policy::net::{Part, Service};
+    use rolewall_policy::net::{Part, ProtoPort};
     use rolewall_policy::plan::compile;
 
     use super::*;
@@ -139,19 +141,19 @@ spec:
             ("192.0.2.1", own, "80/tcp", Some("- - -")),
             ("2001:db8::1", "fd20::1", "80/tcp", Some("- - -")),
         ] {
-            let sample = Sighting {
+            let sample = SampledPacket {
                 direction: Direction::Ingress,
                 source: from.parse().unwrap(),
                 destination: to.parse().unwrap(),
                 source_port: 40000,
-                service: Service::parse_one(port, false).unwrap(),
+                proto_port: ProtoPort::parse_one(port, false).unwrap(),
                 part: Part::Request,
             };
             let names = observe([(sample, 1)], &policies, &nodes, &identity, &plan).first().map(|seen| {
                 assert_eq!(seen.role.as_deref(), Some("controller"));
-                assert_eq!(seen.may_use_etcd, matches!(seen.peer, Some(Name::Role(_))));
+                assert_eq!(seen.may_use_etcd, matches!(seen.peer, Some(PeerName::Role(_))));
                 let [peer, to] =
-                    [&seen.peer, &seen.to].map(|name| name.as_ref().map_or("-".into(), Name::to_string));
+                    [&seen.peer, &seen.to].map(|name| name.as_ref().map_or("-".into(), PeerName::to_string));
                 format!("{peer} {to} {}", seen.denied_by.as_deref().unwrap_or("-"))
             });
             assert_eq!(names.as_deref(), expected, "{from} to {to} {port}");

@@ -3,16 +3,16 @@
 use std::collections::{BTreeSet, HashSet};
 use std::error::Error;
 
-use rolewall_policy::api::{Action, Mode, Optional, Policy, Rule, Text, parse_documents, to_yaml};
+use rolewall_policy::api::{Action, Mode, Optional, Policy, RuleSpec, Text, parse_documents, to_yaml};
 use rolewall_policy::diagnostic::Source;
-use rolewall_policy::net::{Direction, Service, parse_ports};
+use rolewall_policy::net::{Direction, ProtoPort, parse_ports};
 use rolewall_policy::resolve::{DEFAULT_PRIORITY, PolicySet, SELF};
 use serde::Serialize;
 
-use super::apart::{self, Apart, Sieve};
-use super::directory::Name;
+use super::directory::PeerName;
 use super::grouping::{self, Grant, entries};
 use super::observation::{Evidence, Observation};
+use super::rejected::{self, Rejected, Screen};
 
 type Failure = Box<dyn Error + Send + Sync>;
 
@@ -25,7 +25,8 @@ pub struct Proposal {
     /// The one that gets the rules.
     policy: String,
     rules: NewRules,
-    set_apart: Vec<Apart>,
+    #[serde(rename = "setApart")]
+    rejected: Vec<Rejected>,
     pub warnings: Vec<String>,
     /// Every policy, and then what is set apart as comments.
     #[serde(skip)]
@@ -34,8 +35,8 @@ pub struct Proposal {
 
 #[derive(Default, Serialize)]
 struct NewRules {
-    ingress: Vec<Rule>,
-    egress: Vec<Rule>,
+    ingress: Vec<RuleSpec>,
+    egress: Vec<RuleSpec>,
 }
 
 impl Proposal {
@@ -45,16 +46,16 @@ impl Proposal {
         PolicySet::parse(&evidence.policies)?;
         let mut policies = parse_documents(&evidence.policies)?;
 
-        let sieve = Sieve::new(&evidence.observations, &policies);
+        let screen = Screen::new(&evidence.observations, &policies);
         let (mut needs, mut objections) = (BTreeSet::new(), Vec::new());
         for seen in &evidence.observations {
-            match sieve.objection(seen) {
+            match screen.objection(seen) {
                 Some(why) => objections.push((why, seen)),
                 None => drop(needs.insert(need(seen)?)),
             }
         }
         let grants = grouping::fewest(&unmet(&needs, &policies));
-        let set_apart = apart::list(objections);
+        let rejected = rejected::list(objections);
 
         let target = policies
             .iter_mut()
@@ -67,9 +68,9 @@ impl Proposal {
         let (policy, rules) = (target.name.value.clone(), add(target, &grants));
 
         let result =
-            Source { name: "the result".into(), text: to_yaml(&policies)? + &apart::comments(&set_apart) };
+            Source { name: "the result".into(), text: to_yaml(&policies)? + &rejected::comments(&rejected) };
         PolicySet::parse(std::slice::from_ref(&result))?;
-        Ok(Self { evidence, policy, rules, set_apart, warnings, yaml: result.text })
+        Ok(Self { evidence, policy, rules, rejected, warnings, yaml: result.text })
     }
 }
 
@@ -102,14 +103,14 @@ fn merge(of_nodes: Vec<Evidence>, policies: Option<Vec<Source>>) -> Result<(Evid
 
 fn need(seen: &Observation) -> Result<Grant<'_>, String> {
     // By way of its text, so that what one entry of `ports` covers in both families is one service.
-    let service = Service::parse_one(&seen.sample.service.to_string(), false)?;
-    let peer = seen.peer.as_ref().map_or_else(|| seen.sample.peer().to_string(), Name::to_string);
+    let proto_port = ProtoPort::parse_one(&seen.sample.proto_port.to_string(), false)?;
+    let peer = seen.peer.as_ref().map_or_else(|| seen.sample.peer().to_string(), PeerName::to_string);
     Ok(Grant {
         direction: seen.sample.direction,
-        services: [service].into(),
+        ports: [proto_port].into(),
         peers: [peer].into(),
         roles: [seen.role.as_deref()].into(),
-        to: seen.to.as_ref().map(Name::to_string),
+        to: seen.to.as_ref().map(PeerName::to_string),
     })
 }
 
@@ -126,16 +127,16 @@ fn unmet<'a>(needs: &BTreeSet<Grant<'a>>, policies: &[Policy]) -> BTreeSet<Grant
 }
 
 /// Whether `rule` names all that a new rule for `need` would, and is as strong.
-fn already_grants(rule: &Rule, need: &Grant<'_>) -> bool {
+fn already_grants(rule: &RuleSpec, need: &Grant<'_>) -> bool {
     let names = |field: &Optional<Vec<Text>>, name: Option<&str>| {
         let mut words = field.iter().filter_map(|field| field.value.as_ref()).flatten();
         field.is_none() || words.any(|word| word.value == "any" || Some(word.value.as_str()) == name)
     };
     let (peers, own) = need.direction.peer_and_own(&rule.from, &rule.to);
-    let opens = |service: &Service| {
+    let opens = |proto_port: &ProtoPort| {
         let entries = rule.ports.iter().filter_map(|ports| ports.value.as_ref()).flatten();
-        let mut spans = entries.flat_map(|entry| parse_ports(&entry.value)).flatten();
-        spans.any(|span| (span.first..=span.last).contains(service))
+        let mut ranges = entries.flat_map(|entry| parse_ports(&entry.value)).flatten();
+        ranges.any(|range| (range.first..=range.last).contains(proto_port))
     };
     rule.action.as_ref().is_none_or(|action| action.value == Some(Action::Allow))
         && rule.priority.as_ref().is_none_or(|priority| priority.value <= DEFAULT_PRIORITY.into())
@@ -147,7 +148,7 @@ fn already_grants(rule: &Rule, need: &Grant<'_>) -> bool {
             Some(to) => own.is_some() && names(own, Some(to)),
             None => names(own, Some(SELF)),
         }
-        && need.services.iter().all(opens)
+        && need.ports.iter().all(opens)
 }
 
 fn add(policy: &mut Policy, grants: &BTreeSet<Grant<'_>>) -> NewRules {
@@ -161,7 +162,7 @@ fn add(policy: &mut Policy, grants: &BTreeSet<Grant<'_>>) -> NewRules {
         taken.insert(name.clone());
 
         let roles = grant.roles.iter().map(|role| role.map(String::from)).collect();
-        let (peers, ports) = (Some(grant.peers.iter().cloned().collect()), Some(entries(&grant.services)));
+        let (peers, ports) = (Some(grant.peers.iter().cloned().collect()), Some(entries(&grant.ports)));
         let (keys, lists) = match grant.direction {
             Direction::Ingress => {
                 let to = grant.to.clone().map(|to| vec![to]);
@@ -169,14 +170,14 @@ fn add(policy: &mut Policy, grants: &BTreeSet<Grant<'_>>) -> NewRules {
             }
             Direction::Egress => ([roles, None, peers, ports], [&mut policy.spec.egress, &mut new.egress]),
         };
-        lists.into_iter().for_each(|list| list.push(Rule::allowing(name.clone(), keys.clone())));
+        lists.into_iter().for_each(|list| list.push(RuleSpec::allowing(name.clone(), keys.clone())));
     }
     new
 }
 
 /// Such as `tcp-9100`, `ping` or `egress-udp-53-and-more`.
 fn stem(grant: &Grant<'_>) -> String {
-    let ports = entries(&grant.services);
+    let ports = entries(&grant.ports);
     let first = ports.first().map_or("", String::as_str);
     let name = match first.split_once('/') {
         Some(("ip", number)) => format!("ip-{number}"),

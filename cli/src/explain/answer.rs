@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use rolewall_analysis::explain::{Explanation, NearMiss, Note, Packet};
 use rolewall_policy::cluster::Whois;
 use rolewall_policy::net::Direction;
-use rolewall_policy::plan::{Reason, Series};
+use rolewall_policy::plan::{Outcome, Reason};
 use serde::Serialize;
 
 use crate::style::{BAD, CAUTION, GOOD, paint, printable};
@@ -16,21 +16,21 @@ pub struct Answer {
     /// What really happens: an audited packet is allowed.
     verdict: &'static str,
     #[serde(flatten)]
-    outcome: Outcome,
+    outcome: Cause,
     /// Those of the node that judges.
     roles: Vec<String>,
     direction: Direction,
     port: String,
-    from: End,
-    to: End,
-    audit: Option<Outcome>,
-    forward_only: Option<Outcome>,
+    from: Party,
+    to: Party,
+    audit: Option<Cause>,
+    forward_only: Option<Cause>,
     near_miss: Option<NearMiss>,
     note: Option<Note>,
 }
 
 #[derive(PartialEq, Serialize)]
-struct Outcome {
+struct Cause {
     policy: String,
     rule: String,
     /// Why it is dropped, or would be.
@@ -38,16 +38,16 @@ struct Outcome {
 }
 
 #[derive(Serialize)]
-struct End {
+struct Party {
     /// `None` for the node itself, if it has no known address of the family.
     address: Option<IpAddr>,
     #[serde(flatten)]
     whois: Whois,
 }
 
-impl From<Series> for Outcome {
-    fn from(series: Series) -> Self {
-        Self { policy: series.policy.to_string(), rule: series.rule.to_string(), reason: series.reason }
+impl From<Outcome> for Cause {
+    fn from(outcome: Outcome) -> Self {
+        Self { policy: outcome.policy.to_string(), rule: outcome.rule.to_string(), reason: outcome.reason }
     }
 }
 
@@ -59,7 +59,7 @@ impl Answer {
         whois: impl Fn(IpAddr) -> Whois,
     ) -> Self {
         let Explanation { roles, outcome, audit, forward_only, near_miss, note } = explanation;
-        let end = |address: Option<IpAddr>| End { address, whois: address.map(&whois).unwrap_or_default() };
+        let end = |address: Option<IpAddr>| Party { address, whois: address.map(&whois).unwrap_or_default() };
         Self {
             verdict: if outcome.drops() { "drop" } else { "allow" },
             outcome: outcome.into(),
@@ -68,8 +68,8 @@ impl Answer {
             port,
             from: end(packet.from),
             to: end(packet.to),
-            audit: audit.map(Outcome::from),
-            forward_only: forward_only.map(Outcome::from),
+            audit: audit.map(Cause::from),
+            forward_only: forward_only.map(Cause::from),
             near_miss,
             note,
         }
@@ -97,7 +97,7 @@ impl Answer {
             [role] => add("node:", format!("has the role {role}")),
             roles => add("node:", format!("has the roles {}", roles.join(", "))),
         }
-        if let Some(Outcome { policy, rule, .. }) = &self.forward_only {
+        if let Some(Cause { policy, rule, .. }) = &self.forward_only {
             let effect = "it lets the packet through the node, but not into the node's own sockets";
             add("note:", format!("{} is forwardOnly: {effect}", called(policy, rule)));
         }
@@ -120,7 +120,7 @@ impl Answer {
     }
 
     /// What follows a verdict.
-    fn cause(&self, Outcome { policy, rule, reason }: &Outcome) -> String {
+    fn cause(&self, Cause { policy, rule, reason }: &Cause) -> String {
         let (rule, port) = (called(policy, rule), &self.port);
         let (peer, way, allows) = match self.direction {
             Direction::Ingress => (self.from.address_in_words(), "from", "admits"),
@@ -140,7 +140,7 @@ impl Answer {
     }
 }
 
-impl End {
+impl Party {
     fn address_in_words(&self) -> String {
         self.address.map_or("the node itself".into(), |address| address.to_string())
     }

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use rolewall_analysis::explain::{Packet, explain};
 use rolewall_policy::cluster::{Identity, Node};
 use rolewall_policy::diagnostic::suggestion;
-use rolewall_policy::net::{Direction, Service, looks_like_address};
+use rolewall_policy::net::{Direction, ProtoPort, looks_like_address};
 use rolewall_policy::resolve::PolicySet;
 use rolewall_sources::files::Files;
 use rolewall_sources::once::read_some_policies;
@@ -33,11 +33,11 @@ pub struct Arguments {
     #[arg(long, requires = "to")]
     egress: bool,
     /// The packet's source: an address or a Node's name [default with --egress: the node itself]
-    #[arg(long, value_name = "ADDR", value_parser = end, required_unless_present = "egress")]
-    from: Option<End>,
+    #[arg(long, value_name = "ADDR", value_parser = host, required_unless_present = "egress")]
+    from: Option<Host>,
     /// The packet's destination: an address or a Node's name [default: the node itself]
-    #[arg(long, value_name = "ADDR", value_parser = end)]
-    to: Option<End>,
+    #[arg(long, value_name = "ADDR", value_parser = host)]
+    to: Option<Host>,
     /// One port or protocol, such as 2379/tcp, ping or esp
     #[arg(long, value_name = "PORT", value_parser = one_port)]
     port: String,
@@ -46,28 +46,28 @@ pub struct Arguments {
 }
 
 #[derive(Clone, Debug)]
-enum End {
+enum Host {
     Address(IpAddr),
     Node(String),
 }
 
-fn end(text: &str) -> Result<End, &'static str> {
+fn host(text: &str) -> Result<Host, &'static str> {
     match text.trim().parse() {
-        Ok(address) => Ok(End::Address(address)),
+        Ok(address) => Ok(Host::Address(address)),
         Err(_) if looks_like_address(text) => Err("write one address, such as 10.0.0.1, or a Node's name"),
-        Err(_) => Ok(End::Node(text.trim().into())),
+        Err(_) => Ok(Host::Node(text.trim().into())),
     }
 }
 
 fn one_port(text: &str) -> Result<String, String> {
-    Service::parse_one(text, false).map(|_| text.trim().into())
+    ProtoPort::parse_one(text, false).map(|_| text.trim().into())
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (policies, nodes) = read_some_policies(&arguments.files)?;
     let nodes = nodes.unwrap_or_default();
 
-    let (mut identity, own) = judge(&arguments, &policies, &nodes)?;
+    let (mut identity, own) = receiver(&arguments, &policies, &nodes)?;
     let [from, to] = ends(&arguments, &own, &nodes)?;
     // A node that is known only by its roles may be at any of their addresses.
     let is_in_its_roles =
@@ -78,7 +78,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         direction: if arguments.egress { Direction::Egress } else { Direction::Ingress },
         from,
         to,
-        service: Service::parse_one(&arguments.port, is_ipv6).map_err(anyhow::Error::msg)?,
+        proto_port: ProtoPort::parse_one(&arguments.port, is_ipv6).map_err(anyhow::Error::msg)?,
         is_for_the_node: arguments.to.is_none()
             || to.is_some_and(|to| is_own(to, &identity, &policies, &nodes)),
     };
@@ -89,7 +89,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 }
 
 /// The node that judges the packet, and addresses that it has, or might have.
-fn judge(arguments: &Arguments, policies: &PolicySet, nodes: &[Node]) -> Result<(Identity, Vec<IpAddr>)> {
+fn receiver(arguments: &Arguments, policies: &PolicySet, nodes: &[Node]) -> Result<(Identity, Vec<IpAddr>)> {
     let Some(name) = &arguments.node else {
         let addresses = arguments.roles.iter().flat_map(|role| policies.sample_addresses(role, nodes));
         return Ok((Identity { roles: arguments.roles.clone(), ..Identity::default() }, addresses.collect()));
@@ -107,9 +107,9 @@ fn named<'a>(name: &str, nodes: &'a [Node], instead: &str) -> Result<&'a Node> {
 
 /// The source and the destination, in a family that both have: IPv4, if there is a choice.
 fn ends(arguments: &Arguments, own: &[IpAddr], nodes: &[Node]) -> Result<[Option<IpAddr>; 2]> {
-    let choices = |end: &Option<End>| match end {
-        Some(End::Address(address)) => Ok(vec![*address]),
-        Some(End::Node(name)) => {
+    let choices = |host: &Option<Host>| match host {
+        Some(Host::Address(address)) => Ok(vec![*address]),
+        Some(Host::Node(name)) => {
             let addresses = &named(name, nodes, "give an address")?.addresses;
             ensure!(!addresses.is_empty(), "Node {name:?} has no address; give one in place of its name");
             Ok(addresses.clone())

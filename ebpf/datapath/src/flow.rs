@@ -1,11 +1,11 @@
 //! Remembering who started each flow.
 
-use crate::layout::{Address, Flow, FlowKey, Lifetimes, digest};
+use crate::layout::{Address, Flow, FlowKey, Timeouts, digest};
 use crate::packet::{Kind, Packet, SCTP, TCP, UDP};
 
 /// Several tables, so that a flood into one cannot push flows out of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Table {
+pub enum FlowTable {
     /// Flows that the node opened. The least recently used make room.
     Opened,
     /// The node's established TCP connections. Nothing is evicted; when it is full they stay in
@@ -23,9 +23,14 @@ pub trait State {
     /// A number that is quicker to read, and changes at least every three seconds.
     fn moment(&self) -> u64;
     /// Runs `change` on the flow in place, if there is one.
-    fn with<R>(&self, table: Table, key: &FlowKey, change: impl FnOnce(&mut Flow) -> Option<R>) -> Option<R>;
-    fn insert(&self, table: Table, key: &FlowKey, flow: Flow) -> bool;
-    fn remove(&self, table: Table, key: &FlowKey);
+    fn with<R>(
+        &self,
+        table: FlowTable,
+        key: &FlowKey,
+        change: impl FnOnce(&mut Flow) -> Option<R>,
+    ) -> Option<R>;
+    fn insert(&self, table: FlowTable, key: &FlowKey, flow: Flow) -> bool;
+    fn remove(&self, table: FlowTable, key: &FlowKey);
     /// A filter that spares packets to servers' ports and closed ports the hash tables.
     fn is_marked(&self, port_mark: u32) -> bool;
     fn mark(&self, port_mark: u32);
@@ -77,7 +82,7 @@ impl FlowKey {
     }
 }
 
-impl Lifetimes {
+impl Timeouts {
     #[inline(always)]
     pub fn of(&self, protocol: u8, phase: u32) -> u32 {
         match protocol {
@@ -98,7 +103,7 @@ struct Touched {
 
 pub struct Flows<'a, S> {
     pub state: &'a S,
-    pub lifetimes: &'a Lifetimes,
+    pub timeouts: &'a Timeouts,
 }
 
 impl<S: State> Flows<'_, S> {
@@ -109,10 +114,10 @@ impl<S: State> Flows<'_, S> {
         match packet.kind {
             Kind::Syn | Kind::Query => {}
             Kind::Datagram => {
-                if let Some(touched) = self.touch(Table::Opened, &key) {
+                if let Some(touched) = self.touch(FlowTable::Opened, &key) {
                     return touched.was_renewed;
                 }
-                if self.touch(Table::Admitted, &key).is_some() {
+                if self.touch(FlowTable::Admitted, &key).is_some() {
                     return false;
                 }
             }
@@ -153,8 +158,9 @@ impl<S: State> Flows<'_, S> {
     #[inline(always)]
     pub fn knows_either_end(&self, packet: &Packet) -> bool {
         let key = FlowKey::receiving(packet);
-        let knows =
-            |end: FlowKey| self.state.is_marked(end.port_mark()) && self.touch(Table::Opened, &end).is_some();
+        let knows = |end: FlowKey| {
+            self.state.is_marked(end.port_mark()) && self.touch(FlowTable::Opened, &end).is_some()
+        };
         knows(key.remote_only()) || knows(key.local_only())
     }
 
@@ -166,9 +172,9 @@ impl<S: State> Flows<'_, S> {
             self.admit(&key);
         } else if packet.kind == Kind::Syn && self.state.is_marked(key.port_mark()) {
             // An earlier outbound connection on the same ports must not shelter this one.
-            self.state.remove(Table::Settled, &key);
-            self.state.remove(Table::Reserved, &key);
-            self.state.remove(Table::Opened, &key);
+            self.state.remove(FlowTable::Settled, &key);
+            self.state.remove(FlowTable::Reserved, &key);
+            self.state.remove(FlowTable::Opened, &key);
         }
     }
 
@@ -187,27 +193,28 @@ impl<S: State> Flows<'_, S> {
         let ports = u64::from(key.local_port) << 48 | u64::from(key.remote_port) << 32;
         let rest = ports | u64::from(key.protocol) << 16 | u64::from(key.is_ipv6);
         if !self.state.repeats(digest(self.state.moment(), key.local, key.remote, rest))
-            && self.touch(Table::Admitted, key).is_none()
+            && self.touch(FlowTable::Admitted, key).is_none()
         {
-            self.insert(Table::Admitted, key, Flow::OPEN);
+            self.insert(FlowTable::Admitted, key, Flow::OPEN);
         }
     }
 
     /// Whether a packet that leaves goes in its flow's first direction. Inbound TCP and ICMP have no
     /// entries here, so nftables stops what only poses as an answer to them.
     #[inline(always)]
-    pub fn is_request(&self, packet: &Packet, beside_translator: bool) -> bool {
+    pub fn is_request(&self, packet: &Packet, beside_foreign_nat: bool) -> bool {
         let key = FlowKey::sending(packet);
         match packet.kind {
             Kind::Syn | Kind::Query | Kind::Notice => true,
             Kind::Answer | Kind::Error => false,
             Kind::Datagram
-                if beside_translator && self.touch(Table::Admitted, &key.remote_only()).is_some() =>
+                if beside_foreign_nat && self.touch(FlowTable::Admitted, &key.remote_only()).is_some() =>
             {
                 false
             }
             kind => {
-                self.was_opened(&key) || kind == Kind::Datagram && self.touch(Table::Admitted, &key).is_none()
+                self.was_opened(&key)
+                    || kind == Kind::Datagram && self.touch(FlowTable::Admitted, &key).is_none()
             }
         }
     }
@@ -225,8 +232,8 @@ impl<S: State> Flows<'_, S> {
         let Some((table, phase)) = self.find(&key) else { return false };
         match (packet.kind, table) {
             // The reset may be forged, so the flow keeps its lifetime and only becomes evictable.
-            (Kind::Reset, Table::Settled | Table::Reserved) => self.unsettle(&key, phase),
-            (Kind::Segment, Table::Opened) if phase != Flow::CLOSING => self.settle(&key, phase),
+            (Kind::Reset, FlowTable::Settled | FlowTable::Reserved) => self.unsettle(&key, phase),
+            (Kind::Segment, FlowTable::Opened) if phase != Flow::CLOSING => self.settle(&key, phase),
             _ => {}
         }
         true
@@ -240,50 +247,50 @@ impl<S: State> Flows<'_, S> {
     #[inline(always)]
     fn open(&self, key: &FlowKey, phase: u32) {
         self.state.mark(key.port_mark());
-        self.insert(Table::Opened, key, phase);
+        self.insert(FlowTable::Opened, key, phase);
     }
 
     #[inline(always)]
     fn settle(&self, key: &FlowKey, phase: u32) {
-        if self.insert(Table::Settled, key, Flow::OPEN)
-            || phase == Flow::OPENING_FOR_HOST && self.insert(Table::Reserved, key, Flow::OPEN)
+        if self.insert(FlowTable::Settled, key, Flow::OPEN)
+            || phase == Flow::OPENING_FOR_HOST && self.insert(FlowTable::Reserved, key, Flow::OPEN)
         {
-            self.state.remove(Table::Opened, key);
+            self.state.remove(FlowTable::Opened, key);
         } else {
-            self.insert(Table::Opened, key, Flow::OPEN);
+            self.insert(FlowTable::Opened, key, Flow::OPEN);
         }
     }
 
     #[inline(always)]
     fn unsettle(&self, key: &FlowKey, phase: u32) {
-        self.insert(Table::Opened, key, phase);
-        self.state.remove(Table::Settled, key);
-        self.state.remove(Table::Reserved, key);
+        self.insert(FlowTable::Opened, key, phase);
+        self.state.remove(FlowTable::Settled, key);
+        self.state.remove(FlowTable::Reserved, key);
     }
 
     /// Where an outbound flow is, and its phase. A flow moves between tables by entering
     /// one before it leaves the other, so looking in the first again cannot miss it.
     #[inline(always)]
-    fn find(&self, key: &FlowKey) -> Option<(Table, u32)> {
+    fn find(&self, key: &FlowKey) -> Option<(FlowTable, u32)> {
         let within = |table| Some((table, self.touch(table, key)?.phase));
         if key.protocol != u16::from(TCP) {
-            return within(Table::Opened);
+            return within(FlowTable::Opened);
         }
-        within(Table::Settled)
-            .or_else(|| within(Table::Opened))
-            .or_else(|| within(Table::Settled))
-            .or_else(|| within(Table::Reserved))
+        within(FlowTable::Settled)
+            .or_else(|| within(FlowTable::Opened))
+            .or_else(|| within(FlowTable::Settled))
+            .or_else(|| within(FlowTable::Reserved))
     }
 
     /// Renews a flow that has not expired.
     #[inline(always)]
-    fn touch(&self, table: Table, key: &FlowKey) -> Option<Touched> {
+    fn touch(&self, table: FlowTable, key: &FlowKey) -> Option<Touched> {
         self.state.with(table, key, |flow| {
             let now = self.state.now();
             if flow.expires < now {
                 return None;
             }
-            let expires = now + self.lifetimes.of(key.protocol as u8, flow.phase);
+            let expires = now + self.timeouts.of(key.protocol as u8, flow.phase);
             // Writing only once a tick keeps the line in every core's cache.
             let was_renewed = flow.expires != expires;
             if was_renewed {
@@ -294,8 +301,8 @@ impl<S: State> Flows<'_, S> {
     }
 
     #[inline(always)]
-    fn insert(&self, table: Table, key: &FlowKey, phase: u32) -> bool {
-        let expires = self.state.now() + self.lifetimes.of(key.protocol as u8, phase);
+    fn insert(&self, table: FlowTable, key: &FlowKey, phase: u32) -> bool {
+        let expires = self.state.now() + self.timeouts.of(key.protocol as u8, phase);
         self.state.insert(table, key, Flow { expires, phase })
     }
 }

@@ -10,7 +10,7 @@ pub const IPV6: u16 = 0x86dd;
 const VLAN: u16 = 0x8100;
 const SERVICE_VLAN: u16 = 0x88a8;
 /// The kernel strips any number of priority tags, so a longer stack cannot be passed unread.
-const MOST_TAGS: usize = 8;
+const MAX_TAGS: usize = 8;
 
 pub trait Frame {
     fn read<T: Pod>(&self, offset: u32) -> Option<T>;
@@ -65,7 +65,7 @@ impl Frame for [u8] {
 
 /// Which of a frame's hardware addresses would be the node's.
 #[derive(Clone, Copy)]
-pub enum End {
+pub enum MacField {
     Destination = 0,
     Source = 3,
 }
@@ -78,7 +78,7 @@ pub enum Payload {
 
 /// What the frame carries, and whether it bears the node's hardware address.
 #[inline(always)]
-pub fn open(frame: &(impl Frame + ?Sized), link: &Link, end: End) -> (Payload, bool) {
+pub fn open(frame: &(impl Frame + ?Sized), link: &Link, end: MacField) -> (Payload, bool) {
     let mut offset = link.header_length;
     let (mut ethertype, has_own_mac) = if link.flags & Link::IS_BARE != 0 {
         (frame.bare_ethertype(), true)
@@ -90,7 +90,7 @@ pub fn open(frame: &(impl Frame + ?Sized), link: &Link, end: End) -> (Payload, b
             differs(0) | differs(1) | differs(2) == 0 || link.flags & Link::HAS_MAC == 0,
         )
     };
-    for _ in 0..=MOST_TAGS {
+    for _ in 0..=MAX_TAGS {
         match ethertype {
             IPV4 | IPV6 => return (Payload::Ip { offset, is_ipv6: ethertype == IPV6 }, has_own_mac),
             VLAN | SERVICE_VLAN => {}

@@ -32,7 +32,7 @@ pub struct Header {
     /// By interface index, a [`Link`].
     pub links: Entry,
     /// Nonzero if another tool's program may rewrite packets after we have seen them leave.
-    pub beside_translator: u32,
+    pub beside_foreign_nat: u32,
     /// Until then, in [`ticks`], a pod's connection may be older than the flow tables.
     pub adopts_until: u32,
     /// By address, [`Entry::YES`] for the node's own.
@@ -41,11 +41,11 @@ pub struct Header {
     pub known: AddressTrie,
     /// One of the node's IPv4 addresses. Most packets are for it, and are then known with no search.
     pub usual_address: u32,
-    pub lifetimes: Lifetimes,
+    pub timeouts: Timeouts,
     /// eBPF has no instruction that finds a word's lowest set bit. See [`lowest_bit_hash`].
     pub lowest_bit: [u8; 64],
-    pub ingress: Door,
-    pub egress: Door,
+    pub ingress: Hook,
+    pub egress: Hook,
     /// Tells this block from another.
     pub digest: u32,
 }
@@ -57,10 +57,10 @@ pub const fn lowest_bit_hash(word: u64) -> usize {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Door {
+pub struct Hook {
     /// How many of the two stages are in use. What the first passes goes on to the second.
     pub stages: u32,
-    pub malformed: Outcome,
+    pub malformed: PackedOutcome,
     pub first: Rules,
     pub second: Rules,
 }
@@ -71,10 +71,10 @@ pub struct Rules {
     /// By address, a [`Class`].
     pub sources: AddressTrie,
     pub destinations: AddressTrie,
-    /// The offset of one [`Outcome`] for each clause.
+    /// The offset of one [`PackedOutcome`] for each clause.
     pub outcomes: u32,
     /// By protocol and then by port, a [`Class`].
-    pub services: [Entry; 256],
+    pub ports: [Entry; 256],
 }
 
 /// The clauses that hold an address or a service. A bit for each clause follows, in 64-bit words.
@@ -84,7 +84,7 @@ pub struct Class {
     /// A bit for each word that is not zero.
     pub summary: u64,
     /// For a service, the outcome when no clause matches.
-    pub fallback: Outcome,
+    pub fallback: PackedOutcome,
     /// For a service, nonzero if any of its clauses looks at the destination.
     pub needs_destination: u32,
 }
@@ -93,9 +93,9 @@ pub struct Class {
 /// reads as a drop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Outcome(u32);
+pub struct PackedOutcome(u32);
 
-impl Outcome {
+impl PackedOutcome {
     const PASSES: u32 = 8;
 
     pub const fn new(slot: u32, passes: bool) -> Self {
@@ -206,7 +206,7 @@ impl Node {
 /// How long an idle flow is remembered, in seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
-pub struct Lifetimes {
+pub struct Timeouts {
     pub tcp: u32,
     /// While a TCP connection opens or closes.
     pub tcp_transient: u32,

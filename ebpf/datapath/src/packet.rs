@@ -21,7 +21,7 @@ const ROUTING: u8 = 43;
 const FRAGMENT: u8 = 44;
 const DESTINATION_OPTIONS: u8 = 60;
 /// Twice as many as there can be if each appears as often as RFC 8200 recommends.
-const MOST_EXTENSION_HEADERS: usize = 10;
+const MAX_EXTENSION_HEADERS: usize = 10;
 
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
@@ -74,7 +74,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Parsed {
-    Whole,
+    Complete,
     /// It has no transport header. Without the first fragment, nothing comes of it.
     LaterFragment,
     Malformed,
@@ -124,7 +124,7 @@ pub fn parse(
     // What lies past the IP length is padding, which the kernel cuts off.
     let room = packet.length.checked_sub(packet.transport.wrapping_sub(offset));
     match room.and_then(|room| transport(frame, packet, room, is_quoted, fragment.has_more)) {
-        Some(()) => Parsed::Whole,
+        Some(()) => Parsed::Complete,
         None => Parsed::Malformed,
     }
 }
@@ -193,7 +193,7 @@ fn ipv6(frame: &(impl Frame + ?Sized), offset: u32, packet: &mut Packet) -> Opti
     if !is_extension(header.next) {
         return Some(fragment);
     }
-    for _ in 0..MOST_EXTENSION_HEADERS {
+    for _ in 0..MAX_EXTENSION_HEADERS {
         let [start, position]: [u16; 2] = frame.read(packet.transport)?;
         let [next, mut extra_octets] = start.to_ne_bytes();
         if packet.protocol == FRAGMENT {

@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::layout::{Address, Outcome, digest};
+use crate::layout::{Address, PackedOutcome, digest};
 use crate::packet::Packet;
 
 /// For how long a sample stands for others like it.
@@ -100,16 +100,16 @@ impl Sample {
     /// The same for packets between the same addresses, to the same service.
     #[inline(always)]
     fn likeness(&self) -> u64 {
-        let service =
+        let port_class =
             u64::from(self.topic) << 24 | u64::from(self.protocol) << 16 | u64::from(self.destination_port);
-        digest(0, self.source, self.destination, service)
+        digest(0, self.source, self.destination, port_class)
     }
 }
 
 /// A likeness, and until when it is recent, in nanoseconds.
 pub type Memory = [u64; 2];
 /// For each of a topic's rates, when its allowance will be whole again, in nanoseconds.
-pub type Debts = [u64; 2];
+pub type TokenBucket = [u64; 2];
 
 /// Cores that race for the same memory or debt cost no more than a sample each.
 pub trait Sampler {
@@ -118,7 +118,7 @@ pub trait Sampler {
         &self,
         topic: Topic,
         place: u32,
-        act: impl FnOnce(&mut Debts, &mut Memory) -> R,
+        act: impl FnOnce(&mut TokenBucket, &mut Memory) -> R,
     ) -> Option<R>;
     /// Returns whether there was room.
     fn send(&self, sample: &Sample) -> bool;
@@ -126,7 +126,7 @@ pub trait Sampler {
 }
 
 #[inline(always)]
-pub fn take(packet: &Packet, outcome: Outcome, flags: u8, sampler: &impl Sampler) {
+pub fn take(packet: &Packet, outcome: PackedOutcome, flags: u8, sampler: &impl Sampler) {
     // Spelt out, so that each rate is a constant.
     take_for(Topic::Log, packet, outcome, flags, sampler);
     take_for(Topic::Audit, packet, outcome, flags, sampler);
@@ -134,7 +134,7 @@ pub fn take(packet: &Packet, outcome: Outcome, flags: u8, sampler: &impl Sampler
 }
 
 #[inline(always)]
-fn take_for(topic: Topic, packet: &Packet, outcome: Outcome, flags: u8, sampler: &impl Sampler) {
+fn take_for(topic: Topic, packet: &Packet, outcome: PackedOutcome, flags: u8, sampler: &impl Sampler) {
     if !outcome.is_sampled_for(topic) {
         return;
     }

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use crate::layout::{
-    Address, AddressTrie, Class, Entry, Header, Link, Node, Outcome, Rules, lowest_bit_hash,
+    Address, AddressTrie, Class, Entry, Header, Link, Node, PackedOutcome, Rules, lowest_bit_hash,
 };
 use crate::packet::Packet;
 
@@ -41,22 +41,22 @@ pub trait Tables {
 
     /// The outcome of the first clause that holds the packet's service, source and destination.
     #[inline(always)]
-    fn outcome(&self, rules: &Rules, packet: &Packet) -> Outcome {
-        let ports = rules.services[usize::from(packet.protocol)];
-        let service = search::<16>(self, ports, packet.destination_port.into()).0;
-        let class: &Class = self.at(service);
+    fn outcome(&self, rules: &Rules, packet: &Packet) -> PackedOutcome {
+        let ports = rules.ports[usize::from(packet.protocol)];
+        let port_class = search::<16>(self, ports, packet.destination_port.into()).0;
+        let class: &Class = self.at(port_class);
         if class.summary == 0 {
             return class.fallback;
         }
         let source = search_address(self, &rules.sources, packet.source, packet.is_ipv6).0;
         let destination = match class.needs_destination {
-            0 => service,
+            0 => port_class,
             _ => search_address(self, &rules.destinations, packet.destination, packet.is_ipv6).0,
         };
 
         let lowest_bit = |word| u32::from(self.header().lowest_bit[lowest_bit_hash(word)]);
         let common = |at| {
-            self.at::<u64>(service + at) & self.at::<u64>(source + at) & self.at::<u64>(destination + at)
+            self.at::<u64>(port_class + at) & self.at::<u64>(source + at) & self.at::<u64>(destination + at)
         };
         // Only words in which all three have a clause are read, and the first is nearly always a hit.
         let mut words = common(0);
@@ -68,7 +68,7 @@ pub trait Tables {
             let clauses = common(size_of::<Class>() as u32 + word * 8);
             if clauses != 0 {
                 let clause = word * u64::BITS + lowest_bit(clauses);
-                return *self.at(rules.outcomes + clause * size_of::<Outcome>() as u32);
+                return *self.at(rules.outcomes + clause * size_of::<PackedOutcome>() as u32);
             }
             words &= words - 1;
         }

@@ -6,10 +6,10 @@
 
 mod frames;
 mod hooks;
-mod ledger;
 mod maps;
 mod paged_block;
 mod routes;
+mod stats;
 
 use aya_ebpf::btf_maps::PerCpuArray;
 use aya_ebpf::helpers::generated::bpf_ktime_get_ns;

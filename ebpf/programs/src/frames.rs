@@ -35,7 +35,7 @@ impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
     #[inline(always)]
     fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
         if !is_quoted && self.1.parse_plain(offset, is_ipv6, packet) {
-            return Parsed::Whole;
+            return Parsed::Complete;
         }
         let parse = if MULTI_BUFFER { parse_xdp_mb } else { parse_xdp };
         // SAFETY: the context is the running program's.
@@ -116,7 +116,7 @@ impl Frame for TcFrame<'_> {
         // SAFETY: the context is the running program's.
         let call = |packet| unsafe { parse_tc(self.0.skb.skb, offset, is_ipv6, is_quoted, packet) };
         let parsed = match !is_quoted && self.1.parse_plain(offset, is_ipv6, packet) {
-            true => Parsed::Whole,
+            true => Parsed::Complete,
             false => pass_mut(packet, call).unwrap_or(Parsed::Malformed),
         };
         if packet.is_ipsec() && !HAS_SEEN_IPSEC.get() {
@@ -223,12 +223,12 @@ impl FirstBuffer {
     /// Ethernet and IP headers. Returns whether it was such a packet, and whole.
     #[inline(always)]
     fn parse_plain(&self, offset: u32, is_ipv6: bool, packet: &mut Packet) -> bool {
-        let is_whole = offset == IP
+        let is_complete = offset == IP
             && if is_ipv6 { self.parse_start::<true>(packet) } else { self.parse_start::<false>(packet) };
-        if !is_whole {
+        if !is_complete {
             *packet = Packet::default();
         }
-        is_whole
+        is_complete
     }
 
     #[inline(always)]
@@ -237,7 +237,7 @@ impl FirstBuffer {
         self.start.wrapping_add(Start::<IS_IPV6>::LENGTH) <= self.end
             && (IS_IPV6 || start.read(IP) == Some(0x45_u8))
             && matches!(start.read(IP + if IS_IPV6 { 6 } else { 9 }), Some(TCP | UDP))
-            && packet::parse(&start, IP, IS_IPV6, false, packet) == Parsed::Whole
+            && packet::parse(&start, IP, IS_IPV6, false, packet) == Parsed::Complete
     }
 
     /// Has the kernel `copy` what lies beyond this buffer.

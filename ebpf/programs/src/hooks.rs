@@ -4,8 +4,8 @@ use aya_ebpf::bindings::tcx_action_base::{TCX_DROP, TCX_NEXT};
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
+use rolewall_datapath::filter;
 use rolewall_datapath::frame::Frame;
-use rolewall_datapath::judge;
 
 use crate::Block;
 use crate::frames::{TcFrame, XdpFrame};
@@ -46,7 +46,7 @@ pub fn rolewall_in(context: TcContext) -> i32 {
 pub fn rolewall_out(context: TcContext) -> i32 {
     let frame = TcFrame::new(&context);
     match Block::current() {
-        Some(tables) if !is_off() && !judge::egress(&frame, frame.link_index(), &tables, &Maps) => TCX_DROP,
+        Some(tables) if !is_off() && !filter::egress(&frame, frame.link_index(), &tables, &Maps) => TCX_DROP,
         _ => TCX_NEXT,
     }
 }
@@ -55,7 +55,7 @@ pub fn rolewall_out(context: TcContext) -> i32 {
 fn passes(frame: &impl Frame, link_index: u32) -> bool {
     // The agent installs the tables before it attaches a program.
     let Some(tables) = Block::current() else { return false };
-    is_off() || judge::ingress(frame, link_index, &tables, &Maps)
+    is_off() || filter::ingress(frame, link_index, &tables, &Maps)
 }
 
 /// The verifier refuses a program in which this can be reached.

@@ -8,9 +8,9 @@
 mod block;
 mod frames;
 mod hooks;
-mod ledger;
 mod maps;
 mod routes;
+mod stats;
 
 use aya_ebpf::helpers::generated::bpf_ktime_get_coarse_ns;
 use rolewall_datapath::packet::Packet;

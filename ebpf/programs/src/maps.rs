@@ -7,7 +7,7 @@ use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC};
 use aya_ebpf::btf_maps::{Array, HashMap, LruHashMap};
 use aya_ebpf::helpers::generated::bpf_jiffies64;
 use aya_ebpf::macros::btf_map;
-use rolewall_datapath::flow::{State, Table};
+use rolewall_datapath::flow::{FlowTable, State};
 use rolewall_datapath::layout::{Flow, FlowKey, PORT_MARK_ENTRIES, PortMarks, ticks};
 use rolewall_datapath::sample::Sampler;
 
@@ -48,10 +48,10 @@ pub struct Maps;
 macro_rules! on_table {
     ($table:expr, $method:ident($($argument:expr),*)) => {
         match $table {
-            Table::Opened => OPENED.$method($($argument),*),
-            Table::Settled => SETTLED.$method($($argument),*),
-            Table::Reserved => RESERVED.$method($($argument),*),
-            Table::Admitted => ADMITTED.$method($($argument),*),
+            FlowTable::Opened => OPENED.$method($($argument),*),
+            FlowTable::Settled => SETTLED.$method($($argument),*),
+            FlowTable::Reserved => RESERVED.$method($($argument),*),
+            FlowTable::Admitted => ADMITTED.$method($($argument),*),
         }
     };
 }
@@ -70,19 +70,24 @@ impl State for Maps {
     }
 
     #[inline(always)]
-    fn with<R>(&self, table: Table, key: &FlowKey, change: impl FnOnce(&mut Flow) -> Option<R>) -> Option<R> {
+    fn with<R>(
+        &self,
+        table: FlowTable,
+        key: &FlowKey,
+        change: impl FnOnce(&mut Flow) -> Option<R>,
+    ) -> Option<R> {
         let flow = on_table!(table, get_ptr_mut(key))?;
         // SAFETY: it stays mapped while the program runs. Cores that race store the same expiry.
         change(unsafe { &mut *flow })
     }
 
     #[inline(always)]
-    fn insert(&self, table: Table, key: &FlowKey, flow: Flow) -> bool {
+    fn insert(&self, table: FlowTable, key: &FlowKey, flow: Flow) -> bool {
         on_table!(table, insert(key, flow, BPF_ANY.into())).is_ok()
     }
 
     #[inline(always)]
-    fn remove(&self, table: Table, key: &FlowKey) {
+    fn remove(&self, table: FlowTable, key: &FlowKey) {
         // It can only fail because the flow is not there.
         let _ = on_table!(table, remove(key));
     }

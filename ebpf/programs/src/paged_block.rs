@@ -10,7 +10,7 @@ use aya_ebpf::btf_maps::{Array, ArrayOfMaps};
 use aya_ebpf::macros::btf_map;
 use bytemuck::{Pod, Zeroable};
 use rolewall_datapath::layout::{
-    Address, AddressTrie, BLOCK_MARGIN, BLOCK_PAGE, Header, Outcome, PAGED_BLOCK_SLOTS, Rules,
+    Address, AddressTrie, BLOCK_MARGIN, BLOCK_PAGE, Header, PAGED_BLOCK_SLOTS, PackedOutcome, Rules,
 };
 use rolewall_datapath::packet::Packet;
 use rolewall_datapath::tables::Tables;
@@ -53,11 +53,11 @@ impl Tables for Block {
     }
 
     #[inline(always)]
-    fn outcome(&self, rules: &Rules, packet: &Packet) -> Outcome {
+    fn outcome(&self, rules: &Rules, packet: &Packet) -> PackedOutcome {
         let rules = (&raw const *rules).addr() - self.0.first.addr();
         // SAFETY: the argument is made for this call, and rules only lie in a header.
         let call = |packet| bytemuck::cast(unsafe { search_rules(self.header().digest, rules, packet) });
-        pass(packet, call).unwrap_or(Outcome::zeroed())
+        pass(packet, call).unwrap_or(PackedOutcome::zeroed())
     }
 }
 
@@ -69,7 +69,7 @@ pub extern "C" fn search_set(digest: u32, set: u64, high: u64, low: u64, is_ipv6
     Pages::with_digest(digest).is_some_and(|pages| pages.holds(&set, address, is_ipv6)).into()
 }
 
-/// Returns an [`Outcome`].
+/// Returns an [`PackedOutcome`].
 ///
 /// # Safety
 /// `rules` must be the offset of a header's [`Rules`], and `packet` made for this call.

@@ -38,7 +38,7 @@ impl Policy {
         self.spec.mode.as_ref().map_or(Mode::Enforce, |mode| mode.value)
     }
 
-    pub fn rules(&self) -> impl Iterator<Item = (Direction, &Rule)> {
+    pub fn rules(&self) -> impl Iterator<Item = (Direction, &RuleSpec)> {
         let ingress = self.spec.ingress.iter().map(|rule| (Direction::Ingress, rule));
         ingress.chain(self.spec.egress.iter().map(|rule| (Direction::Egress, rule)))
     }
@@ -60,10 +60,10 @@ pub struct Spec {
     pub mode: Option<Spanned<Mode>>,
     /// Groups of nodes, by name. All policies share these names.
     #[serde(default, deserialize_with = "empty_if_null")]
-    #[schemars(with = "Option<BTreeMap<String, Role>>", extend("x-kubernetes-validations" =
+    #[schemars(with = "Option<BTreeMap<String, RoleSpec>>", extend("x-kubernetes-validations" =
         [cel_rule("!('any' in self || 'nodes' in self || 'pods' in self)", "any, nodes and pods are built in")]))]
     #[serde(skip_serializing_if = "Entries::is_empty", serialize_with = "styled")]
-    pub roles: Entries<Option<Role>>,
+    pub roles: Entries<Option<RoleSpec>>,
     /// Lists of addresses and CIDRs, by name. All policies share these names.
     #[serde(default, deserialize_with = "empty_if_null")]
     #[schemars(with = "Option<BTreeMap<String, Option<Vec<Prefix>>>>", extend("x-kubernetes-validations" =
@@ -75,13 +75,13 @@ pub struct Spec {
     #[schemars(with = "Vec<IngressRule>")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "flow_maps")]
-    pub ingress: Vec<Rule>,
+    pub ingress: Vec<RuleSpec>,
     /// Rules for what leaves. What none matches passes, and so do replies to what was let in.
     #[serde(default, deserialize_with = "empty_if_null")]
     #[schemars(with = "Vec<EgressRule>")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "flow_maps")]
-    pub egress: Vec<Rule>,
+    pub egress: Vec<RuleSpec>,
     /// Lifelines that the policy may cut. An agent refuses a policy that cuts any other.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_lockout: Option<Vec<Lifeline>>,
@@ -98,7 +98,7 @@ pub enum Mode {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" =
     [cel_rule("has(self.nodeSelector) || has(self.cidrs)", "a role needs nodeSelector, cidrs or both")]))]
-pub struct Role {
+pub struct RoleSpec {
     /// The Nodes that have the role. An empty selector is every Node.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Option<Selector>")]
@@ -113,7 +113,7 @@ pub struct Role {
 /// Allows or denies some traffic. An empty list matches nothing.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Rule {
+pub struct RuleSpec {
     /// Unique in its policy. It is the rule label of the metrics.
     #[schemars(with = "String", length(min = 1, max = MAX_NAME_BYTES))]
     #[serde(serialize_with = "styled")]
@@ -163,7 +163,7 @@ pub struct Rule {
     pub forward_only: Option<bool>,
 }
 
-impl Rule {
+impl RuleSpec {
     /// One that allows, at the default priority. `None` leaves a key out.
     pub fn allowing(name: String, [roles, from, to, ports]: [Option<Vec<String>>; 4]) -> Self {
         let list = |words: Option<Vec<_>>| Some(made(Some(words?.into_iter().map(made).collect())));
@@ -216,7 +216,7 @@ impl<const IS_INGRESS: bool> JsonSchema for DirectedRule<IS_INGRESS> {
     }
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        let mut schema = Rule::json_schema(generator);
+        let mut schema = RuleSpec::json_schema(generator);
         schema.insert("required".into(), json!(["name", if IS_INGRESS { "from" } else { "to" }, "ports"]));
         schema
     }
@@ -225,7 +225,7 @@ impl<const IS_INGRESS: bool> JsonSchema for DirectedRule<IS_INGRESS> {
 /// kubectl's copy of the whole object, which it writes anew.
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-impl Style for Entries<Option<Role>> {
+impl Style for Entries<Option<RoleSpec>> {
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.iter().map(|(name, role)| (name, role)))
     }

@@ -13,7 +13,7 @@ use crate::limits::{
 };
 
 #[derive(Clone, Copy, Default)]
-pub struct Extent {
+pub struct DocumentSize {
     /// Scalars, lists and mappings.
     values: usize,
     keys: usize,
@@ -26,7 +26,7 @@ pub struct Extent {
 
 /// A value that has begun.
 struct Open {
-    before: Extent,
+    before: DocumentSize,
     anchor: usize,
     is_mapping: bool,
     children: usize,
@@ -34,7 +34,7 @@ struct Open {
     merges: bool,
 }
 
-impl Extent {
+impl DocumentSize {
     /// Adds what `source` holds, as far as it is YAML. Whoever reads it next says what else is wrong.
     pub fn admit(&mut self, source: &Source) -> Result<(), Diagnostic> {
         let (mut open, mut anchors) = (Vec::new(), HashMap::new());

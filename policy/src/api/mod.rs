@@ -1,7 +1,7 @@
 //! The `RolePolicy` document: its types and its schema, and how it is read and written.
 
 mod bare_keys;
-pub mod document;
+mod document;
 mod extent;
 mod labels;
 mod patterns;
@@ -13,7 +13,7 @@ mod writer;
 pub mod yaml;
 
 pub use self::bare_keys::find_bare_key;
-pub use self::document::{Action, LAST_APPLIED, Lifeline, Mode, Policy, Rule, Spec};
+pub use self::document::{Action, LAST_APPLIED, Lifeline, Mode, Policy, RoleSpec, RuleSpec, Spec};
 pub use self::labels::NodeLabels;
 pub use self::reader::{parse_documents, parse_file};
 pub use self::schema::{editor_schema, spec_schema, structural_schema};

@@ -8,7 +8,7 @@ use serde_saphyr::Spanned;
 
 use super::bare_keys;
 use super::document::{API_VERSION, KIND, Policy, Spec};
-use super::extent::Extent;
+use super::extent::DocumentSize;
 use super::yaml::{self, Labels, Text, empty_if_null};
 use crate::diagnostic::{Diagnostic, Diagnostics, Place, Source};
 use crate::limits::MAX_POLICY_BYTES;
@@ -81,14 +81,14 @@ fn collect(file: &Arc<str>, object: Spanned<Object>, policies: &mut Vec<Policy>)
 pub fn parse_documents(sources: &[Source]) -> Result<Vec<Policy>, Diagnostics> {
     let mut diagnostics = Diagnostics::default();
     let mut policies = Vec::new();
-    let (mut bytes, mut extent) = (0, Extent::default());
+    let (mut bytes, mut size) = (0, DocumentSize::default());
     for source in sources {
         bytes += source.text.len();
         if bytes > MAX_POLICY_BYTES {
             let message = format!("the policies are past the limit of {} MiB", MAX_POLICY_BYTES >> 20);
             return Err(Place::start_of(&source.name).error(message).into());
         }
-        extent.admit(source)?;
+        size.admit(source)?;
         match parse_file(source) {
             Ok(parsed) => policies.extend(parsed),
             Err(error) => diagnostics.push(error),

@@ -23,9 +23,9 @@ pub struct Selector {
     match_labels: BTreeMap<String, Option<String>>,
     /// Requirements that a Node must all meet.
     #[serde(default, deserialize_with = "empty_if_null")]
-    #[schemars(with = "Option<Vec<Requirement>>")]
+    #[schemars(with = "Option<Vec<Expression>>")]
     #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "flow_maps")]
-    match_expressions: Vec<Spanned<Requirement>>,
+    match_expressions: Vec<Spanned<Expression>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -34,7 +34,7 @@ pub struct Selector {
     "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
     "In and NotIn need values, and Exists and DoesNotExist take none",
 )]))]
-struct Requirement {
+struct Expression {
     /// The label's name.
     #[serde(serialize_with = "styled")]
     key: String,
@@ -69,7 +69,7 @@ impl Selector {
             is_needed: true,
         });
         labels.chain(self.match_expressions.iter().map(|written| {
-            let Requirement { key, operator, values } = &written.value;
+            let Expression { key, operator, values } = &written.value;
             let has_values = matches!(operator, Operator::In | Operator::NotIn);
             let values = has_values.then(|| values.iter().map(String::as_str).collect());
             Condition { key, values, is_needed: matches!(operator, Operator::In | Operator::Exists) }
@@ -89,8 +89,8 @@ impl Selector {
 
     /// The requirements that Kubernetes would refuse, and why.
     pub fn faults(&self) -> impl Iterator<Item = (Location, String)> {
-        self.match_expressions.iter().filter_map(|requirement| {
-            let Requirement { operator, values, .. } = &requirement.value;
+        self.match_expressions.iter().filter_map(|expression| {
+            let Expression { operator, values, .. } = &expression.value;
             let fault = match (operator, values.is_empty()) {
                 (Operator::In | Operator::NotIn, true) => "needs values; list them, or use Exists",
                 (Operator::Exists | Operator::DoesNotExist, false) => {
@@ -98,19 +98,19 @@ impl Selector {
                 }
                 _ => return None,
             };
-            Some((requirement.referenced, format!("operator {operator:?} {fault}")))
+            Some((expression.referenced, format!("operator {operator:?} {fault}")))
         })
     }
 
     /// Labels that it matches, if any do, and those again with one key changed: to each value that it
     /// mentions, to one that it does not, and to none. Two selectors that differ disagree on one of theirs.
     pub fn borderline_labels(&self) -> Vec<NodeLabels> {
-        let requirements = || self.match_expressions.iter().map(|requirement| &requirement.value);
+        let expressions = || self.match_expressions.iter().map(|expression| &expression.value);
         let mut choices = BTreeMap::<_, Vec<_>>::new();
         for (key, value) in &self.match_labels {
             choices.entry(key).or_default().push(Some(value.as_deref().unwrap_or_default()));
         }
-        for Requirement { key, values, .. } in requirements() {
+        for Expression { key, values, .. } in expressions() {
             choices.entry(key).or_default().extend(values.iter().map(|value| Some(value.as_str())));
         }
         // No real label has this value.
@@ -125,7 +125,7 @@ impl Selector {
             labels
         };
         let matching = choices.iter().fold(BTreeMap::new(), |labels, (&key, values)| {
-            let is_met = |value: &&_| requirements().filter(|r| r.key == *key).all(|r| r.is_met_by(**value));
+            let is_met = |value: &&_| expressions().filter(|r| r.key == *key).all(|r| r.is_met_by(**value));
             with(&labels, key, values.iter().find(is_met).copied().flatten())
         });
         let changes = choices.iter().flat_map(|(&key, values)| values.iter().map(move |&value| (key, value)));
@@ -133,7 +133,7 @@ impl Selector {
     }
 }
 
-impl Requirement {
+impl Expression {
     /// `label` is the value that a Node has for its key.
     fn is_met_by(&self, label: Option<&str>) -> bool {
         let is_listed = label.is_some_and(|label| self.values.iter().any(|value| value == label));

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::node::Node;
-use super::node_index::Roster;
-use crate::net::{Span, Spans};
+use super::node_index::NodeIndex;
+use crate::net::{Range, RangeSet};
 use crate::resolve::Definitions;
 
 /// No node needs a wider podCIDR than these.
@@ -14,36 +14,36 @@ const SHORTEST_IPV4_PREFIX: u8 = 16;
 const SHORTEST_IPV6_PREFIX: u8 = 48;
 
 /// The podCIDRs that count, each with its Node's position.
-pub fn pod_cidrs(roster: &Roster<'_>) -> impl Iterator<Item = (IpNet, usize)> {
-    claimed_pod_cidrs(roster).filter(|&(cidr, owner)| objection(roster, cidr, owner).is_none())
+pub fn pod_cidrs(node_index: &NodeIndex<'_>) -> impl Iterator<Item = (IpNet, usize)> {
+    claimed_pod_cidrs(node_index).filter(|&(cidr, owner)| objection(node_index, cidr, owner).is_none())
 }
 
 /// Whether a podCIDR that counts holds `address`.
 pub fn is_in_a_pod_cidr(address: IpAddr, nodes: &[Node]) -> bool {
-    let roster = Roster::new([], nodes);
-    let mut holding = claimed_pod_cidrs(&roster).filter(|(cidr, _)| cidr.contains(&address));
-    holding.any(|(cidr, owner)| objection(&roster, cidr, owner).is_none())
+    let node_index = NodeIndex::new([], nodes);
+    let mut holding = claimed_pod_cidrs(&node_index).filter(|(cidr, _)| cidr.contains(&address));
+    holding.any(|(cidr, owner)| objection(&node_index, cidr, owner).is_none())
 }
 
 /// A warning for each podCIDR that does not count.
-pub fn ignored_pod_cidrs(roster: &Roster<'_>) -> impl Iterator<Item = String> {
-    claimed_pod_cidrs(roster).filter_map(|(cidr, owner)| {
-        let why = match objection(roster, cidr, owner)? {
+pub fn ignored_pod_cidrs(node_index: &NodeIndex<'_>) -> impl Iterator<Item = String> {
+    claimed_pod_cidrs(node_index).filter_map(|(cidr, owner)| {
+        let why = match objection(node_index, cidr, owner)? {
             Objection::ShorterThan(shortest) => format!("it is shorter than /{shortest}"),
             Objection::Covers(address, other) => {
-                format!("it covers the address {address} of Node {:?}", roster.nodes[other].name)
+                format!("it covers the address {address} of Node {:?}", node_index.nodes[other].name)
             }
         };
         Some(format!(
             "the podCIDR {cidr} of Node {:?} is ignored, because {why}; mend or delete the Node at fault, or \
              define spec.networks.pods",
-            roster.nodes[owner].name
+            node_index.nodes[owner].name
         ))
     })
 }
 
-fn claimed_pod_cidrs(roster: &Roster<'_>) -> impl Iterator<Item = (IpNet, usize)> {
-    let nodes = roster.nodes.iter().enumerate();
+fn claimed_pod_cidrs(node_index: &NodeIndex<'_>) -> impl Iterator<Item = (IpNet, usize)> {
+    let nodes = node_index.nodes.iter().enumerate();
     nodes.flat_map(|(owner, node)| node.pod_cidrs.iter().map(move |&cidr| (cidr, owner)))
 }
 
@@ -53,12 +53,13 @@ enum Objection {
     Covers(IpAddr, usize),
 }
 
-fn objection(roster: &Roster<'_>, cidr: IpNet, owner: usize) -> Option<Objection> {
+fn objection(node_index: &NodeIndex<'_>, cidr: IpNet, owner: usize) -> Option<Objection> {
     let shortest = if cidr.addr().is_ipv4() { SHORTEST_IPV4_PREFIX } else { SHORTEST_IPV6_PREFIX };
     if cidr.prefix_len() < shortest {
         return Some(Objection::ShorterThan(shortest));
     }
-    let &(address, other) = roster.claims_within(cidr.into()).iter().find(|&&(_, other)| other != owner)?;
+    let &(address, other) =
+        node_index.claims_within(cidr.into()).iter().find(|&&(_, other)| other != owner)?;
     Some(Objection::Covers(address, other))
 }
 
@@ -70,48 +71,50 @@ fn objection(roster: &Roster<'_>, cidr: IpNet, owner: usize) -> Option<Objection
 #[derive(Default)]
 pub struct Disputes {
     /// What the name `nodes` leaves out.
-    pub for_nodes: Spans<IpAddr>,
+    pub for_nodes: RangeSet<IpAddr>,
     /// What a role leaves out: the same, and each address that two Nodes claim.
-    pub for_roles: Spans<IpAddr>,
+    pub for_roles: RangeSet<IpAddr>,
     /// What the name `pods` leaves out.
-    pub for_pods: Spans<IpAddr>,
+    pub for_pods: RangeSet<IpAddr>,
 }
 
 impl Disputes {
-    pub fn new(definitions: &Definitions, roster: &Roster<'_>) -> Self {
+    pub fn new(definitions: &Definitions, node_index: &NodeIndex<'_>) -> Self {
         let mut addresses = Vec::new();
         for role in definitions.roles.iter().filter(|role| !role.cidrs.is_empty()) {
-            let selected = roster.selected_by(role);
-            let claims = role.cidrs.iter().flat_map(|span| roster.claims_within(span));
+            let selected = node_index.selected_by(role);
+            let claims = role.cidrs.iter().flat_map(|range| node_index.claims_within(range));
             let by_others = claims.filter(|&&(_, owner)| !selected[owner]);
-            addresses.extend(by_others.map(|&(address, _)| Span::one(address)));
+            addresses.extend(by_others.map(|&(address, _)| Range::one(address)));
         }
 
-        let mut pod_cidrs: Vec<_> = pod_cidrs(roster).map(|(cidr, owner)| (cidr.network(), owner)).collect();
+        let mut pod_cidrs: Vec<_> =
+            pod_cidrs(node_index).map(|(cidr, owner)| (cidr.network(), owner)).collect();
         pod_cidrs.sort_unstable();
-        let pod_cidrs_within = |span: Span<IpAddr>| {
-            let start = pod_cidrs.partition_point(|&(first, _)| first < span.first);
-            pod_cidrs[start..].iter().take_while(move |&&(first, _)| first <= span.last)
+        let pod_cidrs_within = |range: Range<IpAddr>| {
+            let start = pod_cidrs.partition_point(|&(first, _)| first < range.first);
+            pod_cidrs[start..].iter().take_while(move |&&(first, _)| first <= range.last)
         };
         let mut networks_of_others = Vec::new();
         let named = definitions.networks.iter().chain(&definitions.pods).filter(|n| n.name.is_some());
-        for spans in named.map(|network| &network.addresses) {
-            let claims =
-                spans.iter().flat_map(|span| roster.claims_within(span).iter().chain(pod_cidrs_within(span)));
+        for ranges in named.map(|network| &network.addresses) {
+            let claims = ranges
+                .iter()
+                .flat_map(|range| node_index.claims_within(range).iter().chain(pod_cidrs_within(range)));
             let mut owners = claims.map(|&(_, owner)| owner);
             let first = owners.next();
             if owners.all(|owner| Some(owner) == first) {
-                networks_of_others.extend(spans.iter());
+                networks_of_others.extend(ranges.iter());
             }
         }
-        let in_networks = networks_of_others.iter().flat_map(|&span| roster.claims_within(span));
-        addresses.extend(in_networks.map(|&(address, _)| Span::one(address)));
+        let in_networks = networks_of_others.iter().flat_map(|&range| node_index.claims_within(range));
+        addresses.extend(in_networks.map(|&(address, _)| Range::one(address)));
 
-        let claimed_twice = roster.claims().windows(2).filter(|pair| pair[0].0 == pair[1].0);
-        let for_nodes: Spans<_> = addresses.into_iter().collect();
+        let claimed_twice = node_index.claims().windows(2).filter(|pair| pair[0].0 == pair[1].0);
+        let for_nodes: RangeSet<_> = addresses.into_iter().collect();
         let role_cidrs = definitions.roles.iter().flat_map(|role| role.cidrs.iter());
         Self {
-            for_roles: for_nodes.iter().chain(claimed_twice.map(|pair| Span::one(pair[0].0))).collect(),
+            for_roles: for_nodes.iter().chain(claimed_twice.map(|pair| Range::one(pair[0].0))).collect(),
             for_pods: role_cidrs.chain(networks_of_others).collect(),
             for_nodes,
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::node::Node;
 use crate::api::NodeLabels;
-use crate::net::{Span, Spans, for_the_whole_link};
+use crate::net::{Range, RangeSet, for_the_whole_link};
 use crate::resolve::{Role, Rule, View};
 
 /// The node that a plan is compiled for. The agent's saved state holds it as it is serialised.
@@ -36,9 +36,9 @@ impl From<&Node> for Identity {
 
 impl Identity {
     /// Every destination at which a packet is for the node itself.
-    pub fn local_addresses(&self) -> Spans<IpAddr> {
-        let held = self.addresses.iter().chain(&self.shared_addresses).copied().map(Span::one);
-        let routed = self.local_routes.iter().copied().map(Span::from);
+    pub fn local_addresses(&self) -> RangeSet<IpAddr> {
+        let held = self.addresses.iter().chain(&self.shared_addresses).copied().map(Range::one);
+        let routed = self.local_routes.iter().copied().map(Range::from);
         held.chain(routed).chain(for_the_whole_link()).collect()
     }
 }

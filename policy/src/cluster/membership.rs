@@ -9,22 +9,27 @@ use fixedbitset::FixedBitSet;
 
 use super::claims::{self, Disputes};
 use super::node::Node;
-use super::node_index::Roster;
+use super::node_index::NodeIndex;
 use crate::api::Action;
-use crate::net::{ALL_IPV4, ALL_IPV6, Span, Spans};
+use crate::net::{ALL_IPV4, ALL_IPV6, Range, RangeSet};
 use crate::resolve::{Definitions, Peer, PolicySet, Role};
 
 impl Role {
     /// Its `cidrs`, and the addresses of those `nodes` that are `selected`, less the `withheld` ones.
-    fn addresses(&self, nodes: &[Node], selected: &FixedBitSet, withheld: &Spans<IpAddr>) -> Spans<IpAddr> {
+    fn addresses(
+        &self,
+        nodes: &[Node],
+        selected: &FixedBitSet,
+        withheld: &RangeSet<IpAddr>,
+    ) -> RangeSet<IpAddr> {
         let lent = selected.ones().flat_map(|position| &nodes[position].addresses);
-        let lent = lent.copied().filter(|&address| !withheld.contains(address)).map(Span::one);
+        let lent = lent.copied().filter(|&address| !withheld.contains(address)).map(Range::one);
         self.cidrs.iter().chain(lent).collect()
     }
 }
 
 /// How a role stands among the Nodes.
-pub struct Census<'a> {
+pub struct RoleCount<'a> {
     pub policy: &'a str,
     pub role: &'a str,
     pub members: usize,
@@ -36,12 +41,12 @@ impl PolicySet {
         self.views.iter().flat_map(|view| view.definitions.roles.iter().filter(|role| role.mode == view.mode))
     }
 
-    pub fn census<'a>(&'a self, nodes: &'a [Node]) -> impl Iterator<Item = Census<'a>> {
-        let roster = Roster::new(self.roles(), nodes);
-        self.roles().map(move |role| Census {
+    pub fn role_counts<'a>(&'a self, nodes: &'a [Node]) -> impl Iterator<Item = RoleCount<'a>> {
+        let node_index = NodeIndex::new(self.roles(), nodes);
+        self.roles().map(move |role| RoleCount {
             policy: &role.policy,
             role: &role.name,
-            members: roster.members(role).count_ones(..),
+            members: node_index.members(role).count_ones(..),
         })
     }
 
@@ -49,7 +54,7 @@ impl PolicySet {
     pub fn sample_addresses(&self, role: &str, nodes: &[Node]) -> Vec<IpAddr> {
         let role = self.roles().find(|known| known.name == role);
         let addresses = role.map(|role| {
-            role.addresses(nodes, &Roster::new([role], nodes).selected_by(role), &Spans::default())
+            role.addresses(nodes, &NodeIndex::new([role], nodes).selected_by(role), &RangeSet::default())
         });
         let addresses = addresses.unwrap_or_default();
         [ALL_IPV4, ALL_IPV6]
@@ -66,14 +71,14 @@ impl PolicySet {
 
 /// A peer, with what else changes its addresses.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Group {
+pub enum PeerGroup {
     Peer(Peer),
     /// A peer as a deny rule names it. A kubelet can claim any address, and must not be able to get
     /// another's address denied that way.
     Undisputed(Peer),
 }
 
-impl Group {
+impl PeerGroup {
     pub fn of(peer: Peer, action: Action) -> Self {
         match (peer, action) {
             (Peer::Role(_) | Peer::Nodes | Peer::Pods, Action::Deny) => Self::Undisputed(peer),
@@ -88,7 +93,7 @@ impl Group {
 }
 
 /// A role's selected Nodes, its `cidrs`, and whether it leaves out disputed addresses.
-type Makeup<'a> = (FixedBitSet, &'a Spans<IpAddr>, bool);
+type Makeup<'a> = (FixedBitSet, &'a RangeSet<IpAddr>, bool);
 
 /// What one view's names come to among some Nodes. It works each answer out once.
 pub struct Membership<'a> {
@@ -97,29 +102,29 @@ pub struct Membership<'a> {
     disputes: OnceCell<Disputes>,
     /// By role.
     pub member_counts: Vec<usize>,
-    roster: Roster<'a>,
-    known: HashMap<Group, Arc<Spans<IpAddr>>>,
+    node_index: NodeIndex<'a>,
+    known: HashMap<PeerGroup, Arc<RangeSet<IpAddr>>>,
     /// Roles that come to the same share their addresses.
-    alike: HashMap<Makeup<'a>, Arc<Spans<IpAddr>>>,
+    alike: HashMap<Makeup<'a>, Arc<RangeSet<IpAddr>>>,
 }
 
 impl<'a> Membership<'a> {
     pub fn new(definitions: &'a Definitions, nodes: &'a [Node]) -> Self {
-        let roster = Roster::new(&definitions.roles, nodes);
+        let node_index = NodeIndex::new(&definitions.roles, nodes);
         let member_counts =
-            definitions.roles.iter().map(|role| roster.members(role).count_ones(..)).collect();
+            definitions.roles.iter().map(|role| node_index.members(role).count_ones(..)).collect();
         Self {
             definitions,
             nodes,
             disputes: OnceCell::new(),
             member_counts,
-            roster,
+            node_index,
             known: HashMap::new(),
             alike: HashMap::new(),
         }
     }
 
-    pub fn addresses(&mut self, group: Group) -> Arc<Spans<IpAddr>> {
+    pub fn addresses(&mut self, group: PeerGroup) -> Arc<RangeSet<IpAddr>> {
         if let Some(known) = self.known.get(&group) {
             return known.clone();
         }
@@ -128,29 +133,30 @@ impl<'a> Membership<'a> {
         addresses
     }
 
-    fn work_out(&mut self, group: Group) -> Arc<Spans<IpAddr>> {
-        let Self { definitions, nodes, roster, alike, .. } = self;
+    fn work_out(&mut self, group: PeerGroup) -> Arc<RangeSet<IpAddr>> {
+        let Self { definitions, nodes, node_index, alike, .. } = self;
         let no_disputes = Disputes::default();
         let disputes = match group {
-            Group::Peer(_) => &no_disputes,
-            Group::Undisputed(_) => self.disputes.get_or_init(|| Disputes::new(definitions, roster)),
+            PeerGroup::Peer(_) => &no_disputes,
+            PeerGroup::Undisputed(_) => self.disputes.get_or_init(|| Disputes::new(definitions, node_index)),
         };
         match (group.peer(), &definitions.pods) {
             // Any address may turn out to be the node's own. Only its plan knows which are.
-            (Peer::Any | Peer::Local, _) => Arc::new([Span::ALL].into_iter().collect()),
+            (Peer::Any | Peer::Local, _) => Arc::new([Range::ALL].into_iter().collect()),
             (Peer::Nodes, _) => {
-                let claimed = roster.claims().iter().map(|&(address, _)| address);
-                let lent = claimed.filter(|&address| !disputes.for_nodes.contains(address)).map(Span::one);
+                let claimed = node_index.claims().iter().map(|&(address, _)| address);
+                let lent = claimed.filter(|&address| !disputes.for_nodes.contains(address)).map(Range::one);
                 Arc::new(definitions.roles.iter().flat_map(|role| role.cidrs.iter()).chain(lent).collect())
             }
             (Peer::Pods, Some(defined)) => defined.addresses.clone(),
             (Peer::Pods, None) => {
-                let claimed: Spans<_> = claims::pod_cidrs(roster).map(|(cidr, _)| cidr.into()).collect();
+                let claimed: RangeSet<_> =
+                    claims::pod_cidrs(node_index).map(|(cidr, _)| cidr.into()).collect();
                 Arc::new(claimed.without(&disputes.for_pods))
             }
             (Peer::Role(role), _) => {
                 let (role, withheld) = (&definitions.roles[role], &disputes.for_roles);
-                let makeup = (roster.selected_by(role), &role.cidrs, !withheld.is_empty());
+                let makeup = (node_index.selected_by(role), &role.cidrs, !withheld.is_empty());
                 let entry = alike.entry(makeup);
                 entry
                     .or_insert_with_key(|(selected, ..)| role.addresses(nodes, selected, withheld).into())

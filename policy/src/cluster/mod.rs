@@ -10,8 +10,8 @@ mod skim;
 mod whois;
 
 pub use self::identity::Identity;
-pub use self::membership::{Census, Group, Membership};
+pub use self::membership::{Membership, PeerGroup, RoleCount};
 pub use self::node::{CONTROL_PLANE, Node, NodeFields};
-pub use self::node_index::{Roster, roles_held};
+pub use self::node_index::{NodeIndex, roles_held};
 pub use self::node_list::parse_nodes;
 pub use self::whois::Whois;

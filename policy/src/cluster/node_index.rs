@@ -8,11 +8,11 @@ use foldhash::HashMap;
 
 use super::identity::Identity;
 use super::node::{Node, NodeFields};
-use crate::net::{Key, Span};
+use crate::net::{Key, Range};
 use crate::resolve::Role;
 
 /// Its answers are sets of positions among the Nodes.
-pub struct Roster<'a> {
+pub struct NodeIndex<'a> {
     pub nodes: &'a [Node],
     /// Only the labels that some role asks about.
     labels: HashMap<&'a str, Holders<'a>>,
@@ -25,7 +25,7 @@ struct Holders<'a> {
     by_value: HashMap<&'a str, Vec<usize>>,
 }
 
-impl<'a> Roster<'a> {
+impl<'a> NodeIndex<'a> {
     /// It can answer for `roles` only.
     pub fn new(roles: impl IntoIterator<Item = &'a Role>, nodes: &'a [Node]) -> Self {
         let selectors = roles.into_iter().filter_map(|role| role.selector.as_ref());
@@ -54,9 +54,9 @@ impl<'a> Roster<'a> {
         })
     }
 
-    pub fn claims_within(&self, span: Span<IpAddr>) -> &[(IpAddr, usize)] {
-        let start = self.claims().partition_point(|&(address, _)| address < span.first);
-        let end = self.claims().partition_point(|&(address, _)| address <= span.last);
+    pub fn claims_within(&self, range: Range<IpAddr>) -> &[(IpAddr, usize)] {
+        let start = self.claims().partition_point(|&(address, _)| address < range.first);
+        let end = self.claims().partition_point(|&(address, _)| address <= range.last);
         &self.claims()[start..end]
     }
 
@@ -87,8 +87,8 @@ impl<'a> Roster<'a> {
     /// Those with an address in its `cidrs`.
     pub fn covered_by(&self, role: &Role) -> FixedBitSet {
         let mut covered = self.nobody();
-        for span in role.cidrs.iter() {
-            covered.extend(self.claims_within(span).iter().map(|&(_, position)| position));
+        for range in role.cidrs.iter() {
+            covered.extend(self.claims_within(range).iter().map(|&(_, position)| position));
         }
         covered
     }
@@ -110,7 +110,7 @@ pub fn roles_held(roles: &[&Role], machines: &[Identity]) -> Vec<FixedBitSet> {
         Node::from(NodeFields { labels, addresses, ..NodeFields::default() })
     };
     let nodes: Vec<_> = machines.iter().map(as_node).collect();
-    let roster = Roster::new(roles.iter().copied(), &nodes);
+    let node_index = NodeIndex::new(roles.iter().copied(), &nodes);
     let mut told = HashMap::<_, Vec<_>>::default();
     for (position, machine) in machines.iter().enumerate() {
         machine.roles.iter().for_each(|name| told.entry(name).or_default().push(position));
@@ -119,9 +119,9 @@ pub fn roles_held(roles: &[&Role], machines: &[Identity]) -> Vec<FixedBitSet> {
     let mut held = vec![FixedBitSet::with_capacity(roles.len()); machines.len()];
     for (index, role) in roles.iter().enumerate() {
         // No selector matches a machine that has no Node.
-        let selected = roster.selected_by(role).into_ones().filter(|&at| machines[at].labels.is_some());
+        let selected = node_index.selected_by(role).into_ones().filter(|&at| machines[at].labels.is_some());
         let told = told.get(&role.name).into_iter().flatten().copied();
-        for position in selected.chain(roster.covered_by(role).into_ones()).chain(told) {
+        for position in selected.chain(node_index.covered_by(role).into_ones()).chain(told) {
             held[position].insert(index);
         }
     }

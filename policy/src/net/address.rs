@@ -4,12 +4,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use super::range::{Key, Span};
+use super::range::{Key, Range};
 
-pub const ALL_IPV4: Span<IpAddr> =
-    Span { first: IpAddr::V4(Ipv4Addr::UNSPECIFIED), last: IpAddr::V4(Ipv4Addr::BROADCAST) };
-pub const ALL_IPV6: Span<IpAddr> =
-    Span { first: IpAddr::V6(Ipv6Addr::UNSPECIFIED), last: IpAddr::V6(Ipv6Addr::from_bits(u128::MAX)) };
+pub const ALL_IPV4: Range<IpAddr> =
+    Range { first: IpAddr::V4(Ipv4Addr::UNSPECIFIED), last: IpAddr::V4(Ipv4Addr::BROADCAST) };
+pub const ALL_IPV6: Range<IpAddr> =
+    Range { first: IpAddr::V6(Ipv6Addr::UNSPECIFIED), last: IpAddr::V6(Ipv6Addr::from_bits(u128::MAX)) };
 
 impl Key for IpAddr {
     const MIN: Self = ALL_IPV4.first;
@@ -39,16 +39,16 @@ impl Key for IpAddr {
     }
 }
 
-impl From<IpNet> for Span<IpAddr> {
+impl From<IpNet> for Range<IpAddr> {
     fn from(prefix: IpNet) -> Self {
         Self { first: prefix.network(), last: prefix.broadcast() }
     }
 }
 
 /// Multicast, the broadcast address and IPv6's link-local addresses. No node routes these on.
-pub fn for_the_whole_link() -> impl Iterator<Item = Span<IpAddr>> {
+pub fn for_the_whole_link() -> impl Iterator<Item = Range<IpAddr>> {
     let prefixes = ["224.0.0.0/4", "255.255.255.255", "fe80::/10", "ff00::/8"];
-    prefixes.into_iter().filter_map(parse_prefix).map(Span::from)
+    prefixes.into_iter().filter_map(parse_prefix).map(Range::from)
 }
 
 /// Reads an address or a CIDR. The address goes through `std`, which refuses the ambiguous

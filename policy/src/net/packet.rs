@@ -4,17 +4,18 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::port::Service;
+use super::port::ProtoPort;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Sighting {
+pub struct SampledPacket {
     pub direction: Direction,
     pub source: IpAddr,
     pub destination: IpAddr,
     /// 0 for a protocol without ports.
     pub source_port: u16,
-    pub service: Service,
+    #[serde(rename = "service")]
+    pub proto_port: ProtoPort,
     pub part: Part,
 }
 
@@ -31,7 +32,7 @@ pub enum Part {
     Malformed,
 }
 
-impl Sighting {
+impl SampledPacket {
     /// The end that is not the node's.
     pub fn peer(&self) -> IpAddr {
         self.direction.peer_and_own(self.source, self.destination).0

@@ -6,7 +6,7 @@ use std::hash::Hash;
 
 use fixedbitset::FixedBitSet;
 
-use super::range::{Key, Span, Spans};
+use super::range::{Key, Range, RangeSet};
 
 pub type IndexSet<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>;
 
@@ -20,12 +20,13 @@ pub struct Partition<K, C> {
 
 impl<K: Key> Partition<K, FixedBitSet> {
     /// A key's class is the set of `layers` that hold it, by position.
-    pub fn of_layers<'a>(layers: impl ExactSizeIterator<Item = &'a Spans<K>>) -> Self
+    pub fn of_layers<'a>(layers: impl ExactSizeIterator<Item = &'a RangeSet<K>>) -> Self
     where
         K: 'a,
     {
         let mut inside = FixedBitSet::with_capacity(layers.len());
-        let (mut edges, lengths): (Vec<_>, Vec<_>) = layers.map(|spans| (spans.edges(), spans.len())).unzip();
+        let (mut edges, lengths): (Vec<_>, Vec<_>) =
+            layers.map(|ranges| (ranges.edges(), ranges.len())).unzip();
         let most_runs = 2 * lengths.iter().sum::<usize>() + 1;
         let mut partition = Self { runs: Vec::with_capacity(most_runs), classes: IndexSet::default() };
 
@@ -60,7 +61,7 @@ impl<K: Key, C: Hash + Eq> Partition<K, C> {
     }
 
     /// The runs that lie in `window`, each with the index of its class.
-    pub fn within(&self, window: Span<K>) -> impl Iterator<Item = (Span<K>, usize)> {
+    pub fn within(&self, window: Range<K>) -> impl Iterator<Item = (Range<K>, usize)> {
         let start = self.runs.partition_point(|&(first, _)| first <= window.first) - 1;
         (start..self.runs.len()).map_while(move |index| {
             let (first, class) = self.runs[index];
@@ -71,7 +72,7 @@ impl<K: Key, C: Hash + Eq> Partition<K, C> {
                 .filter(|next| next.rank() <= window.last.rank());
             let last = next.and_then(K::previous).unwrap_or(window.last);
             let first = if index == start { window.first } else { first };
-            (first.rank() <= window.last.rank()).then_some((Span { first, last }, class as usize))
+            (first.rank() <= window.last.rank()).then_some((Range { first, last }, class as usize))
         })
     }
 
@@ -90,14 +91,14 @@ impl<K: Key, C: Hash + Eq> Partition<K, C> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::net::range::tests::spans;
+    use crate::net::range::tests::ranges;
 
     #[test]
     fn each_key_is_classed_by_the_layers_that_hold_it() {
-        let layers = [spans(&[(0, 9), (200, 255)]), spans(&[(5, 20)]), spans(&[])];
+        let layers = [ranges(&[(0, 9), (200, 255)]), ranges(&[(5, 20)]), ranges(&[])];
         let partition = Partition::of_layers(layers.iter());
         for key in 0..=255 {
-            let (_, class) = partition.within(Span::one(key)).next().unwrap();
+            let (_, class) = partition.within(Range::one(key)).next().unwrap();
             let expected: Vec<_> = (0..3).filter(|&layer| layers[layer].contains(key)).collect();
             assert_eq!(partition.classes()[class].ones().collect::<Vec<_>>(), expected, "key {key}");
         }
@@ -105,9 +106,9 @@ mod tests {
 
     #[test]
     fn renaming_joins_neighbours() {
-        let layers = [spans(&[(1, 9)]), spans(&[(5, 20)])];
+        let layers = [ranges(&[(1, 9)]), ranges(&[(5, 20)])];
         let partition = Partition::of_layers(layers.iter()).map(|layers| layers.is_clear());
-        let runs: Vec<_> = partition.within(Span::ALL).map(|(span, _)| (span.first, span.last)).collect();
+        let runs: Vec<_> = partition.within(Range::ALL).map(|(range, _)| (range.first, range.last)).collect();
         assert_eq!(runs, [(0, 0), (1, 20), (21, 255)]);
     }
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::protocol::{self, ICMP, ICMPV6, SCTP, TCP, UDP};
-use super::range::{Key, Span, Spans};
+use super::range::{Key, Range, RangeSet};
 use crate::diagnostic::suggestion;
 
 const IPIP: u8 = 4;
@@ -23,18 +23,18 @@ const PROTOCOL_NAMES: [(&str, u8); 8] = [
 
 /// What a packet asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Service {
+pub struct ProtoPort {
     pub protocol: u8,
     /// The destination port, the ICMP type, or 0 for a protocol that has neither.
     pub port: u16,
 }
 
-impl Service {
+impl ProtoPort {
     const PING: Self = Self { protocol: ICMP, port: 8 };
     const PING6: Self = Self { protocol: ICMPV6, port: 128 };
 
-    pub fn all_of(protocol: u8) -> Span<Self> {
-        Span { first: Self { protocol, port: 0 }, last: Self { protocol, port: u16::MAX } }
+    pub fn all_of(protocol: u8) -> Range<Self> {
+        Range { first: Self { protocol, port: 0 }, last: Self { protocol, port: u16::MAX } }
     }
 
     pub fn to_bits(self) -> u32 {
@@ -48,15 +48,15 @@ impl Service {
     /// The service of one packet, spelt as in `ports`. Plain `icmp` stands for a message that is
     /// not a ping.
     pub fn parse_one(text: &str, ipv6: bool) -> Result<Self, String> {
-        let spans = parse_ports(text)?;
-        let span = if ipv6 { spans.last() } else { spans.first() };
-        match span {
-            Some(span) if span.first == span.last => Ok(span.first),
-            Some(&span)
-                if span == Self::all_of(span.first.protocol)
-                    && !protocol::WITH_PORTS.contains(&span.first.protocol) =>
+        let ranges = parse_ports(text)?;
+        let range = if ipv6 { ranges.last() } else { ranges.first() };
+        match range {
+            Some(range) if range.first == range.last => Ok(range.first),
+            Some(&range)
+                if range == Self::all_of(range.first.protocol)
+                    && !protocol::WITH_PORTS.contains(&range.first.protocol) =>
             {
-                Ok(span.first)
+                Ok(range.first)
             }
             _ => Err(format!("{text:?} is more than one port; name one, such as 2379/tcp")),
         }
@@ -64,7 +64,7 @@ impl Service {
 }
 
 /// As an entry of `ports`. ICMP that is no ping is `icmp`, whatever its type.
-impl fmt::Display for Service {
+impl fmt::Display for ProtoPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = PROTOCOL_NAMES.iter().find(|&&(_, known)| known == self.protocol).map(|&(name, _)| name);
         match (self.protocol, name) {
@@ -77,7 +77,7 @@ impl fmt::Display for Service {
     }
 }
 
-impl Key for Service {
+impl Key for ProtoPort {
     const MIN: Self = Self { protocol: 0, port: 0 };
     const MAX: Self = Self { protocol: u8::MAX, port: u16::MAX };
 
@@ -91,43 +91,44 @@ impl Key for Service {
 }
 
 /// How much a rule opens, to find the narrowest. A protocol without ports counts as one port.
-pub fn width(services: &Spans<Service>) -> u32 {
-    let width_in = |protocol: u8, span: Span<Service>| {
-        let ports = u32::from(span.last.port - span.first.port) + 1;
+pub fn width(ports: &RangeSet<ProtoPort>) -> u32 {
+    let width_in = |protocol: u8, range: Range<ProtoPort>| {
+        let ports = u32::from(range.last.port - range.first.port) + 1;
         match protocol {
             TCP | UDP | SCTP => ports,
             ICMP | ICMPV6 => ports.min(256),
             _ => 1,
         }
     };
-    let protocols = |span: Span<Service>| {
-        (span.first.protocol..=span.last.protocol).map(move |p| width_in(p, span.clipped(Service::all_of(p))))
+    let protocols = |range: Range<ProtoPort>| {
+        (range.first.protocol..=range.last.protocol)
+            .map(move |p| width_in(p, range.clipped(ProtoPort::all_of(p))))
     };
     // `ping` is one thing to its author, though it is a type in each family.
-    services.iter().filter(|&span| span != Span::one(Service::PING6)).flat_map(protocols).sum()
+    ports.iter().filter(|&range| range != Range::one(ProtoPort::PING6)).flat_map(protocols).sum()
 }
 
 /// Port 0 does not count, since nothing listens there.
-pub fn covers_all_ports(services: &Spans<Service>, protocol: u8) -> bool {
-    services.covers(Span { first: Service { protocol, port: 1 }, ..Service::all_of(protocol) })
+pub fn covers_all_ports(ports: &RangeSet<ProtoPort>, protocol: u8) -> bool {
+    ports.covers(Range { first: ProtoPort { protocol, port: 1 }, ..ProtoPort::all_of(protocol) })
 }
 
-pub fn covers_all_tcp_or_udp(services: &Spans<Service>) -> bool {
-    covers_all_ports(services, TCP) || covers_all_ports(services, UDP)
+pub fn covers_all_tcp_or_udp(ports: &RangeSet<ProtoPort>) -> bool {
+    covers_all_ports(ports, TCP) || covers_all_ports(ports, UDP)
 }
 
 /// Reads one entry of `ports`. Where the families differ, IPv4's span comes first.
-pub fn parse_ports(entry: &str) -> Result<Vec<Span<Service>>, String> {
+pub fn parse_ports(entry: &str) -> Result<Vec<Range<ProtoPort>>, String> {
     let text = entry.trim().to_ascii_lowercase();
     match text.split_once('/').map(|(left, right)| (left.trim(), right.trim())) {
         Some(("ip", protocol)) => match number(protocol) {
             Some(protocol @ (0 | 43 | 44 | 60)) => Err(format!(
                 "ip/{protocol} is an IPv6 extension header; name the protocol that follows it instead"
             )),
-            Some(protocol) => Ok(vec![Service::all_of(protocol)]),
+            Some(protocol) => Ok(vec![ProtoPort::all_of(protocol)]),
             None => Err(format!("{entry:?} needs a protocol number from 1 to 255, such as ip/89")),
         },
-        Some((ports, protocol)) => parse_port_range(entry, ports, protocol).map(|span| vec![span]),
+        Some((ports, protocol)) => parse_port_range(entry, ports, protocol).map(|range| vec![range]),
         None => parse_word(entry, &text),
     }
 }
@@ -138,19 +139,19 @@ pub fn port_words<'a>() -> impl Iterator<Item = &'a str> {
 }
 
 /// What Kubernetes and the usual CNIs use between nodes.
-pub fn cluster_services() -> Spans<Service> {
+pub fn cluster_ports() -> RangeSet<ProtoPort> {
     // BGP, etcd, Cilium's health, Typha, the API server and the kubelet; VXLAN, Geneve and WireGuard.
-    let tcp = [179, 2379, 2380, 4240, 5473, 6443, 10250].map(|port| Service { protocol: TCP, port });
-    let udp = [4789, 6081, 8472, 51820, 51871].map(|port| Service { protocol: UDP, port });
-    tcp.into_iter().chain(udp).map(Span::one).chain([Service::all_of(IPIP)]).collect()
+    let tcp = [179, 2379, 2380, 4240, 5473, 6443, 10250].map(|port| ProtoPort { protocol: TCP, port });
+    let udp = [4789, 6081, 8472, 51820, 51871].map(|port| ProtoPort { protocol: UDP, port });
+    tcp.into_iter().chain(udp).map(Range::one).chain([ProtoPort::all_of(IPIP)]).collect()
 }
 
-fn parse_word(entry: &str, word: &str) -> Result<Vec<Span<Service>>, String> {
+fn parse_word(entry: &str, word: &str) -> Result<Vec<Range<ProtoPort>>, String> {
     match (word, named_protocol(word)) {
-        ("any", _) => Ok(vec![Span::ALL]),
-        ("ping", _) => Ok(vec![Span::one(Service::PING), Span::one(Service::PING6)]),
-        ("icmp", _) => Ok(vec![Service::all_of(ICMP), Service::all_of(ICMPV6)]),
-        (_, Some(protocol)) => Ok(vec![Service::all_of(protocol)]),
+        ("any", _) => Ok(vec![Range::ALL]),
+        ("ping", _) => Ok(vec![Range::one(ProtoPort::PING), Range::one(ProtoPort::PING6)]),
+        ("icmp", _) => Ok(vec![ProtoPort::all_of(ICMP), ProtoPort::all_of(ICMPV6)]),
+        (_, Some(protocol)) => Ok(vec![ProtoPort::all_of(protocol)]),
         _ if port_range(word).is_some() => {
             Err(format!("port {word} has no protocol; write {word}/tcp or {word}/udp"))
         }
@@ -162,7 +163,7 @@ fn parse_word(entry: &str, word: &str) -> Result<Vec<Span<Service>>, String> {
     }
 }
 
-fn parse_port_range(entry: &str, ports: &str, name: &str) -> Result<Span<Service>, String> {
+fn parse_port_range(entry: &str, ports: &str, name: &str) -> Result<Range<ProtoPort>, String> {
     let with_ports = |name| named_protocol(name).filter(|protocol| protocol::WITH_PORTS.contains(protocol));
     let Some(protocol) = with_ports(name) else {
         let fix = match (with_ports(ports), port_range(name)) {
@@ -174,7 +175,7 @@ fn parse_port_range(entry: &str, ports: &str, name: &str) -> Result<Span<Service
     };
     match port_range(ports) {
         Some((first, last)) if first <= last => {
-            Ok(Span { first: Service { protocol, port: first }, last: Service { protocol, port: last } })
+            Ok(Range { first: ProtoPort { protocol, port: first }, last: ProtoPort { protocol, port: last } })
         }
         Some((first, last)) => Err(format!("{entry:?} runs backwards; write {last}-{first}/{name}")),
         None => Err(format!("{entry:?} needs a port from 1 to 65535, or a range such as 2379-2380/{name}")),

@@ -16,12 +16,12 @@ pub trait Key: Copy + Ord {
 
 /// A range that includes both ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Span<K> {
+pub struct Range<K> {
     pub first: K,
     pub last: K,
 }
 
-impl<K: Key> Span<K> {
+impl<K: Key> Range<K> {
     pub const ALL: Self = Self { first: K::MIN, last: K::MAX };
 
     pub fn one(key: K) -> Self {
@@ -36,22 +36,22 @@ impl<K: Key> Span<K> {
 
 /// Sorted spans that neither overlap nor touch, so equal sets compare equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Spans<K>(Vec<Span<K>>);
+pub struct RangeSet<K>(Vec<Range<K>>);
 
-impl<K> Default for Spans<K> {
+impl<K> Default for RangeSet<K> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<K: Key> Spans<K> {
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = Span<K>> {
+impl<K: Key> RangeSet<K> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Range<K>> {
         self.0.iter().copied()
     }
 
     /// The keys at which it starts or stops holding them, in order.
     pub fn edges(&self) -> impl Iterator<Item = K> {
-        self.iter().flat_map(|span| [Some(span.first), span.last.next()]).flatten()
+        self.iter().flat_map(|range| [Some(range.first), range.last.next()]).flatten()
     }
 
     pub fn len(&self) -> usize {
@@ -63,18 +63,18 @@ impl<K: Key> Spans<K> {
     }
 
     pub fn contains(&self, key: K) -> bool {
-        self.covers(Span::one(key))
+        self.covers(Range::one(key))
     }
 
-    pub fn covers(&self, span: Span<K>) -> bool {
-        self.within(span).next() == Some(span)
+    pub fn covers(&self, range: Range<K>) -> bool {
+        self.within(range).next() == Some(range)
     }
 
     /// The parts of the set that lie in `window`.
-    pub fn within(&self, window: Span<K>) -> impl Iterator<Item = Span<K>> {
-        let start = self.0.partition_point(|span| span.last < window.first);
-        let overlapping = self.0[start..].iter().take_while(move |span| span.first <= window.last);
-        overlapping.map(move |span| span.clipped(window))
+    pub fn within(&self, window: Range<K>) -> impl Iterator<Item = Range<K>> {
+        let start = self.0.partition_point(|range| range.last < window.first);
+        let overlapping = self.0[start..].iter().take_while(move |range| range.first <= window.last);
+        overlapping.map(move |range| range.clipped(window))
     }
 
     pub fn union(&self, other: &Self) -> Self {
@@ -83,35 +83,35 @@ impl<K: Key> Spans<K> {
 
     pub fn without(&self, other: &Self) -> Self {
         let mut kept = Vec::new();
-        for span in self.iter() {
-            let mut rest = Some(span.first);
-            for hole in other.within(span) {
+        for range in self.iter() {
+            let mut rest = Some(range.first);
+            for hole in other.within(range) {
                 if let (Some(first), Some(last)) = (rest, hole.first.previous())
                     && first <= last
                 {
-                    kept.push(Span { first, last });
+                    kept.push(Range { first, last });
                 }
                 rest = hole.last.next();
             }
-            kept.extend(rest.filter(|&first| first <= span.last).map(|first| Span { first, ..span }));
+            kept.extend(rest.filter(|&first| first <= range.last).map(|first| Range { first, ..range }));
         }
         Self(kept)
     }
 }
 
-impl<K: Key> FromIterator<Span<K>> for Spans<K> {
-    fn from_iter<I: IntoIterator<Item = Span<K>>>(spans: I) -> Self {
-        let mut spans: Vec<_> = spans.into_iter().collect();
-        spans.sort_by_key(|span| span.first.rank());
-        spans.dedup_by(|later, earlier| {
+impl<K: Key> FromIterator<Range<K>> for RangeSet<K> {
+    fn from_iter<I: IntoIterator<Item = Range<K>>>(ranges: I) -> Self {
+        let mut ranges: Vec<_> = ranges.into_iter().collect();
+        ranges.sort_by_key(|range| range.first.rank());
+        ranges.dedup_by(|later, earlier| {
             let joins = earlier.last.next().is_none_or(|after| later.first <= after);
             if joins {
                 earlier.last = earlier.last.max(later.last);
             }
             joins
         });
-        spans.shrink_to_fit();
-        Self(spans)
+        ranges.shrink_to_fit();
+        Self(ranges)
     }
 }
 
@@ -132,21 +132,21 @@ pub(crate) mod tests {
         }
     }
 
-    pub fn spans(pairs: &[(u8, u8)]) -> Spans<u8> {
-        pairs.iter().map(|&(first, last)| Span { first, last }).collect()
+    pub fn ranges(pairs: &[(u8, u8)]) -> RangeSet<u8> {
+        pairs.iter().map(|&(first, last)| Range { first, last }).collect()
     }
 
     #[test]
     fn overlapping_and_touching_spans_merge() {
-        let set = spans(&[(9, 255), (0, 3), (4, 5), (20, 30), (7, 7)]);
+        let set = ranges(&[(9, 255), (0, 3), (4, 5), (20, 30), (7, 7)]);
         assert_eq!(set.iter().map(|s| (s.first, s.last)).collect::<Vec<_>>(), [(0, 5), (7, 7), (9, 255)]);
     }
 
     #[test]
     fn subtraction_is_right_at_the_ends_of_the_space() {
-        let all = spans(&[(0, 255)]);
-        assert_eq!(all.without(&spans(&[(0, 0), (10, 19), (255, 255)])), spans(&[(1, 9), (20, 254)]));
+        let all = ranges(&[(0, 255)]);
+        assert_eq!(all.without(&ranges(&[(0, 0), (10, 19), (255, 255)])), ranges(&[(1, 9), (20, 254)]));
         assert!(all.without(&all).is_empty());
-        assert_eq!(spans(&[(5, 9), (20, 29)]).without(&spans(&[(8, 21)])), spans(&[(5, 7), (22, 29)]));
+        assert_eq!(ranges(&[(5, 9), (20, 29)]).without(&ranges(&[(8, 21)])), ranges(&[(5, 7), (22, 29)]));
     }
 }

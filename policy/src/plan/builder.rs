@@ -5,35 +5,37 @@ use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::outcome::{Reason, Series, SeriesId};
+use super::outcome::{Outcome, OutcomeId, Reason};
 use super::rules::{AddressGroup, Addresses, Clause, Delivery, Rules};
-use super::stages::{Door, Stage};
+use super::stages::{Hook, Stage};
 use crate::api::{Action, Mode};
-use crate::cluster::{Group, Membership};
+use crate::cluster::{Membership, PeerGroup};
 use crate::limits::MAX_CLAUSES;
-use crate::net::{Direction, IndexSet, Service, Span, Spans, cluster_services, covers_all_tcp_or_udp, width};
+use crate::net::{
+    Direction, IndexSet, ProtoPort, Range, RangeSet, cluster_ports, covers_all_tcp_or_udp, width,
+};
 use crate::resolve::{Peer, Rule};
 
 /// Takes decisions in order of precedence, and keeps only the parts that can still match.
 #[derive(Default)]
 struct Decisions {
     clauses: Vec<Clause>,
-    fallbacks: Vec<(Spans<Service>, SeriesId)>,
+    fallbacks: Vec<(RangeSet<ProtoPort>, OutcomeId)>,
     /// The services that have a fallback: no later decision can reach them.
-    settled: Spans<Service>,
+    settled: RangeSet<ProtoPort>,
 }
 
 impl Decisions {
-    fn add(&mut self, from: Addresses, to: Addresses, services: &Spans<Service>, series: SeriesId) {
-        let services = services.without(&self.settled);
-        if services.is_empty() {
+    fn add(&mut self, from: Addresses, to: Addresses, ports: &RangeSet<ProtoPort>, outcome: OutcomeId) {
+        let ports = ports.without(&self.settled);
+        if ports.is_empty() {
             return;
         }
         if from == Addresses::Any && to == Addresses::Any {
-            self.settled = self.settled.union(&services);
-            self.fallbacks.push((services, series));
+            self.settled = self.settled.union(&ports);
+            self.fallbacks.push((ports, outcome));
         } else {
-            self.clauses.push(Clause { from, to, services, series });
+            self.clauses.push(Clause { from, to, ports, outcome });
         }
     }
 }
@@ -45,11 +47,11 @@ impl Rules {
         for clause in &self.clauses {
             let to = self.destinations(clause, delivery);
             if to != Addresses::In(Vec::new()) {
-                decisions.add(clause.from.clone(), to, &clause.services, clause.series);
+                decisions.add(clause.from.clone(), to, &clause.ports, clause.outcome);
             }
         }
-        for (services, series) in &self.fallbacks {
-            decisions.add(Addresses::Any, Addresses::Any, services, *series);
+        for (ports, outcome) in &self.fallbacks {
+            decisions.add(Addresses::Any, Addresses::Any, ports, *outcome);
         }
         let Decisions { clauses, fallbacks, .. } = decisions;
         Self { clauses, fallbacks, otherwise: self.otherwise, groups: self.groups.clone() }
@@ -57,17 +59,17 @@ impl Rules {
 }
 
 pub struct StageBuilder<'a, 'n> {
-    door: Door,
+    hook: Hook,
     mode: Mode,
     membership: &'a mut Membership<'n>,
     /// The node's own addresses.
-    local: &'a Spans<IpAddr>,
-    series: &'a mut IndexSet<Series>,
+    local: &'a RangeSet<IpAddr>,
+    outcomes: &'a mut IndexSet<Outcome>,
     decisions: Decisions,
     /// The cluster's own services on which no more is to be decided for the node itself.
-    settled_locally: Spans<Service>,
+    settled_locally: RangeSet<ProtoPort>,
     groups: IndexSet<Shared>,
-    group_ids: HashMap<(Group, Option<Delivery>), usize>,
+    group_ids: HashMap<(PeerGroup, Option<Delivery>), usize>,
 }
 
 /// A group of addresses. It can hold every Node, so only its size and its start are hashed.
@@ -82,20 +84,20 @@ impl Hash for Shared {
 
 impl<'a, 'n> StageBuilder<'a, 'n> {
     pub fn new(
-        door: Door,
+        hook: Hook,
         mode: Mode,
         membership: &'a mut Membership<'n>,
-        local: &'a Spans<IpAddr>,
-        series: &'a mut IndexSet<Series>,
+        local: &'a RangeSet<IpAddr>,
+        outcomes: &'a mut IndexSet<Outcome>,
     ) -> Self {
         Self {
-            door,
+            hook,
             mode,
             membership,
             local,
-            series,
+            outcomes,
             decisions: Decisions::default(),
-            settled_locally: Spans::default(),
+            settled_locally: RangeSet::default(),
             groups: IndexSet::default(),
             group_ids: HashMap::new(),
         }
@@ -103,81 +105,83 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
 
     /// Unless it `is_first` at its door, an earlier stage has counted what passes.
     pub fn build(mut self, rules: &[&Rule], is_first: bool) -> Stage {
-        let direction = self.door.direction();
+        let direction = self.hook.direction();
         let no_rule = match direction {
-            Direction::Ingress => self.default_series(Reason::NoRule),
-            Direction::Egress => Series::UNCOUNTED,
+            Direction::Ingress => self.default_outcome(Reason::NoRule),
+            Direction::Egress => Outcome::UNCOUNTED,
         };
-        let malformed = self.default_series(Reason::Malformed);
+        let malformed = self.default_outcome(Reason::Malformed);
         let mut chargeable = Vec::new();
         for &rule in rules {
-            let series = match rule.action {
-                _ if self.door == Door::Sockets && rule.is_forward_only => no_rule,
-                _ if self.door == Door::Sockets => Series::UNCOUNTED,
-                Action::Deny => self.dropped(Series::of(rule), Reason::Denied),
-                Action::Allow if is_first || rule.logs && rule.mode == self.mode => self.id(Series::of(rule)),
-                Action::Allow => Series::UNCOUNTED,
+            let outcome = match rule.action {
+                _ if self.hook == Hook::Sockets && rule.is_forward_only => no_rule,
+                _ if self.hook == Hook::Sockets => Outcome::UNCOUNTED,
+                Action::Deny => self.dropped(Outcome::of(rule), Reason::Denied),
+                Action::Allow if is_first || rule.logs && rule.mode == self.mode => {
+                    self.id(Outcome::of(rule))
+                }
+                Action::Allow => Outcome::UNCOUNTED,
             };
             let (from, to) =
                 (self.addresses(&rule.from, rule.action, false), self.addresses(&rule.to, rule.action, true));
-            self.decide(from, to.clone(), &rule.services, series);
-            if (self.door, rule.action) == (Door::Ingress, Action::Allow)
-                && !covers_all_tcp_or_udp(&rule.services)
+            self.decide(from, to.clone(), &rule.ports, outcome);
+            if (self.hook, rule.action) == (Hook::Ingress, Action::Allow)
+                && !covers_all_tcp_or_udp(&rule.ports)
             {
                 chargeable.push((to, rule));
             }
         }
         // What no rule took is charged to the narrowest allow rule that only its source kept it from.
-        chargeable.sort_by_cached_key(|(_, rule)| width(&rule.services));
+        chargeable.sort_by_cached_key(|(_, rule)| width(&rule.ports));
         for (position, (to, rule)) in chargeable.iter().enumerate() {
-            let series = self.dropped(Series::of(rule), Reason::SourceNotAllowed);
+            let outcome = self.dropped(Outcome::of(rule), Reason::SourceNotAllowed);
             if self.decisions.clauses.len() + chargeable.len() - position < MAX_CLAUSES {
-                self.single_out_members(to, &rule.services, series);
+                self.single_out_members(to, &rule.ports, outcome);
             }
-            self.decide(Addresses::Any, to.clone(), &rule.services, series);
+            self.decide(Addresses::Any, to.clone(), &rule.ports, outcome);
         }
-        let otherwise = if self.door == Door::Ingress { no_rule } else { Series::UNCOUNTED };
-        let everything = [Span::ALL].into_iter().collect();
+        let otherwise = if self.hook == Hook::Ingress { no_rule } else { Outcome::UNCOUNTED };
+        let everything = [Range::ALL].into_iter().collect();
         if self.decisions.clauses.len() < MAX_CLAUSES {
             self.single_out_members(&Addresses::Any, &everything, otherwise);
         }
         self.decide(Addresses::Any, Addresses::Any, &everything, otherwise);
 
-        let Self { door, mode, decisions: Decisions { clauses, fallbacks, .. }, groups, .. } = self;
+        let Self { hook, mode, decisions: Decisions { clauses, fallbacks, .. }, groups, .. } = self;
         let rules = Rules {
             clauses,
             fallbacks,
             otherwise,
             groups: groups.into_iter().map(|group| group.0).collect(),
         };
-        Stage { door, mode, rules, malformed }
+        Stage { hook, mode, rules, malformed }
     }
 
-    fn id(&mut self, series: Series) -> SeriesId {
-        self.series.insert_full(series).0
+    fn id(&mut self, outcome: Outcome) -> OutcomeId {
+        self.outcomes.insert_full(outcome).0
     }
 
-    fn dropped(&mut self, series: Series, reason: Reason) -> SeriesId {
-        self.id(series.dropped(reason, self.mode))
+    fn dropped(&mut self, outcome: Outcome, reason: Reason) -> OutcomeId {
+        self.id(outcome.dropped(reason, self.mode))
     }
 
     /// It exists in both modes, so that it keeps its count when the mode changes.
-    fn default_series(&mut self, reason: Reason) -> SeriesId {
-        let series = Series { direction: self.door.direction(), ..Series::uncounted() };
-        self.series.extend([Mode::Enforce, Mode::Audit].map(|mode| series.clone().dropped(reason, mode)));
-        self.dropped(series, reason)
+    fn default_outcome(&mut self, reason: Reason) -> OutcomeId {
+        let outcome = Outcome { direction: self.hook.direction(), ..Outcome::uncounted() };
+        self.outcomes.extend([Mode::Enforce, Mode::Audit].map(|mode| outcome.clone().dropped(reason, mode)));
+        self.dropped(outcome, reason)
     }
 
     /// A node that is dropped on one of the cluster's own ports is worth an alert, and a stranger is not.
-    fn single_out_members(&mut self, to: &Addresses, services: &Spans<Service>, series: SeriesId) {
-        if !self.holds_the_node(to) || !self.series[series].drops() {
+    fn single_out_members(&mut self, to: &Addresses, ports: &RangeSet<ProtoPort>, outcome: OutcomeId) {
+        if !self.holds_the_node(to) || !self.outcomes[outcome].drops() {
             return;
         }
-        let services = of_the_cluster(services).without(&self.settled_locally);
-        if !services.is_empty() {
+        let ports = of_the_cluster(ports).without(&self.settled_locally);
+        if !ports.is_empty() {
             let nodes = self.addresses(&[Peer::Nodes], Action::Allow, false);
-            let part = self.id(Series { is_from_member: true, ..self.series[series].clone() });
-            self.decide(nodes, to.clone(), &services, part);
+            let part = self.id(Outcome { is_from_member: true, ..self.outcomes[outcome].clone() });
+            self.decide(nodes, to.clone(), &ports, part);
         }
     }
 
@@ -191,11 +195,11 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
     fn addresses(&mut self, peers: &[Peer], action: Action, is_destination: bool) -> Addresses {
         let mut ids = Vec::new();
         for &peer in peers {
-            let group = Group::of(peer, action);
+            let group = PeerGroup::of(peer, action);
             let only = match peer {
                 Peer::Local => Some(Delivery::Local),
                 // The node's address on the pod network is still the node's.
-                Peer::Pods if is_destination && self.door != Door::Egress => Some(Delivery::Transit),
+                Peer::Pods if is_destination && self.hook != Hook::Egress => Some(Delivery::Transit),
                 _ => None,
             };
             let intern = || {
@@ -207,7 +211,7 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
                 self.groups.insert_full(Shared(AddressGroup { addresses, only })).0
             };
             let id = *self.group_ids.entry((group, only)).or_insert_with(intern);
-            if only.is_none() && self.groups[id].0.addresses.covers(Span::ALL) {
+            if only.is_none() && self.groups[id].0.addresses.covers(Range::ALL) {
                 return Addresses::Any;
             }
             ids.push(id);
@@ -217,16 +221,16 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
         Addresses::In(ids)
     }
 
-    fn decide(&mut self, from: Addresses, to: Addresses, services: &Spans<Service>, series: SeriesId) {
+    fn decide(&mut self, from: Addresses, to: Addresses, ports: &RangeSet<ProtoPort>, outcome: OutcomeId) {
         if from == Addresses::Any && self.holds_the_node(&to) {
-            self.settled_locally = self.settled_locally.union(&of_the_cluster(services));
+            self.settled_locally = self.settled_locally.union(&of_the_cluster(ports));
         }
-        self.decisions.add(from, to, services, series);
+        self.decisions.add(from, to, ports, outcome);
     }
 }
 
-/// Those of `services` that nodes use among themselves.
-fn of_the_cluster(services: &Spans<Service>) -> Spans<Service> {
-    let cluster = cluster_services();
-    cluster.without(&cluster.without(services))
+/// Those of `ports` that nodes use among themselves.
+fn of_the_cluster(ports: &RangeSet<ProtoPort>) -> RangeSet<ProtoPort> {
+    let cluster = cluster_ports();
+    cluster.without(&cluster.without(ports))
 }

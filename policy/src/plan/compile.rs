@@ -7,12 +7,12 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 
 use super::builder::StageBuilder;
-use super::outcome::Series;
-use super::stages::{Door, Plan, Role, Stage};
+use super::outcome::Outcome;
+use super::stages::{Hook, Plan, RoleSummary, Stage};
 use crate::cluster::{Identity, Membership, Node};
 use crate::diagnostic::suggestion;
 use crate::limits::MAX_RULES_PER_NODE;
-use crate::net::{Direction, IndexSet, Spans};
+use crate::net::{Direction, IndexSet, RangeSet};
 use crate::resolve::{PolicySet, Rule};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -65,42 +65,47 @@ impl<'a> Compiler<'a> {
     }
 
     /// Takes only the roles from `node`, and `local` for its addresses.
-    pub fn compile_at(&mut self, node: &Identity, local: &Spans<IpAddr>) -> Result<Plan, CompileError> {
+    pub fn compile_at(&mut self, node: &Identity, local: &RangeSet<IpAddr>) -> Result<Plan, CompileError> {
         self.check_roles(node)?;
         let (mut roles, mut stages) = (IndexMap::new(), Vec::<Stage>::new());
-        let (mut series, mut valid_until) = (IndexSet::from_iter([Series::uncounted()]), None);
+        let (mut outcomes, mut valid_until) = (IndexSet::from_iter([Outcome::uncounted()]), None);
         for (view, membership) in self.policies.views.iter().zip(&mut self.memberships) {
             let defined = &view.definitions.roles;
             let held = view.held_by(node);
             for ((role, &held), &members) in defined.iter().zip(&held).zip(&membership.member_counts) {
-                roles.entry(&role.name).or_insert_with(|| Role { name: role.name.clone(), held, members });
+                roles.entry(&role.name).or_insert_with(|| RoleSummary {
+                    name: role.name.clone(),
+                    held,
+                    members,
+                });
             }
 
             let mut rules: Vec<_> = view.rules.iter().filter(|rule| rule.applies_with(&held)).collect();
             if rules.len() > MAX_RULES_PER_NODE {
                 return Err(CompileError::TooManyRules(rules.len()));
             }
-            series.extend(rules.iter().flat_map(|rule| Series::all_of(rule)));
+            outcomes.extend(rules.iter().flat_map(|rule| Outcome::all_of(rule)));
             rules.retain(|rule| !rule.has_expired(self.now));
             valid_until = rules.iter().filter_map(|rule| rule.expires).chain(valid_until).min();
 
             let (ingress, egress): (Vec<&Rule>, _) =
                 rules.into_iter().partition(|rule| rule.direction == Direction::Ingress);
-            let doors = [
-                (Door::Ingress, &ingress, true),
-                (Door::Sockets, &ingress, ingress.iter().any(|rule| rule.is_forward_only)),
-                (Door::Egress, &egress, !egress.is_empty()),
+            let hooks = [
+                (Hook::Ingress, &ingress, true),
+                (Hook::Sockets, &ingress, ingress.iter().any(|rule| rule.is_forward_only)),
+                (Hook::Egress, &egress, !egress.is_empty()),
             ];
-            for (door, rules, _) in doors.into_iter().filter(|&(.., is_needed)| is_needed) {
-                let is_first = stages.iter().all(|stage| stage.door != door);
+            for (hook, rules, _) in hooks.into_iter().filter(|&(.., is_needed)| is_needed) {
+                let is_first = stages.iter().all(|stage| stage.hook != hook);
                 stages.push(
-                    StageBuilder::new(door, view.mode, membership, local, &mut series).build(rules, is_first),
+                    StageBuilder::new(hook, view.mode, membership, local, &mut outcomes)
+                        .build(rules, is_first),
                 );
             }
         }
         Ok(Plan {
             roles: roles.into_values().collect(),
-            series: series.into_iter().collect(),
+            outcomes: outcomes.into_iter().collect(),
             stages,
             valid_until,
         })

@@ -8,6 +8,6 @@ mod stages;
 
 pub use self::builder::StageBuilder;
 pub use self::compile::{CompileError, Compiler, compile};
-pub use self::outcome::{Reason, Series, SeriesId};
+pub use self::outcome::{Outcome, OutcomeId, Reason};
 pub use self::rules::{AddressGroup, Addresses, Clause, ClauseSet, Delivery, Rules};
-pub use self::stages::{Door, Plan, Stage};
+pub use self::stages::{Hook, Plan, Stage};

@@ -9,11 +9,11 @@ use crate::net::Direction;
 use crate::resolve::Rule;
 
 /// An index into a plan's outcomes.
-pub type SeriesId = usize;
+pub type OutcomeId = usize;
 
 /// An outcome, and the counter of the packets that had it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Series {
+pub struct Outcome {
     pub policy: Arc<str>,
     pub rule: Arc<str>,
     pub direction: Direction,
@@ -26,9 +26,9 @@ pub struct Series {
     pub logs: bool,
 }
 
-impl Series {
+impl Outcome {
     /// Passes, and is counted nowhere.
-    pub const UNCOUNTED: SeriesId = 0;
+    pub const UNCOUNTED: OutcomeId = 0;
 
     pub fn allows(&self) -> bool {
         self.reason.is_none()

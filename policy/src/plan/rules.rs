@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
 
-use super::outcome::SeriesId;
-use crate::net::{Partition, Service, Spans};
+use super::outcome::OutcomeId;
+use crate::net::{Partition, ProtoPort, RangeSet};
 
 /// The decision of one stage: the first clause that matches, or else the service's fallback.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Rules {
     pub clauses: Vec<Clause>,
     /// Outcomes that depend on the service alone. Together they hold every service once.
-    pub fallbacks: Vec<(Spans<Service>, SeriesId)>,
+    pub fallbacks: Vec<(RangeSet<ProtoPort>, OutcomeId)>,
     /// The outcome of what no rule is about. It is the last fallback, unless rules leave nothing to it.
-    pub otherwise: SeriesId,
+    pub otherwise: OutcomeId,
     /// The address groups that clauses refer to, each held once.
     pub groups: Vec<AddressGroup>,
 }
@@ -24,7 +24,7 @@ pub struct Rules {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct AddressGroup {
     /// As they are on the node now.
-    pub addresses: Arc<Spans<IpAddr>>,
+    pub addresses: Arc<RangeSet<IpAddr>>,
     /// Set if the group depends on which addresses the node holds.
     pub only: Option<Delivery>,
 }
@@ -42,8 +42,8 @@ pub enum Delivery {
 pub struct Clause {
     pub from: Addresses,
     pub to: Addresses,
-    pub services: Spans<Service>,
-    pub series: SeriesId,
+    pub ports: RangeSet<ProtoPort>,
+    pub outcome: OutcomeId,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -57,11 +57,11 @@ pub enum Addresses {
 pub type ClauseSet = FixedBitSet;
 
 impl Rules {
-    pub fn judge(&self, from: Option<IpAddr>, to: Option<IpAddr>, service: Service) -> SeriesId {
+    pub fn evaluate(&self, from: Option<IpAddr>, to: Option<IpAddr>, proto_port: ProtoPort) -> OutcomeId {
         let clause = self.clauses.iter().find(|clause| {
-            clause.services.contains(service) && self.holds(&clause.from, from) && self.holds(&clause.to, to)
+            clause.ports.contains(proto_port) && self.holds(&clause.from, from) && self.holds(&clause.to, to)
         });
-        clause.map_or_else(|| self.fallback(service), |clause| clause.series)
+        clause.map_or_else(|| self.fallback(proto_port), |clause| clause.outcome)
     }
 
     /// Only the node's own address may be unknown.
@@ -86,7 +86,7 @@ impl Rules {
     }
 
     /// The node's own addresses, if some clause is for those.
-    pub fn local_addresses(&self) -> Option<&Spans<IpAddr>> {
+    pub fn local_addresses(&self) -> Option<&RangeSet<IpAddr>> {
         self.groups.iter().find(|group| group.only == Some(Delivery::Local)).map(|group| &*group.addresses)
     }
 
@@ -94,7 +94,7 @@ impl Rules {
     pub fn groups_of(
         &self,
         side: impl Fn(&Clause) -> Option<&Addresses>,
-    ) -> impl Iterator<Item = &Spans<IpAddr>> {
+    ) -> impl Iterator<Item = &RangeSet<IpAddr>> {
         let groups = self.clauses.iter().filter_map(side).flat_map(|addresses| match addresses {
             Addresses::Any => &[][..],
             Addresses::In(groups) => groups,
@@ -102,15 +102,15 @@ impl Rules {
         groups.map(|&group| &*self.groups[group].addresses)
     }
 
-    pub fn fallback(&self, service: Service) -> SeriesId {
-        let fallback = self.fallbacks.iter().find(|(services, _)| services.contains(service));
-        fallback.map_or(self.otherwise, |&(_, series)| series)
+    pub fn fallback(&self, proto_port: ProtoPort) -> OutcomeId {
+        let fallback = self.fallbacks.iter().find(|(ports, _)| ports.contains(proto_port));
+        fallback.map_or(self.otherwise, |&(_, outcome)| outcome)
     }
 
     /// Every outcome that it can give, some more than once.
-    pub fn outcomes(&self) -> impl Iterator<Item = SeriesId> {
-        let fallbacks = self.fallbacks.iter().map(|&(_, series)| series);
-        self.clauses.iter().map(|clause| clause.series).chain(fallbacks).chain([self.otherwise])
+    pub fn outcomes(&self) -> impl Iterator<Item = OutcomeId> {
+        let fallbacks = self.fallbacks.iter().map(|&(_, outcome)| outcome);
+        self.clauses.iter().map(|clause| clause.outcome).chain(fallbacks).chain([self.otherwise])
     }
 
     /// Classes addresses by which of `clauses` hold them on one `side`.
@@ -139,9 +139,9 @@ impl Rules {
     }
 
     /// Classes services by the clauses that hold them, and their fallback.
-    pub fn classify_services(&self) -> Partition<Service, (ClauseSet, SeriesId)> {
-        let clauses = self.clauses.iter().map(|clause| &clause.services);
-        let layers: Vec<_> = clauses.chain(self.fallbacks.iter().map(|(services, _)| services)).collect();
+    pub fn classify_ports(&self) -> Partition<ProtoPort, (ClauseSet, OutcomeId)> {
+        let clauses = self.clauses.iter().map(|clause| &clause.ports);
+        let layers: Vec<_> = clauses.chain(self.fallbacks.iter().map(|(ports, _)| ports)).collect();
         Partition::of_layers(layers.into_iter()).map(|layers| {
             let mut clauses = self.no_clauses();
             clauses.extend(layers.ones().filter(|&layer| layer < self.clauses.len()));

@@ -5,16 +5,16 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 
-use super::outcome::{Series, SeriesId};
+use super::outcome::{Outcome, OutcomeId};
 use super::rules::{Addresses, Clause, Delivery, Rules};
 use crate::api::Mode;
-use crate::net::{Direction, Part, Service, Sighting, Spans};
+use crate::net::{Direction, Part, ProtoPort, RangeSet, SampledPacket};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Plan {
-    pub roles: Vec<Role>,
+    pub roles: Vec<RoleSummary>,
     /// Every outcome that a packet can have, whether or not a clause leads to it.
-    pub series: Vec<Series>,
+    pub outcomes: Vec<Outcome>,
     /// At each door, what is enforced comes before what is audited.
     pub stages: Vec<Stage>,
     /// When its next rule expires.
@@ -23,38 +23,40 @@ pub struct Plan {
 
 impl Plan {
     /// At most two. A packet that one passes goes on to the next, and with none it passes.
-    pub fn stages_at(&self, door: Door) -> impl Iterator<Item = &Stage> {
-        self.stages.iter().filter(move |stage| stage.door == door)
+    pub fn stages_at(&self, hook: Hook) -> impl Iterator<Item = &Stage> {
+        self.stages.iter().filter(move |stage| stage.hook == hook)
     }
 
     /// The outcome at each stage that a packet reaches, if it is no reply. An unknown address is the
     /// node's own, and matches only clauses that take any, or the node itself.
-    pub fn judge(
+    pub fn evaluate(
         &self,
-        door: Door,
+        hook: Hook,
         from: Option<IpAddr>,
         to: Option<IpAddr>,
-        service: Service,
-    ) -> Vec<&Series> {
-        let mut outcomes = Vec::<&Series>::new();
-        for stage in self.stages_at(door) {
+        proto_port: ProtoPort,
+    ) -> Vec<&Outcome> {
+        let mut outcomes = Vec::<&Outcome>::new();
+        for stage in self.stages_at(hook) {
             if outcomes.iter().all(|earlier| !earlier.drops()) {
-                outcomes.push(&self.series[stage.rules.judge(from, to, service)]);
+                outcomes.push(&self.outcomes[stage.rules.evaluate(from, to, proto_port)]);
             }
         }
         outcomes
     }
 
     /// The same at each door that a packet could reach, up to the outcome that drops it.
-    pub fn outcomes_of(&self, packet: &Sighting) -> Vec<&Series> {
-        let mut outcomes = Vec::<&Series>::new();
-        for door in [Door::Ingress, Door::Sockets, Door::Egress] {
-            if door.direction() == packet.direction && outcomes.iter().all(|earlier| !earlier.drops()) {
+    pub fn outcomes_of(&self, packet: &SampledPacket) -> Vec<&Outcome> {
+        let mut outcomes = Vec::<&Outcome>::new();
+        for hook in [Hook::Ingress, Hook::Sockets, Hook::Egress] {
+            if hook.direction() == packet.direction && outcomes.iter().all(|earlier| !earlier.drops()) {
                 outcomes.extend(match packet.part {
                     Part::Malformed => {
-                        self.stages_at(door).take(1).map(|first| &self.series[first.malformed]).collect()
+                        self.stages_at(hook).take(1).map(|first| &self.outcomes[first.malformed]).collect()
                     }
-                    _ => self.judge(door, Some(packet.source), Some(packet.destination), packet.service),
+                    _ => {
+                        self.evaluate(hook, Some(packet.source), Some(packet.destination), packet.proto_port)
+                    }
                 });
             }
         }
@@ -62,11 +64,11 @@ impl Plan {
     }
 
     /// What enforced ingress rules open by name in `to`, apart from the node itself.
-    pub fn named_destinations(&self) -> Spans<IpAddr> {
+    pub fn named_destinations(&self) -> RangeSet<IpAddr> {
         let mut named = Vec::new();
-        for Stage { rules, .. } in self.stages_at(Door::Ingress).filter(|stage| stage.mode == Mode::Enforce) {
+        for Stage { rules, .. } in self.stages_at(Hook::Ingress).filter(|stage| stage.mode == Mode::Enforce) {
             let mut groups = BTreeSet::<usize>::new();
-            for clause in rules.clauses.iter().filter(|clause| self.series[clause.series].allows()) {
+            for clause in rules.clauses.iter().filter(|clause| self.outcomes[clause.outcome].allows()) {
                 if let Addresses::In(some) = &clause.to {
                     groups.extend(some);
                 }
@@ -80,50 +82,50 @@ impl Plan {
 
     /// A plan that judges this one service alike, and quickly. It takes every packet that arrives to be
     /// for the node itself, since a listener may be bound to a floating address that is elsewhere for now.
-    pub fn narrowed(&self, direction: Direction, service: Service) -> Self {
+    pub fn narrowed(&self, direction: Direction, proto_port: ProtoPort) -> Self {
         let narrow = |stage: &Stage| {
             let Rules { clauses, groups, .. } = &stage.rules;
-            let clauses = clauses.iter().filter(|clause| clause.services.contains(service));
+            let clauses = clauses.iter().filter(|clause| clause.ports.contains(proto_port));
             let delivery = if direction == Direction::Ingress { Delivery::Local } else { Delivery::Transit };
             let for_delivery =
                 |clause: &Clause| Clause { to: stage.rules.destinations(clause, delivery), ..clause.clone() };
             let rules = Rules {
                 clauses: clauses.map(for_delivery).collect(),
                 fallbacks: Vec::new(),
-                otherwise: stage.rules.fallback(service),
+                otherwise: stage.rules.fallback(proto_port),
                 groups: groups.clone(),
             };
             Stage { rules, ..*stage }
         };
-        let stages = self.stages.iter().filter(|stage| stage.door.direction() == direction).map(narrow);
-        Self { roles: Vec::new(), series: self.series.clone(), stages: stages.collect(), ..*self }
+        let stages = self.stages.iter().filter(|stage| stage.hook.direction() == direction).map(narrow);
+        Self { roles: Vec::new(), outcomes: self.outcomes.clone(), stages: stages.collect(), ..*self }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Stage {
-    pub door: Door,
+    pub hook: Hook,
     pub mode: Mode,
     pub rules: Rules,
-    pub malformed: SeriesId,
+    pub malformed: OutcomeId,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Door {
+pub enum Hook {
     Ingress,
     /// What has passed ingress, as one of the node's own sockets is about to get it.
     Sockets,
     Egress,
 }
 
-impl Door {
+impl Hook {
     pub fn direction(self) -> Direction {
         if self == Self::Egress { Direction::Egress } else { Direction::Ingress }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Role {
+pub struct RoleSummary {
     pub name: String,
     /// Whether this node has it.
     pub held: bool,

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use serde_saphyr::Spanned;
 
-use crate::api::{Mode, Optional, Policy, Selector, Text, document};
+use crate::api::{Mode, Optional, Policy, RoleSpec, Selector, Text};
 use crate::diagnostic::{Diagnostics, Place, Severity, suggestion};
 use crate::limits::{MAX_NAME_BYTES, MAX_PREFIXES};
-use crate::net::{Span, Spans, looks_like_address, parse_prefix};
+use crate::net::{Range, RangeSet, looks_like_address, parse_prefix};
 
 /// With more, finding what a misspelt name meant would take seconds.
-const MOST_NAMES_TO_SEARCH: usize = 1000;
+const MAX_NAMES_TO_SEARCH: usize = 1000;
 /// The name of [`Peer::Local`], unless a policy defines it.
 pub const SELF: &str = "self";
 
@@ -23,7 +23,7 @@ pub struct Role {
     pub mode: Mode,
     pub place: Place,
     pub selector: Option<Selector>,
-    pub cidrs: Spans<IpAddr>,
+    pub cidrs: RangeSet<IpAddr>,
 }
 
 #[derive(Clone, Debug)]
@@ -31,7 +31,7 @@ pub struct Network {
     /// `None` for a rule's literal addresses.
     pub name: Option<String>,
     pub place: Place,
-    pub addresses: Arc<Spans<IpAddr>>,
+    pub addresses: Arc<RangeSet<IpAddr>>,
 }
 
 /// One entry of `from` or `to`. A rule's literal addresses together make an unnamed network.
@@ -169,7 +169,7 @@ impl<'a> Resolver<'a> {
         if self.has_seen_enough() {
             return;
         }
-        let is_searchable = self.names.len() <= MOST_NAMES_TO_SEARCH;
+        let is_searchable = self.names.len() <= MAX_NAMES_TO_SEARCH;
         let known = self.names.iter().take_while(|_| is_searchable);
         let known = known.filter(|(_, (peer, _))| fits(*peer)).map(|(name, _)| *name);
         let fix = match self.audited.contains(name.value.as_str()) {
@@ -193,7 +193,7 @@ impl<'a> Resolver<'a> {
         self.error(place, format!("{:?} {fault}", name.value));
     }
 
-    fn role(&mut self, policy: &Policy, name: &Text, role: Option<&document::Role>) -> Role {
+    fn role(&mut self, policy: &Policy, name: &Text, role: Option<&RoleSpec>) -> Role {
         let cidrs = role.and_then(|role| role.cidrs.as_ref());
         if cidrs.is_none() && role.is_none_or(|role| role.node_selector.is_none()) {
             let message =
@@ -224,11 +224,11 @@ impl<'a> Resolver<'a> {
         &mut self,
         policy: &Policy,
         entries: impl IntoIterator<Item = &'t Spanned<String>>,
-    ) -> Spans<IpAddr> {
+    ) -> RangeSet<IpAddr> {
         entries.into_iter().filter_map(|entry| self.prefix(policy.place(entry), entry.value.trim())).collect()
     }
 
-    fn prefix(&mut self, place: Place, text: &str) -> Option<Span<IpAddr>> {
+    fn prefix(&mut self, place: Place, text: &str) -> Option<Range<IpAddr>> {
         if self.prefixes > MAX_PREFIXES || self.has_seen_enough() {
             return None;
         }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::names::{Peer, Resolver};
-use crate::api::{Action, Mode, Policy, document};
+use crate::api::{Action, Mode, Policy, RuleSpec};
 use crate::diagnostic::Place;
-use crate::net::{Direction, Service, Spans, parse_ports};
+use crate::net::{Direction, ProtoPort, RangeSet, parse_ports};
 
 pub const DEFAULT_PRIORITY: u16 = 1000;
 
@@ -23,7 +23,7 @@ pub struct Rule {
     pub roles: Option<Vec<usize>>,
     pub from: Vec<Peer>,
     pub to: Vec<Peer>,
-    pub services: Spans<Service>,
+    pub ports: RangeSet<ProtoPort>,
     pub action: Action,
     pub priority: u16,
     pub logs: bool,
@@ -36,7 +36,7 @@ impl Rule {
         resolver: &mut Resolver<'_>,
         policy: &Policy,
         direction: Direction,
-        written: &document::Rule,
+        written: &RuleSpec,
     ) -> Self {
         let (name, place) = (&written.name.value, policy.place(&written.name));
         let (peer, _) = direction.peer_and_own(("from", &written.from), ("to", &written.to));
@@ -71,7 +71,7 @@ impl Rule {
             roles,
             from,
             to,
-            services: services(resolver, policy, written),
+            ports: ports(resolver, policy, written),
             action,
             priority: priority(resolver, policy, written),
             logs: written.log.unwrap_or(false),
@@ -103,19 +103,19 @@ impl Rule {
     }
 }
 
-fn services(resolver: &mut Resolver<'_>, policy: &Policy, rule: &document::Rule) -> Spans<Service> {
-    let mut services = Vec::new();
+fn ports(resolver: &mut Resolver<'_>, policy: &Policy, rule: &RuleSpec) -> RangeSet<ProtoPort> {
+    let mut ports = Vec::new();
     for entry in resolver.optional(policy, "ports", &rule.ports).into_iter().flatten() {
         match parse_ports(&entry.value) {
-            Ok(spans) => services.extend(spans),
+            Ok(ranges) => ports.extend(ranges),
             Err(_) if resolver.has_seen_enough() => break,
             Err(message) => resolver.error(policy.place(entry), message),
         }
     }
-    services.into_iter().collect()
+    ports.into_iter().collect()
 }
 
-fn priority(resolver: &mut Resolver<'_>, policy: &Policy, rule: &document::Rule) -> u16 {
+fn priority(resolver: &mut Resolver<'_>, policy: &Policy, rule: &RuleSpec) -> u16 {
     let Some(priority) = &rule.priority else { return DEFAULT_PRIORITY };
     u16::try_from(priority.value).unwrap_or_else(|_| {
         resolver.error(policy.place(priority), "priority must be from 0 to 65535");
@@ -123,7 +123,7 @@ fn priority(resolver: &mut Resolver<'_>, policy: &Policy, rule: &document::Rule)
     })
 }
 
-fn expiry(resolver: &mut Resolver<'_>, policy: &Policy, rule: &document::Rule) -> Option<Timestamp> {
+fn expiry(resolver: &mut Resolver<'_>, policy: &Policy, rule: &RuleSpec) -> Option<Timestamp> {
     let text = resolver.optional(policy, "expires", &rule.expires)?;
     let expiry = text.trim().parse().ok();
     if expiry.is_none() {

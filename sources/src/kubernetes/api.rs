@@ -93,14 +93,14 @@ impl Api {
         let start = self.address.current.load(Ordering::Relaxed);
         let mut index = start;
         loop {
-            let outcome = self.clients[index].request(request.clone()).await;
-            if outcome.is_ok() || matches!(&outcome, Err(kube::Error::Api(status)) if status.code < 500) {
+            let result = self.clients[index].request(request.clone()).await;
+            if result.is_ok() || matches!(&result, Err(kube::Error::Api(status)) if status.code < 500) {
                 self.address.current.store(index, Ordering::Relaxed);
-                return outcome;
+                return result;
             }
             index = (index + 1) % self.clients.len();
             if index == start {
-                return outcome;
+                return result;
             }
         }
     }

@@ -15,7 +15,7 @@ use super::objects::{GROUP, KIND, PolicyObject, Resource, VERSION};
 
 /// Events about an object that has no namespace go in this one.
 const EVENTS: &str = "/api/v1/namespaces/default/events";
-const LONGEST_MESSAGE: usize = 1000;
+const MAX_MESSAGE: usize = 1000;
 /// Few, since the refusal may soon no longer hold.
 const ATTEMPTS: usize = 3;
 const RETRY: Duration = Duration::from_secs(3);
@@ -77,7 +77,7 @@ async fn send(api: &Api, node: &str, refusal: &Refusal) -> Result<()> {
         "involvedObject": object,
         "type": "Warning",
         "reason": reason,
-        "message": message[..message.floor_char_boundary(LONGEST_MESSAGE)],
+        "message": message[..message.floor_char_boundary(MAX_MESSAGE)],
         "source": {"component": "rolewall", "host": node},
         "firstTimestamp": now,
         "lastTimestamp": now,

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use jiff::Timestamp;
 use rolewall_analysis::lint;
-use rolewall_policy::cluster::{Census, Node};
+use rolewall_policy::cluster::{Node, RoleCount};
 use rolewall_policy::diagnostic::{Diagnostic, Diagnostics, Severity};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ use super::objects::PolicyObject;
 use crate::policies::Policies;
 
 /// With the spec, kubectl's copy of it and the managed fields, the object must stay under 1.5 MiB.
-const LONGEST_COPY: usize = 256 << 10;
+const MAX_COPY: usize = 256 << 10;
 
 /// What rolewall makes of the policy.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -61,7 +61,7 @@ struct RoleStatus {
 
 /// What all the policies come to, worked out once for all their statuses.
 pub struct Review<'a> {
-    roles: Vec<Census<'a>>,
+    roles: Vec<RoleCount<'a>>,
     warnings: Vec<Diagnostic>,
 }
 
@@ -69,7 +69,7 @@ impl<'a> Review<'a> {
     pub fn new(policies: &'a Policies, nodes: &'a [Node], api_servers: &[SocketAddr]) -> Self {
         let found = lint::warnings(&policies.set, Some(nodes), api_servers, Timestamp::now());
         let warnings = policies.warnings.iter().cloned().chain(found);
-        Self { roles: policies.set.census(nodes).collect(), warnings: warnings.collect() }
+        Self { roles: policies.set.role_counts(nodes).collect(), warnings: warnings.collect() }
     }
 }
 
@@ -81,12 +81,14 @@ pub fn correction(object: &PolicyObject, review: &Result<Review<'_>, &Diagnostic
     let (reason, message) = match review {
         Ok(Review { roles, warnings }) => {
             new.warnings = messages_about(name, warnings);
-            let role =
-                |census: &Census<'_>| RoleStatus { name: census.role.into(), members: census.members as i64 };
+            let role = |role_counts: &RoleCount<'_>| RoleStatus {
+                name: role_counts.role.into(),
+                members: role_counts.members as i64,
+            };
             new.roles = roles.iter().filter(|role| role.policy == name).map(role).collect();
             // One that is too long is noted as empty, which keeps the others from being enforced alone.
             let spec = object.spec.to_string();
-            new.last_accepted = Some(if spec.len() <= LONGEST_COPY { spec } else { String::new() });
+            new.last_accepted = Some(if spec.len() <= MAX_COPY { spec } else { String::new() });
             ("Valid", String::new())
         }
         Err(found) => {

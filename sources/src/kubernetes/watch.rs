@@ -17,10 +17,10 @@ use super::objects::Resource;
 /// Nodes of real size have 10 to 50 KiB each.
 const PAGE: u32 = 50;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// We ask for some minutes.
 const SHORTEST_WATCH: Duration = Duration::from_secs(5);
-const MOST_EVENTS_AT_ONCE: usize = 256;
+const MAX_EVENTS_AT_ONCE: usize = 256;
 
 /// By name.
 pub type Objects<R> = BTreeMap<String, <R as Resource>::Kept>;
@@ -108,8 +108,8 @@ pub async fn follow<R: Resource>(api: &Api, on_change: impl Fn(&Objects<R>), on_
         };
         on_contact(false);
         tracing::warn!("keeping the last good state: {error:#}");
-        let has_been_steady = started.elapsed() > LONGEST_BACKOFF;
-        backoff = if has_been_steady { FIRST_BACKOFF } else { LONGEST_BACKOFF.min(backoff.mul_f32(1.5)) };
+        let has_been_steady = started.elapsed() > MAX_BACKOFF;
+        backoff = if has_been_steady { FIRST_BACKOFF } else { MAX_BACKOFF.min(backoff.mul_f32(1.5)) };
         // Every node loses the server in the same moment, and they must not all return in one.
         tokio::time::sleep(backoff.mul_f32(0.5 + fastrand::f32())).await;
     }
@@ -124,17 +124,17 @@ async fn watch<R: Resource>(
     let started = Instant::now();
     let request = R::requests().watch(&WatchParams::default(), version)?;
     let events = api.client().request_events::<R>(request).await?;
-    let mut batches = pin!(events.ready_chunks(MOST_EVENTS_AT_ONCE));
+    let mut batches = pin!(events.ready_chunks(MAX_EVENTS_AT_ONCE));
     while let Some(batch) = batches.next().await {
         let mut has_changed = false;
-        let outcome = batch.into_iter().try_for_each(|event| {
+        let result = batch.into_iter().try_for_each(|event| {
             has_changed |= note(event?, objects, version)?;
             anyhow::Ok(())
         });
         if has_changed {
             on_change(objects);
         }
-        outcome?;
+        result?;
     }
     // A proxy's error with an empty body looks like a watch that has run its time.
     ensure!(started.elapsed() > SHORTEST_WATCH, "the server ended it at once");

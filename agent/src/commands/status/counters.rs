@@ -12,11 +12,11 @@ use crate::model::Report;
 const COLUMNS: [&str; 7] = ["POLICY", "RULE", "DIRECTION", "ALLOWED", "DROPPED", "AUDITED", "DROPPED BYTES"];
 const RATE_COLUMNS: [&str; 3] = ["ALLOWED/S", "DROPPED/S", "AUDITED/S"];
 
-pub struct Counters(BTreeMap<Rule, Counts>);
+pub struct Counters(BTreeMap<RuleKey, Counts>);
 
 /// In the order of the table.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Rule {
+struct RuleKey {
     direction: Direction,
     is_default: bool,
     policy: String,
@@ -41,7 +41,7 @@ impl Counters {
     pub fn of(report: &Report) -> Self {
         let mut rules = BTreeMap::<_, Counts>::new();
         for counter in &report.counters {
-            let rule = Rule {
+            let rule = RuleKey {
                 direction: counter.direction,
                 is_default: counter.policy.is_empty(),
                 policy: counter.policy.to_string(),
@@ -82,7 +82,7 @@ impl Counters {
     }
 }
 
-fn row(rule: &Rule, counts: &Counts) -> Vec<String> {
+fn row(rule: &RuleKey, counts: &Counts) -> Vec<String> {
     let names = [if rule.is_default { "-" } else { &rule.policy }, &rule.name, rule.direction.name()];
     let numbers = counts.packets().into_iter().chain([counts.dropped_bytes]);
     names.into_iter().map(String::from).chain(numbers.map(|number| number.to_string())).collect()

@@ -3,7 +3,7 @@
 use comfy_table::{CellAlignment, Table, presets};
 use rolewall_cli::style::{BAD, CAUTION, GOOD, paint, printable};
 
-use crate::model::{Culprit, Report};
+use crate::model::{ErrorSource, Report};
 
 pub fn as_text(report: &Report, counters: &str) -> String {
     let interfaces =
@@ -42,10 +42,10 @@ fn summary(report: &Report) -> String {
         let message = format!("cannot watch the cluster's {resource}; see the log");
         lines.push(("out of date:".into(), paint(CAUTION, message)));
     }
-    for (culprit, message) in &report.rejected {
-        let label = match culprit {
-            Culprit::Policy if report.policy_missing => "policy missing:".into(),
-            _ => format!("rejected {}:", culprit.name()),
+    for (source, message) in &report.rejected {
+        let label = match source {
+            ErrorSource::Policy if report.policy_missing => "policy missing:".into(),
+            _ => format!("rejected {}:", source.name()),
         };
         lines.extend(message.lines().map(|line| (label.clone(), paint(BAD, printable(line)))));
     }

@@ -9,7 +9,7 @@ use aya::programs::tc::TcAttachOptions;
 use aya::programs::{LinkOrder, ProgramError, SchedClassifier, Xdp, XdpMode};
 
 use super::clsact::Clsact;
-use super::hook::{Hook, Occupancy, Side};
+use super::hook::{BpfHook, Occupancy, Side};
 use super::pins::{Pins, unless_missing};
 use super::programs::Programs;
 use super::sys;
@@ -19,7 +19,7 @@ use crate::model::Link;
 const LOOPBACK: u32 = 1;
 const PIN_PREFIX: &str = "link_";
 
-pub struct Hooks {
+pub struct Attachments {
     pins: Pins,
     clsact: Clsact,
     has_tcx: bool,
@@ -27,17 +27,17 @@ pub struct Hooks {
     pub reset_links: Vec<u32>,
 }
 
-impl Hooks {
+impl Attachments {
     pub fn open(pins: &Pins) -> Result<Self> {
         let has_tcx = sys::tcx_programs(LOOPBACK, sys::TCX_INGRESS).is_ok();
         Ok(Self { pins: pins.clone(), clsact: Clsact::open(pins)?, has_tcx, reset_links: Vec::new() })
     }
 
-    pub fn occupancy(&self, index: u32, hook: Hook) -> Result<Occupancy> {
+    pub fn occupancy(&self, index: u32, hook: BpfHook) -> Result<Occupancy> {
         let pinned = unless_missing(sys::open_pin(&self.pins.path(&pin(index, hook))))?;
         let ends = pinned.map(|link| sys::link_ends(link.as_fd())).transpose()?;
         let ours = ends.filter(|&(_, interface)| interface == index).map(|(program, _)| program);
-        let Hook::Tc(side) = hook else {
+        let BpfHook::Tc(side) = hook else {
             return Ok(Occupancy { ours, is_first: ours.is_some(), has_others: false });
         };
 
@@ -59,7 +59,7 @@ impl Hooks {
     pub fn attach(
         &mut self,
         link: &Link,
-        hook: Hook,
+        hook: BpfHook,
         programs: &mut Programs,
         keeps_old: bool,
     ) -> Result<()> {
@@ -70,13 +70,13 @@ impl Hooks {
             occupancy = Occupancy::default();
         }
         match hook {
-            Hook::Xdp => {
+            BpfHook::Xdp => {
                 // Before Linux 5.18 the multi-buffer program does not load.
                 let name =
                     if programs.xdp("rolewall_xdp_mb").is_ok() { "rolewall_xdp_mb" } else { "rolewall_xdp" };
                 self.attach_xdp(link, occupancy, programs.xdp(name)?)
             }
-            Hook::Tc(side) => {
+            BpfHook::Tc(side) => {
                 let program = programs.classifier(side.program())?;
                 if occupancy.is_first && occupancy.ours == Some(program.info()?.id()) {
                     Ok(())
@@ -90,7 +90,7 @@ impl Hooks {
     }
 
     fn attach_xdp(&mut self, link: &Link, occupancy: Occupancy, program: &mut Xdp) -> Result<()> {
-        let pin = pin(link.index, Hook::Xdp);
+        let pin = pin(link.index, BpfHook::Xdp);
         if occupancy.ours == Some(program.info()?.id()) {
             return Ok(());
         }
@@ -112,7 +112,7 @@ impl Hooks {
         occupancy: Occupancy,
         program: &mut SchedClassifier,
     ) -> Result<()> {
-        let pin = pin(link.index, Hook::Tc(side));
+        let pin = pin(link.index, BpfHook::Tc(side));
         if occupancy.is_first {
             program.attach_to_link(self.pinned(&pin)?.try_into()?)?;
             return Ok(());
@@ -122,11 +122,11 @@ impl Hooks {
         self.replace(&pin, Some(program.take_link(attached)?.try_into()?))
     }
 
-    pub fn detach_all_but(&mut self, kept: &BTreeSet<(u32, Hook)>) -> Result<()> {
+    pub fn detach_all_but(&mut self, kept: &BTreeSet<(u32, BpfHook)>) -> Result<()> {
         let kept_pins: Vec<_> = kept.iter().map(|&(index, hook)| pin(index, hook)).collect();
         let mut names = self.pins.names()?;
         // An ingress program that outlived its egress program would drop replies.
-        names.sort_by_key(|name| name.contains(Hook::Tc(Side::Egress).pin_suffix()));
+        names.sort_by_key(|name| name.contains(BpfHook::Tc(Side::Egress).pin_suffix()));
         for name in names {
             if name.starts_with(PIN_PREFIX) && !kept_pins.contains(&name) {
                 let has_carrier = |&index: &u32| links::has_carrier(index).unwrap_or(false);
@@ -154,12 +154,12 @@ impl Hooks {
     }
 }
 
-fn pin(index: u32, hook: Hook) -> String {
+fn pin(index: u32, hook: BpfHook) -> String {
     format!("{PIN_PREFIX}{index}{}", hook.pin_suffix())
 }
 
 fn link_of_xdp_pin(pin: &str) -> Option<u32> {
-    pin.strip_prefix(PIN_PREFIX)?.strip_suffix(Hook::Xdp.pin_suffix())?.parse().ok()
+    pin.strip_prefix(PIN_PREFIX)?.strip_suffix(BpfHook::Xdp.pin_suffix())?.parse().ok()
 }
 
 fn xdp_refusal(error: ProgramError) -> anyhow::Error {

@@ -3,18 +3,18 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use rolewall_policy::plan::Series;
+use rolewall_policy::plan::Outcome;
 
-use super::attachments::Hooks;
+use super::attachments::Attachments;
 use super::counters::Counters;
 use super::flows::{self, Flows};
-use super::hook::{Hook, Occupancy, Side};
-use super::pins::{Held, Pins};
+use super::hook::{BpfHook, Occupancy, Side};
+use super::pins::{OpenPins, Pins};
 use super::programs::{self, Programs};
 use super::{access, block, kept, lease, samples};
 use crate::dataplane::health::Health;
 use crate::host::{ExistingFlow, existing_flows};
-use crate::model::{Desired, Entrance, Framing, Link};
+use crate::model::{AttachPoint, Desired, Framing, Link};
 
 /// Longer than the keepalives of most connections that pods hold open.
 const ADOPTION_SECONDS: u32 = 15 * 60;
@@ -23,21 +23,21 @@ const ONE_SIDED: &str = "one_sided";
 
 /// Other tools' tc programs on the uplinks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Neighbours {
+pub struct ForeignPrograms {
     pub on_ingress: bool,
     pub on_egress: bool,
 }
 
 pub struct Ebpf {
     pins: Pins,
-    held: Held,
-    hooks: Hooks,
+    held: OpenPins,
+    hooks: Attachments,
     programs: Option<Programs>,
     /// The hooks that the desired state needs.
-    attached: BTreeSet<(u32, Hook)>,
-    pub neighbours: Neighbours,
+    attached: BTreeSet<(u32, BpfHook)>,
+    pub foreign_programs: ForeignPrograms,
     /// The entrances that the programs are on.
-    entrances: Vec<Entrance>,
+    attach_points: Vec<AttachPoint>,
     /// Those of them from which every packet goes on to nftables, with no other tool's program in between.
     pub deferring: Vec<u32>,
     /// The uplinks and their hardware addresses when we last adopted flows.
@@ -50,16 +50,16 @@ pub struct Ebpf {
 impl Ebpf {
     pub fn open(pins: Pins) -> Result<Self> {
         access::raise_memlock();
-        let (attached, neighbours, adopted_for, adopts_until) = Default::default();
+        let (attached, foreign_programs, adopted_for, adopts_until) = Default::default();
         Ok(Self {
-            hooks: Hooks::open(&pins)?,
+            hooks: Attachments::open(&pins)?,
             pins,
-            held: Held::default(),
+            held: OpenPins::default(),
             unfinished: None,
             programs: None,
             attached,
-            neighbours,
-            entrances: Vec::new(),
+            foreign_programs,
+            attach_points: Vec::new(),
             deferring: Vec::new(),
             adopted_for,
             adopts_until,
@@ -79,11 +79,11 @@ impl Ebpf {
         self.attached.clear();
         access::check()?;
         self.pins.create()?;
-        let is_readable = |entrance: &&Entrance| entrance.link.framing != Framing::Other;
-        let entrances = || desired.uplinks.entrances.iter().filter(is_readable);
-        self.entrances = entrances().cloned().collect();
-        let (ingress, egress) = self.survey(entrances().map(|entrance| entrance.link.index))?;
-        self.neighbours = neighbours(&ingress, &egress);
+        let is_readable = |attach_point: &&AttachPoint| attach_point.link.framing != Framing::Other;
+        let attach_points = || desired.uplinks.attach_points.iter().filter(is_readable);
+        self.attach_points = attach_points().cloned().collect();
+        let (ingress, egress) = self.survey(attach_points().map(|attach_point| attach_point.link.index))?;
+        self.foreign_programs = foreign_programs(&ingress, &egress);
         self.deferring = self.find_deferring(&ingress, &egress)?;
 
         let has_missed_packets = self.pins.path(ONE_SIDED).exists() || programs::are_off(&self.pins)?;
@@ -93,11 +93,11 @@ impl Ebpf {
             self.adopts_until = flows::now()? + ADOPTION_SECONDS;
         }
 
-        let slots = Counters::create(&self.pins)?.assign(&desired.plan.series)?;
-        let (beside_translator, adopts_until) = (self.neighbours.on_egress, self.adopts_until);
+        let slots = Counters::create(&self.pins)?.assign(&desired.plan.outcomes)?;
+        let (beside_foreign_nat, adopts_until) = (self.foreign_programs.on_egress, self.adopts_until);
         let deferring = self.deferring.clone();
         let settings =
-            block::Settings { slots, beside_translator, deferring, adopts_until, judges_egress: had_flows };
+            block::Settings { slots, beside_foreign_nat, deferring, adopts_until, filters_egress: had_flows };
         let block = block::lower(desired, &settings);
         self.unfinished = (!had_flows).then_some(settings);
         let is_overtaken = ingress.iter().chain(&egress).any(|hook| hook.ours.is_some() && !hook.is_first);
@@ -105,7 +105,7 @@ impl Ebpf {
             kept::forget_all(&self.pins)?;
         } else if is_overtaken {
             // A program cannot be put on a tcx hook a second time.
-            kept::retain(&self.pins, |hook| hook == Hook::Xdp)?;
+            kept::retain(&self.pins, |hook| hook == BpfHook::Xdp)?;
         }
         match &mut self.programs {
             Some(programs) if programs.has_room_for(&block) && had_flows && !is_overtaken => {
@@ -114,18 +114,22 @@ impl Ebpf {
             _ => self.programs = Some(Programs::load(&self.pins, block)?),
         }
 
-        for Entrance { link, .. } in entrances() {
-            let attached = self.attach(link, Hook::Tc(Side::Egress));
+        for AttachPoint { link, .. } in attach_points() {
+            let attached = self.attach(link, BpfHook::Tc(Side::Egress));
             attached.with_context(|| format!("cannot track what leaves by {}", link.name.escape_debug()))?;
         }
         // While no agent ran, a hardware address may have changed and hidden flows from the programs.
         let was_tracking = had_flows && egress.iter().all(|hook| hook.is_first);
-        let entrances =
-            desired.uplinks.entrances.iter().map(|entrance| (entrance.link.index, entrance.mac)).collect();
-        if !was_tracking || self.adopted_for != entrances {
+        let attach_points = desired
+            .uplinks
+            .attach_points
+            .iter()
+            .map(|attach_point| (attach_point.link.index, attach_point.mac))
+            .collect();
+        if !was_tracking || self.adopted_for != attach_points {
             let existing = existing_flows(&desired.own_addresses)?;
-            Flows::open(&self.pins)?.adopt(&existing, &desired.lifetimes, was_tracking)?;
-            self.adopted_for = entrances;
+            Flows::open(&self.pins)?.adopt(&existing, &desired.timeouts, was_tracking)?;
+            self.adopted_for = attach_points;
         }
         Ok(())
     }
@@ -138,14 +142,14 @@ impl Ebpf {
     /// Adopts the `flows` that there are now, if it is unfinished.
     pub fn finish(&mut self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
         let Some(settings) = self.unfinished.take() else { return Ok(()) };
-        Flows::open(&self.pins)?.adopt(flows, &desired.lifetimes, false)?;
-        let block = block::lower(desired, &block::Settings { judges_egress: true, ..settings });
+        Flows::open(&self.pins)?.adopt(flows, &desired.timeouts, false)?;
+        let block = block::lower(desired, &block::Settings { filters_egress: true, ..settings });
         self.programs.as_mut().context("the programs are not loaded")?.switch(block)
     }
 
-    pub fn attach(&mut self, link: &Link, hook: Hook) -> Result<()> {
+    pub fn attach(&mut self, link: &Link, hook: BpfHook) -> Result<()> {
         // The ingress program of a release with other flow tables needs its own egress program.
-        let keeps_old = self.unfinished.is_some() && hook == Hook::Tc(Side::Egress);
+        let keeps_old = self.unfinished.is_some() && hook == BpfHook::Tc(Side::Egress);
         self.hooks.attach(
             link,
             hook,
@@ -156,7 +160,7 @@ impl Ebpf {
         Ok(())
     }
 
-    pub fn is_attached(&self, link: &Link, hook: Hook) -> bool {
+    pub fn is_attached(&self, link: &Link, hook: BpfHook) -> bool {
         self.hooks.occupancy(link.index, hook).is_ok_and(|occupancy| occupancy.ours.is_some())
     }
 
@@ -168,13 +172,13 @@ impl Ebpf {
     /// Marks every hook as no longer needed.
     pub fn stand_down(&mut self) {
         self.attached.clear();
-        self.entrances.clear();
+        self.attach_points.clear();
         self.deferring.clear();
-        (self.neighbours, self.unfinished) = Default::default();
+        (self.foreign_programs, self.unfinished) = Default::default();
     }
 
     /// Removes what earlier states needed. Counts stay, whichever backend is in use.
-    pub fn tidy(&mut self, series: &[Series]) -> Result<()> {
+    pub fn tidy(&mut self, outcomes: &[Outcome]) -> Result<()> {
         let is_unused = self.attached.is_empty();
         if is_unused {
             self.switch_off()?;
@@ -189,8 +193,8 @@ impl Ebpf {
             }
         }
         self.pins.remove(ONE_SIDED)?;
-        self.held = Held::all(&self.pins)?;
-        Counters::all(&self.pins)?.iter_mut().try_for_each(|counters| counters.retain(series))
+        self.held = OpenPins::all(&self.pins)?;
+        Counters::all(&self.pins)?.iter_mut().try_for_each(|counters| counters.retain(outcomes))
     }
 
     pub fn health(&self) -> Result<Health> {
@@ -205,10 +209,11 @@ impl Ebpf {
                 return Ok(Health::Damaged("one of our programs was removed or overtaken"));
             }
         }
-        let (ingress, egress) = self.survey(self.entrances.iter().map(|entrance| entrance.link.index))?;
-        let is_as_applied = neighbours(&ingress, &egress) == self.neighbours
+        let (ingress, egress) =
+            self.survey(self.attach_points.iter().map(|attach_point| attach_point.link.index))?;
+        let is_as_applied = foreign_programs(&ingress, &egress) == self.foreign_programs
             && self.find_deferring(&ingress, &egress)? == self.deferring;
-        Ok(if is_as_applied { Health::Whole } else { Health::Outdated })
+        Ok(if is_as_applied { Health::Intact } else { Health::Outdated })
     }
 
     /// To be called about twice a second, and only while nftables is in step with the programs.
@@ -224,11 +229,11 @@ impl Ebpf {
     /// `ingress` and `egress` say who is on each entrance's own hooks.
     fn find_deferring(&self, ingress: &[Occupancy], egress: &[Occupancy]) -> Result<Vec<u32>> {
         let mut deferring = Vec::new();
-        for ((entrance, ingress), egress) in self.entrances.iter().zip(ingress).zip(egress) {
-            let (above_in, above_out) = self.survey(entrance.uppers.iter().copied())?;
+        for ((attach_point, ingress), egress) in self.attach_points.iter().zip(ingress).zip(egress) {
+            let (above_in, above_out) = self.survey(attach_point.uppers.iter().copied())?;
             let mut hooks = [ingress, egress].into_iter().chain(&above_in).chain(&above_out);
-            if !entrance.is_switch_port && hooks.all(|hook| !hook.has_others) {
-                deferring.push(entrance.link.index);
+            if !attach_point.is_switch_port && hooks.all(|hook| !hook.has_others) {
+                deferring.push(attach_point.link.index);
             }
         }
         Ok(deferring)
@@ -236,7 +241,7 @@ impl Ebpf {
 
     pub fn remove(&mut self) -> Result<()> {
         self.stand_down();
-        self.held = Held::default();
+        self.held = OpenPins::default();
         let switched_off = self.switch_off();
         self.hooks.remove()?;
         self.pins.remove_all().and(switched_off)
@@ -254,7 +259,7 @@ impl Ebpf {
     /// Who is on the tc ingress and egress hooks of each link.
     fn survey(&self, links: impl Iterator<Item = u32>) -> Result<(Vec<Occupancy>, Vec<Occupancy>)> {
         let on =
-            |index, side| self.hooks.occupancy(index, Hook::Tc(side)).context("cannot inspect a tc hook");
+            |index, side| self.hooks.occupancy(index, BpfHook::Tc(side)).context("cannot inspect a tc hook");
         links.map(|index| Ok((on(index, Side::Ingress)?, on(index, Side::Egress)?))).collect()
     }
 }
@@ -264,7 +269,7 @@ fn without_layout(pin: &str) -> &str {
     pin.rsplit_once("_v").map_or(pin, |(stem, _)| stem)
 }
 
-fn neighbours(ingress: &[Occupancy], egress: &[Occupancy]) -> Neighbours {
+fn foreign_programs(ingress: &[Occupancy], egress: &[Occupancy]) -> ForeignPrograms {
     let any = |hooks: &[Occupancy]| hooks.iter().any(|hook| hook.has_others);
-    Neighbours { on_ingress: any(ingress), on_egress: any(egress) }
+    ForeignPrograms { on_ingress: any(ingress), on_egress: any(egress) }
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
 use bytemuck::Zeroable;
-use rolewall_datapath::layout::{self, AddressTrie, Class, Entry, Header, Outcome, lowest_bit_hash};
-use rolewall_policy::net::{Partition, Service, Spans};
-use rolewall_policy::plan::{Addresses, Clause, ClauseSet, Door, Plan, Rules, Series};
+use rolewall_datapath::layout::{self, AddressTrie, Class, Entry, Header, PackedOutcome, lowest_bit_hash};
+use rolewall_policy::net::{Partition, ProtoPort, RangeSet};
+use rolewall_policy::plan::{Addresses, Clause, ClauseSet, Hook, Outcome, Plan, Rules};
 
 use super::trie::Writer;
-use crate::model::{Desired, Entrance};
+use crate::model::{AttachPoint, Desired};
 
 const ETHERNET_HEADER_LENGTH: u32 = 14;
 
@@ -17,45 +17,44 @@ const ETHERNET_HEADER_LENGTH: u32 = 14;
 pub struct Settings {
     /// The counter of each of the plan's series.
     pub slots: Vec<u32>,
-    pub beside_translator: bool,
+    pub beside_foreign_nat: bool,
     /// The entrances that get `Link::DEFERS`.
     pub deferring: Vec<u32>,
     pub adopts_until: u32,
     /// Not until the flow tables can tell answers from requests.
-    pub judges_egress: bool,
+    pub filters_egress: bool,
 }
 
 pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
-    let &Settings { ref slots, beside_translator, ref deferring, adopts_until, judges_egress } = settings;
-    let series = desired.plan.series.iter().zip(slots);
-    let outcome = |(series, &slot): (&Series, _)| {
-        desired.topics(series).fold(Outcome::new(slot, !series.drops()), Outcome::sampled_for)
+    let &Settings { ref slots, beside_foreign_nat, ref deferring, adopts_until, filters_egress } = settings;
+    let pack = |(outcome, &slot): (&Outcome, _)| {
+        desired.topics(outcome).fold(PackedOutcome::new(slot, !outcome.drops()), PackedOutcome::sampled_for)
     };
-    let outcomes: Vec<_> = series.map(outcome).collect();
+    let outcomes: Vec<_> = desired.plan.outcomes.iter().zip(slots).map(pack).collect();
     let mut lowest_bit = [0; 64];
     (0..64).for_each(|bit| lowest_bit[lowest_bit_hash(1 << bit)] = bit);
 
     let mut writer = Writer::default();
     writer.push(&[Header::zeroed()]);
-    let entrances = &desired.uplinks.entrances;
-    let first = entrances.iter().find(|entrance| entrance.link.is_up);
-    let own = desired.own_spans();
+    let attach_points = &desired.uplinks.attach_points;
+    let first = attach_points.iter().find(|attach_point| attach_point.link.is_up);
+    let own = desired.own_ranges();
     let mut header = Header {
-        first_link: first.map_or(Zeroable::zeroed(), |entrance| link(entrance, deferring)),
-        first_link_index: first.map_or(0, |entrance| entrance.link.index),
-        links: links(&mut writer, entrances, deferring),
-        beside_translator: beside_translator.into(),
+        first_link: first.map_or(Zeroable::zeroed(), |attach_point| link(attach_point, deferring)),
+        first_link_index: first.map_or(0, |attach_point| attach_point.link.index),
+        links: links(&mut writer, attach_points, deferring),
+        beside_foreign_nat: beside_foreign_nat.into(),
         adopts_until,
         own: address_set(&mut writer, &own),
         known: address_set(&mut writer, &own.union(&desired.plan.named_destinations())),
-        usual_address: usual_address(entrances).map_or(0, Ipv4Addr::to_bits),
-        lifetimes: desired.lifetimes,
+        usual_address: usual_address(attach_points).map_or(0, Ipv4Addr::to_bits),
+        timeouts: desired.timeouts,
         lowest_bit,
-        ingress: door(&mut writer, &desired.plan, Door::Ingress, &outcomes),
-        egress: door(&mut writer, &desired.plan, Door::Egress, &outcomes),
+        ingress: hook(&mut writer, &desired.plan, Hook::Ingress, &outcomes),
+        egress: hook(&mut writer, &desired.plan, Hook::Egress, &outcomes),
         digest: 0,
     };
-    if !judges_egress {
+    if !filters_egress {
         header.egress.stages = 0;
     }
     writer.overwrite_start(&header);
@@ -64,46 +63,50 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     writer.0
 }
 
-fn usual_address(entrances: &[Entrance]) -> Option<Ipv4Addr> {
-    let mut addresses = entrances.iter().flat_map(|entrance| entrance.link.routable_addresses());
+fn usual_address(attach_points: &[AttachPoint]) -> Option<Ipv4Addr> {
+    let mut addresses = attach_points.iter().flat_map(|attach_point| attach_point.link.routable_addresses());
     addresses.find_map(|address| match address {
         IpAddr::V4(address) => Some(address),
         IpAddr::V6(_) => None,
     })
 }
 
-fn link(entrance: &Entrance, deferring: &[u32]) -> layout::Link {
+fn link(attach_point: &AttachPoint, deferring: &[u32]) -> layout::Link {
     let mut link = layout::Link::zeroed();
-    if let Some(mac) = entrance.mac {
+    if let Some(mac) = attach_point.mac {
         (link.mac, link.header_length) = (bytemuck::cast(mac), ETHERNET_HEADER_LENGTH);
     }
-    link.flags = if entrance.mac.is_some() { layout::Link::HAS_MAC } else { layout::Link::IS_BARE };
-    if entrance.is_shared {
+    link.flags = if attach_point.mac.is_some() { layout::Link::HAS_MAC } else { layout::Link::IS_BARE };
+    if attach_point.is_shared {
         link.flags |= layout::Link::DROPS_ONLY;
     }
-    if entrance.is_switch_port || entrance.link.is_open_vswitch() {
+    if attach_point.is_switch_port || attach_point.link.is_open_vswitch() {
         link.flags |= layout::Link::ON_SWITCH;
     }
-    if deferring.contains(&entrance.link.index) {
+    if deferring.contains(&attach_point.link.index) {
         link.flags |= layout::Link::DEFERS;
     }
     link
 }
 
-fn links(writer: &mut Writer, entrances: &[Entrance], deferring: &[u32]) -> Entry {
+fn links(writer: &mut Writer, attach_points: &[AttachPoint], deferring: &[u32]) -> Entry {
     // A bond's new member, or a link that got another index as it was moved into a pod.
     let mut unknown = layout::Link { header_length: ETHERNET_HEADER_LENGTH, ..Zeroable::zeroed() };
-    let mut bonds = entrances.iter().filter(|entrance| !entrance.members.is_empty());
+    let mut bonds = attach_points.iter().filter(|attach_point| !attach_point.members.is_empty());
     if bonds.all(|bond| deferring.contains(&bond.link.index)) {
         unknown.flags = layout::Link::DEFERS;
     }
     let unknown = writer.push(&[unknown]);
     let mut records = BTreeMap::new();
-    for entrance in entrances {
-        let record = writer.push(&[link(entrance, deferring)]);
+    for attach_point in attach_points {
+        let record = writer.push(&[link(attach_point, deferring)]);
         // XDP on a bond runs on its members.
         records.extend(
-            entrance.members.iter().chain([&entrance.link.index]).map(|&index| (index.into(), record)),
+            attach_point
+                .members
+                .iter()
+                .chain([&attach_point.link.index])
+                .map(|&index| (index.into(), record)),
         );
     }
     let runs =
@@ -111,41 +114,41 @@ fn links(writer: &mut Writer, entrances: &[Entrance], deferring: &[u32]) -> Entr
     writer.trie([(0, unknown)].into_iter().chain(runs), u32::MAX.into())
 }
 
-fn address_set(writer: &mut Writer, addresses: &Spans<IpAddr>) -> AddressTrie {
+fn address_set(writer: &mut Writer, addresses: &RangeSet<IpAddr>) -> AddressTrie {
     let set = &Partition::of_layers([addresses].into_iter());
     let entry = |class: usize| if set.classes()[class].is_clear() { Entry::NO } else { Entry::YES };
-    writer.address_trie(|family| set.within(family).map(move |(span, class)| (span.first, entry(class))))
+    writer.address_trie(|family| set.within(family).map(move |(range, class)| (range.first, entry(class))))
 }
 
-fn door(writer: &mut Writer, plan: &Plan, door: Door, outcomes: &[Outcome]) -> layout::Door {
-    let mut lowered = layout::Door::zeroed();
-    for (stage, place) in plan.stages_at(door).zip([&mut lowered.first, &mut lowered.second]) {
+fn hook(writer: &mut Writer, plan: &Plan, hook: Hook, outcomes: &[PackedOutcome]) -> layout::Hook {
+    let mut lowered = layout::Hook::zeroed();
+    for (stage, place) in plan.stages_at(hook).zip([&mut lowered.first, &mut lowered.second]) {
         *place = rules(writer, &stage.rules, outcomes);
         lowered.stages += 1;
     }
     lowered.malformed =
-        plan.stages_at(door).next().map_or(lowered.malformed, |first| outcomes[first.malformed]);
+        plan.stages_at(hook).next().map_or(lowered.malformed, |first| outcomes[first.malformed]);
     lowered
 }
 
-fn rules(writer: &mut Writer, rules: &Rules, outcomes: &[Outcome]) -> layout::Rules {
-    let partition = rules.classify_services();
+fn rules(writer: &mut Writer, rules: &Rules, outcomes: &[PackedOutcome]) -> layout::Rules {
+    let partition = rules.classify_ports();
     let record = |(clauses, fallback): &(ClauseSet, usize)| {
         let needs_destination =
             clauses.ones().any(|clause| rules.clauses[clause].to != Addresses::Any).into();
         class(writer, clauses, Class { summary: 0, fallback: outcomes[*fallback], needs_destination })
     };
     let records: Vec<_> = partition.classes().iter().map(record).collect();
-    let services = std::array::from_fn(|protocol| {
-        let runs = partition.within(Service::all_of(protocol as u8));
-        writer.trie(runs.map(|(span, class)| (span.first.port.into(), records[class])), u16::MAX.into())
+    let ports = std::array::from_fn(|protocol| {
+        let runs = partition.within(ProtoPort::all_of(protocol as u8));
+        writer.trie(runs.map(|(range, class)| (range.first.port.into(), records[class])), u16::MAX.into())
     });
-    let by_clause: Vec<_> = rules.clauses.iter().map(|clause| outcomes[clause.series]).collect();
+    let by_clause: Vec<_> = rules.clauses.iter().map(|clause| outcomes[clause.outcome]).collect();
     layout::Rules {
         sources: addresses(writer, rules, |clause| &clause.from),
         destinations: addresses(writer, rules, |clause| &clause.to),
         outcomes: writer.push(&by_clause).0,
-        services,
+        ports,
     }
 }
 
@@ -154,7 +157,7 @@ fn addresses(writer: &mut Writer, rules: &Rules, side: fn(&Clause) -> &Addresses
     let records = partition.classes().iter().map(|clauses| class(writer, clauses, Class::zeroed()));
     let records = &records.collect::<Vec<_>>();
     writer.address_trie(|family| {
-        partition.within(family).map(move |(span, class)| (span.first, records[class]))
+        partition.within(family).map(move |(range, class)| (range.first, records[class]))
     })
 }
 

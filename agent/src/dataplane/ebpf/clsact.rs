@@ -8,7 +8,7 @@ use aya::programs::tc::{NlOptions, SchedClassifierLink, TcAttachOptions, qdisc_a
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::tc::{TcAttribute, TcFilterBpfOption, TcHandle, TcMessage, TcOption};
 
-use super::hook::{Hook, Occupancy, Side};
+use super::hook::{BpfHook, Occupancy, Side};
 use super::pins::Pins;
 use crate::host::{Netlink, links};
 use crate::model::Link;
@@ -88,10 +88,10 @@ impl Clsact {
     }
 
     /// On the hooks that are `kept`, only our first filter stays.
-    pub fn detach_all_but(&self, kept: &BTreeSet<(u32, Hook)>) -> Result<()> {
+    pub fn detach_all_but(&self, kept: &BTreeSet<(u32, BpfHook)>) -> Result<()> {
         for index in links::links()?.into_keys() {
             for side in [Side::Ingress, Side::Egress] {
-                let staying = usize::from(kept.contains(&(index, Hook::Tc(side))));
+                let staying = usize::from(kept.contains(&(index, BpfHook::Tc(side))));
                 let filters = self.filters(index, side)?;
                 let mut leaving = filters.iter().filter(|filter| filter.is_ours()).skip(staying);
                 leaving.try_for_each(|filter| self.delete(filter))?;

@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use aya::maps::{HashMap, IterableMap, Map, MapData, PerCpuArray, PerCpuValues};
 use rolewall_datapath::layout::{COUNTER_SLOTS, Counter};
 use rolewall_datapath::sample::LOSS_SLOTS;
-use rolewall_policy::plan::Series;
+use rolewall_policy::plan::Outcome;
 
 use super::pins::Pins;
 use super::sys;
-use crate::dataplane::counts::{Counts, series_key};
+use crate::dataplane::counts::{Counts, outcome_key};
 
 pub const MAP: (&str, &str) = ("COUNTERS", "counters_v1");
 const SLOTS_PIN: &str = "slots_v1";
@@ -18,7 +18,7 @@ const SLOTS_PIN: &str = "slots_v1";
 const ENOTSUPP: i32 = 524;
 
 pub struct Counters {
-    /// By [`series_key`].
+    /// By [`outcome_key`].
     slots: HashMap<MapData, u64, u32>,
     values: PerCpuArray<MapData, Counter>,
 }
@@ -52,14 +52,14 @@ impl Counters {
         Ok(Some(Self { slots: open(slots)?.try_into()?, values: open(values)?.try_into()? }))
     }
 
-    /// The slot of each of `series`. A new one starts at zero.
-    pub fn assign(&mut self, series: &[Series]) -> Result<Vec<u32>> {
+    /// The slot of each of `outcome`. A new one starts at zero.
+    pub fn assign(&mut self, outcomes: &[Outcome]) -> Result<Vec<u32>> {
         let known = self.assigned()?;
         let taken: HashSet<_> = known.values().copied().collect();
         let mut free = (LOSS_SLOTS..COUNTER_SLOTS as u32).filter(|slot| !taken.contains(slot));
         let cores = sys::cores()?;
-        let assign = |series: &Series| {
-            let key = series_key(series);
+        let assign = |outcome: &Outcome| {
+            let key = outcome_key(outcome);
             if let Some(&slot) = known.get(&key) {
                 return Ok(slot);
             }
@@ -68,12 +68,12 @@ impl Counters {
             self.slots.insert(key, slot, 0)?;
             Ok(slot)
         };
-        series.iter().map(assign).collect()
+        outcomes.iter().map(assign).collect()
     }
 
     /// Frees the other slots, which no table may refer to any more.
-    pub fn retain(&mut self, series: &[Series]) -> Result<()> {
-        let kept: HashSet<_> = series.iter().map(series_key).collect();
+    pub fn retain(&mut self, outcomes: &[Outcome]) -> Result<()> {
+        let kept: HashSet<_> = outcomes.iter().map(outcome_key).collect();
         Ok(self
             .assigned()?
             .keys()
@@ -87,7 +87,7 @@ impl Counters {
         let used = slots.values().fold(LOSS_SLOTS, |used, &slot| used.max(slot + 1));
         let totals = self.totals(used)?;
         let total = |slot: u32| totals.get(slot as usize).copied().unwrap_or_default();
-        for (count, key) in counts.series.iter_mut().zip(keys) {
+        for (count, key) in counts.outcomes.iter_mut().zip(keys) {
             *count = *count + slots.get(key).copied().map(total).unwrap_or_default();
         }
         for (topic, loss, count) in &mut counts.lost {

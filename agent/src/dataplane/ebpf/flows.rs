@@ -6,12 +6,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use aya::maps::{Array, HashMap, IterableMap, Map, MapData};
 use nix::time::{ClockId, clock_gettime};
-use rolewall_datapath::layout::{Address, Flow, FlowKey, Lifetimes, PortMarks, ticks};
+use rolewall_datapath::layout::{Address, Flow, FlowKey, PortMarks, Timeouts, ticks};
 use rolewall_datapath::packet::{ICMP, ICMPV6, TCP};
 
 use super::pins::Pins;
 use crate::host::{ExistingFlow, Origin};
-use crate::model::FlowTable;
+use crate::model::FlowTableUsage;
 
 /// Each map's name in the programs, and its pin, whose number goes up with any change of its layout.
 pub const MAPS: [(&str, &str); 5] = [
@@ -22,13 +22,13 @@ pub const MAPS: [(&str, &str); 5] = [
     ("PORT_MARKS", "port_marks_v1"),
 ];
 
-type Table = HashMap<MapData, FlowKey, Flow>;
+type FlowTable = HashMap<MapData, FlowKey, Flow>;
 
 pub struct Flows {
-    opened: Table,
-    settled: Table,
-    reserved: Table,
-    admitted: Table,
+    opened: FlowTable,
+    settled: FlowTable,
+    reserved: FlowTable,
+    admitted: FlowTable,
     port_marks: Array<MapData, PortMarks>,
 }
 
@@ -51,19 +51,17 @@ impl Flows {
     }
 
     /// With `was_tracking`, what the tables already say of a flow stands: conntrack may have it backwards.
-    pub fn adopt(&mut self, flows: &[ExistingFlow], lifetimes: &Lifetimes, was_tracking: bool) -> Result<()> {
+    pub fn adopt(&mut self, flows: &[ExistingFlow], timeouts: &Timeouts, was_tracking: bool) -> Result<()> {
         let now = now()?;
         for existing in flows {
             let key = key(existing);
-            let knows = |table: &&Table| table.get(&key, 0).is_ok_and(|flow| flow.expires >= now);
+            let knows = |table: &&FlowTable| table.get(&key, 0).is_ok_and(|flow| flow.expires >= now);
             if was_tracking && [&self.settled, &self.reserved, &self.opened, &self.admitted].iter().any(knows)
             {
                 continue;
             }
-            let flow = Flow {
-                expires: now + lifetimes.of(existing.protocol, existing.phase),
-                phase: existing.phase,
-            };
+            let flow =
+                Flow { expires: now + timeouts.of(existing.protocol, existing.phase), phase: existing.phase };
             match (existing.origin, existing.protocol) {
                 (Origin::Peer, TCP | ICMP | ICMPV6) => {}
                 (Origin::Peer, _) => {
@@ -84,9 +82,9 @@ impl Flows {
     }
 
     /// Removes the flows that have expired, and counts the others.
-    pub fn tend(&mut self) -> Result<Vec<FlowTable>> {
+    pub fn tend(&mut self) -> Result<Vec<FlowTableUsage>> {
         let now = now()?;
-        let tend = |(name, table): (&str, &mut Table)| {
+        let tend = |(name, table): (&str, &mut FlowTable)| {
             let capacity = table.map().info()?.max_entries();
             let (mut flows, mut expired) = (0, Vec::new());
             // A walk starts over when its last key has just been deleted, so it needs a bound.
@@ -98,7 +96,7 @@ impl Flows {
                     let _ = table.remove(&key);
                 }
             }
-            Ok(FlowTable { name: name.into(), flows, capacity: capacity.into() })
+            Ok(FlowTableUsage { name: name.into(), flows, capacity: capacity.into() })
         };
         let tables = [
             ("opened", &mut self.opened),

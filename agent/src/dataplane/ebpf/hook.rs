@@ -3,7 +3,7 @@
 use aya::programs::TcAttachType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Hook {
+pub enum BpfHook {
     Xdp,
     Tc(Side),
 }
@@ -30,7 +30,7 @@ impl Side {
     }
 }
 
-impl Hook {
+impl BpfHook {
     pub fn pin_suffix(self) -> &'static str {
         match self {
             Self::Xdp => "_xdp",

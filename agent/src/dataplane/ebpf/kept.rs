@@ -7,17 +7,17 @@ use anyhow::Result;
 use aya::maps::MapInfo;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::hook::{Hook, Side};
+use super::hook::{BpfHook, Side};
 use super::pins::Pins;
 
 /// Starts the mark that says what the pinned programs were made of: a digest, and their tables' capacity.
 const MARK_PREFIX: &str = "loaded_";
 /// Each program's name in the object, its pin, and its hook.
-const PROGRAMS: [(&str, &str, Hook); 4] = [
-    ("rolewall_in", "program_ingress", Hook::Tc(Side::Ingress)),
-    ("rolewall_out", "program_egress", Hook::Tc(Side::Egress)),
-    ("rolewall_xdp", "program_driver", Hook::Xdp),
-    ("rolewall_xdp_mb", "program_driver_frags", Hook::Xdp),
+const PROGRAMS: [(&str, &str, BpfHook); 4] = [
+    ("rolewall_in", "program_ingress", BpfHook::Tc(Side::Ingress)),
+    ("rolewall_out", "program_egress", BpfHook::Tc(Side::Egress)),
+    ("rolewall_xdp", "program_driver", BpfHook::Xdp),
+    ("rolewall_xdp_mb", "program_driver_frags", BpfHook::Xdp),
 ];
 
 /// Stands for an object file and the very maps that its programs use. `None` if one of them is not pinned.
@@ -45,7 +45,7 @@ pub fn path(pins: &Pins, program: &str) -> Option<PathBuf> {
 }
 
 /// Unpins the programs of the hooks that `is_kept` refuses. What is attached runs on.
-pub fn retain(pins: &Pins, is_kept: impl Fn(Hook) -> bool) -> Result<()> {
+pub fn retain(pins: &Pins, is_kept: impl Fn(BpfHook) -> bool) -> Result<()> {
     PROGRAMS.iter().filter(|&&(.., hook)| !is_kept(hook)).try_for_each(|(_, pin, _)| pins.remove(pin))
 }
 

@@ -21,6 +21,6 @@ pub use self::access::explain_refusal;
 pub use self::backend::Ebpf;
 pub use self::counters::Counters;
 pub use self::flows::Flows;
-pub use self::hook::{Hook, Side};
+pub use self::hook::{BpfHook, Side};
 pub use self::pins::Pins;
 pub use self::samples::Ring;

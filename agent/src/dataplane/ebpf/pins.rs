@@ -87,9 +87,9 @@ impl Pins {
 
 /// All that is pinned, kept open. Deleting a pin then detaches and forgets nothing, and can be undone.
 #[derive(Default)]
-pub struct Held(Vec<(PathBuf, OwnedFd)>);
+pub struct OpenPins(Vec<(PathBuf, OwnedFd)>);
 
-impl Held {
+impl OpenPins {
     pub fn all(pins: &Pins) -> Result<Self> {
         let paths = pins.names()?.into_iter().map(|name| pins.path(&name));
         Ok(Self(paths.filter_map(|path| sys::open_pin(&path).ok().map(|object| (path, object))).collect()))

@@ -18,7 +18,7 @@ const TABLES: (&str, &str) = ("TABLES", "tables");
 const IS_OFF: (&str, &str) = ("IS_OFF", "off_switch");
 pub const MAPS: [(&str, &str); 3] = [TABLES, IS_OFF, lease::MAP];
 /// Growing past a capacity means loading the programs again, so it starts with room to spare.
-const LEAST_CAPACITY: usize = 256 << 10;
+const MIN_CAPACITY: usize = 256 << 10;
 
 pub struct Programs {
     pins: Pins,
@@ -44,7 +44,7 @@ impl Programs {
                 (tables, capacity)
             }
             None => {
-                let capacity = size.next_power_of_two().max(LEAST_CAPACITY);
+                let capacity = size.next_power_of_two().max(MIN_CAPACITY);
                 (start_afresh(pins, &upload(block, capacity)?)?, capacity)
             }
         };

@@ -26,7 +26,7 @@ const MAP_TYPE_ARRAY_OF_MAPS: u32 = 12;
 const F_MMAPABLE: u32 = 1 << 10;
 pub const TCX_INGRESS: u32 = 46;
 pub const TCX_EGRESS: u32 = 47;
-const MOST_TCX_PROGRAMS: usize = 64;
+const MAX_TCX_PROGRAMS: usize = 64;
 const ENTRIES_IN_A_BATCH: usize = 256;
 
 /// `union bpf_attr`, as 64-bit words. The kernel writes results past the fields that it reads.
@@ -183,7 +183,7 @@ pub fn detach(link: BorrowedFd<'_>) -> io::Result<()> {
 
 /// The ids of the programs on a tcx hook, in the order that they run.
 pub fn tcx_programs(interface: u32, hook: u32) -> io::Result<Vec<u32>> {
-    let mut ids = vec![0_u32; MOST_TCX_PROGRAMS];
+    let mut ids = vec![0_u32; MAX_TCX_PROGRAMS];
     let mut attributes =
         attributes(&[pair(interface, hook), 0, ids.as_mut_ptr() as u64, pair(ids.len() as u32, 0)]);
     // SAFETY: `ids` has room for as many as we say.

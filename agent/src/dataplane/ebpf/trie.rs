@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use bytemuck::Pod;
 use rolewall_datapath::layout::{AddressTrie, Entry, Node};
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Span};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Range};
 
 /// A root of up to 4 KiB settles most small tries in one step.
-const LEAST_ROOT_BITS: u32 = 10;
-const MOST_BITS: u32 = 19;
+const MIN_ROOT_BITS: u32 = 10;
+const MAX_BITS: u32 = 19;
 /// With more runs than this, each step of a search misses the cache, and a wider node saves steps.
-const MOST_CACHED_RUNS: usize = 1 << 15;
+const MAX_CACHED_RUNS: usize = 1 << 15;
 
 /// Where a run of keys starts, and what they lead to. It lasts until the next one starts.
 pub type Run = (u64, Entry);
@@ -34,7 +34,7 @@ impl Writer {
 
     /// A trie of the keys up to `last`. The first run starts at 0.
     pub fn trie(&mut self, runs: impl IntoIterator<Item = Run>, last: u64) -> Entry {
-        self.trie_with_root(runs, last, LEAST_ROOT_BITS)
+        self.trie_with_root(runs, last, MIN_ROOT_BITS)
     }
 
     fn trie_with_root(&mut self, runs: impl IntoIterator<Item = Run>, last: u64, least_bits: u32) -> Entry {
@@ -45,10 +45,10 @@ impl Writer {
                 tidy.push((first, entry));
             }
         }
-        self.node(&tidy, Span { first: 0, last }, 0, least_bits)
+        self.node(&tidy, Range { first: 0, last }, 0, least_bits)
     }
 
-    pub fn address_trie<I>(&mut self, runs_within: impl Fn(Span<IpAddr>) -> I) -> AddressTrie
+    pub fn address_trie<I>(&mut self, runs_within: impl Fn(Range<IpAddr>) -> I) -> AddressTrie
     where
         I: Iterator<Item = (IpAddr, Entry)>,
     {
@@ -81,14 +81,14 @@ impl Writer {
     }
 
     /// `runs` are those that overlap `window`.
-    fn node(&mut self, runs: &[Run], window: Span<u64>, depth: u32, least_bits: u32) -> Entry {
+    fn node(&mut self, runs: &[Run], window: Range<u64>, depth: u32, least_bits: u32) -> Entry {
         let [head, .., tail] = *runs else { return runs[0].1 };
         let outside = if runs[1].0 - window.first > window.last - tail.0 { head.1 } else { tail.1 };
         let first = if head.1 == outside { runs[1].0 } else { window.first };
         let last = if tail.1 == outside { tail.0 - 1 } else { window.last };
 
-        let buckets_for_a_run = if runs.len() > MOST_CACHED_RUNS { 8 } else { 2 };
-        let bits = (buckets_for_a_run * runs.len()).ilog2().clamp(least_bits, MOST_BITS);
+        let buckets_for_a_run = if runs.len() > MAX_CACHED_RUNS { 8 } else { 2 };
+        let bits = (buckets_for_a_run * runs.len()).ilog2().clamp(least_bits, MAX_BITS);
         // Buckets need be no finer than the edges between runs.
         let edges = runs.iter().map(|run| run.0).filter(|&edge| first < edge && edge <= last);
         let coarsest = edges.map(|edge| (edge - first).trailing_zeros()).min().unwrap_or(u64::BITS - 1);
@@ -98,7 +98,7 @@ impl Writer {
         let mut children = Vec::new();
         for bucket in 0..=(last - first) >> shift {
             let start = first + (bucket << shift);
-            let bucket = Span { first: start, last: start.saturating_add((1 << shift) - 1).min(last) };
+            let bucket = Range { first: start, last: start.saturating_add((1 << shift) - 1).min(last) };
             rest = &rest[rest.iter().take_while(|run| run.0 <= bucket.first).count() - 1..];
             let overlapping = rest.iter().take_while(|run| run.0 <= bucket.last).count();
             children.push(self.node(&rest[..overlapping], bucket, depth + 1, Node::least_bits(depth + 1)));

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Span};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Range};
 
 /// Something that a rule can load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -117,7 +117,7 @@ pub const STATUS_DNAT: [u8; 4] = 32u32.to_ne_bytes();
 pub struct Family {
     pub version: u8,
     pub number: u8,
-    pub addresses: Span<IpAddr>,
+    pub addresses: Range<IpAddr>,
     pub source: Field,
     pub destination: Field,
     pub hop_limit: Field,

@@ -10,4 +10,4 @@ pub use self::fields::{
     SOURCE_PORT, SOURCE_TYPE, STATE_NEW, STATE_RELATED, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT,
     STATUS_SNAT, Source, UNICAST, WAS_DECRYPTED, bits, octets, padded, transport,
 };
-pub use self::syntax::{Chain, Element, Expr, Key, Name, Rule, Set, SetKind, Value, Verdict, key, rule};
+pub use self::syntax::{Chain, Element, Expr, Key, Name, NftRule, Set, SetKind, Value, Verdict, key, rule};

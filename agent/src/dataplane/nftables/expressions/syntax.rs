@@ -56,14 +56,14 @@ pub enum Expr {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
-pub struct Rule(pub Vec<Expr>);
+pub struct NftRule(pub Vec<Expr>);
 
-pub fn rule() -> Rule {
-    Rule::default()
+pub fn rule() -> NftRule {
+    NftRule::default()
 }
 
 #[expect(clippy::wrong_self_convention, reason = "each `is_` adds a test, and reads as one")]
-impl Rule {
+impl NftRule {
     fn with(mut self, expr: Expr) -> Self {
         self.0.push(expr);
         self
@@ -208,7 +208,7 @@ impl Rule {
 pub struct Chain {
     pub name: Name,
     pub hook: Option<(nftnl::Hook, nftnl::Priority)>,
-    pub rules: Vec<Rule>,
+    pub rules: Vec<NftRule>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

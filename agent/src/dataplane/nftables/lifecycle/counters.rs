@@ -27,7 +27,7 @@ impl CounterReader {
             count
         };
         Ok(Counts {
-            series: keys.iter().copied().map(&mut count).collect(),
+            outcomes: keys.iter().copied().map(&mut count).collect(),
             lost: losses()
                 .map(|(topic, loss)| (topic, loss, count(key_of(&loss_counter(topic, loss))).packets))
                 .collect(),

@@ -6,7 +6,7 @@ use crate::dataplane::nftables::expressions::Name;
 use crate::dataplane::nftables::transport::Table;
 
 #[derive(Default)]
-pub struct Inspector {
+pub struct DriftCheck {
     /// The chains in force, and how many rules each should have.
     chains: Vec<Name>,
     lengths: Vec<usize>,
@@ -16,7 +16,7 @@ pub struct Inspector {
     version: Vec<u8>,
 }
 
-impl Inspector {
+impl DriftCheck {
     pub fn expecting(lengths: impl Iterator<Item = (Name, usize)>) -> Self {
         let (chains, lengths) = lengths.unzip();
         Self { chains, lengths, ..Self::default() }
@@ -28,7 +28,7 @@ impl Inspector {
     }
 
     /// The rules are only read when some table has changed.
-    pub fn is_whole(&mut self, table: &Table) -> io::Result<bool> {
+    pub fn is_intact(&mut self, table: &Table) -> io::Result<bool> {
         let version = table.ruleset_version()?;
         if version != self.version {
             let (lengths, digest) = table.inspect(&self.chains)?;

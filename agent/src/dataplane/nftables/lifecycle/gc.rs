@@ -11,17 +11,17 @@ use crate::dataplane::nftables::transport::{Contents, Table};
 /// Far longer than a packet stays in the rules.
 const GRACE: Duration = Duration::from_millis(100);
 /// Under a stream of changes, we stop and wait for a sweep after this many.
-const MOST_UNSWEPT: usize = 8;
+const MAX_UNSWEPT: usize = 8;
 
 #[derive(Default)]
-pub struct Sweeper {
+pub struct Gc {
     /// The chains, sets and counters in force, while there may be others.
     keep: Option<HashSet<Name>>,
     /// When each switch since the last sweep was made.
     switches: Vec<Instant>,
 }
 
-impl Sweeper {
+impl Gc {
     /// Nothing is deleted until the next switch.
     pub fn hold(&mut self) {
         self.keep = None;
@@ -34,7 +34,7 @@ impl Sweeper {
 
     pub fn sweep(&mut self, table: &Table) -> io::Result<()> {
         let wait = self.switches.last().map_or(Duration::ZERO, |last| GRACE.saturating_sub(last.elapsed()));
-        if !wait.is_zero() && self.switches.len() < MOST_UNSWEPT {
+        if !wait.is_zero() && self.switches.len() < MAX_UNSWEPT {
             return Ok(());
         }
         let Some(keep) = self.keep.take() else { return Ok(()) };

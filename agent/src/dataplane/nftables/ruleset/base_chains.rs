@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use nftnl::Hook::{Forward, In, PostRouting, PreRouting};
 use rolewall_datapath::packet::TCP;
 use rolewall_policy::api::Mode;
-use rolewall_policy::net::{Direction, Span, Spans};
-use rolewall_policy::plan::{Addresses, Door, Series, Stage};
+use rolewall_policy::net::{Direction, Range, RangeSet};
+use rolewall_policy::plan::{Addresses, Hook, Outcome, Stage};
 
-use super::builder::{Salt, Section};
-use super::links::{Hook, Links};
+use super::builder::{Ruleset, Salt};
+use super::links::{ChainHook, LinkTests};
 use super::preliminaries::{in_mode, preliminaries, routed_discovery};
 use super::sampling::{counter_name, ending, loss_counter};
 use super::tracking::{POSTROUTING_PRIORITY, Tracking};
@@ -18,7 +18,8 @@ use crate::dataplane::counts::losses;
 use crate::dataplane::coverage::Coverage;
 use crate::dataplane::nftables::expressions::{
     CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, LOOPBACK, MARK, Name,
-    ORIGINAL, PROTOCOL, Rule, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict, padded, rule,
+    NftRule, ORIGINAL, PROTOCOL, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict, padded,
+    rule,
 };
 use crate::model::Desired;
 
@@ -35,88 +36,89 @@ const BEFORE_SOCKETS: i32 = 110;
 /// After source NAT, and before anything records the flow.
 const BEFORE_TRACKING: i32 = POSTROUTING_PRIORITY - 10;
 
-/// The chain that a packet which passes `door` jumps to before it is counted.
-pub fn admit_chain(door: Door) -> Option<Name> {
-    match door {
-        Door::Ingress => Some(ADMIT.into()),
-        Door::Egress => Some(ADMIT_OUT.into()),
-        Door::Sockets => None,
+/// The chain that a packet which passes `hook` jumps to before it is counted.
+pub fn admit_chain(hook: Hook) -> Option<Name> {
+    match hook {
+        Hook::Ingress => Some(ADMIT.into()),
+        Hook::Egress => Some(ADMIT_OUT.into()),
+        Hook::Sockets => None,
     }
 }
 
-pub struct Doors<'a> {
+pub struct BaseChains<'a> {
     desired: &'a Desired,
     coverage: &'a Coverage,
-    section: Section,
+    ruleset: Ruleset,
 }
 
-impl<'a> Doors<'a> {
+impl<'a> BaseChains<'a> {
     /// `decisions` has a chain for each of the plan's stages.
-    pub fn section(desired: &'a Desired, coverage: &'a Coverage, decisions: &[Name], salt: Salt) -> Section {
-        let mut doors = Self { desired, coverage, section: Section::new(salt) };
+    pub fn ruleset(desired: &'a Desired, coverage: &'a Coverage, decisions: &[Name], salt: Salt) -> Ruleset {
+        let mut base_chains = Self { desired, coverage, ruleset: Ruleset::new(salt) };
         for (stage, decision) in desired.plan.stages.iter().zip(decisions) {
-            let judge = [rule().jump(&doors.preliminaries(stage)), rule().goto(decision)];
-            match stage.door {
-                Door::Ingress => doors.ingress(stage.mode, &judge),
-                Door::Sockets => doors.sockets(stage, &judge),
-                Door::Egress => doors.egress(stage.mode, &judge),
+            let filter = [rule().jump(&base_chains.preliminaries(stage)), rule().goto(decision)];
+            match stage.hook {
+                Hook::Ingress => base_chains.ingress(stage.mode, &filter),
+                Hook::Sockets => base_chains.sockets(stage, &filter),
+                Hook::Egress => base_chains.egress(stage.mode, &filter),
             }
         }
-        doors.section.counters.extend(losses().map(|(topic, loss)| loss_counter(topic, loss)));
-        doors.section
+        base_chains.ruleset.counters.extend(losses().map(|(topic, loss)| loss_counter(topic, loss)));
+        base_chains.ruleset
     }
 
     fn tracking(&self) -> Tracking<'a> {
-        Tracking(&self.desired.lifetimes)
+        Tracking(&self.desired.timeouts)
     }
 
     /// Also adds the chains that the stage's packets end in.
     fn preliminaries(&mut self, stage: &Stage) -> Name {
-        let (series, tracking) = (&self.desired.plan.series, self.tracking());
+        let (outcomes, tracking) = (&self.desired.plan.outcomes, self.tracking());
         for id in stage.rules.outcomes() {
-            ending(&mut self.section, self.desired, &series[id]);
+            ending(&mut self.ruleset, self.desired, &outcomes[id]);
         }
-        let malformed = &series[stage.malformed];
+        let malformed = &outcomes[stage.malformed];
         let malformed =
-            rule().count(&counter_name(malformed)).then(ending(&mut self.section, self.desired, malformed));
-        preliminaries(&mut self.section, &tracking, stage, &malformed)
+            rule().count(&counter_name(malformed)).then(ending(&mut self.ruleset, self.desired, malformed));
+        preliminaries(&mut self.ruleset, &tracking, stage, &malformed)
     }
 
-    fn base_chain(&mut self, name: &str, mode: Mode, hook: nftnl::Hook, priority: i32, rules: Vec<Rule>) {
-        self.section.base_chain(&in_mode(name, mode), hook, priority + i32::from(mode == Mode::Audit), rules);
+    fn base_chain(&mut self, name: &str, mode: Mode, hook: nftnl::Hook, priority: i32, rules: Vec<NftRule>) {
+        self.ruleset.base_chain(&in_mode(name, mode), hook, priority + i32::from(mode == Mode::Audit), rules);
     }
 
-    fn ingress(&mut self, mode: Mode, judge: &[Rule]) {
-        let (links, tracking, section) = (Links(&self.desired.uplinks), self.tracking(), &mut self.section);
-        let covered = self.coverage.covered(section);
+    fn ingress(&mut self, mode: Mode, filter: &[NftRule]) {
+        let (links, tracking, ruleset) =
+            (LinkTests(&self.desired.uplinks), self.tracking(), &mut self.ruleset);
+        let covered = self.coverage.covered(ruleset);
         // eBPF has counted what it passed.
         let mut admit = vec![
-            rule().is_not(PROTOCOL, [TCP]).jump(&section.chain("note_admitted", tracking.note_admitted())),
+            rule().is_not(PROTOCOL, [TCP]).jump(&ruleset.chain("note_admitted", tracking.note_admitted())),
         ];
-        admit.extend(covered.iter().cloned().map(Rule::accept));
-        section.chain(ADMIT, admit);
+        admit.extend(covered.iter().cloned().map(NftRule::accept));
+        ruleset.chain(ADMIT, admit);
 
         let after_ebpf = match mode {
             Mode::Enforce => {
-                let second_look = Verdict::Goto(self.coverage.second_look(section, &tracking));
-                let known = [&self.desired.own_spans(), &self.desired.plan.named_destinations()];
-                Verdict::Jump(self.coverage.unless_deferred(section, Direction::Ingress, &known, second_look))
+                let second_look = Verdict::Goto(self.coverage.second_look(ruleset, &tracking));
+                let known = [&self.desired.own_ranges(), &self.desired.plan.named_destinations()];
+                Verdict::Jump(self.coverage.unless_deferred(ruleset, Direction::Ingress, &known, second_look))
             }
             Mode::Audit => Verdict::Accept,
         };
         let mut prerouting: Vec<_> = covered.into_iter().map(|test| test.then(after_ebpf.clone())).collect();
-        prerouting.extend(links.sort(section, Hook::Prerouting));
-        let mut input = links.sort(section, Hook::Input);
+        prerouting.extend(links.sort(ruleset, ChainHook::Prerouting));
+        let mut input = links.sort(ruleset, ChainHook::Input);
         input.push(for_transparent_proxy().accept());
 
         // With br_netfilter, a frame for a guest becomes the node's if one of its NAT rules takes it.
-        if let Some(foreign) = links.foreign_bridged_frame(section) {
+        if let Some(foreign) = links.foreign_bridged_frame(ruleset) {
             let taken = foreign.has(CT_STATUS, STATUS_DNAT).is(CT_DIRECTION, ORIGINAL);
-            let rules = vec![taken.goto(&section.chain(&in_mode("judge", mode), judge.into()))];
+            let rules = vec![taken.goto(&ruleset.chain(&in_mode("judge", mode), filter.into()))];
             self.base_chain("bridged_nat", mode, PreRouting, AFTER_NAT, rules);
         }
-        self.base_chain(PREROUTING, mode, PreRouting, BEFORE_NAT, [&prerouting, judge].concat());
-        self.base_chain("input", mode, In, AFTER_IPVS, [&input, judge].concat());
+        self.base_chain(PREROUTING, mode, PreRouting, BEFORE_NAT, [&prerouting, filter].concat());
+        self.base_chain("input", mode, In, AFTER_IPVS, [&input, filter].concat());
         if mode == Mode::Enforce {
             self.base_chain(
                 "forward",
@@ -128,25 +130,25 @@ impl<'a> Doors<'a> {
         }
     }
 
-    fn sockets(&mut self, stage: &Stage, judge: &[Rule]) {
-        let judge = [&[for_transparent_proxy().accept()], judge].concat();
-        let judge = self.section.chain(&in_mode("judge_for_sockets", stage.mode), judge);
-        let guarded = self.section.among(|family| family.destination, &guarded_addresses(stage));
+    fn sockets(&mut self, stage: &Stage, filter: &[NftRule]) {
+        let filter = [&[for_transparent_proxy().accept()], filter].concat();
+        let filter = self.ruleset.chain(&in_mode("judge_for_sockets", stage.mode), filter);
+        let guarded = self.ruleset.among(|family| family.destination, &guarded_addresses(stage));
         let from_loopback = rule().is(IN_LINK, LOOPBACK.to_ne_bytes());
         let rules =
-            [from_loopback.accept()].into_iter().chain(guarded.into_iter().map(|test| test.goto(&judge)));
+            [from_loopback.accept()].into_iter().chain(guarded.into_iter().map(|test| test.goto(&filter)));
         self.base_chain("sockets", stage.mode, In, BEFORE_SOCKETS, rules.collect());
     }
 
     /// Where eBPF will judge each packet, we still judge a flow's first, before conntrack keeps it.
-    fn egress(&mut self, mode: Mode, judge: &[Rule]) {
-        let covered = self.coverage.will_cover(&mut self.section);
-        self.section.chain(ADMIT_OUT, covered.iter().cloned().map(Rule::accept).collect());
+    fn egress(&mut self, mode: Mode, filter: &[NftRule]) {
+        let covered = self.coverage.will_cover(&mut self.ruleset);
+        self.ruleset.chain(ADMIT_OUT, covered.iter().cloned().map(NftRule::accept).collect());
         let is_settled = match mode {
             Mode::Enforce => {
-                let own = [&self.desired.own_spans()];
+                let own = [&self.desired.own_ranges()];
                 let accept = self.coverage.unless_deferred(
-                    &mut self.section,
+                    &mut self.ruleset,
                     Direction::Egress,
                     &own,
                     Verdict::Accept,
@@ -156,28 +158,28 @@ impl<'a> Doors<'a> {
             }
             Mode::Audit => vec![rule().accept()],
         };
-        let settled = |covered: &Rule| is_settled.iter().map(|test| covered.clone().and(test)).collect();
+        let settled = |covered: &NftRule| is_settled.iter().map(|test| covered.clone().and(test)).collect();
         let mut rules: Vec<_> = covered.as_ref().map_or_else(Vec::new, settled);
-        rules.extend(Links(&self.desired.uplinks).sort(&mut self.section, Hook::Postrouting));
-        self.base_chain("egress", mode, PostRouting, BEFORE_TRACKING, [&rules, judge].concat());
+        rules.extend(LinkTests(&self.desired.uplinks).sort(&mut self.ruleset, ChainHook::Postrouting));
+        self.base_chain("egress", mode, PostRouting, BEFORE_TRACKING, [&rules, filter].concat());
     }
 }
 
 /// The destinations for which `stage` may do more than pass a packet.
-fn guarded_addresses(Stage { rules, .. }: &Stage) -> Spans<IpAddr> {
-    let fallbacks = rules.fallbacks.iter().map(|(_, series)| (*series, &Addresses::Any));
-    let decisions = rules.clauses.iter().map(|clause| (clause.series, &clause.to)).chain(fallbacks);
-    let spans = |(_, to): (_, &Addresses)| match to {
-        Addresses::Any => vec![Span::ALL],
+fn guarded_addresses(Stage { rules, .. }: &Stage) -> RangeSet<IpAddr> {
+    let fallbacks = rules.fallbacks.iter().map(|(_, outcome)| (*outcome, &Addresses::Any));
+    let decisions = rules.clauses.iter().map(|clause| (clause.outcome, &clause.to)).chain(fallbacks);
+    let ranges = |(_, to): (_, &Addresses)| match to {
+        Addresses::Any => vec![Range::ALL],
         Addresses::In(groups) => {
             groups.iter().flat_map(|&group| rules.groups[group].addresses.iter()).collect()
         }
     };
-    decisions.filter(|&(series, _)| series != Series::UNCOUNTED).flat_map(spans).collect()
+    decisions.filter(|&(outcome, _)| outcome != Outcome::UNCOUNTED).flat_map(ranges).collect()
 }
 
 /// What a CNI has marked and steered to its proxy is delivered here, but is not addressed to the node.
-fn for_transparent_proxy() -> Rule {
+fn for_transparent_proxy() -> NftRule {
     // A VRF's addresses are in a table of their own, where the last test does not look.
     rule().is_not(MARK, [0; 4]).is_not(IN_LINK_KIND, padded("vrf")).is(DESTINATION_TYPE, UNICAST)
 }

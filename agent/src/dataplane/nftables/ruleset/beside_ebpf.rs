@@ -4,29 +4,29 @@ use std::net::IpAddr;
 
 use rolewall_datapath::layout::COLLISION_PORTS;
 use rolewall_datapath::packet::{ACK, SCTP, SYN, TCP, UDP};
-use rolewall_policy::net::{Direction, Spans};
+use rolewall_policy::net::{Direction, RangeSet};
 
-use super::builder::Section;
+use super::builder::Ruleset;
 use super::flow_sets::{is_reply, tcp_flags};
 use super::preliminaries::{to_dhcp_client, to_dhcpv6_client};
 use super::tracking::Tracking;
 use crate::dataplane::coverage::Coverage;
 use crate::dataplane::nftables::expressions::{
     CT_STATE, CT_STATUS, DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES, Family, Field,
-    IN_LINK, LOCAL, Name, OUT_LINK, PROTOCOL, Rule, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED, Verdict,
+    IN_LINK, LOCAL, Name, NftRule, OUT_LINK, PROTOCOL, STATE_NEW, STATE_UNTRACKED, STATUS_CONFIRMED, Verdict,
     WAS_DECRYPTED, rule,
 };
 
 impl Coverage {
     /// The test for the packets that eBPF will judge as they leave.
-    pub fn will_cover(&self, section: &mut Section) -> Option<Rule> {
+    pub fn will_cover(&self, ruleset: &mut Ruleset) -> Option<NftRule> {
         let exits: Vec<_> = self.exits.iter().map(|index| vec![index.to_ne_bytes().into()]).collect();
-        section.one_of("ebpf_exits", &[OUT_LINK], &exits)
+        ruleset.one_of("ebpf_exits", &[OUT_LINK], &exits)
     }
 
     /// Tests for the very packets that eBPF has judged. They go by index and hardware address, so a
     /// link that is re-created or readdressed falls back to being judged here.
-    pub fn covered(&self, section: &mut Section) -> Vec<Rule> {
+    pub fn covered(&self, ruleset: &mut Ruleset) -> Vec<NftRule> {
         let (mut ethernet, mut bare) = (Vec::new(), Vec::new());
         for (index, mac) in &self.links {
             let index = index.to_ne_bytes().into();
@@ -38,8 +38,8 @@ impl Coverage {
         // Only `nft` needs the test for Ethernet, to list a set of such keys.
         let guard = if ethernet.len() > 1 { rule().ethernet() } else { rule() };
         let tests = [
-            section.one_of("ebpf_links", &[IN_LINK, DESTINATION_MAC], &ethernet).map(|test| guard.and(&test)),
-            section.one_of("ebpf_links", &[IN_LINK], &bare),
+            ruleset.one_of("ebpf_links", &[IN_LINK, DESTINATION_MAC], &ethernet).map(|test| guard.and(&test)),
+            ruleset.one_of("ebpf_links", &[IN_LINK], &bare),
         ];
         tests.into_iter().flatten().map(|test| test.is(WAS_DECRYPTED, [0])).collect()
     }
@@ -48,9 +48,9 @@ impl Coverage {
     /// does where the node's end of the packet is `known`.
     pub fn unless_deferred(
         &self,
-        section: &mut Section,
+        ruleset: &mut Ruleset,
         direction: Direction,
-        known: &[&Spans<IpAddr>],
+        known: &[&RangeSet<IpAddr>],
         next: Verdict,
     ) -> Name {
         let (link, end): (_, fn(&Family) -> Field) = match direction {
@@ -59,21 +59,21 @@ impl Coverage {
         };
         let indices: Vec<_> = self.deferring.iter().map(|index| vec![index.to_ne_bytes().into()]).collect();
         let mut chain = Vec::new();
-        if let Some(defers) = section.one_of("ebpf_defers", &[link], &indices) {
-            let tests = known.iter().flat_map(|addresses| section.among(end, addresses));
+        if let Some(defers) = ruleset.one_of("ebpf_defers", &[link], &indices) {
+            let tests = known.iter().flat_map(|addresses| ruleset.among(end, addresses));
             chain.extend(tests.map(|test| test.then(next.clone())));
             chain.push(defers.then(Verdict::Return));
         }
         chain.push(rule().then(next));
-        section.new_chain("unless_deferred", chain)
+        ruleset.new_chain("unless_deferred", chain)
     }
 
     /// Accepts what eBPF's verdict settles, and returns for the rest: what eBPF may have passed as a
     /// reply to a flow that has ended or that it cannot see, and, where no other program can have
     /// translated it, the first packet of each flow to the node, in case our hook has been lost.
-    pub fn second_look(&self, section: &mut Section, tracking: &Tracking<'_>) -> Name {
+    pub fn second_look(&self, ruleset: &mut Ruleset, tracking: &Tracking<'_>) -> Name {
         let low_port = |protocol| rule().to_low_port().protocol(protocol);
-        let back = |rule: Rule| rule.then(Verdict::Return);
+        let back = |rule: NftRule| rule.then(Verdict::Return);
         let mut chain = vec![low_port(TCP).has(CT_STATUS, STATUS_CONFIRMED).accept()];
         // eBPF and conntrack then agree that the node opened it.
         chain.extend((!self.beside_egress_program).then(|| is_reply().protocol(TCP).accept()));
@@ -107,6 +107,6 @@ impl Coverage {
         chain.push(portless.has(CT_STATUS, STATUS_CONFIRMED).has(CT_STATE, STATE_NEW).accept());
         // It may also have put a pod's address in place of the node's.
         chain.push(rule().is_not(DESTINATION_TYPE, LOCAL).accept());
-        section.chain("second_look", chain)
+        ruleset.chain("second_look", chain)
     }
 }

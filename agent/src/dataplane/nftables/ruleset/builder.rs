@@ -4,18 +4,18 @@ use std::collections::HashSet;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
 
-use rolewall_policy::net::Spans;
+use rolewall_policy::net::RangeSet;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::dataplane::nftables::expressions::{
-    Chain, Element, FAMILIES, Family, Field, Key, Name, Rule, Set, SetKind, Value, bits, key, rule,
+    Chain, Element, FAMILIES, Family, Field, Key, Name, NftRule, Set, SetKind, Value, bits, key, rule,
 };
 
 /// The kernel makes a set of single ports a bitmap of 32 KiB. More than these are made of ranges.
-const MOST_PORT_BITMAPS: usize = 256;
+const MAX_PORT_BITMAPS: usize = 256;
 
 /// A range of a field's values, both ends included.
-pub type Range = (u128, u128);
+pub type Interval = (u128, u128);
 
 /// Keys the digests in names, since a kubelet chooses some of what goes into a set.
 #[derive(Clone, Copy, Default)]
@@ -50,7 +50,7 @@ impl Salt {
 /// generation is built beside the one in force, and shares all that is the same. A release that
 /// hands the kernel the same [`Set`] in another form must change [`Salt::PREFIX`].
 #[derive(Default)]
-pub struct Section {
+pub struct Ruleset {
     salt: Salt,
     pub chains: Vec<Chain>,
     /// Those that are not in the kernel yet.
@@ -66,7 +66,7 @@ pub struct Section {
     pub awaited_chains: HashSet<Name>,
 }
 
-impl Section {
+impl Ruleset {
     pub fn new(salt: Salt) -> Self {
         Self { salt, ..Self::default() }
     }
@@ -94,7 +94,7 @@ impl Section {
 
     /// A chain that keeps its name: installing the section replaces its rules. One that is asked for
     /// twice is made once.
-    pub fn chain(&mut self, name: &str, rules: Vec<Rule>) -> Name {
+    pub fn chain(&mut self, name: &str, rules: Vec<NftRule>) -> Name {
         if !self.has_chain(name) {
             self.chains.push(Chain { name: name.into(), hook: None, rules });
         }
@@ -105,11 +105,17 @@ impl Section {
         self.chains.iter().any(|chain| *chain.name == *name)
     }
 
-    pub fn base_chain(&mut self, name: &str, hook: nftnl::Hook, priority: nftnl::Priority, rules: Vec<Rule>) {
+    pub fn base_chain(
+        &mut self,
+        name: &str,
+        hook: nftnl::Hook,
+        priority: nftnl::Priority,
+        rules: Vec<NftRule>,
+    ) {
         self.chains.push(Chain { name: name.into(), hook: Some((hook, priority)), rules });
     }
 
-    pub fn new_chain(&mut self, purpose: &str, rules: Vec<Rule>) -> Name {
+    pub fn new_chain(&mut self, purpose: &str, rules: Vec<NftRule>) -> Name {
         let name = self.name(purpose, &rules);
         if self.parts.insert(name.clone()) {
             self.chains.push(Chain { name: name.clone(), hook: None, rules });
@@ -118,7 +124,7 @@ impl Section {
     }
 
     /// The test that `fields` are one of `keys`, or `None` if nothing can pass it.
-    pub fn one_of(&mut self, purpose: &str, fields: &[Field], keys: &[Vec<Vec<u8>>]) -> Option<Rule> {
+    pub fn one_of(&mut self, purpose: &str, fields: &[Field], keys: &[Vec<Vec<u8>>]) -> Option<NftRule> {
         match keys {
             [] => None,
             [only] => {
@@ -136,29 +142,31 @@ impl Section {
         self.set(purpose, Set { key: fields.into(), kind: SetKind::Exact, elements })
     }
 
-    /// The test that `field` lies in one of `ranges`, which are in order and not empty. Neighbours are not
+    /// The test that `field` lies in one of `intervals`, which are in order and not empty. Neighbours are not
     /// joined, so that single keys stay in a hash table.
-    pub fn within(&mut self, field: Field, ranges: &[Range]) -> Rule {
-        match *ranges {
+    pub fn within(&mut self, field: Field, intervals: &[Interval]) -> NftRule {
+        match *intervals {
             [(first, last)] if first == last => rule().is(field, bytes(field, first)),
-            [(first, _), .., (_, last)] | [(first, last)] if is_unbroken(ranges) => {
+            [(first, _), .., (_, last)] | [(first, last)] if is_unbroken(intervals) => {
                 rule().between(field, bytes(field, first), bytes(field, last))
             }
-            _ => rule().is_in(&[field], &self.ranges("set", field, ranges.iter().map(|&r| (r, Value::None)))),
+            _ => rule()
+                .is_in(&[field], &self.intervals("set", field, intervals.iter().map(|&r| (r, Value::None)))),
         }
     }
 
     /// Tests of which one passes if `addresses` hold one end of a packet. Those for single addresses come
     /// first, as a hash table is quicker than a search among ranges.
-    pub fn among(&mut self, end: fn(&Family) -> Field, addresses: &Spans<IpAddr>) -> Vec<Rule> {
+    pub fn among(&mut self, end: fn(&Family) -> Field, addresses: &RangeSet<IpAddr>) -> Vec<NftRule> {
         let mut tests = Vec::new();
         for are_single in [true, false] {
             for family in FAMILIES {
-                let ranges =
-                    addresses.within(family.addresses).map(|span| (bits(span.first), bits(span.last)));
-                let ranges: Vec<_> = ranges.filter(|(first, last)| (first == last) == are_single).collect();
-                if !ranges.is_empty() {
-                    tests.push(rule().family(family).and(&self.within(end(family), &ranges)));
+                let intervals =
+                    addresses.within(family.addresses).map(|range| (bits(range.first), bits(range.last)));
+                let intervals: Vec<_> =
+                    intervals.filter(|(first, last)| (first == last) == are_single).collect();
+                if !intervals.is_empty() {
+                    tests.push(rule().family(family).and(&self.within(end(family), &intervals)));
                 }
             }
         }
@@ -166,17 +174,17 @@ impl Section {
     }
 
     /// A set or a map. It is a hash table if every range is a single key.
-    pub fn ranges(
+    pub fn intervals(
         &mut self,
         purpose: &str,
         field: Field,
-        entries: impl Iterator<Item = (Range, Value)>,
+        entries: impl Iterator<Item = (Interval, Value)>,
     ) -> Name {
         let entries: Vec<_> = entries.collect();
         let mut is_exact = entries.iter().all(|((first, last), _)| first == last);
         if is_exact && field.length == 2 && entries.iter().all(|(_, value)| *value == Value::None) {
             self.port_bitmaps += 1;
-            is_exact = self.port_bitmaps <= MOST_PORT_BITMAPS;
+            is_exact = self.port_bitmaps <= MAX_PORT_BITMAPS;
         }
         let greatest = u128::MAX >> (128 - 8 * field.length);
         let mut elements = Vec::with_capacity(entries.len() * if is_exact { 1 } else { 2 });
@@ -203,8 +211,8 @@ impl Section {
     }
 }
 
-fn is_unbroken(ranges: &[Range]) -> bool {
-    ranges.is_sorted_by(|(_, last), (next, _)| last + 1 == *next)
+fn is_unbroken(intervals: &[Interval]) -> bool {
+    intervals.is_sorted_by(|(_, last), (next, _)| last + 1 == *next)
 }
 
 fn bytes(field: Field, value: u128) -> Key {

@@ -11,22 +11,22 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use rolewall_policy::net::{Key, Partition, Service, Span, Spans, WITH_PORTS, WITH_TYPES};
-use rolewall_policy::plan::{Addresses, ClauseSet, Delivery, Rules, Series, SeriesId, Stage};
+use rolewall_policy::net::{Key, Partition, ProtoPort, Range, RangeSet, WITH_PORTS, WITH_TYPES};
+use rolewall_policy::plan::{Addresses, ClauseSet, Delivery, Outcome, OutcomeId, Rules, Stage};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::base_chains::admit_chain;
-use super::builder::{Range, Section};
+use super::builder::{Interval, Ruleset};
 use super::sampling::ending_chain;
 use crate::dataplane::nftables::expressions::{
     CT_STATUS, DESTINATION_PORT, DESTINATION_TYPE_ON_LINK, FAMILIES, Family, Field, IPV4, IPV6, LOCAL, Name,
-    PROTOCOL, Rule, STATUS_DNAT, Value, Verdict, bits, rule,
+    NftRule, PROTOCOL, STATUS_DNAT, Value, Verdict, bits, rule,
 };
 
 /// Clauses are split into tiers, tried in turn, once their maps would hold more elements than this.
-const MOST_ELEMENTS_IN_A_TIER: usize = 50_000;
+const MAX_ELEMENTS_IN_A_TIER: usize = 50_000;
 /// Up to this many outcomes get a rule each, whose sets other chains can share.
-const MOST_SEPARATE_RULES: usize = 2;
+const MAX_SEPARATE_RULES: usize = 2;
 /// A search among ranges costs the kernel four times as much as a hash of one key. So narrow ranges are
 /// listed key by key, up to this many keys for each range of a map, or this many in all for sources.
 const KEYS_FOR_A_RANGE: usize = 4;
@@ -36,35 +36,35 @@ const PIECE: RangeInclusive<usize> = 128..=1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Target {
-    Outcome(SeriesId),
+    Outcome(OutcomeId),
     Chain(Name),
 }
 
-type Run = (Range, Target);
+type Run = (Interval, Target);
 
-/// Returns the chain that accepts or drops every packet. `counters` has one for each of `series`.
-pub fn lower(section: &mut Section, stage: &Stage, series: &[Series], counters: &[Name]) -> Name {
-    let (purpose, admit) = (stage.door.direction().name(), admit_chain(stage.door));
-    section.awaited_chains.extend(admit.clone());
-    let decide = |section: &mut Section, rules: &Rules| {
+/// Returns the chain that accepts or drops every packet. `counters` has one for each of `outcome`.
+pub fn lower(ruleset: &mut Ruleset, stage: &Stage, outcomes: &[Outcome], counters: &[Name]) -> Name {
+    let (purpose, admit) = (stage.hook.direction().name(), admit_chain(stage.hook));
+    ruleset.awaited_chains.extend(admit.clone());
+    let decide = |ruleset: &mut Ruleset, rules: &Rules| {
         let admit = admit.clone();
-        Lowering { section, rules, series, counters, admit, destination_chains: HashMap::new() }.chain()
+        Lowering { ruleset, rules, outcomes, counters, admit, destination_chains: HashMap::new() }.chain()
     };
     // Most rules are for the node itself. Asking that once spares each of them a map of destinations.
     let Some(own) = stage.rules.local_addresses() else {
-        let chain = decide(section, &stage.rules);
-        return section.new_chain(purpose, chain);
+        let chain = decide(ruleset, &stage.rules);
+        return ruleset.new_chain(purpose, chain);
     };
-    let local = decide(section, &stage.rules.for_delivery(Delivery::Local));
-    let local = section.new_chain("local", local);
-    let mut chain: Vec<_> = is_local(section, own).into_iter().map(|test| test.goto(&local)).collect();
-    chain.extend(decide(section, &stage.rules.for_delivery(Delivery::Transit)));
-    section.new_chain(purpose, chain)
+    let local = decide(ruleset, &stage.rules.for_delivery(Delivery::Local));
+    let local = ruleset.new_chain("local", local);
+    let mut chain: Vec<_> = is_local(ruleset, own).into_iter().map(|test| test.goto(&local)).collect();
+    chain.extend(decide(ruleset, &stage.rules.for_delivery(Delivery::Transit)));
+    ruleset.new_chain(purpose, chain)
 }
 
 /// Tests of which one passes for a packet that is addressed to the node itself.
-fn is_local(section: &mut Section, own: &Spans<IpAddr>) -> Vec<Rule> {
-    let mut tests = section.among(|family| family.destination, own);
+fn is_local(ruleset: &mut Ruleset, own: &RangeSet<IpAddr>) -> Vec<NftRule> {
+    let mut tests = ruleset.among(|family| family.destination, own);
     // fib daddr . iif type local: an address that came while no agent was looking.
     tests.push(rule().is(DESTINATION_TYPE_ON_LINK, LOCAL));
     // ip daddr 127.0.0.0/8 ct status dnat: NAT may lead to loopback, and a neighbour may not dial it.
@@ -74,9 +74,9 @@ fn is_local(section: &mut Section, own: &Spans<IpAddr>) -> Vec<Rule> {
 }
 
 struct Lowering<'a> {
-    section: &'a mut Section,
+    ruleset: &'a mut Ruleset,
     rules: &'a Rules,
-    series: &'a [Series],
+    outcomes: &'a [Outcome],
     counters: &'a [Name],
     /// What passes jumps there before it is counted.
     admit: Option<Name>,
@@ -84,28 +84,27 @@ struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
-    fn chain(mut self) -> Vec<Rule> {
+    fn chain(mut self) -> Vec<NftRule> {
         let rules = self.rules;
         let mut chain = self.tier(0..rules.clauses.len());
-        let fallbacks =
-            Partition::of_layers(rules.fallbacks.iter().map(|(services, _)| services)).map(|layers| {
-                let series = rules.fallbacks[layers.minimum()?].1;
-                (series != rules.otherwise).then_some(Target::Outcome(series))
-            });
-        chain.extend(self.by_service(&fallbacks));
-        if !self.series[rules.otherwise].drops() {
+        let fallbacks = Partition::of_layers(rules.fallbacks.iter().map(|(ports, _)| ports)).map(|layers| {
+            let outcome = rules.fallbacks[layers.minimum()?].1;
+            (outcome != rules.otherwise).then_some(Target::Outcome(outcome))
+        });
+        chain.extend(self.by_port(&fallbacks));
+        if !self.outcomes[rules.otherwise].drops() {
             chain.extend(self.admit.iter().map(|admit| rule().jump(admit)));
         }
         chain.push(rule().count(&self.counters[rules.otherwise]).then(self.ending(rules.otherwise)));
         chain
     }
 
-    fn tier(&mut self, clauses: std::ops::Range<usize>) -> Vec<Rule> {
+    fn tier(&mut self, clauses: std::ops::Range<usize>) -> Vec<NftRule> {
         let sources = self.rules.classify_addresses(clauses.clone(), |clause| &clause.from);
-        let services_of = |clause: usize| self.rules.clauses[clause].services.len();
-        let elements: usize = sources.classes().iter().flat_map(ClauseSet::ones).map(services_of).sum();
+        let ports_of = |clause: usize| self.rules.clauses[clause].ports.len();
+        let elements: usize = sources.classes().iter().flat_map(ClauseSet::ones).map(ports_of).sum();
         // Another tier repeats the addresses, so it must save more than they cost.
-        if clauses.len() > 1 && elements > MOST_ELEMENTS_IN_A_TIER.max(2 * sources.within(Span::ALL).count())
+        if clauses.len() > 1 && elements > MAX_ELEMENTS_IN_A_TIER.max(2 * sources.within(Range::ALL).count())
         {
             let middle = clauses.start.midpoint(clauses.end);
             return [self.tier(clauses.start..middle), self.tier(middle..clauses.end)].concat();
@@ -120,10 +119,10 @@ impl Lowering<'_> {
             return None;
         }
         let rules = self.rules;
-        let services = Partition::of_layers(clauses.iter().map(|&clause| &rules.clauses[clause].services));
-        let services = services.map(|layers| self.first_match(layers.ones().map(|layer| clauses[layer])));
-        let chain = self.by_service(&services);
-        Some(Target::Chain(self.section.new_chain("from", chain)))
+        let ports = Partition::of_layers(clauses.iter().map(|&clause| &rules.clauses[clause].ports));
+        let ports = ports.map(|layers| self.first_match(layers.ones().map(|layer| clauses[layer])));
+        let chain = self.by_port(&ports);
+        Some(Target::Chain(self.ruleset.new_chain("from", chain)))
     }
 
     /// Decides between clauses that all hold the source and the service.
@@ -133,7 +132,7 @@ impl Lowering<'_> {
         for clause in clauses {
             let takes_all = rules.clauses[clause].to == Addresses::Any;
             if takes_all && candidates.is_empty() {
-                return Some(Target::Outcome(rules.clauses[clause].series));
+                return Some(Target::Outcome(rules.clauses[clause].outcome));
             }
             candidates.push(clause);
             if takes_all {
@@ -148,9 +147,9 @@ impl Lowering<'_> {
         }
         let destinations = rules
             .classify_addresses(candidates.iter().copied(), |clause| &clause.to)
-            .map(|clauses| Some(Target::Outcome(rules.clauses[clauses.minimum()?].series)));
+            .map(|clauses| Some(Target::Outcome(rules.clauses[clauses.minimum()?].outcome)));
         let chain = self.by_address(&destinations, |family| family.destination, 0);
-        let chain = self.section.new_chain("to", chain);
+        let chain = self.ruleset.new_chain("to", chain);
         self.destination_chains.insert(candidates, chain.clone());
         Some(Target::Chain(chain))
     }
@@ -160,7 +159,7 @@ impl Lowering<'_> {
         targets: &Partition<IpAddr, Option<Target>>,
         side: fn(&Family) -> Field,
         spare_keys: usize,
-    ) -> Vec<Rule> {
+    ) -> Vec<NftRule> {
         let mut chain = Vec::new();
         for family in FAMILIES {
             let (guard, field) = (rule().family(family), side(family));
@@ -178,7 +177,7 @@ impl Lowering<'_> {
 
     /// Puts the runs in chains of their own, and returns the range of each. A piece ends where its
     /// last address says so, so a new run moves no later piece's bounds.
-    fn pieces(&mut self, guard: &Rule, field: Field, runs: impl Iterator<Item = Run>) -> Vec<Run> {
+    fn pieces(&mut self, guard: &NftRule, field: Field, runs: impl Iterator<Item = Run>) -> Vec<Run> {
         let (mut pieces, mut piece, mut runs) = (Vec::new(), Vec::<Run>::new(), runs.peekable());
         while let Some(run @ ((_, last), _)) = runs.next() {
             piece.push(run);
@@ -187,28 +186,30 @@ impl Lowering<'_> {
             {
                 let ((first, _), _) = piece[0];
                 let chain = self.dispatch(guard, field, std::mem::take(&mut piece));
-                pieces.push(((first, last), Target::Chain(self.section.new_chain("among", chain))));
+                pieces.push(((first, last), Target::Chain(self.ruleset.new_chain("among", chain))));
             }
         }
         pieces
     }
 
-    fn by_service(&mut self, targets: &Partition<Service, Option<Target>>) -> Vec<Rule> {
+    fn by_port(&mut self, targets: &Partition<ProtoPort, Option<Target>>) -> Vec<NftRule> {
         let mut chain = Vec::new();
         let mut split = Vec::new();
         let ports = WITH_PORTS.map(|protocol| (protocol, DESTINATION_PORT, u16::MAX));
         let types =
             WITH_TYPES.map(|p| (p, if p == IPV4.icmp { IPV4.icmp_type } else { IPV6.icmp_type }, 255));
         for (protocol, field, last) in ports.into_iter().chain(types) {
-            let window = Span { last: Service { protocol, port: last }, ..Service::all_of(protocol) };
+            let window = Range { last: ProtoPort { protocol, port: last }, ..ProtoPort::all_of(protocol) };
             if targets.within(window).nth(1).is_some() {
                 split.push(protocol);
-                let runs = runs(targets, window, |service| service.port.into()).collect();
+                let runs = runs(targets, window, |proto_port| proto_port.port.into()).collect();
                 chain.extend(self.dispatch_by_key(&rule().protocol(protocol), field, runs, 0));
             }
         }
         let whole = (0..=u8::MAX).filter(|protocol| !split.contains(protocol)).flat_map(|protocol| {
-            runs(targets, Span::one(Service { protocol, port: 0 }), |service| service.protocol.into())
+            runs(targets, Range::one(ProtoPort { protocol, port: 0 }), |proto_port| {
+                proto_port.protocol.into()
+            })
         });
         chain.extend(self.dispatch(&rule(), PROTOCOL, whole.collect()));
         chain
@@ -217,11 +218,11 @@ impl Lowering<'_> {
     /// The same as [`Self::dispatch`], but the narrowest runs come first, key by key.
     fn dispatch_by_key(
         &mut self,
-        guard: &Rule,
+        guard: &NftRule,
         field: Field,
         runs: Vec<Run>,
         spare_keys: usize,
-    ) -> Vec<Rule> {
+    ) -> Vec<NftRule> {
         // Older kernels validate each path through verdict maps, and chains by destination make many.
         let jumps = |(_, target): &Run| matches!(target, Target::Chain(_));
         if !self.destination_chains.is_empty() && runs.iter().any(jumps) {
@@ -237,33 +238,33 @@ impl Lowering<'_> {
     }
 
     /// Rules that send a packet which passes `guard` to the target for its value of `field`.
-    fn dispatch(&mut self, guard: &Rule, field: Field, runs: Vec<Run>) -> Vec<Rule> {
+    fn dispatch(&mut self, guard: &NftRule, field: Field, runs: Vec<Run>) -> Vec<NftRule> {
         let (mut passing, mut by_ending, mut passed_on) =
             (Vec::new(), BTreeMap::<_, Vec<_>>::new(), Vec::new());
-        for (range, target) in runs {
+        for (interval, target) in runs {
             match target {
                 Target::Outcome(id) => {
-                    passing.extend((!self.series[id].drops()).then_some(range));
-                    by_ending.entry(self.ending(id)).or_default().push((range, self.counters[id].clone()));
+                    passing.extend((!self.outcomes[id].drops()).then_some(interval));
+                    by_ending.entry(self.ending(id)).or_default().push((interval, self.counters[id].clone()));
                 }
-                Target::Chain(chain) => passed_on.push((range, chain)),
+                Target::Chain(chain) => passed_on.push((interval, chain)),
             }
         }
         let mut chain = Vec::new();
         if let Some(admit) = self.admit.as_ref().filter(|_| !passing.is_empty()) {
-            chain.push(self.section.within(field, &passing).jump(admit));
+            chain.push(self.ruleset.within(field, &passing).jump(admit));
         }
         for (ending, counters) in by_ending {
-            let counting = self.select(field, counters, Rule::count, Value::Counter, Rule::count_by);
+            let counting = self.select(field, counters, NftRule::count, Value::Counter, NftRule::count_by);
             chain.extend(counting.into_iter().map(|rule| rule.then(ending.clone())));
         }
-        chain.extend(self.select(field, passed_on, Rule::jump, Value::Jump, Rule::verdict_by));
+        chain.extend(self.select(field, passed_on, NftRule::jump, Value::Jump, NftRule::verdict_by));
         chain.iter().map(|rule| guard.clone().and(rule)).collect()
     }
 
-    fn ending(&mut self, id: SeriesId) -> Verdict {
-        let chain = ending_chain(&self.series[id]);
-        self.section.awaited_chains.extend(chain.clone());
+    fn ending(&mut self, id: OutcomeId) -> Verdict {
+        let chain = ending_chain(&self.outcomes[id]);
+        self.ruleset.awaited_chains.extend(chain.clone());
         chain.map_or(Verdict::Accept, Verdict::Goto)
     }
 
@@ -272,48 +273,51 @@ impl Lowering<'_> {
     fn select(
         &mut self,
         field: Field,
-        entries: Vec<(Range, Name)>,
-        directly: fn(Rule, &Name) -> Rule,
+        entries: Vec<(Interval, Name)>,
+        directly: fn(NftRule, &Name) -> NftRule,
         value: fn(Name) -> Value,
-        by_map: fn(Rule, Field, &Name) -> Rule,
-    ) -> Vec<Rule> {
+        by_map: fn(NftRule, Field, &Name) -> NftRule,
+    ) -> Vec<NftRule> {
         let mut by_name = BTreeMap::<_, Vec<_>>::new();
-        for (range, name) in &entries {
-            by_name.entry(name).or_default().push(*range);
-            if by_name.len() > MOST_SEPARATE_RULES {
+        for (interval, name) in &entries {
+            by_name.entry(name).or_default().push(*interval);
+            if by_name.len() > MAX_SEPARATE_RULES {
                 break;
             }
         }
-        if by_name.len() <= MOST_SEPARATE_RULES {
+        if by_name.len() <= MAX_SEPARATE_RULES {
             return by_name
                 .iter()
-                .map(|(name, ranges)| directly(self.section.within(field, ranges), name))
+                .map(|(name, intervals)| directly(self.ruleset.within(field, intervals), name))
                 .collect();
         }
-        let map =
-            self.section.ranges("map", field, entries.into_iter().map(|(range, name)| (range, value(name))));
+        let map = self.ruleset.intervals(
+            "map",
+            field,
+            entries.into_iter().map(|(interval, name)| (interval, value(name))),
+        );
         vec![by_map(rule(), field, &map)]
     }
 }
 
-/// The greatest of `spans` such that it and all lesser ones hold no more than `room` keys.
-fn widest_that_fits(spans: impl Iterator<Item = u128>, mut room: u128) -> Option<u128> {
-    let mut spans: Vec<_> = spans.collect();
-    spans.sort_unstable();
+/// The greatest of `ranges` such that it and all lesser ones hold no more than `room` keys.
+fn widest_that_fits(ranges: impl Iterator<Item = u128>, mut room: u128) -> Option<u128> {
+    let mut ranges: Vec<_> = ranges.collect();
+    ranges.sort_unstable();
     let fits = |alike: &&[u128]| {
         let keys = alike[0].saturating_add(1).saturating_mul(alike.len() as u128);
         room.checked_sub(keys).map(|left| room = left).is_some()
     };
-    spans.chunk_by(u128::eq).take_while(fits).last().map(|alike| alike[0])
+    ranges.chunk_by(u128::eq).take_while(fits).last().map(|alike| alike[0])
 }
 
 fn runs<K: Key>(
     targets: &Partition<K, Option<Target>>,
-    window: Span<K>,
+    window: Range<K>,
     bits: impl Fn(K) -> u128,
 ) -> impl Iterator<Item = Run> {
-    let run = move |(span, class): (Span<K>, usize)| {
-        Some(((bits(span.first), bits(span.last)), targets.classes()[class].clone()?))
+    let run = move |(range, class): (Range<K>, usize)| {
+        Some(((bits(range.first), bits(range.last)), targets.classes()[class].clone()?))
     };
     targets.within(window).filter_map(run)
 }

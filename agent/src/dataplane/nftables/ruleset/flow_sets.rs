@@ -2,15 +2,15 @@
 
 use rolewall_datapath::packet::{ICMP_ERRORS, ICMP_QUERIES, ICMPV6_QUERIES, TCP};
 
-use super::builder::Section;
+use super::builder::Ruleset;
 use crate::dataplane::nftables::expressions::{
-    CT_DIRECTION, DESTINATION_PORT, FAMILIES, Family, Field, Name, PROTOCOL, REPLY, Rule, SOURCE_PORT, rule,
-    transport,
+    CT_DIRECTION, DESTINATION_PORT, FAMILIES, Family, Field, Name, NftRule, PROTOCOL, REPLY, SOURCE_PORT,
+    rule, transport,
 };
 
 /// One of our sets, in both families.
 #[derive(Clone, Copy)]
-pub struct Table {
+pub struct FlowSet {
     name: &'static str,
     shape: Shape,
     pub capacity: u32,
@@ -27,19 +27,19 @@ enum Shape {
 }
 
 /// As in the eBPF flow tables: opened by the node, established TCP, and let in by a rule.
-pub const OPENED: Table = Table { name: "opened", shape: Shape::Ports, capacity: 262_144 };
-pub const SETTLED: Table = Table { name: "settled", ..OPENED };
-pub const ADMITTED: Table = Table { name: "admitted", shape: Shape::Ports, capacity: 65_536 };
-pub const OPENED_PEERS: Table = Table { name: "opened_peers", shape: Shape::Peers, capacity: 65_536 };
-pub const ADMITTED_PEERS: Table = Table { name: "admitted_peers", ..OPENED_PEERS };
+pub const OPENED: FlowSet = FlowSet { name: "opened", shape: Shape::Ports, capacity: 262_144 };
+pub const SETTLED: FlowSet = FlowSet { name: "settled", ..OPENED };
+pub const ADMITTED: FlowSet = FlowSet { name: "admitted", shape: Shape::Ports, capacity: 65_536 };
+pub const OPENED_PEERS: FlowSet = FlowSet { name: "opened_peers", shape: Shape::Peers, capacity: 65_536 };
+pub const ADMITTED_PEERS: FlowSet = FlowSet { name: "admitted_peers", ..OPENED_PEERS };
 /// Datagram flows that left from a low port by source NAT, for as long as eBPF may remember them.
-pub const MASQUERADED: Table = Table { name: "masqueraded", ..ADMITTED };
+pub const MASQUERADED: FlowSet = FlowSet { name: "masqueraded", ..ADMITTED };
 /// Where the node has accepted TCP connections. What arrives there is no reply, whatever conntrack says.
-pub const SERVED: Table = Table { name: "served", shape: Shape::Listener, capacity: 65_536 };
+pub const SERVED: FlowSet = FlowSet { name: "served", shape: Shape::Listener, capacity: 65_536 };
 
 /// Where to find a flow's ends in a packet.
 #[derive(Clone, Copy)]
-pub struct View {
+pub struct KeyFields {
     version: u8,
     local: Field,
     remote: Field,
@@ -48,7 +48,7 @@ pub struct View {
     remote_port: Field,
 }
 
-impl View {
+impl KeyFields {
     pub fn sending(family: &Family) -> Self {
         let Family { version, source: local, destination: remote, .. } = *family;
         Self {
@@ -86,65 +86,68 @@ impl View {
         }
     }
 
-    pub fn key(self, table: Table) -> Vec<Field> {
-        match table.shape {
+    pub fn key(self, set: FlowSet) -> Vec<Field> {
+        match set.shape {
             Shape::Ports => vec![self.local, self.remote, self.protocol, self.local_port, self.remote_port],
             Shape::Peers => vec![self.local, self.remote, self.protocol],
             Shape::Listener => vec![self.local, self.local_port],
         }
     }
 
-    pub fn set(self, table: Table) -> Name {
-        format!("{}{}", table.name, self.version).into()
+    pub fn set(self, set: FlowSet) -> Name {
+        format!("{}{}", set.name, self.version).into()
     }
 
-    pub fn is_in(self, table: Table) -> Rule {
-        rule().is_in(&self.key(table), &self.set(table))
+    pub fn is_in(self, set: FlowSet) -> NftRule {
+        rule().is_in(&self.key(set), &self.set(set))
     }
 
-    pub fn is_not_in(self, table: Table) -> Rule {
-        rule().is_not_in(&self.key(table), &self.set(table))
+    pub fn is_not_in(self, set: FlowSet) -> NftRule {
+        rule().is_not_in(&self.key(set), &self.set(set))
     }
 
-    pub fn add(self, table: Table, seconds: u32) -> Rule {
-        rule().update(&self.key(table), &self.set(table), seconds)
+    pub fn add(self, set: FlowSet, seconds: u32) -> NftRule {
+        rule().update(&self.key(set), &self.set(set), seconds)
     }
 
-    pub fn renew(self, table: Table, seconds: u32) -> Rule {
-        self.is_in(table).and(&self.add(table, seconds))
+    pub fn renew(self, set: FlowSet, seconds: u32) -> NftRule {
+        self.is_in(set).and(&self.add(set, seconds))
     }
 
-    pub fn shift(self, from: Table, to: Table, seconds: u32) -> Rule {
+    pub fn shift(self, from: FlowSet, to: FlowSet, seconds: u32) -> NftRule {
         self.is_in(from).and(&self.add(to, seconds)).delete(&self.key(from), &self.set(from))
     }
 }
 
 /// Each of `rules`, once for each family.
-pub fn per_family<const N: usize>(view: fn(&Family) -> View, rules: impl Fn(View) -> [Rule; N]) -> Vec<Rule> {
+pub fn per_family<const N: usize>(
+    view: fn(&Family) -> KeyFields,
+    rules: impl Fn(KeyFields) -> [NftRule; N],
+) -> Vec<NftRule> {
     let guarded = |family: &Family| rules(view(family)).map(|body| rule().family(family).and(&body));
     FAMILIES.into_iter().flat_map(guarded).collect()
 }
 
 /// The same, in a chain for each family, which spares each rule its test. They end the calling chain.
-pub fn by_family<R: Into<Vec<Rule>>>(
-    section: &mut Section,
+pub fn by_family<R: Into<Vec<NftRule>>>(
+    ruleset: &mut Ruleset,
     name: &str,
-    view: fn(&Family) -> View,
-    rules: impl Fn(View) -> R,
-) -> Vec<Rule> {
+    view: fn(&Family) -> KeyFields,
+    rules: impl Fn(KeyFields) -> R,
+) -> Vec<NftRule> {
     let branch = |family: &Family| {
-        let chain = section.chain(&format!("{name}{}", family.version), rules(view(family)).into());
+        let chain = ruleset.chain(&format!("{name}{}", family.version), rules(view(family)).into());
         rule().family(family).goto(&chain)
     };
     FAMILIES.map(branch).into()
 }
 
 /// As conntrack sees it.
-pub fn is_reply() -> Rule {
+pub fn is_reply() -> NftRule {
     rule().is(CT_DIRECTION, REPLY)
 }
 
-pub fn tcp_flags(mask: u8, value: u8) -> Rule {
+pub fn tcp_flags(mask: u8, value: u8) -> NftRule {
     rule().flags(mask, value).protocol(TCP)
 }
 
@@ -152,12 +155,12 @@ pub fn queries(family: &Family) -> &'static [(u8, u8)] {
     if family.version == 4 { &ICMP_QUERIES } else { &ICMPV6_QUERIES }
 }
 
-pub fn icmp(family: &Family) -> Rule {
+pub fn icmp(family: &Family) -> NftRule {
     rule().family(family).protocol(family.icmp)
 }
 
 /// The tests for an ICMP error.
-pub fn icmp_errors(family: &Family) -> Vec<Rule> {
+pub fn icmp_errors(family: &Family) -> Vec<NftRule> {
     match family.version {
         4 => ICMP_ERRORS.map(|error| icmp(family).is(family.icmp_type, [error])).into(),
         _ => vec![icmp(family).below(family.icmp_type, [128])],

@@ -11,8 +11,8 @@ mod preliminaries;
 mod sampling;
 mod tracking;
 
-pub use self::base_chains::{Doors, PREROUTING};
-pub use self::builder::{Salt, Section};
+pub use self::base_chains::{BaseChains, PREROUTING};
+pub use self::builder::{Ruleset, Salt};
 pub use self::decision::lower;
 pub use self::preliminaries::in_mode;
 pub use self::sampling::{GROUP, counter_name, loss_counter};

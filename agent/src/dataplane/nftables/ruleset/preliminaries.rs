@@ -1,19 +1,19 @@
 //! The steps that come before the rules: malformed packets, replies and link upkeep.
 
-use rolewall_datapath::packet::{IGMP, SCTP, TCP, UDP};
-use rolewall_datapath::upkeep::{
+use rolewall_datapath::link_control::{
     DHCP_CLIENT, DHCP_SERVER, DHCPV6_CLIENT, DHCPV6_SERVER, DISCOVERY_TYPES, MLD_TYPES, ROUTER_TYPES,
 };
+use rolewall_datapath::packet::{IGMP, SCTP, TCP, UDP};
 use rolewall_policy::api::Mode;
 use rolewall_policy::net::Direction;
 use rolewall_policy::plan::Stage;
 
 use super::answers;
-use super::builder::Section;
-use super::flow_sets::{View, by_family};
+use super::builder::Ruleset;
+use super::flow_sets::{KeyFields, by_family};
 use super::tracking::Tracking;
 use crate::dataplane::nftables::expressions::{
-    BROADCAST, DESTINATION_PORT, DESTINATION_TYPE, Field, IN_LINK, IPV4, IPV6, LOCAL, NO_LINK, Name, Rule,
+    BROADCAST, DESTINATION_PORT, DESTINATION_TYPE, Field, IN_LINK, IPV4, IPV6, LOCAL, NO_LINK, Name, NftRule,
     SOURCE_PORT, Verdict, rule, transport,
 };
 
@@ -26,13 +26,13 @@ const DHCPV6_SERVER_TYPES: [u8; 3] = [2, 7, 10];
 /// Returns a chain that accepts or drops what needs no rule, and returns for the rest. `malformed`
 /// counts and ends a malformed packet.
 pub fn preliminaries(
-    section: &mut Section,
+    ruleset: &mut Ruleset,
     tracking: &Tracking<'_>,
     stage: &Stage,
-    malformed: &Rule,
+    malformed: &NftRule,
 ) -> Name {
-    let (side, [tcp, udp, sctp, icmp4, icmp6, portless]) = match stage.door.direction() {
-        Direction::Ingress => ("in", received_replies(section, tracking, stage.mode)),
+    let (side, [tcp, udp, sctp, icmp4, icmp6, portless]) = match stage.hook.direction() {
+        Direction::Ingress => ("in", received_replies(ruleset, tracking, stage.mode)),
         Direction::Egress => (
             "out",
             [
@@ -49,32 +49,32 @@ pub fn preliminaries(
     // Loading a header's last byte fails if the packet is too short to hold it.
     let whole = |protocol, length: u32| rule().protocol(protocol).at_least(transport(length - 1, 1), [0]);
     let mut chain = vec![
-        whole(TCP, 20).at_least(TCP_HEADER_WORDS, [5 << 4]).goto(&section.chain(&name("tcp"), tcp)),
-        whole(UDP, 8).goto(&section.chain(&name("udp"), udp)),
-        whole(SCTP, 12).goto(&section.chain(&name("sctp"), sctp)),
-        whole(IPV4.icmp, 8).goto(&section.chain(&name("icmp4"), icmp4)),
-        whole(IPV6.icmp, 8).goto(&section.chain(&name("icmp6"), [ipv6_upkeep(), icmp6].concat())),
+        whole(TCP, 20).at_least(TCP_HEADER_WORDS, [5 << 4]).goto(&ruleset.chain(&name("tcp"), tcp)),
+        whole(UDP, 8).goto(&ruleset.chain(&name("udp"), udp)),
+        whole(SCTP, 12).goto(&ruleset.chain(&name("sctp"), sctp)),
+        whole(IPV4.icmp, 8).goto(&ruleset.chain(&name("icmp4"), icmp4)),
+        whole(IPV6.icmp, 8).goto(&ruleset.chain(&name("icmp6"), [ipv6_link_control(), icmp6].concat())),
     ];
     chain.extend([TCP, UDP, SCTP, IPV4.icmp, IPV6.icmp].map(|p| rule().protocol(p).and(malformed)));
     let multicast = rule().masked(IPV4.destination, [0xf0, 0, 0, 0], [0xe0, 0, 0, 0]);
     chain.push(rule().family(&IPV4).protocol(IGMP).is(IPV4.hop_limit, [1]).and(&multicast).accept());
     chain.extend(portless);
-    section.chain(&name("preliminaries"), chain)
+    ruleset.chain(&name("preliminaries"), chain)
 }
 
 /// For TCP, UDP, SCTP, ICMP, ICMPv6 and the other protocols.
-fn received_replies(section: &mut Section, tracking: &Tracking<'_>, mode: Mode) -> [Vec<Rule>; 6] {
-    let dhcp = section.chain(&in_mode("dhcp_in", mode), dhcp(mode));
+fn received_replies(ruleset: &mut Ruleset, tracking: &Tracking<'_>, mode: Mode) -> [Vec<NftRule>; 6] {
+    let dhcp = ruleset.chain(&in_mode("dhcp_in", mode), dhcp(mode));
     let to_dhcp =
         [DHCP_CLIENT, DHCPV6_CLIENT].map(|port| rule().is(DESTINATION_PORT, port.to_be_bytes()).jump(&dhcp));
     let udp = |flow| [&tracking.datagram_replies(flow, UDP)[..], &to_dhcp].concat();
     [
-        tracking.tcp_replies(section),
-        by_family(section, &in_mode("udp_in", mode), View::receiving, udp),
-        by_family(section, "sctp_in", View::receiving, |flow| tracking.datagram_replies(flow, SCTP)),
-        tracking.icmp_replies(section, &IPV4),
-        tracking.icmp_replies(section, &IPV6),
-        by_family(section, "portless_in", View::receiving, |flow| tracking.portless_replies(flow)),
+        tracking.tcp_replies(ruleset),
+        by_family(ruleset, &in_mode("udp_in", mode), KeyFields::receiving, udp),
+        by_family(ruleset, "sctp_in", KeyFields::receiving, |flow| tracking.datagram_replies(flow, SCTP)),
+        tracking.icmp_replies(ruleset, &IPV4),
+        tracking.icmp_replies(ruleset, &IPV6),
+        by_family(ruleset, "portless_in", KeyFields::receiving, |flow| tracking.portless_replies(flow)),
     ]
 }
 
@@ -83,7 +83,7 @@ pub fn in_mode(name: &str, mode: Mode) -> String {
     format!("{name}{}", if mode == Mode::Audit { "_audit" } else { "" })
 }
 
-fn sent_dhcp() -> Vec<Rule> {
+fn sent_dhcp() -> Vec<NftRule> {
     let request = |(family, client, server): (_, u16, u16)| {
         let own = rule().family(family).protocol(UDP).is(IN_LINK, NO_LINK.to_ne_bytes());
         own.is(SOURCE_PORT, client.to_be_bytes()).is(DESTINATION_PORT, server.to_be_bytes()).accept()
@@ -91,7 +91,7 @@ fn sent_dhcp() -> Vec<Rule> {
     [(&IPV4, DHCP_CLIENT, DHCP_SERVER), (&IPV6, DHCPV6_CLIENT, DHCPV6_SERVER)].map(request).into()
 }
 
-pub fn to_dhcp_client() -> Rule {
+pub fn to_dhcp_client() -> NftRule {
     rule()
         .family(&IPV4)
         .protocol(UDP)
@@ -99,12 +99,12 @@ pub fn to_dhcp_client() -> Rule {
         .is(SOURCE_PORT, DHCP_SERVER.to_be_bytes())
 }
 
-pub fn to_dhcpv6_client() -> Rule {
+pub fn to_dhcpv6_client() -> NftRule {
     let port = rule().family(&IPV6).protocol(UDP).is(DESTINATION_PORT, DHCPV6_CLIENT.to_be_bytes());
     port.and(&link_local(IPV6.destination))
 }
 
-fn dhcp(mode: Mode) -> Vec<Rule> {
+fn dhcp(mode: Mode) -> Vec<NftRule> {
     let stop = if mode == Mode::Enforce { Verdict::Drop } else { Verdict::Accept };
     let mut chain = vec![
         to_dhcp_client().is(DESTINATION_TYPE, LOCAL).accept(),
@@ -119,7 +119,7 @@ fn dhcp(mode: Mode) -> Vec<Rule> {
     chain
 }
 
-fn ipv6_upkeep() -> Vec<Rule> {
+fn ipv6_link_control() -> Vec<NftRule> {
     let message = |message_type, hop_limit| {
         rule()
             .family(&IPV6)
@@ -131,12 +131,12 @@ fn ipv6_upkeep() -> Vec<Rule> {
     let router = ROUTER_TYPES.map(|router| message(router, 255).and(&link_local(IPV6.source)));
     let mld = MLD_TYPES.map(|mld| message(mld, 1).and(&link_local(IPV6.source)));
     let mld_without_address = MLD_TYPES.map(|mld| message(mld, 1).is(IPV6.source, [0; 16]));
-    discovery.into_iter().chain(router).chain(mld).chain(mld_without_address).map(Rule::accept).collect()
+    discovery.into_iter().chain(router).chain(mld).chain(mld_without_address).map(NftRule::accept).collect()
 }
 
 /// It came in as link upkeep, and the kernel would now route it on. Prerouting cannot tell, because
 /// the node may be a proxy for the address.
-pub fn routed_discovery() -> Rule {
+pub fn routed_discovery() -> NftRule {
     let [first, .., last] = DISCOVERY_TYPES;
     rule()
         .protocol(IPV6.icmp)
@@ -145,6 +145,6 @@ pub fn routed_discovery() -> Rule {
         .is(IPV6.hop_limit, [254])
 }
 
-fn link_local(address: Field) -> Rule {
+fn link_local(address: Field) -> NftRule {
     rule().masked(address, (0xffc0_u128 << 112).to_be_bytes(), (0xfe80_u128 << 112).to_be_bytes())
 }

@@ -3,63 +3,63 @@
 
 use rolewall_datapath::packet::{SCTP, TCP, UDP};
 use rolewall_datapath::sample::{Loss, MEMORY_SECONDS, MEMORY_SIZE, Rate, Topic};
-use rolewall_policy::plan::Series;
+use rolewall_policy::plan::Outcome;
 
-use super::builder::Section;
-use crate::dataplane::counts::{loss_name, series_key, topic_name};
+use super::builder::Ruleset;
+use crate::dataplane::counts::{loss_name, outcome_key, topic_name};
 use crate::dataplane::nftables::expressions::{
-    DESTINATION_PORT, FAMILIES, Field, Name, PROTOCOL, Rule, Set, SetKind, Verdict, rule,
+    DESTINATION_PORT, FAMILIES, Field, Name, NftRule, PROTOCOL, Set, SetKind, Verdict, rule,
 };
 use crate::model::Desired;
 
 /// `None` for what is only accepted. A drop always has one, so that `monitor` changes nothing else.
-pub fn ending_chain(series: &Series) -> Option<Name> {
-    let verdict = match (series.allows(), series.is_audited) {
-        (true, _) if !series.logs => return None,
+pub fn ending_chain(outcome: &Outcome) -> Option<Name> {
+    let verdict = match (outcome.allows(), outcome.is_audited) {
+        (true, _) if !outcome.logs => return None,
         (true, _) => "allowed",
         (_, true) => "audited",
         (_, false) => "dropped",
     };
-    Some(format!("{verdict}{}", if series.logs { "_logged" } else { "" }).into())
+    Some(format!("{verdict}{}", if outcome.logs { "_logged" } else { "" }).into())
 }
 
 pub fn loss_counter(topic: Topic, loss: Loss) -> Name {
     format!("lost_{}_{}", topic_name(topic), loss_name(loss)).into()
 }
 
-/// Adds the chain that the packets of `series` end in.
-pub fn ending(section: &mut Section, desired: &Desired, series: &Series) -> Verdict {
-    let Some(name) = ending_chain(series) else { return Verdict::Accept };
-    if !section.has_chain(&name) {
+/// Adds the chain that the packets of `outcome` end in.
+pub fn ending(ruleset: &mut Ruleset, desired: &Desired, outcome: &Outcome) -> Verdict {
+    let Some(name) = ending_chain(outcome) else { return Verdict::Accept };
+    if !ruleset.has_chain(&name) {
         let mut chain: Vec<_> =
-            desired.topics(series).map(|topic| rule().jump(&sampler(section, topic))).collect();
-        chain.push(rule().then(if series.drops() { Verdict::Drop } else { Verdict::Accept }));
-        section.chain(&name, chain);
+            desired.topics(outcome).map(|topic| rule().jump(&sampler(ruleset, topic))).collect();
+        chain.push(rule().then(if outcome.drops() { Verdict::Drop } else { Verdict::Accept }));
+        ruleset.chain(&name, chain);
     }
     Verdict::Goto(name)
 }
 
-fn sampler(section: &mut Section, topic: Topic) -> Name {
+fn sampler(ruleset: &mut Ruleset, topic: Topic) -> Name {
     let name = format!("sample_{}", topic_name(topic));
-    if section.has_chain(&name) {
+    if ruleset.has_chain(&name) {
         return name.into();
     }
-    let memories = memories(section, topic);
+    let memories = memories(ruleset, topic);
     let mut send: Vec<_> =
         memories.iter().map(|(test, key, set)| test.clone().update(key, set, MEMORY_SECONDS)).collect();
     send.push(rule().log(GROUP, topic_name(topic)));
-    let send = section.chain(&format!("{name}_send"), send);
+    let send = ruleset.chain(&format!("{name}_send"), send);
 
     let [any, new] = topic.rates().map(|rate: Rate| rule().limit(rate.0, rate.burst() as u32).goto(&send));
     let repeat = rule().count(&loss_counter(topic, Loss::Repeat)).then(Verdict::Return);
     let mut chain = vec![any];
     chain.extend(memories.iter().map(|(test, key, set)| test.clone().is_in(key, set).and(&repeat)));
     chain.extend([new, rule().count(&loss_counter(topic, Loss::Overflow))]);
-    section.chain(&name, chain)
+    ruleset.chain(&name, chain)
 }
 
 /// The sets of what was lately sampled, each with the test for its packets, and its key.
-fn memories(section: &mut Section, topic: Topic) -> Vec<(Rule, Vec<Field>, Name)> {
+fn memories(ruleset: &mut Ruleset, topic: Topic) -> Vec<(NftRule, Vec<Field>, Name)> {
     let mut memories = Vec::new();
     for family in FAMILIES {
         let portless =
@@ -73,7 +73,7 @@ fn memories(section: &mut Section, topic: Topic) -> Vec<(Rule, Vec<Field>, Name)
             memories
                 .extend(tests.iter().map(|test| (rule().family(family).and(test), key.clone(), set.clone())));
             let kind = SetKind::Dynamic { capacity: MEMORY_SIZE as u32 };
-            section.lasting_sets.push((set, Set { key, kind, elements: Vec::new() }));
+            ruleset.lasting_sets.push((set, Set { key, kind, elements: Vec::new() }));
         }
     }
     memories
@@ -83,10 +83,10 @@ fn memories(section: &mut Section, topic: Topic) -> Vec<(Rule, Vec<Field>, Name)
 pub const GROUP: u16 = 9790;
 
 /// Readable in `nft list`, and the same for a series in every generation, so that it keeps its count.
-pub fn counter_name(series: &Series) -> Name {
-    let outcome =
-        if series.is_audited { "audited" } else { series.reason.map_or("allowed", |reason| reason.name()) };
-    let words = outcome.chars().chain(['_']).chain(series.rule.chars().take(32));
+pub fn counter_name(outcome: &Outcome) -> Name {
+    let verdict =
+        if outcome.is_audited { "audited" } else { outcome.reason.map_or("allowed", |reason| reason.name()) };
+    let words = verdict.chars().chain(['_']).chain(outcome.rule.chars().take(32));
     let words: String = words.map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
-    format!("{words}_{:016x}", series_key(series)).into()
+    format!("{words}_{:016x}", outcome_key(outcome)).into()
 }

@@ -67,7 +67,7 @@ impl Log {
                 }
             }
             let mut packet = Packet::default();
-            if bytes.parse(0, bytes.bare_ethertype() == IPV6, false, &mut packet) != Parsed::Whole {
+            if bytes.parse(0, bytes.bare_ethertype() == IPV6, false, &mut packet) != Parsed::Complete {
                 flags |= Sample::IS_MALFORMED;
             }
             samples.extend(topic.map(|topic| Sample::new(&packet, topic, flags)));

@@ -154,7 +154,7 @@ impl Table {
     }
 
     /// The kernel checks a batch that has no end, and then undoes it.
-    pub fn rehearse(&self, batch: Batch) -> io::Result<()> {
+    pub fn dry_run(&self, batch: Batch) -> io::Result<()> {
         let mut messages = batch.finalize().iter().collect::<Vec<_>>().concat();
         messages.truncate(messages.len() - size_of::<libc::nlmsghdr>() - GENERIC_HEADER.len());
         self.netlink.transact(messages)

@@ -5,10 +5,10 @@
 use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
 use aya_ebpf::btf_maps::{Array, PerCpuArray, RingBuf};
 use aya_ebpf::macros::btf_map;
-use rolewall_datapath::judge::Ledger;
-use rolewall_datapath::layout::{COUNTER_SLOTS, Counter, Outcome};
+use rolewall_datapath::filter::Stats;
+use rolewall_datapath::layout::{COUNTER_SLOTS, Counter, PackedOutcome};
 use rolewall_datapath::packet::Packet;
-use rolewall_datapath::sample::{self, Debts, MEMORY_SIZE, Memory, RING_BYTES, Sample, Sampler, Topic};
+use rolewall_datapath::sample::{self, MEMORY_SIZE, Memory, RING_BYTES, Sample, Sampler, TokenBucket, Topic};
 
 use crate::maps::Maps;
 use crate::{Argument, pass, receive};
@@ -18,11 +18,11 @@ static COUNTERS: PerCpuArray<Counter, COUNTER_SLOTS> = PerCpuArray::new();
 #[btf_map]
 static SAMPLES: RingBuf<Sample, RING_BYTES> = RingBuf::new();
 #[btf_map]
-static DEBTS: Array<Debts, { Topic::ALL.len() }> = Array::new();
+static DEBTS: Array<TokenBucket, { Topic::ALL.len() }> = Array::new();
 #[btf_map]
 static MEMORIES: Array<Memory, MEMORY_SIZE> = Array::new();
 
-impl Ledger for Maps {
+impl Stats for Maps {
     #[inline(always)]
     fn count(&self, slot: u32, length: u32) {
         if let Some(counter) = COUNTERS.get_ptr_mut(slot) {
@@ -34,7 +34,7 @@ impl Ledger for Maps {
     }
 
     #[inline(always)]
-    fn sample(&self, packet: &Packet, outcome: Outcome, flags: u8) {
+    fn sample(&self, packet: &Packet, outcome: PackedOutcome, flags: u8) {
         // SAFETY: the argument is made for this call.
         let call = |packet| unsafe { take_sample(packet, bytemuck::cast(outcome), flags) };
         core::hint::black_box(pass(packet, call).unwrap_or(0));
@@ -66,7 +66,7 @@ impl Sampler for Maps {
         &self,
         topic: Topic,
         place: u32,
-        act: impl FnOnce(&mut Debts, &mut Memory) -> R,
+        act: impl FnOnce(&mut TokenBucket, &mut Memory) -> R,
     ) -> Option<R> {
         let (debts, memory) = (DEBTS.get_ptr_mut(topic as u32)?, MEMORIES.get_ptr_mut(place)?);
         // SAFETY: both stay mapped while the program runs, and any bytes are valid in them.

@@ -6,13 +6,13 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use rolewall_policy::cluster::{Identity, Membership, Node, roles_held};
 use rolewall_policy::limits::MAX_RULES_PER_NODE;
-use rolewall_policy::net::{IndexSet, Service, Span};
-use rolewall_policy::plan::{Door, Plan, Series, StageBuilder};
+use rolewall_policy::net::{IndexSet, ProtoPort, Range};
+use rolewall_policy::plan::{Hook, Outcome, Plan, StageBuilder};
 use rolewall_policy::resolve::View;
 
 /// Of one view. A rule or a role goes by its position in the view, and a machine by its position in the
 /// list that the book was made for.
-pub struct Rulebook<'a> {
+pub struct RulesByRole<'a> {
     pub view: &'a View,
     pub membership: Membership<'a>,
     /// By machine. Only the roles that have rules.
@@ -21,17 +21,17 @@ pub struct Rulebook<'a> {
     by_role: HashMap<usize, Vec<usize>>,
 }
 
-impl<'a> Rulebook<'a> {
+impl<'a> RulesByRole<'a> {
     pub fn new(
         view: &'a View,
         nodes: &'a [Node],
         machines: &[Identity],
-        services: &[Service],
+        ports: &[ProtoPort],
         now: Timestamp,
     ) -> Self {
         let (mut everywhere, mut by_role) = (Vec::new(), HashMap::<_, Vec<_>>::new());
         for (index, rule) in view.rules.iter().enumerate() {
-            if rule.has_expired(now) || !services.iter().any(|&service| rule.services.contains(service)) {
+            if rule.has_expired(now) || !ports.iter().any(|&proto_port| rule.ports.contains(proto_port)) {
                 continue;
             }
             match &rule.roles {
@@ -55,20 +55,20 @@ impl<'a> Rulebook<'a> {
 
 /// It stops the same packets on the books' services as the machine's real plan. `None` past the limit of
 /// rules, where the policies are refused in any case.
-pub fn plan(books: &mut [Rulebook<'_>], machine: usize, addresses: &[IpAddr]) -> Option<Plan> {
-    let own = addresses.iter().copied().map(Span::one).collect();
-    let (mut series, mut stages) = (IndexSet::from_iter([Series::uncounted()]), Vec::new());
+pub fn plan(books: &mut [RulesByRole<'_>], machine: usize, addresses: &[IpAddr]) -> Option<Plan> {
+    let own = addresses.iter().copied().map(Range::one).collect();
+    let (mut outcomes, mut stages) = (IndexSet::from_iter([Outcome::uncounted()]), Vec::new());
     for book in books {
         let rules: Vec<_> = book.rules_of(machine).into_iter().map(|rule| &book.view.rules[rule]).collect();
         if rules.len() > MAX_RULES_PER_NODE {
             return None;
         }
-        for door in [Door::Ingress, Door::Sockets, Door::Egress] {
+        for hook in [Hook::Ingress, Hook::Sockets, Hook::Egress] {
             let rules: Vec<_> =
-                rules.iter().copied().filter(|rule| rule.direction == door.direction()).collect();
-            let builder = StageBuilder::new(door, book.view.mode, &mut book.membership, &own, &mut series);
+                rules.iter().copied().filter(|rule| rule.direction == hook.direction()).collect();
+            let builder = StageBuilder::new(hook, book.view.mode, &mut book.membership, &own, &mut outcomes);
             stages.push(builder.build(&rules, true));
         }
     }
-    Some(Plan { roles: Vec::new(), series: series.into_iter().collect(), stages, valid_until: None })
+    Some(Plan { roles: Vec::new(), outcomes: outcomes.into_iter().collect(), stages, valid_until: None })
 }

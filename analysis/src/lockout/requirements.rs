@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use rolewall_policy::api::Lifeline;
 use rolewall_policy::cluster::CONTROL_PLANE;
-use rolewall_policy::net::{Direction, Service, Span, Spans, parse_prefix, protocol};
+use rolewall_policy::net::{Direction, ProtoPort, Range, RangeSet, parse_prefix, protocol};
 
 use super::facts::Facts;
 use super::machines::{API_PORT, Cluster, ETCD, Machine, labelled};
@@ -15,18 +15,18 @@ pub const ETCD_CLIENT_PORT: u16 = 2379;
 pub const ETCD_PEER_PORT: u16 = 2380;
 pub const KUBELET_PORT: u16 = 10250;
 
-pub fn tcp(port: u16) -> Service {
-    Service { protocol: protocol::TCP, port }
+pub fn tcp(port: u16) -> ProtoPort {
+    ProtoPort { protocol: protocol::TCP, port }
 }
 
 /// No other machine can connect from these.
-pub fn no_sources() -> Spans<IpAddr> {
+pub fn no_sources() -> RangeSet<IpAddr> {
     let prefixes = ["0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", "::/127", "::ffff:0:0/96", "ff00::/8"];
-    prefixes.into_iter().filter_map(parse_prefix).map(Span::from).collect()
+    prefixes.into_iter().filter_map(parse_prefix).map(Range::from).collect()
 }
 
 /// One port that must stay open in one direction.
-pub struct Need<'a> {
+pub struct Requirement<'a> {
     pub lifeline: Lifeline,
     pub direction: Direction,
     pub port: u16,
@@ -39,12 +39,12 @@ pub enum Peers<'a> {
     Each(Vec<Machine<'a>>),
     /// Any one source will do.
     Anyone {
-        except: Spans<IpAddr>,
+        except: RangeSet<IpAddr>,
     },
 }
 
-impl Need<'_> {
-    pub fn service(&self) -> Service {
+impl Requirement<'_> {
+    pub fn proto_port(&self) -> ProtoPort {
         tcp(self.port)
     }
 
@@ -64,22 +64,22 @@ impl Need<'_> {
 }
 
 /// In the order of the lifelines.
-pub fn of<'a>(facts: &Facts, cluster: &Cluster<'a>) -> Vec<Need<'a>> {
-    let mut survey = Survey { facts, cluster, needs: Vec::new() };
-    let is_api_server = survey.api();
-    survey.kubelet(is_api_server);
-    survey.etcd();
-    survey.ssh();
-    survey.needs
+pub fn of<'a>(facts: &Facts, cluster: &Cluster<'a>) -> Vec<Requirement<'a>> {
+    let mut collector = Collector { facts, cluster, requirements: Vec::new() };
+    let is_api_server = collector.api();
+    collector.kubelet(is_api_server);
+    collector.etcd();
+    collector.ssh();
+    collector.requirements
 }
 
-struct Survey<'s, 'a> {
+struct Collector<'s, 'a> {
     facts: &'s Facts,
     cluster: &'s Cluster<'a>,
-    needs: Vec<Need<'a>>,
+    requirements: Vec<Requirement<'a>>,
 }
 
-impl<'a> Survey<'_, 'a> {
+impl<'a> Collector<'_, 'a> {
     /// Returns whether the cluster says that an API server is here.
     fn api(&mut self) -> bool {
         let Self { facts, cluster, .. } = *self;
@@ -132,10 +132,16 @@ impl<'a> Survey<'_, 'a> {
         let local = self.facts.listening_at(SSH_PORT);
         if !local.is_empty() {
             let claimed = self.facts.node.iter().flat_map(|node| &node.addresses);
-            let own = self.facts.addresses.iter().chain(claimed).copied().map(Span::one);
+            let own = self.facts.addresses.iter().chain(claimed).copied().map(Range::one);
             let except = no_sources().union(&own.collect());
             let (lifeline, peers) = (Lifeline::Ssh, Peers::Anyone { except });
-            self.needs.push(Need { lifeline, direction: Direction::Ingress, port: SSH_PORT, local, peers });
+            self.requirements.push(Requirement {
+                lifeline,
+                direction: Direction::Ingress,
+                port: SSH_PORT,
+                local,
+                peers,
+            });
         }
     }
 
@@ -170,7 +176,7 @@ impl<'a> Survey<'_, 'a> {
         };
         if !local.is_empty() {
             let peers = Peers::Each(machines.into_iter().filter(|machine| !is_this_one(machine)).collect());
-            self.needs.push(Need { lifeline, direction, port, local, peers });
+            self.requirements.push(Requirement { lifeline, direction, port, local, peers });
         }
     }
 }

@@ -1,12 +1,12 @@
 //! How a packet on an uplink is judged.
 
 use crate::flow::{Flows, State};
-use crate::frame::{self, End, Frame, Payload};
-use crate::layout::{COLLISION_PORTS, FIRST_TRANSLATED_PORT, FlowKey, Link, Outcome};
+use crate::frame::{self, Frame, MacField, Payload};
+use crate::layout::{COLLISION_PORTS, FIRST_TRANSLATED_PORT, FlowKey, Link, PackedOutcome};
+use crate::link_control::{is_link_control, is_sent_link_control};
 use crate::packet::{self, Kind, Packet, Parsed};
 use crate::sample::Sample;
 use crate::tables::Tables;
-use crate::upkeep::{is_sent_upkeep, is_upkeep};
 
 /// In a new network namespace, such as a pod's.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
@@ -15,21 +15,21 @@ const FIRST_EPHEMERAL_PORT: u16 = 32768;
 const COUNTED: u32 = 0x7200;
 
 /// Where outcomes are written down.
-pub trait Ledger {
+pub trait Stats {
     fn count(&self, slot: u32, length: u32);
     /// Runs [`crate::sample::take`].
-    fn sample(&self, packet: &Packet, outcome: Outcome, flags: u8);
+    fn sample(&self, packet: &Packet, outcome: PackedOutcome, flags: u8);
 }
 
 /// Returns whether the frame passes.
 #[inline(always)]
-pub fn ingress<F, T>(frame: &F, link_index: u32, tables: &T, state: &(impl State + Ledger)) -> bool
+pub fn ingress<F, T>(frame: &F, link_index: u32, tables: &T, state: &(impl State + Stats)) -> bool
 where
     F: Frame + ?Sized,
     T: Tables + ?Sized,
 {
     let (header, link) = (tables.header(), tables.link(link_index));
-    let (payload, has_own_mac) = frame::open(frame, link, End::Destination);
+    let (payload, has_own_mac) = frame::open(frame, link, MacField::Destination);
     let mut packet = Packet::default();
     let parsed = match payload {
         // A frame to any other hardware address may be a guest's, and nftables judges the node's copy.
@@ -46,15 +46,15 @@ where
     };
     let verdict = Verdict::new(state, frame, link, has_own_mac, 0);
     match parsed {
-        Parsed::Whole => {}
+        Parsed::Complete => {}
         Parsed::LaterFragment => return true,
         Parsed::Malformed => {
             return frame.was_decrypted(true) || verdict.on_malformed(&packet, header.ingress.malformed);
         }
     }
 
-    let flows = Flows { state, lifetimes: &header.lifetimes };
-    if is_upkeep(&packet)
+    let flows = Flows { state, timeouts: &header.timeouts };
+    if is_link_control(&packet)
         || flows.note_reply(&packet)
         || is_about_allowed_flow(frame, &packet, tables, &flows)
     {
@@ -76,7 +76,7 @@ where
         return false;
     }
     flows.note_admitted(&packet);
-    if header.beside_translator != 0 && header.egress.stages != 0 {
+    if header.beside_foreign_nat != 0 && header.egress.stages != 0 {
         flows.note_admitted_remote_end(&packet);
     }
     if header.ingress.stages > 1 && !may_be_translated_reply(&packet, tables, &flows) {
@@ -87,13 +87,13 @@ where
 
 /// Returns whether the frame passes, and records the flows that the node opens.
 #[inline(always)]
-pub fn egress<F, T>(frame: &F, link_index: u32, tables: &T, state: &(impl State + Ledger)) -> bool
+pub fn egress<F, T>(frame: &F, link_index: u32, tables: &T, state: &(impl State + Stats)) -> bool
 where
     F: Frame + ?Sized,
     T: Tables + ?Sized,
 {
     let (header, link) = (tables.header(), tables.link(link_index));
-    let (Payload::Ip { offset, is_ipv6 }, has_own_mac) = frame::open(frame, link, End::Source) else {
+    let (Payload::Ip { offset, is_ipv6 }, has_own_mac) = frame::open(frame, link, MacField::Source) else {
         return true;
     };
     let mut packet = Packet::default();
@@ -102,25 +102,25 @@ where
     if parsed == Parsed::LaterFragment || !has_own_mac && !is_own() {
         return true;
     }
-    let (door, verdict) = (&header.egress, Verdict::new(state, frame, link, has_own_mac, Sample::IS_EGRESS));
+    let (hook, verdict) = (&header.egress, Verdict::new(state, frame, link, has_own_mac, Sample::IS_EGRESS));
     if parsed == Parsed::Malformed {
-        return door.stages == 0 || verdict.on_malformed(&packet, door.malformed);
+        return hook.stages == 0 || verdict.on_malformed(&packet, hook.malformed);
     }
 
-    let flows = Flows { state, lifetimes: &header.lifetimes };
+    let flows = Flows { state, timeouts: &header.timeouts };
     let mut passes = true;
-    if door.stages != 0
-        && !is_sent_upkeep(&packet, is_own)
-        && flows.is_request(&packet, header.beside_translator != 0)
+    if hook.stages != 0
+        && !is_sent_link_control(&packet, is_own)
+        && flows.is_request(&packet, header.beside_foreign_nat != 0)
     {
-        let outcome = tables.outcome(&door.first, &packet);
+        let outcome = tables.outcome(&hook.first, &packet);
         let is_left_to_nftables = !outcome.passes()
             && defers(link, state)
             && !is_own()
             && !frame.is_routed_on(packet.source, is_ipv6);
         passes = is_left_to_nftables || verdict.on(&packet, outcome);
-        if passes && door.stages > 1 {
-            verdict.on(&packet, tables.outcome(&door.second, &packet));
+        if passes && hook.stages > 1 {
+            verdict.on(&packet, tables.outcome(&hook.second, &packet));
         }
     }
     // A connection that has been cut is still forgotten when the node closes it.
@@ -136,36 +136,36 @@ fn defers(link: &Link, state: &impl State) -> bool {
 }
 
 struct Verdict<'a, L> {
-    ledger: &'a L,
+    stats: &'a L,
     /// Otherwise nftables, or the program on another link, judges the packet as well and counts it.
     counts_what_passes: bool,
     flags: u8,
 }
 
-impl<'a, L: Ledger> Verdict<'a, L> {
+impl<'a, L: Stats> Verdict<'a, L> {
     #[inline(always)]
-    fn new(ledger: &'a L, frame: &(impl Frame + ?Sized), link: &Link, has_own_mac: bool, flags: u8) -> Self {
+    fn new(stats: &'a L, frame: &(impl Frame + ?Sized), link: &Link, has_own_mac: bool, flags: u8) -> Self {
         let is_arriving = flags & Sample::IS_EGRESS == 0;
         let counts_what_passes = has_own_mac
             && (link.flags & (Link::DROPS_ONLY | Link::ON_SWITCH) == 0
                 || link.flags & Link::DROPS_ONLY == 0 && frame.tag(COUNTED | u32::from(flags), is_arriving));
-        Self { ledger, counts_what_passes, flags }
+        Self { stats, counts_what_passes, flags }
     }
 
     /// Returns whether the packet passes.
     #[inline(always)]
-    fn on(&self, packet: &Packet, outcome: Outcome) -> bool {
+    fn on(&self, packet: &Packet, outcome: PackedOutcome) -> bool {
         if self.counts_what_passes || !outcome.passes() {
-            self.ledger.count(outcome.slot(), packet.length);
+            self.stats.count(outcome.slot(), packet.length);
             if outcome.is_sampled() {
-                self.ledger.sample(packet, outcome, self.flags);
+                self.stats.sample(packet, outcome, self.flags);
             }
         }
         outcome.passes()
     }
 
     #[inline(always)]
-    fn on_malformed(self, packet: &Packet, outcome: Outcome) -> bool {
+    fn on_malformed(self, packet: &Packet, outcome: PackedOutcome) -> bool {
         Self { flags: self.flags | Sample::IS_MALFORMED, ..self }.on(packet, outcome)
     }
 }
@@ -192,11 +192,11 @@ fn note_sent(
         return;
     }
     // A pod's flow is always noted, for the moments before the agent learns of a translator.
-    let (is_own, beside_translator) = (is_own(), tables.header().beside_translator != 0);
-    if beside_translator || !is_own {
+    let (is_own, beside_foreign_nat) = (is_own(), tables.header().beside_foreign_nat != 0);
+    if beside_foreign_nat || !is_own {
         flows.note_remote_end(packet);
     }
-    if beside_translator && is_own {
+    if beside_foreign_nat && is_own {
         flows.note_local_end(packet);
     }
 }
@@ -212,7 +212,7 @@ where
         return false;
     }
     let mut sent = Packet::default();
-    if frame.parse(packet.transport.wrapping_add(8), packet.is_ipv6, true, &mut sent) != Parsed::Whole {
+    if frame.parse(packet.transport.wrapping_add(8), packet.is_ipv6, true, &mut sent) != Parsed::Complete {
         return false;
     }
     let may_be_answer = !matches!(sent.kind, Kind::Syn | Kind::Query | Kind::Error | Kind::Notice);
@@ -229,14 +229,14 @@ fn may_be_translated_reply<T>(packet: &Packet, tables: &T, flows: &Flows<'_, imp
 where
     T: Tables + ?Sized,
 {
-    let beside_translator = tables.header().beside_translator != 0;
+    let beside_foreign_nat = tables.header().beside_foreign_nat != 0;
     let is_high = packet.destination_port >= FIRST_TRANSLATED_PORT;
     // Only a datagram could also open a flow, to a high hostPort, so it always needs a witness.
     let needs_witness = match packet.kind {
-        Kind::Answer | Kind::Error => !beside_translator,
-        Kind::Segment | Kind::Fin | Kind::Reset if is_high => !beside_translator,
+        Kind::Answer | Kind::Error => !beside_foreign_nat,
+        Kind::Segment | Kind::Fin | Kind::Reset if is_high => !beside_foreign_nat,
         Kind::Segment | Kind::Fin | Kind::Reset
-            if beside_translator && COLLISION_PORTS.contains(&packet.destination_port) =>
+            if beside_foreign_nat && COLLISION_PORTS.contains(&packet.destination_port) =>
         {
             true
         }

@@ -4,19 +4,19 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Group, Identity, Membership};
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Sighting, Span};
+use rolewall_policy::cluster::{Identity, Membership, PeerGroup};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Range, SampledPacket};
 use rolewall_policy::plan::Plan;
 use rolewall_policy::resolve::{DEFAULT_PRIORITY, Peer, Rule, View};
 
 /// The `from` or `to` of a new rule.
 #[derive(Clone, Copy)]
-pub(super) enum End {
+pub(super) enum Endpoint {
     Address(IpAddr),
     Named(Peer),
 }
 
-pub(super) struct Intent<'a> {
+pub(super) struct ExistingRules<'a> {
     membership: Membership<'a>,
     /// Those in force on this node.
     denies: Vec<&'a Rule>,
@@ -24,7 +24,7 @@ pub(super) struct Intent<'a> {
     overlaps: HashMap<[Peer; 2], bool>,
 }
 
-impl<'a> Intent<'a> {
+impl<'a> ExistingRules<'a> {
     pub fn new(view: &'a View, membership: Membership<'a>, identity: &Identity, plan: &Plan) -> Self {
         let own: Vec<_> = view.rules_for(identity).collect();
         // The plan lasts until the first of the rules that it still has expires.
@@ -42,7 +42,7 @@ impl<'a> Intent<'a> {
 
     /// A deny that a new rule with these `ends` would lose to, or would take anything from. Only a
     /// catch-all is there to be outranked.
-    pub fn denying(&mut self, sample: &Sighting, ends: [End; 2]) -> Option<&'a Rule> {
+    pub fn denying(&mut self, sample: &SampledPacket, ends: [Endpoint; 2]) -> Option<&'a Rule> {
         (0..self.denies.len()).find_map(|position| {
             let rule = self.denies[position];
             let objects = match rule.priority <= DEFAULT_PRIORITY {
@@ -53,39 +53,39 @@ impl<'a> Intent<'a> {
         })
     }
 
-    pub fn once_admitting(&mut self, sample: &Sighting) -> Option<&'a Rule> {
+    pub fn once_admitting(&mut self, sample: &SampledPacket) -> Option<&'a Rule> {
         (0..self.expired_allows.len()).find_map(|position| {
             let rule = self.expired_allows[position];
             self.meets(rule, sample, ends_of(sample)).then_some(rule)
         })
     }
 
-    fn is_catch_all(&mut self, rule: &Rule, sample: &Sighting) -> bool {
+    fn is_catch_all(&mut self, rule: &Rule, sample: &SampledPacket) -> bool {
         let family = if sample.source.is_ipv4() { ALL_IPV4 } else { ALL_IPV6 };
-        let mut is_all = |&peer| self.membership.addresses(Group::Peer(peer)).covers(family);
+        let mut is_all = |&peer| self.membership.addresses(PeerGroup::Peer(peer)).covers(family);
         rule.from.iter().any(&mut is_all) && rule.to.iter().any(is_all)
     }
 
-    fn meets(&mut self, rule: &Rule, sample: &Sighting, [from, to]: [End; 2]) -> bool {
+    fn meets(&mut self, rule: &Rule, sample: &SampledPacket, [from, to]: [Endpoint; 2]) -> bool {
         rule.direction == sample.direction
-            && rule.services.contains(sample.service)
+            && rule.ports.contains(sample.proto_port)
             && rule.from.iter().any(|&peer| self.overlap(peer, from))
             && rule.to.iter().any(|&peer| self.overlap(peer, to))
     }
 
-    fn overlap(&mut self, peer: Peer, end: End) -> bool {
-        let addresses = self.membership.addresses(Group::Peer(peer));
-        let holds_some = |span| addresses.within(span).next().is_some();
+    fn overlap(&mut self, peer: Peer, end: Endpoint) -> bool {
+        let addresses = self.membership.addresses(PeerGroup::Peer(peer));
+        let holds_some = |range| addresses.within(range).next().is_some();
         match end {
-            End::Address(address) => holds_some(Span::one(address)),
-            End::Named(name) => *self
+            Endpoint::Address(address) => holds_some(Range::one(address)),
+            Endpoint::Named(name) => *self
                 .overlaps
                 .entry([peer, name])
-                .or_insert_with(|| self.membership.addresses(Group::Peer(name)).iter().any(holds_some)),
+                .or_insert_with(|| self.membership.addresses(PeerGroup::Peer(name)).iter().any(holds_some)),
         }
     }
 }
 
-fn ends_of(sample: &Sighting) -> [End; 2] {
-    [sample.source, sample.destination].map(End::Address)
+fn ends_of(sample: &SampledPacket) -> [Endpoint; 2] {
+    [sample.source, sample.destination].map(Endpoint::Address)
 }

@@ -2,33 +2,33 @@
 
 use std::fmt;
 
-use rolewall_policy::net::Sighting;
-use rolewall_policy::plan::{Reason, Series};
+use rolewall_policy::net::SampledPacket;
+use rolewall_policy::plan::{Outcome, Reason};
 
-use super::needs::Need;
-use super::trial::Loss;
+use super::check::BlockedPeer;
+use super::requirements::Requirement;
 
 /// A rule that a message offers lists no more addresses than this.
-const MOST_ADDRESSES: usize = 7;
+const MAX_ADDRESSES: usize = 7;
 
-pub struct Breach<'a> {
-    need: &'a Need<'a>,
+pub struct Violation<'a> {
+    requirement: &'a Requirement<'a>,
     /// At least one.
-    losses: Vec<Loss<'a>>,
+    blocked_peers: Vec<BlockedPeer<'a>>,
 }
 
-impl<'a> Breach<'a> {
-    pub fn new(need: &'a Need<'a>, losses: Vec<Loss<'a>>) -> Option<Self> {
-        (!losses.is_empty()).then_some(Self { need, losses })
+impl<'a> Violation<'a> {
+    pub fn new(requirement: &'a Requirement<'a>, blocked_peers: Vec<BlockedPeer<'a>>) -> Option<Self> {
+        (!blocked_peers.is_empty()).then_some(Self { requirement, blocked_peers })
     }
 
     /// Of the packet that it shows.
-    pub fn outcome(&self) -> &Series {
-        &self.losses[0].outcome
+    pub fn outcome(&self) -> &Outcome {
+        &self.blocked_peers[0].outcome
     }
 
     fn who(&self) -> String {
-        match (self.losses[0].machine, self.losses.len() - 1) {
+        match (self.blocked_peers[0].machine, self.blocked_peers.len() - 1) {
             (None, _) => "every source".into(),
             (Some(machine), 0) => machine.to_string(),
             (Some(machine), more) => format!("{machine} and {more} more"),
@@ -37,12 +37,16 @@ impl<'a> Breach<'a> {
 
     /// It opens the port no wider than the lifeline needs.
     fn missing_rule(&self) -> String {
-        let Need { lifeline, direction, port, .. } = *self.need;
-        let peers = match self.losses[0].machine {
+        let Requirement { lifeline, direction, port, .. } = *self.requirement;
+        let peers = match self.blocked_peers[0].machine {
             None => "YOUR-NETWORK".into(),
-            Some(_) if self.need.is_for_all_nodes() => "nodes".into(),
+            Some(_) if self.requirement.is_for_all_nodes() => "nodes".into(),
             Some(_) => {
-                let addresses = self.losses.iter().take(MOST_ADDRESSES).map(|loss| loss.packet.peer());
+                let addresses = self
+                    .blocked_peers
+                    .iter()
+                    .take(MAX_ADDRESSES)
+                    .map(|blocked_peer| blocked_peer.packet.peer());
                 addresses.map(|address| format!("\"{address}\"")).collect::<Vec<_>>().join(", ")
             }
         };
@@ -55,15 +59,15 @@ impl<'a> Breach<'a> {
     }
 }
 
-impl fmt::Display for Breach<'_> {
+impl fmt::Display for Violation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (lifeline, direction) = (self.need.lifeline.name(), self.need.direction.name());
-        let Sighting { source, destination, service, .. } = self.losses[0].packet;
-        let Series { policy, rule, reason, is_audited, .. } = self.outcome();
+        let (lifeline, direction) = (self.requirement.lifeline.name(), self.requirement.direction.name());
+        let SampledPacket { source, destination, proto_port, .. } = self.blocked_peers[0].packet;
+        let Outcome { policy, rule, reason, is_audited, .. } = self.outcome();
         let (cuts, is) = if *is_audited { ("would cut", "would be") } else { ("cuts", "is") };
-        let way = self.need.direction.peer_key();
+        let way = self.requirement.direction.peer_key();
         write!(f, "the policy {cuts} lifeline {lifeline} {way} {}: ", self.who())?;
-        write!(f, "a packet from {source} to {destination} on {service} {is} dropped, as ")?;
+        write!(f, "a packet from {source} to {destination} on {proto_port} {is} dropped, as ")?;
         match reason {
             Some(Reason::Denied) => {
                 write!(

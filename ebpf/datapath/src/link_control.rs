@@ -21,7 +21,7 @@ const IPV4_MULTICAST: RangeInclusive<u64> = 0xe000_0000..=0xefff_ffff;
 /// alone, because an offer goes to an address that the node does not have yet; nftables, which
 /// comes next, keeps it from going anywhere but to the node's own client.
 #[inline(always)]
-pub fn is_upkeep(packet: &Packet) -> bool {
+pub fn is_link_control(packet: &Packet) -> bool {
     match (packet.protocol, packet.is_ipv6) {
         (UDP, false) => packet.destination_port == DHCP_CLIENT && packet.source_port == DHCP_SERVER,
         (UDP, true) => packet.destination_port == DHCPV6_CLIENT && is_link_local(packet.destination),
@@ -31,7 +31,7 @@ pub fn is_upkeep(packet: &Packet) -> bool {
 
 /// The same for what leaves.
 #[inline(always)]
-pub fn is_sent_upkeep(packet: &Packet, is_own: impl FnOnce() -> bool) -> bool {
+pub fn is_sent_link_control(packet: &Packet, is_own: impl FnOnce() -> bool) -> bool {
     let ports = (packet.source_port, packet.destination_port);
     match (packet.protocol, packet.is_ipv6) {
         (UDP, false) => ports == (DHCP_CLIENT, DHCP_SERVER) && (packet.source.low == 0 || is_own()),

@@ -1,0 +1,108 @@
+//! Whom a plan keeps from one need.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use rolewall_policy::api::Mode;
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, Part, RangeSet, SampledPacket};
+use rolewall_policy::plan::{Clause, Hook, Outcome, Plan};
+
+use super::machines::Machine;
+use super::requirements::{Peers, Requirement};
+
+/// From the ranges for documentation.
+const STRANGERS: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1))];
+
+/// A peer that has no way through, with one of its packets and what stops that.
+pub struct BlockedPeer<'a> {
+    /// `None` is anyone.
+    pub machine: Option<&'a Machine<'a>>,
+    pub packet: SampledPacket,
+    pub outcome: Outcome,
+}
+
+pub struct PortCheck<'a> {
+    requirement: &'a Requirement<'a>,
+    /// With only the clauses for the need's port.
+    plan: Plan,
+}
+
+impl<'a> PortCheck<'a> {
+    pub fn new(requirement: &'a Requirement<'a>, plan: &Plan) -> Self {
+        Self { requirement, plan: plan.narrowed(requirement.direction, requirement.proto_port()) }
+    }
+
+    /// In Audit mode, only those that are not lost already.
+    pub fn blocked_peers(&self, mode: Mode) -> Vec<BlockedPeer<'a>> {
+        let is_new = |blocked_peer: &BlockedPeer<'a>| {
+            mode == Mode::Enforce || self.blocked_peer(blocked_peer.machine, Mode::Enforce).is_none()
+        };
+        let anyone = matches!(self.requirement.peers, Peers::Anyone { .. }).then_some(None);
+        let peers = self.requirement.machines().iter().map(Some).chain(anyone);
+        peers.filter_map(|machine| self.blocked_peer(machine, mode)).filter(is_new).collect()
+    }
+
+    pub fn blocked_peer(&self, machine: Option<&'a Machine<'a>>, mode: Mode) -> Option<BlockedPeer<'a>> {
+        let mut first = None;
+        let examples = if machine.is_none() { self.example_sources() } else { Vec::new() };
+        for &peer in machine.map_or(&examples[..], |machine| &machine.addresses) {
+            for &local in self.requirement.local.iter().filter(|local| local.is_ipv4() == peer.is_ipv4()) {
+                let packet = self.packet(local, peer);
+                first.get_or_insert((packet, self.stop(&packet, mode)?));
+            }
+        }
+        // Last, because it looks at every address, and an example nearly always gets through.
+        if machine.is_none() && self.requirement.local.iter().any(|&local| self.admits_anyone(local, mode)) {
+            return None;
+        }
+        first.map(|(packet, outcome)| BlockedPeer { machine, packet, outcome: outcome.clone() })
+    }
+
+    pub fn packet(&self, local: IpAddr, peer: IpAddr) -> SampledPacket {
+        let direction = self.requirement.direction;
+        let (source, destination) =
+            if direction == Direction::Ingress { (peer, local) } else { (local, peer) };
+        let proto_port = self.requirement.proto_port();
+        SampledPacket { direction, source, destination, source_port: 0, proto_port, part: Part::Request }
+    }
+
+    /// The outcome that keeps `packet` from getting through, if the policies up to `mode` are enforced.
+    pub fn stop(&self, packet: &SampledPacket, mode: Mode) -> Option<&Outcome> {
+        self.plan.outcomes_of(packet).into_iter().find(|outcome| stops(outcome, mode))
+    }
+
+    /// First one that a rule means to let in, as what stops that one is the likeliest fault.
+    fn example_sources(&self) -> Vec<IpAddr> {
+        let Peers::Anyone { except } = &self.requirement.peers else { return Vec::new() };
+        let allows = |clause: &Clause| self.plan.outcomes[clause.outcome].allows();
+        let stages = self.plan.stages.iter().rev().filter(|stage| stage.hook == Hook::Ingress);
+        let meant = stages
+            .flat_map(|stage| stage.rules.groups_of(move |clause| allows(clause).then_some(&clause.from)));
+        let first = meant
+            .flat_map(RangeSet::iter)
+            .find_map(|range| Some(RangeSet::from_iter([range]).without(except).iter().next()?.first));
+        first.into_iter().chain(STRANGERS).collect()
+    }
+
+    fn admits_anyone(&self, local: IpAddr, mode: Mode) -> bool {
+        let Peers::Anyone { except } = &self.requirement.peers else { return false };
+        let family = if local.is_ipv4() { ALL_IPV4 } else { ALL_IPV6 };
+        let mut stopped: Vec<_> = except.iter().collect();
+        for rules in self.plan.stages.iter().map(|stage| &stage.rules) {
+            let clauses =
+                (0..rules.clauses.len()).filter(|&at| rules.holds(&rules.clauses[at].to, Some(local)));
+            let sources = rules.classify_addresses(clauses, |clause| &clause.from).map(|clauses| {
+                let outcome = clauses.minimum().map_or(rules.otherwise, |first| rules.clauses[first].outcome);
+                stops(&self.plan.outcomes[outcome], mode)
+            });
+            stopped.extend(
+                sources.within(family).filter(|&(_, class)| sources.classes()[class]).map(|run| run.0),
+            );
+        }
+        !RangeSet::from_iter(stopped).covers(family)
+    }
+}
+
+fn stops(outcome: &Outcome, mode: Mode) -> bool {
+    if mode == Mode::Enforce { outcome.drops() } else { !outcome.allows() }
+}
