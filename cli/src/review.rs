@@ -3,10 +3,10 @@
 use anyhow::Result;
 use comfy_table::{ColumnConstraint, Table, Width, presets};
 use rolewall_analysis::reach::{Change, Description, Only, Reach};
+use rolewall_policy::diagnostic::printable;
 use serde::Serialize;
 
 use crate::output::print;
-use crate::style::printable;
 
 /// A longer cell of a text table wraps, or one long list would pad every row to its length.
 const WIDEST_CELL: u16 = 72;

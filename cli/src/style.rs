@@ -16,11 +16,6 @@ pub fn paint(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
 }
 
-/// Text from outside must not steer the terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
-}
-
 pub fn diagnostic(found: &Diagnostic) -> String {
     let (style, word) = match found.severity {
         Severity::Error => (BAD, "error"),

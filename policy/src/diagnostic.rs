@@ -86,9 +86,7 @@ impl fmt::Display for Diagnostic {
             Severity::Warning => "warning",
         };
         // File names and the YAML parser's messages can hold anything, and this goes to a terminal.
-        format!("{file}:{line}:{column}: {severity}: {message}").chars().try_for_each(|c| {
-            if c.is_control() { write!(f, "{}", c.escape_debug()) } else { write!(f, "{c}") }
-        })
+        f.write_str(&printable(&format!("{file}:{line}:{column}: {severity}: {message}")))
     }
 }
 
@@ -147,4 +145,15 @@ pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> 
     let distances = similar.map(|name| (strsim::osa_distance(&typed, &name.to_lowercase()), name));
     let (distance, nearest) = distances.min()?;
     (distance <= furthest).then(|| format!("did you mean {nearest:?}?"))
+}
+
+/// `text`, with an escape in place of each character that could steer a terminal or hide what stands beside it,
+/// such as a control character, a line separator or a change of writing direction.
+pub fn printable(text: &str) -> String {
+    const HARMLESS: [char; 3] = ['"', '\'', '\\'];
+    let escape = |piece: &str| {
+        let (rest, harmless) = piece.split_at(piece.strip_suffix(HARMLESS).unwrap_or(piece).len());
+        format!("{}{harmless}", rest.escape_debug())
+    };
+    text.split_inclusive(HARMLESS).map(escape).collect()
 }

@@ -7,8 +7,10 @@ use anyhow::{Result, ensure};
 use rolewall_policy::limits::MAX_NODES;
 use tokio::sync::Notify;
 
-use crate::kubernetes::{Access, Api, NodeObject, Objects, PolicyObject, Resource, endpoints, watch};
-use crate::policies::Policies;
+use crate::kubernetes::{
+    Access, Api, NodeObject, Objects, PolicyObject, PolicyText, Resource, endpoints, watch,
+};
+use crate::policies::{Policies, revision};
 use crate::update::{Nodes, Update};
 
 pub async fn read_once() -> Result<(Result<Policies>, Result<Nodes>)> {
@@ -59,12 +61,18 @@ pub async fn follow(api: &Api, wants_nodes: bool, on_contact: impl Fn(&str, bool
 }
 
 fn policies(objects: &Objects<PolicyObject>) -> Result<Policies> {
-    Ok(Policies::parse(objects.values().map(|texts| texts.newest.clone()).collect::<Vec<_>>())?)
+    parse(objects.values().map(|texts| &texts.newest))
 }
 
 fn last_accepted(objects: &Objects<PolicyObject>) -> Option<Policies> {
-    let sources: Vec<_> = objects.values().filter_map(|texts| texts.last_accepted.clone()).collect();
-    Policies::parse(sources).ok().filter(|policies| !policies.is_empty())
+    let texts = objects.values().filter_map(|texts| texts.last_accepted.as_ref());
+    parse(texts).ok().filter(|policies| !policies.is_empty())
+}
+
+fn parse<'a>(texts: impl Iterator<Item = &'a PolicyText>) -> Result<Policies> {
+    let (sources, digests): (Vec<_>, Vec<_>) =
+        texts.map(|text| (text.source.clone(), text.digest.to_le_bytes())).unzip();
+    Ok(Policies { revision: revision(digests), ..Policies::parse(sources)? })
 }
 
 fn nodes(objects: &Objects<NodeObject>) -> Result<Nodes> {

@@ -36,6 +36,8 @@ pub struct Follower {
     /// Files that were written to, when, and have not been closed since.
     unfinished: HashMap<PathBuf, Instant>,
     reported: Versions,
+    /// Whether the files changed during the last look at them, so that the next must not wait for an event.
+    is_changing: bool,
 }
 
 impl Follower {
@@ -47,48 +49,74 @@ impl Follower {
             .inspect_err(|error| tracing::warn!("polling the files, as inotify is not to be had: {error}"))
             .ok();
         let reported = versions(&files);
-        let (folders, unfinished) = Default::default();
-        let mut follower = Self { files, watcher, events, folders, unfinished, reported };
+        let mut follower = Self {
+            files,
+            watcher,
+            events,
+            folders: HashSet::new(),
+            unfinished: HashMap::new(),
+            reported,
+            is_changing: false,
+        };
         follower.watch_folders();
         follower
     }
 
+    /// The policies and the Nodes settle apart, so that a stream of changes to one does not hold up the other.
     pub fn next_update(&mut self) -> Update {
         loop {
             match self.watcher {
+                _ if self.is_changing => {}
                 Some(_) => self.events.recv_timeout(POLL).into_iter().for_each(|event| self.note(event)),
                 None => std::thread::sleep(POLL),
             }
             let seen = versions(&self.files);
             std::thread::sleep(SETTLE);
-            if !self.is_settled(&seen) || seen == self.reported {
-                continue;
-            }
-            self.watch_folders();
-            let update = Update {
-                policies: (seen.policies != self.reported.policies).then(|| self.files.read_policies()),
-                nodes: (seen.nodes != self.reported.nodes).then(|| self.files.read_nodes()),
-                ..Update::default()
+            self.note_queued_events(&seen);
+            let settled = versions(&self.files);
+            let is_new = |part: fn(&Versions) -> &[FileVersion]| {
+                part(&seen) != part(&self.reported)
+                    && part(&seen) == part(&settled)
+                    && self.are_closed(part(&seen))
             };
-            if versions(&self.files) == seen {
-                self.reported = seen;
-                return update;
+            let has_new_policies = is_new(|versions| &versions.policies);
+            let has_new_nodes = is_new(|versions| &versions.nodes);
+            if has_new_policies || has_new_nodes {
+                self.watch_folders();
+            }
+            let policies = has_new_policies.then(|| self.files.read_policies());
+            let nodes = has_new_nodes.then(|| self.files.read_nodes());
+
+            // What has changed while it was read is read again.
+            let after = versions(&self.files);
+            self.is_changing = after != seen;
+            let policies = policies.filter(|_| after.policies == seen.policies);
+            let nodes = nodes.filter(|_| after.nodes == seen.nodes);
+            if policies.is_some() {
+                self.reported.policies = seen.policies;
+            }
+            if nodes.is_some() {
+                self.reported.nodes = seen.nodes;
+            }
+            if policies.is_some() || nodes.is_some() {
+                return Update { policies, nodes, ..Update::default() };
             }
         }
     }
 
-    fn is_settled(&mut self, seen: &Versions) -> bool {
-        // If the files have moved on, their events stay queued and wake us again at once.
-        if versions(&self.files) != *seen {
-            return false;
-        }
+    fn note_queued_events(&mut self, seen: &Versions) {
         while let Ok(event) = self.events.try_recv() {
             self.note(event);
         }
-        let is_ours =
-            |path: &PathBuf| seen.policies.iter().chain(&seen.nodes).flatten().any(|s| s.0 == *path);
-        self.unfinished.retain(|path, written| is_ours(path) && written.elapsed() < TIMEOUT);
-        self.unfinished.is_empty() && versions(&self.files) == *seen
+        let now = versions(&self.files);
+        let ours = [seen, &now].into_iter().flat_map(|all| all.policies.iter().chain(&all.nodes)).flatten();
+        let ours: HashSet<_> = ours.map(|(path, ..)| path).collect();
+        self.unfinished.retain(|path, written| ours.contains(path) && written.elapsed() < TIMEOUT);
+    }
+
+    /// Whether no writer still has one of the files open.
+    fn are_closed(&self, files: &[FileVersion]) -> bool {
+        files.iter().flatten().all(|(path, ..)| !self.unfinished.contains_key(path))
     }
 
     fn note(&mut self, event: notify::Result<notify::Event>) {

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 pub struct Policies {
     pub set: PolicySet,
     pub sources: Arc<[Source]>,
-    /// A digest of their text.
+    /// A digest of the files' text, or of the cluster's specs.
     pub revision: String,
     pub warnings: Diagnostics,
 }
@@ -22,9 +22,8 @@ impl Policies {
     pub fn parse(sources: impl Into<Arc<[Source]>>) -> Result<Self, Diagnostics> {
         let sources = sources.into();
         let (set, warnings) = PolicySet::parse(&sources)?;
-        let mut digest = Xxh3::new();
-        sources.iter().for_each(|source| digest.update(source.text.as_bytes()));
-        Ok(Self { set, sources, revision: format!("{:016x}", digest.digest()), warnings })
+        let revision = revision(sources.iter().map(|source| &source.text));
+        Ok(Self { set, sources, revision, warnings })
     }
 
     /// Only a cluster can have none.
@@ -63,4 +62,10 @@ impl fmt::Display for PolicyMissing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
+}
+
+pub fn revision(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    let mut digest = Xxh3::new();
+    parts.into_iter().for_each(|part| digest.update(part.as_ref()));
+    format!("{:016x}", digest.digest())
 }

@@ -23,7 +23,7 @@ use crate::control;
 use crate::dataplane::{Enforcer, Meter, Samples};
 use crate::host::{IdentityOptions, Network, UplinkSelector, links};
 use crate::model::Choice;
-use crate::reconcile::{Event, Inputs, Reconciler, Sinks};
+use crate::reconcile::{Driver, Guard, Message, Planner, Sinks};
 use crate::store::{Options, Saved, Store};
 use crate::telemetry::{Observer, StatusStore, http};
 
@@ -73,7 +73,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
         boot,
         ..
     } = arguments;
-    let (wake, wakings) = mpsc::channel();
+    let (to_loop, messages) = mpsc::channel();
     let (meter, store) = (Meter::new(&pins.pin_dir), Store(state.state_dir));
     let (mailbox, status) = (Mailbox::default(), StatusStore::new(meter.clone()));
     status.note_boot_coverage(match boot.boot_outcome {
@@ -81,55 +81,55 @@ async fn serve(arguments: Arguments) -> Result<()> {
         None => BootCoverage::Units(units.unit_dir),
     });
     let samples = take_node(&meter).await?;
-    let control = control::Server::bind(&store.0)?;
+    let control = control::Server::open(&store.0)?;
     let saved = store.read_or_set_aside(|saved: Saved| Ok((saved.compile()?, saved)));
     let saved = saved.inspect_err(|error| status.note_unreadable_state(error)).ok().flatten();
     saved.iter().try_for_each(|(_, saved)| meter.take_over_pins(&saved.options.pin_dir))?;
 
     let send = {
-        let (mailbox, wake) = (mailbox.clone(), wake.clone());
+        let (mailbox, to_loop) = (mailbox.clone(), to_loop.clone());
         move |update| {
             mailbox.put(update);
-            drop(wake.send(Event::Inputs));
+            drop(to_loop.send(Message::Update));
         }
     };
     // Each source starts to listen before its first reading, so that no change falls between.
-    let link_wake = wake.clone();
-    tokio::spawn(links::follow(move |change| drop(link_wake.send(Event::Links(change))))?);
+    let links_to_loop = to_loop.clone();
+    let follow_links = links::follow(move |change| drop(links_to_loop.send(Message::Links(change))))?;
     let api = if files.policies.is_empty() { Some(access.connect().await?) } else { None };
     let wants_nodes = api.is_some() && files.nodes.is_none();
+    let liveness = &status.liveness;
     if !wants_nodes {
-        follow_files(&files, saved.as_ref().map(|(compiled, _)| &*compiled.policies), send.clone())?;
+        let saved_policies = saved.as_ref().map(|(compiled, _)| &*compiled.policies);
+        liveness.spawn("files", follow_files(&files, saved_policies, send.clone())?);
     }
 
     let listener = http::listen(listen.listen).await?;
     let observer = Observer::new(samples, status.clone(), store.clone());
-    let handlers = control::Handlers { status: status.clone(), observer: observer.clone(), events: wake };
-    let (flows_status, reader) = (status.clone(), observer.clone());
-    thread::spawn(move || control.serve(&handlers));
-    thread::spawn(move || reader.run());
-    thread::spawn(move || flows_status.tend_flow_tables());
+    let handlers =
+        control::Handlers { status: status.clone(), observer: observer.clone(), messages: to_loop };
+    let (flows_status, sample_reader) = (status.clone(), observer.clone());
+    liveness.spawn("control", move || control.serve(handlers));
+    liveness.spawn("samples", move || sample_reader.run());
+    liveness.spawn("flows", move || flows_status.tend_flow_tables());
 
     let node_name = identity_options.name();
-    let ((refuse, refusals), (report_end, end)) =
-        (watch::channel(events::Refusal::default()), oneshot::channel());
+    let (refuse, refusals) = watch::channel(events::Refusal::default());
     let options = Options {
         backend,
         interfaces: interfaces.iter().map(ToString::to_string).collect(),
         pin_dir: pins.pin_dir,
     };
-    let inputs = Inputs::new(
-        identity_options,
-        Network::new(UplinkSelector::new(interfaces, backend.names_ebpf()))?,
-        api.is_some(),
-    );
-    let sinks = Sinks { status: status.clone(), observer, refusals: refuse, store, options };
+    let network = Network::new(UplinkSelector::new(interfaces, backend.names_ebpf()))?;
+    let planner = Planner::new(identity_options, network, Guard::new(api.is_some()));
+    let sinks = Sinks::new(status.clone(), store, options, refuse);
     let api_address = api.as_ref().map(Api::address);
     let reconcile = move || {
-        let mut reconciler = Reconciler::new(inputs, Enforcer::open(&meter, backend)?, sinks, api_address);
-        saved.map_or(Ok(()), |(compiled, saved)| reconciler.resume(saved, compiled))?;
-        reconciler.run(&mailbox, &wakings)
+        let mut driver = Driver::new(planner, Enforcer::open(&meter, backend)?, sinks, observer, api_address);
+        saved.map_or(Ok(()), |(compiled, saved)| driver.resume(saved, compiled))?;
+        driver.run(&mailbox, &messages)
     };
+    let (report_end, end) = oneshot::channel();
     thread::spawn(move || report_end.send(reconcile()));
 
     let follow_cluster = async {
@@ -142,6 +142,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     tokio::select! {
         served = http::serve(listener, status.clone()) => served,
         ended = end => ended.context("the reconcile loop stopped; restart the agent")?,
+        () = follow_links => bail!("the kernel no longer reports changes of links; restart the agent"),
         () = follow_cluster => Ok(()),
     }
 }
@@ -157,12 +158,13 @@ async fn take_node(meter: &Meter) -> Result<Samples> {
     bail!("another agent is running on this node, or another program has nflog group 9790; stop it first")
 }
 
-/// Fails if the files are bad from the start, unless there is a saved state to go on with.
-fn follow_files(
+/// Sends the files as they are, and returns the work of following them. Fails if they are bad from the start,
+/// unless there is a saved state to go on with.
+fn follow_files<F: Fn(Update) + Send>(
     files: &Files,
     saved: Option<&Policies>,
-    send: impl Fn(Update) + Send + 'static,
-) -> Result<()> {
+    send: F,
+) -> Result<impl FnOnce() + Send + use<F>> {
     let mut follower = Follower::new(files.clone());
     let read_policies = || {
         let sources = files.read_policy_sources()?;
@@ -174,10 +176,9 @@ fn follow_files(
         (policies, nodes) = (policies.transpose()?.map(Ok), Ok(nodes?));
     }
     send(Update { policies, nodes: Some(nodes), ..Update::default() });
-    thread::spawn(move || {
+    Ok(move || {
         loop {
             send(follower.next_update());
         }
-    });
-    Ok(())
+    })
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use rolewall_cli::output::{Format, Output, print_aside, print_more};
 use rolewall_cli::style::{BAD, CAUTION, paint};
+use rolewall_policy::diagnostic::printable;
 use rolewall_policy::net::{Direction, ProtoPort};
 use rolewall_policy::plan::Reason;
 
@@ -110,5 +111,8 @@ fn as_text(record: &Record) -> String {
     let verdict = paint(style, format!("{:5}", record.verdict.name()));
     let (direction, reason) = (record.direction.name(), record.reason.map_or("", Reason::name));
     let slash = if policy.is_empty() { "" } else { "/" };
-    format!("{time:.3} {verdict} {direction:7} {ends} {port} {reason}: {policy}{slash}{rule}")
+    format!(
+        "{time:.3} {verdict} {direction:7} {ends} {port} {reason}: {}",
+        printable(&format!("{policy}{slash}{rule}"))
+    )
 }

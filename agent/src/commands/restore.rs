@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use glob::Pattern;
 use rolewall_cli::output::print;
+use rolewall_policy::diagnostic::printable;
 
 use super::options::{PinDir, StateDir};
 use crate::dataplane::{Attempt, Enforcer, Meter, Samples};
@@ -43,14 +44,15 @@ pub fn run(Arguments { state, pins }: Arguments) -> Result<ExitCode> {
     let mut enforcer =
         Enforcer::open(&meter, if uses_ebpf { saved.options.backend } else { Choice::Nftables })?;
     if enforcer.is_installed()?
-        && !store.is_on_trial()
+        && !store.was_probing()
         && !enforcer.has_fingerprint(&saved.fingerprint.plan)?
     {
         return print("The kernel holds a newer state than the saved one, and keeps it.")
             .map(|()| ExitCode::SUCCESS);
     }
     enforcer.apply(&desired, Attempt::First)?;
-    let (names, revision) = (compiled.policies.set.policy_names().join(", "), &compiled.policies.revision);
+    let (names, revision) =
+        (printable(&compiled.policies.set.policy_names().join(", ")), &compiled.policies.revision);
     print(&format!("Restored {names} (revision {revision})."))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,96 +1,58 @@
-//! The agent's end of the socket.
+//! Answering one client's request.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{Read, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use rolewall_datapath::sample::Topic;
 use serde::Serialize;
 
-use super::protocol::{MonitorMessage, Request, TIMEOUT, socket_in};
+use super::protocol::{MonitorMessage, Request, TIMEOUT};
 use crate::dataplane::topic_name;
-use crate::reconcile::Event;
+use crate::reconcile::Message;
 use crate::telemetry::{Observer, StatusStore};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
-const MAX_REQUEST: u64 = 1024;
+const MAX_REQUEST_BYTES: u64 = 1024;
 
 /// The parts of the agent that requests are for.
 pub struct Handlers {
     pub status: StatusStore,
     pub observer: Observer,
-    pub events: Sender<Event>,
-}
-
-pub struct Server {
-    listener: UnixListener,
-    _lock: File,
-}
-
-impl Server {
-    /// Fails if another agent has the folder.
-    pub fn bind(state_dir: &Path) -> Result<Self> {
-        let opened = DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(state_dir)
-            .and_then(|()| File::open(state_dir));
-        let folder =
-            opened.with_context(|| format!("cannot use {state_dir:?}; run as root, or set --state-dir"))?;
-        match folder.try_lock() {
-            Err(TryLockError::WouldBlock) => bail!("another agent is using {state_dir:?}; stop it first"),
-            locked => locked.with_context(|| format!("cannot lock {state_dir:?}"))?,
-        }
-        let socket = socket_in(&folder);
-        let _ = fs::remove_file(&socket);
-        let listener =
-            UnixListener::bind(&socket).with_context(|| format!("cannot make a socket in {state_dir:?}"))?;
-        fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
-        Ok(Self { listener, _lock: folder })
-    }
-
-    pub fn serve(&self, handlers: &Handlers) {
-        std::thread::scope(|scope| {
-            for client in self.listener.incoming().flatten() {
-                scope.spawn(move || {
-                    answer(&client, handlers)
-                        .unwrap_or_else(|error| tracing::debug!("a control request ended: {error:#}"))
-                });
-            }
-        });
-    }
+    pub messages: Sender<Message>,
 }
 
 impl Handlers {
     /// Returns once the reconcile loop has answered, or has dropped the sender.
-    fn tell<T>(&self, event: fn(Sender<T>) -> Event) -> Result<Option<T>> {
+    fn tell<T>(&self, message: fn(Sender<T>) -> Message) -> Result<Option<T>> {
         let (answer, answered) = mpsc::channel();
-        self.events.send(event(answer)).map_err(|_| anyhow!("the agent is stopping"))?;
+        self.messages.send(message(answer)).map_err(|_| anyhow!("the agent is stopping"))?;
         Ok(answered.recv().ok())
     }
 }
 
-fn answer(client: &UnixStream, handlers: &Handlers) -> Result<()> {
+pub fn read_request(client: &UnixStream) -> Result<Request> {
     client.set_read_timeout(Some(TIMEOUT))?;
-    match serde_json::from_reader(client.take(MAX_REQUEST))? {
+    Ok(serde_json::from_reader(client.take(MAX_REQUEST_BYTES))?)
+}
+
+pub fn answer(client: &UnixStream, request: Request, handlers: &Handlers) -> Result<()> {
+    match request {
         Request::Status => reply(client, handlers.status.read()),
-        Request::Pause => reply(client, handlers.tell(Event::Pause)?.context("the agent is stopping")?),
+        Request::Pause => reply(client, handlers.tell(Message::Pause)?.context("the agent is stopping")?),
         Request::Suggest => reply(client, handlers.observer.evidence()),
         Request::Monitor => {
             let ended = stream(client, handlers);
-            handlers.tell(Event::Monitors).and(ended)
+            handlers.tell(Message::Monitors).and(ended)
         }
     }
 }
 
 fn stream(client: &UnixStream, handlers: &Handlers) -> Result<()> {
     let (records, _lease) = handlers.observer.monitor();
-    handlers.tell(Event::Monitors)?;
+    handlers.tell(Message::Monitors)?;
     let mut known = missed(&handlers.status)?;
     reply(client, Ok(()))?;
     loop {
@@ -111,7 +73,7 @@ fn missed(status: &StatusStore) -> Result<u64> {
     Ok(lost.iter().filter(|lost| lost.kind != topic_name(Topic::Log)).map(|lost| lost.count).sum())
 }
 
-fn reply(client: &UnixStream, result: Result<impl Serialize>) -> Result<()> {
+pub fn reply(client: &UnixStream, result: Result<impl Serialize>) -> Result<()> {
     write_line(client, &result.map_err(|error| format!("{error:#}")))
 }
 

@@ -4,12 +4,17 @@ use anyhow::Result;
 use rolewall_policy::api::Mode;
 
 use super::ebpf::Ebpf;
+use super::failure::error_number;
 use super::health::Health;
 use super::meter::Meter;
 use super::nftables::Nftables;
 use super::placement::BackendSelector;
 use crate::host::{existing_flows, wait_for_carrier};
 use crate::model::{Choice, Desired, Placement};
+
+/// A `nft flush ruleset` in the middle of an apply takes away what the next transaction refers to, and the
+/// apply starts again. A missing kernel module gives the same error, so there is a limit.
+const MAX_INTERRUPTIONS: usize = 5;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Attempt {
@@ -29,7 +34,8 @@ impl Enforcer {
     pub fn open(meter: &Meter, choice: Choice) -> Result<Self> {
         let ebpf = Ebpf::open(meter.pins.clone())?;
         let nftables = Nftables::open(meter.nftables.clone())?;
-        Ok(Self { nftables, ebpf, selector: BackendSelector::new(choice) })
+        let selector = BackendSelector::new(choice, ebpf.has_programs());
+        Ok(Self { nftables, ebpf, selector })
     }
 
     pub fn is_installed(&self) -> Result<bool> {
@@ -46,9 +52,9 @@ impl Enforcer {
         self.nftables.enforces_one_of(policies)
     }
 
-    /// Whether it has been waiting to attach or detach XDP, and the next apply will.
-    pub fn has_reached_its_turn(&self) -> bool {
-        self.selector.has_reached_its_turn()
+    /// Why nftables stands in for eBPF after the last apply, if another try may well succeed.
+    pub fn temporary_failure(&mut self) -> Option<anyhow::Error> {
+        self.selector.temporary_failure.take()
     }
 
     /// Returns whether a driver was asked to change its XDP program since the last call.
@@ -71,25 +77,38 @@ impl Enforcer {
     /// eBPF and nftables each switch in one step. Between the two, a packet passes if both states
     /// allow it and is dropped if neither does. After an error, apply the last good state again.
     pub fn apply(&mut self, desired: &Desired, attempt: Attempt) -> Result<Vec<Placement>> {
+        for _ in 0..MAX_INTERRUPTIONS {
+            match self.try_apply(desired, attempt) {
+                Err(error) if error_number(&error) == Some(libc::ENOENT) => tracing::debug!("{error:#}"),
+                result => return result,
+            }
+        }
+        self.try_apply(desired, attempt)
+    }
+
+    fn try_apply(&mut self, desired: &Desired, attempt: Attempt) -> Result<Vec<Placement>> {
         self.ebpf.pin_again().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         self.ebpf.cancel_lease().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         let was_installed = self.is_installed()?;
         // A change of Nodes reaches the uplinks first. Little of nftables changes with it.
         let is_of_nodes = self.has_fingerprint(&desired.fingerprint.policies)?
             && !self.has_fingerprint(&desired.fingerprint.plan)?;
-        let early =
-            (is_of_nodes && attempt == Attempt::First).then(|| self.selector.place(&mut self.ebpf, desired));
+        let early = (is_of_nodes && attempt == Attempt::First)
+            .then(|| self.selector.place(&mut self.ebpf, desired))
+            .transpose()?;
         // This is the step that may be refused for its size, so it comes before a new policy is in force.
         let mut prepared = self.nftables.prepare(desired)?;
         if attempt == Attempt::AfterRefusal {
             self.nftables.dry_run(&mut prepared, desired)?;
         }
-        let (placements, coverage) = early.unwrap_or_else(|| self.selector.place(&mut self.ebpf, desired));
-        if self.ebpf.is_unfinished() || !was_installed {
+        let (placements, coverage) =
+            early.map_or_else(|| self.selector.place(&mut self.ebpf, desired), Ok)?;
+        let has_new_sets = !was_installed || prepared.has_resized_sets();
+        if self.ebpf.is_unfinished() || has_new_sets {
             let flows = existing_flows(&desired.own_addresses)?;
             self.ebpf.finish(desired, &flows)?;
-            if !was_installed {
-                self.nftables.adopt(desired, &flows)?;
+            if has_new_sets {
+                self.nftables.adopt(&prepared, desired, &flows)?;
             }
         }
         self.nftables.switch(prepared, desired, &coverage)?;
@@ -100,6 +119,7 @@ impl Enforcer {
     /// Looking at the hooks too takes ten times as long.
     pub fn health(&mut self, with_hooks: bool) -> Result<Health> {
         match self.nftables.is_intact()? {
+            true if self.selector.has_reached_its_turn() => Ok(Health::Outdated),
             true if with_hooks => self.ebpf.health(),
             true => Ok(Health::Intact),
             false => Ok(Health::Damaged("our nftables table was changed or deleted")),

@@ -4,6 +4,7 @@ mod counts;
 mod coverage;
 mod ebpf;
 mod enforcer;
+mod failure;
 mod health;
 mod meter;
 mod nftables;

@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::coverage::Coverage;
 use super::ebpf::{BpfHook, Ebpf, Side, explain_refusal};
+use super::failure::Failure;
 use crate::model::{AttachPoint, Backend, Choice, Desired, Framing, LABEL, Link, Placement};
 
 pub struct BackendSelector {
@@ -18,11 +19,21 @@ pub struct BackendSelector {
     waiting_since: Option<(Instant, Choice)>,
     /// Until when it goes on as it is.
     waiting_until: Option<Instant>,
+    /// Whether eBPF programs were in force before this apply.
+    has_programs: bool,
+    pub temporary_failure: Option<anyhow::Error>,
 }
 
 impl BackendSelector {
-    pub fn new(option: Choice) -> Self {
-        Self { option, xdp_refusals: HashMap::new(), waiting_since: None, waiting_until: None }
+    pub fn new(option: Choice, has_programs: bool) -> Self {
+        Self {
+            option,
+            xdp_refusals: HashMap::new(),
+            waiting_since: None,
+            waiting_until: None,
+            has_programs,
+            temporary_failure: None,
+        }
     }
 
     pub fn has_reached_its_turn(&self) -> bool {
@@ -34,13 +45,17 @@ impl BackendSelector {
     }
 
     /// Attaches eBPF wherever it belongs. What it cannot cover is left to nftables.
-    pub(super) fn place(&mut self, ebpf: &mut Ebpf, desired: &Desired) -> (Vec<Placement>, Coverage) {
+    pub(super) fn place(&mut self, ebpf: &mut Ebpf, desired: &Desired) -> Result<(Vec<Placement>, Coverage)> {
         let uplinks = &desired.uplinks;
         let wants_xdp = self.choice(desired) == Choice::Xdp;
         let is_known = |index: &u32| uplinks.attach_points.iter().any(|known| known.link.index == *index);
         self.xdp_refusals.retain(|index, _| wants_xdp && is_known(index));
         self.find_turn(ebpf, desired);
-        let prepared = self.prepare(ebpf, desired).map_err(|error| format!("{error:#}"));
+        self.temporary_failure = None;
+        let prepared = match self.prepare(ebpf, desired) {
+            Ok(()) => Ok(()),
+            Err(error) => Err(self.reason_to_fall_back(error)?),
+        };
         let mut coverage = Coverage {
             beside_ingress_program: ebpf.foreign_programs.on_ingress,
             beside_egress_program: ebpf.foreign_programs.on_egress,
@@ -49,7 +64,7 @@ impl BackendSelector {
         let mut placements = HashMap::new();
         for attach_point in &uplinks.attach_points {
             let AttachPoint { link, mac, vlans, is_shared, .. } = attach_point;
-            let placement = self.place_one(ebpf, desired, attach_point, &prepared);
+            let placement = self.place_one(ebpf, desired, attach_point, &prepared)?;
             if placement.backend != Backend::Nftables && !is_shared {
                 coverage.links.extend(vlans.iter().chain([&link.index]).map(|&index| (index, *mac)));
             }
@@ -67,7 +82,8 @@ impl BackendSelector {
             }
             placements.insert(link.index, placement);
         }
-        if placements.values().all(|placement| placement.backend == Backend::Nftables) {
+        self.has_programs = placements.values().any(|placement| placement.backend != Backend::Nftables);
+        if !self.has_programs {
             ebpf.stand_down();
             coverage = Coverage::default();
         }
@@ -78,7 +94,16 @@ impl BackendSelector {
             };
             placements.remove(&link.index).unwrap_or(Placement::new(link, Backend::Nftables, reason.into()))
         };
-        (uplinks.filtered.iter().map(placement).collect(), coverage)
+        Ok((uplinks.filtered.iter().map(placement).collect(), coverage))
+    }
+
+    /// Programs that are in force are not given up for a failure that may pass: the apply fails instead.
+    fn reason_to_fall_back(&mut self, error: anyhow::Error) -> Result<String> {
+        match Failure::from(error) {
+            Failure::Unsupported(error) => Ok(format!("{error:#}")),
+            Failure::Temporary(error) if self.has_programs => Err(error),
+            Failure::Temporary(error) => Ok(format!("{:#}", self.temporary_failure.insert(error))),
+        }
     }
 
     fn choice(&self, desired: &Desired) -> Choice {
@@ -127,7 +152,7 @@ impl BackendSelector {
         desired: &Desired,
         attach_point: &AttachPoint,
         prepared: &Result<(), String>,
-    ) -> Placement {
+    ) -> Result<Placement> {
         let link = &attach_point.link;
         let waits = self.waiting_until.is_some() && self.would_reset(ebpf, desired, link);
         let wanted = match self.choice(desired).backend() {
@@ -137,7 +162,7 @@ impl BackendSelector {
             chosen => chosen,
         };
         let (backend, mut reasons) = match prepared {
-            Ok(()) => self.attach(ebpf, desired, attach_point, wanted),
+            Ok(()) => self.attach(ebpf, desired, attach_point, wanted)?,
             Err(reason) => (Backend::Nftables, vec![reason.clone()]),
         };
         if waits {
@@ -159,12 +184,12 @@ impl BackendSelector {
         let is_out_of_use = link.framing == Framing::Other && link.addresses.is_empty();
         let fallback = backend != wanted && wanted != Backend::Nftables && !is_out_of_use;
         let is_named = desired.labelled_backend.is_none() && self.option.names_ebpf();
-        Placement {
+        Ok(Placement {
             fallback,
             failed: fallback && is_named,
             blind,
             ..Placement::new(link, backend, reasons.join("; "))
-        }
+        })
     }
 
     /// The first that works, from `wanted` down, and why none before it did.
@@ -174,25 +199,29 @@ impl BackendSelector {
         desired: &Desired,
         attach_point: &AttachPoint,
         wanted: Backend,
-    ) -> (Backend, Vec<String>) {
+    ) -> Result<(Backend, Vec<String>)> {
         let (link, mut reasons) = (&attach_point.link, Vec::new());
         if link.framing == Framing::Other {
-            return (Backend::Nftables, vec!["eBPF cannot read its frames".into()]);
+            return Ok((Backend::Nftables, vec!["eBPF cannot read its frames".into()]));
         }
         let mut backend = Backend::Tc;
         if wanted == Backend::Xdp {
             match self.attach_xdp(ebpf, desired, link) {
                 // XDP cannot tag a frame, so on a port of Open vSwitch it only drops, and tc counts the rest.
                 Ok(()) if attach_point.is_switch_port => backend = Backend::Xdp,
-                Ok(()) => return (Backend::Xdp, reasons),
+                Ok(()) => return Ok((Backend::Xdp, reasons)),
+                Err(error) if ebpf.is_attached(link, BpfHook::Xdp) => {
+                    reasons.push(format!("not xdp: {}", self.reason_to_fall_back(error)?));
+                }
+                // A driver that has too few queues for XDP says that it has too little memory.
                 Err(error) => reasons.push(format!("not xdp: {error:#}")),
             }
         }
         if let Err(error) = ebpf.attach(link, BpfHook::Tc(Side::Ingress)) {
-            reasons.push(format!("not tc: {error:#}"));
+            reasons.push(format!("not tc: {}", self.reason_to_fall_back(error)?));
             backend = Backend::Nftables;
         }
-        (backend, reasons)
+        Ok((backend, reasons))
     }
 
     fn attach_xdp(&mut self, ebpf: &mut Ebpf, desired: &Desired, link: &Link) -> Result<()> {

@@ -26,10 +26,7 @@ impl Compiled {
         // With no policy there are no roles either, whatever `--role` says.
         let identity = if policies.is_empty() { Identity::default() } else { identity.clone() };
         let plan = compile(&policies.set, nodes, &identity, Timestamp::now())?;
-        let fingerprint = Fingerprint {
-            policies: format!("policy_{}", policies.revision),
-            plan: format!("plan_{:016x}", Xxh3DefaultBuilder.hash_one(&plan)),
-        };
+        let fingerprint = Fingerprint::new(&policies.revision, Xxh3DefaultBuilder.hash_one(&plan));
         Ok(Self {
             policies: policies.clone(),
             nodes: nodes.clone(),

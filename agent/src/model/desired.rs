@@ -37,6 +37,21 @@ pub struct Fingerprint {
     pub plan: String,
 }
 
+impl Fingerprint {
+    const POLICIES_PREFIX: &str = "policy_";
+
+    pub fn new(revision: &str, plan_digest: u64) -> Self {
+        Self {
+            policies: format!("{}{revision}", Self::POLICIES_PREFIX),
+            plan: format!("plan_{plan_digest:016x}"),
+        }
+    }
+
+    pub fn revision(&self) -> &str {
+        self.policies.trim_start_matches(Self::POLICIES_PREFIX)
+    }
+}
+
 impl From<[String; 2]> for Fingerprint {
     fn from([policies, plan]: [String; 2]) -> Self {
         Self { policies, plan }

@@ -4,6 +4,7 @@ mod backend;
 mod compiled;
 mod desired;
 mod link;
+mod rejection;
 mod report;
 mod turn;
 mod uplinks;
@@ -12,6 +13,7 @@ pub use self::backend::{Backend, Choice, LABEL, Placement};
 pub use self::compiled::Compiled;
 pub use self::desired::{Desired, Fingerprint};
 pub use self::link::{Address, Framing, Link, Links, Routes};
+pub use self::rejection::Rejection;
 pub use self::report::{
     CounterReport, ErrorSource, FlowTableUsage, LostEvents, Report, RoleReport, WatchReport,
 };

@@ -50,6 +50,8 @@ pub struct Report {
     pub watches: BTreeMap<String, WatchReport>,
     pub flow_tables: Vec<FlowTableUsage>,
     pub lost_events: Vec<LostEvents>,
+    #[serde(default)]
+    pub lost_log_lines: u64,
 }
 
 /// Packets that the log, `monitor` or `suggest` did not get.

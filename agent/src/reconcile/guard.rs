@@ -4,28 +4,38 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use rolewall_analysis::lockout::{Facts, Findings, guard};
+use rolewall_analysis::lockout::{self, Facts, Findings};
 use rolewall_policy::cluster::Node;
 
 use crate::host::tcp_sockets;
-use crate::model::Compiled;
+use crate::model::{Compiled, ErrorSource, Rejection};
 use crate::store::LockoutRefusal;
 
-/// Longer than a restart of etcd, or a boot.
-const MEMORY: Duration = Duration::from_secs(600);
+/// How long a refusal outlasts the listener that it was for. It is longer than a restart of etcd, or a boot.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(600);
 
-#[derive(Default)]
 pub struct Guard {
-    /// `None` with files.
-    pub api_servers: Option<Vec<SocketAddr>>,
-    /// What it made of the last change.
+    /// The endpoints of the `kubernetes` Service, or `None` if the policies come from files.
+    api_servers: Option<Vec<SocketAddr>>,
+    /// What the guard found in the last change that it let through.
     pub findings: Findings,
-    /// With when it last held.
+    /// The last refusal, and when its reason was last seen to hold.
     refusal: Option<(LockoutRefusal, Instant)>,
 }
 
 impl Guard {
+    pub fn new(reads_cluster: bool) -> Self {
+        Self { api_servers: reads_cluster.then(Vec::new), findings: Findings::default(), refusal: None }
+    }
+
+    pub fn reads_cluster(&self) -> bool {
+        self.api_servers.is_some()
+    }
+
+    pub fn set_api_servers(&mut self, api_servers: Vec<SocketAddr>) {
+        self.api_servers = Some(api_servers);
+    }
+
     pub fn refusal(&self) -> Option<&LockoutRefusal> {
         self.refusal.as_ref().map(|(refusal, _)| refusal)
     }
@@ -34,40 +44,41 @@ impl Guard {
         self.refusal = refusal.map(|refusal| (refusal, Instant::now()));
     }
 
-    /// `good` is what would be replaced. `node` and `addresses` are this machine's.
-    pub fn pass(
+    /// Checks the change from `active` to `new`. `node` and `addresses` are this machine's.
+    pub fn check(
         &mut self,
         new: &Compiled,
-        good: Option<&Compiled>,
+        active: Option<&Compiled>,
         node: Option<&Node>,
         mut addresses: Vec<IpAddr>,
-    ) -> Result<()> {
-        if good.is_some_and(|good| Arc::ptr_eq(&good.policies, &new.policies) && good.roles() == new.roles())
-        {
+    ) -> Result<(), Rejection> {
+        if active.is_some_and(|old| Arc::ptr_eq(&old.policies, &new.policies) && old.roles() == new.roles()) {
             return Ok(());
         }
         // An address that has just gone, and taken a role with it, may be back in a moment.
         let claims = node.map_or(&[][..], |node| &node.addresses);
-        let had = good.iter().flat_map(|good| &good.identity.addresses).filter(|had| !claims.contains(had));
-        let gone: Vec<_> = had.filter(|had| !addresses.contains(had)).copied().collect();
+        let had = active.iter().flat_map(|active| &active.identity.addresses);
+        let gone: Vec<_> =
+            had.filter(|had| !claims.contains(had) && !addresses.contains(had)).copied().collect();
         addresses.extend(gone);
 
+        let sockets = tcp_sockets().map_err(|error| Rejection::new(ErrorSource::Policy, &error))?;
         let (listeners, connections): (Vec<_>, _) =
-            tcp_sockets()?.into_iter().partition(|(_, remote)| remote.port() == 0);
+            sockets.into_iter().partition(|(_, remote)| remote.port() == 0);
         let mut facts = Facts {
             node: node.cloned(),
             addresses,
             listeners: listeners.into_iter().map(|(local, _)| local).collect(),
             connections,
             api_servers: self.api_servers.clone().unwrap_or_default(),
-            reads_cluster: self.api_servers.is_some(),
+            reads_cluster: self.reads_cluster(),
         };
-        let before = good.and_then(|good| good.among(&new.nodes).ok());
+        let before = active.and_then(|active| active.among(&new.nodes).ok());
         let before = before.as_ref().map(|before| (&before.policies.set, &*before.plan));
-        let evaluate = |facts: &Facts| guard((&new.policies.set, &new.plan), before, &new.nodes, facts);
+        let find = |facts: &Facts| lockout::guard((&new.policies.set, &new.plan), before, &new.nodes, facts);
 
-        let (mut findings, revision) = (evaluate(&facts), new.policies.revision.clone());
-        self.refusal.take_if(|(_, held)| held.elapsed() > MEMORY);
+        let (mut findings, revision) = (find(&facts), new.policies.revision.clone());
+        self.refusal.take_if(|(_, seen)| seen.elapsed() > REFUSAL_TIMEOUT);
         if !findings.refused.is_empty() {
             self.remember(Some(LockoutRefusal {
                 revision,
@@ -77,14 +88,16 @@ impl Guard {
         } else if let Some(refusal) = self.refusal().filter(|refusal| refusal.revision == revision) {
             facts.listeners.extend(&refusal.listeners);
             facts.addresses.extend(&refusal.addresses);
-            findings = evaluate(&facts);
+            findings = find(&facts);
         }
         if findings.refused.is_empty() {
-            self.findings = Findings { refused: std::mem::take(&mut self.findings.refused), ..findings };
+            self.findings = findings;
             return Ok(());
         }
-        let messages: Vec<_> = findings.refused.iter().map(|cut| cut.message.clone()).collect();
-        self.findings.refused.extend(findings.refused);
-        bail!("{}", messages.join("\n"))
+        let refused = &findings.refused;
+        let messages: Vec<_> = refused.iter().map(|lockout| lockout.message.as_str()).collect();
+        let lifelines = refused.iter().map(|lockout| lockout.lifeline).collect();
+        let policy = refused.iter().find_map(|lockout| lockout.policy.clone());
+        Err(Rejection::of_lockouts(messages.join("\n"), lifelines, policy))
     }
 }

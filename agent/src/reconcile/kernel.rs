@@ -1,61 +1,91 @@
-//! What is applied: putting a state in the kernel whole or not at all, and seeing that it stays.
+//! Putting a desired state in the kernel whole or not at all, and remembering what it was last given.
 
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use tracing::{error, info, warn};
 
+use super::events::ApplyResult;
 use crate::dataplane::{Attempt, Enforcer};
-use crate::model::{Backend, Desired, Placement};
+use crate::model::{Backend, Desired, ErrorSource, Placement, Rejection};
 
 pub struct Kernel {
     pub enforcer: Enforcer,
     pub applied: Option<Desired>,
-    /// Whether the last apply succeeded, and no damage has been seen since.
+    /// Whether the last apply succeeded.
     pub is_intact: bool,
     pub placements: Vec<Placement>,
     pub applies: u64,
     pub last_apply_seconds: f64,
-    /// The stamp of the policies that it last refused.
-    pub refused: Option<String>,
+    /// Whether a driver may have reset its link in the last apply.
+    pub has_reset_a_link: bool,
+    /// The fingerprint of the policies that the kernel last refused.
+    refused: Option<String>,
 }
 
 impl Kernel {
     pub fn new(enforcer: Enforcer) -> Self {
-        let (applied, is_intact, placements, applies, last_apply_seconds, refused) = Default::default();
-        Self { enforcer, applied, is_intact, placements, applies, last_apply_seconds, refused }
+        Self {
+            enforcer,
+            applied: None,
+            is_intact: false,
+            placements: Vec::new(),
+            applies: 0,
+            last_apply_seconds: 0.0,
+            has_reset_a_link: false,
+            refused: None,
+        }
     }
 
-    /// If it fails on a node that had no policy, it leaves none. Otherwise it goes back to `earlier`.
-    pub fn start(&mut self, desired: Desired, earlier: impl FnOnce() -> Option<Desired>) -> Result<()> {
-        let was_installed = self.enforcer.is_installed()? || self.enforcer.has_programs();
-        let outcome = self.apply(desired, Attempt::First).and_then(|()| self.named_backend_runs());
-        let undone = match &outcome {
-            Err(_) if !was_installed => self.remove(),
-            Err(_) if self.applied.is_none() => {
-                earlier().map_or(Ok(()), |earlier| self.apply(earlier, Attempt::First))
-            }
+    /// If this fails on a node that had no policy, it leaves none. Otherwise it goes back to `saved`.
+    pub fn start(&mut self, desired: Desired, saved: Option<Desired>) -> ApplyResult {
+        let was_installed = self.enforcer.is_installed().unwrap_or(true) || self.enforcer.has_programs();
+        let is_in_kernel =
+            |saved: &Desired| self.enforcer.has_fingerprint(&saved.fingerprint.policies).unwrap_or(false);
+        let saved = saved.filter(is_in_kernel);
+        let Err(error) = self.apply(desired, Attempt::First).and_then(|()| self.named_backend_runs()) else {
+            return self.success();
+        };
+        let undone = match saved {
+            _ if !was_installed => self.remove(),
+            Some(saved) if self.applied.is_none() => self.apply(saved, Attempt::First),
             _ => Ok(()),
         };
         undone.unwrap_or_else(|error| warn!("{error:#}"));
-        outcome
+        self.failure(&error)
     }
 
-    pub fn apply_or_undo(&mut self, desired: Desired) -> Result<()> {
+    /// If this fails, it puts the last plan back, on the links as they are now.
+    pub fn replace(&mut self, desired: Desired) -> ApplyResult {
         let was_refused = self.refused.as_ref() == Some(&desired.fingerprint.policies);
-        let outcome =
-            self.apply(desired.clone(), if was_refused { Attempt::AfterRefusal } else { Attempt::First });
-        match outcome {
-            Ok(()) => drop(self.refused.take_if(|refused| *refused == desired.fingerprint.policies)),
-            Err(_) => self.refused = Some(desired.fingerprint.policies.clone()),
+        let attempt = if was_refused { Attempt::AfterRefusal } else { Attempt::First };
+        let Err(error) = self.apply(desired.clone(), attempt) else {
+            self.refused.take_if(|_| was_refused);
+            return self.success();
+        };
+        self.refused = Some(desired.fingerprint.policies.clone());
+        if let Some(Desired { plan, enforcing, is_monitored, fingerprint, .. }) = self.applied.clone() {
+            let earlier = Desired { plan, enforcing, is_monitored, fingerprint, ..desired.clone() };
+            if earlier != desired {
+                let undone = self.apply(earlier, Attempt::First);
+                undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
+            }
         }
-        if let (Err(_), Some(last_good)) = (&outcome, self.applied.clone()) {
-            let Desired { plan, enforcing, is_monitored, fingerprint, .. } = last_good;
-            let undone =
-                self.apply(Desired { plan, enforcing, is_monitored, fingerprint, ..desired }, Attempt::First);
-            undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
+        self.failure(&error)
+    }
+
+    fn success(&mut self) -> ApplyResult {
+        let shortfall = self.named_backend_runs().err().or_else(|| self.enforcer.temporary_failure());
+        shortfall.map_or(ApplyResult::Done, |error| {
+            ApplyResult::Degraded(Rejection::new(ErrorSource::Kernel, &error))
+        })
+    }
+
+    pub fn failure(&self, error: &anyhow::Error) -> ApplyResult {
+        ApplyResult::Failed {
+            rejection: Rejection::new(ErrorSource::Kernel, error),
+            is_undone: self.is_intact,
         }
-        outcome
     }
 
     fn apply(&mut self, desired: Desired, attempt: Attempt) -> Result<()> {
@@ -81,12 +111,18 @@ impl Kernel {
         let roles = held.collect::<Vec<_>>().join(",");
         info!(roles, milliseconds = started.elapsed().as_millis() as u64, "applied");
         self.applied = Some(desired);
+        self.has_reset_a_link = self.enforcer.wait_for_carrier();
+        self.renew_lease();
         Ok(())
     }
 
     pub fn remove(&mut self) -> Result<()> {
-        (self.is_intact, self.applied, self.placements) = (false, None, Vec::new());
-        self.enforcer.remove()
+        self.is_intact = false;
+        self.applied = None;
+        self.placements.clear();
+        let removed = self.enforcer.remove();
+        self.has_reset_a_link = self.enforcer.wait_for_carrier();
+        removed
     }
 
     pub fn renew_lease(&self) {
@@ -99,11 +135,12 @@ impl Kernel {
         self.placements.iter().any(|placement| placement.backend != Backend::Nftables)
     }
 
-    pub fn is_blind(&self) -> bool {
-        self.placements.iter().any(|placement| placement.blind)
+    /// Whether every uplink has a backend that sees all its traffic, and the one that `--backend` names.
+    pub fn covers_every_uplink(&self) -> bool {
+        self.is_intact && self.placements.iter().all(|placement| !placement.failed && !placement.blind)
     }
 
-    pub fn named_backend_runs(&self) -> Result<()> {
+    fn named_backend_runs(&self) -> Result<()> {
         let Some(Placement { name, reason, .. }) = self.placements.iter().find(|placement| placement.failed)
         else {
             return Ok(());

@@ -4,40 +4,35 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
-pub const ATTEMPTS: usize = 3;
+const ATTEMPTS: usize = 3;
 /// After a link's reset, its switch port may need this long to forward again, as for spanning tree.
 const RECOVERY: Duration = Duration::from_secs(35);
 
-/// An address at which the API server has just answered.
-pub struct Probe(pub SocketAddr);
+/// An address of `host_and_port` at which the API server answers now.
+pub fn find_server(host_and_port: &str) -> Option<SocketAddr> {
+    host_and_port.to_socket_addrs().ok()?.take(ATTEMPTS).find(connects)
+}
 
-impl Probe {
-    pub fn find(host_and_port: &str) -> Option<Self> {
-        host_and_port.to_socket_addrs().ok()?.take(ATTEMPTS).map(Self).find(Self::connects)
-    }
+pub fn is_out_of_reach(host_and_port: &str) -> bool {
+    (0..ATTEMPTS).all(|_| find_server(host_and_port).is_none())
+}
 
-    pub fn still_connects(&self) -> bool {
-        (0..ATTEMPTS).any(|_| {
-            let (started, connects) = (Instant::now(), self.connects());
-            // A refusal comes at once, and a Service may be between endpoints.
-            if !connects {
-                std::thread::sleep((TIMEOUT / 4).saturating_sub(started.elapsed()));
-            }
-            connects
-        })
-    }
-
-    pub fn connects_after_a_reset(&self) -> bool {
-        let deadline = Instant::now() + RECOVERY;
-        while Instant::now() < deadline {
-            if self.still_connects() {
-                return true;
-            }
+/// A link that our XDP program has made its driver reset gets more time, as that is no fault of the policy.
+pub fn still_connects(server: SocketAddr, is_after_reset: bool) -> bool {
+    let deadline = Instant::now() + if is_after_reset { RECOVERY } else { Duration::ZERO };
+    let mut attempts = 0;
+    while attempts < ATTEMPTS || Instant::now() < deadline {
+        let started = Instant::now();
+        if connects(&server) {
+            return true;
         }
-        false
+        // A refusal comes at once, and a Service may be between endpoints.
+        std::thread::sleep((TIMEOUT / 4).saturating_sub(started.elapsed()));
+        attempts += 1;
     }
+    false
+}
 
-    fn connects(&self) -> bool {
-        TcpStream::connect_timeout(&self.0, TIMEOUT).is_ok()
-    }
+fn connects(server: &SocketAddr) -> bool {
+    TcpStream::connect_timeout(server, TIMEOUT).is_ok()
 }

@@ -13,7 +13,7 @@ use super::saved::{Audited, Saved, Stored};
 
 const VERSION: u64 = 1;
 /// It is there while a new policy is in force that may yet be rolled back.
-const ON_TRIAL: &str = "on-trial";
+const PROBING: &str = "on-trial";
 const FIRST: &str = "first";
 
 #[derive(Serialize)]
@@ -76,29 +76,29 @@ impl Store {
         written.with_context(|| format!("cannot write {path:?}; make room on its disk"))
     }
 
-    pub fn is_on_trial(&self) -> bool {
-        self.0.join(ON_TRIAL).exists()
+    pub fn was_probing(&self) -> bool {
+        self.0.join(PROBING).exists()
     }
 
     /// Whether the policy on trial is the node's first.
-    pub fn is_on_first_trial(&self) -> bool {
-        fs::read_to_string(self.0.join(ON_TRIAL)).is_ok_and(|mark| mark == FIRST)
+    pub fn was_probing_first_policy(&self) -> bool {
+        fs::read_to_string(self.0.join(PROBING)).is_ok_and(|mark| mark == FIRST)
     }
 
     /// On a full disk the trial goes on, and only a crash within it would not be undone.
-    pub fn start_trial(&self, is_first: bool) {
-        let _ = fs::write(self.0.join(ON_TRIAL), if is_first { FIRST } else { "" });
+    pub fn note_probe_started(&self, is_first: bool) {
+        let _ = fs::write(self.0.join(PROBING), if is_first { FIRST } else { "" });
     }
 
-    pub fn end_trial(&self) {
-        let _ = fs::remove_file(self.0.join(ON_TRIAL));
+    pub fn note_probe_ended(&self) {
+        let _ = fs::remove_file(self.0.join(PROBING));
     }
 
     /// With `and_kept`, also the files that were set aside.
     pub fn clear(&self, and_kept: bool) -> Result<()> {
         let is_ours = |path: &Path| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let rest = [Saved::FILE, Audited::FILE, ON_TRIAL].iter().find_map(|file| name.strip_prefix(file));
+            let rest = [Saved::FILE, Audited::FILE, PROBING].iter().find_map(|file| name.strip_prefix(file));
             rest.is_some_and(|rest| matches!(rest, "" | ".new") || and_kept && rest.starts_with(".kept-"))
         };
         let mut ours = fs::read_dir(&self.0)

@@ -72,7 +72,9 @@ impl Saved {
 
     pub fn compile(&self) -> Result<Compiled> {
         let policies = Policies::parse(self.policies.clone()).context("its policies are not valid")?;
-        Compiled::new(&policies.into(), &self.nodes, &self.identity)
+        // A cluster's revision leaves out the objects' labels, so the text alone does not give it.
+        let revision = self.fingerprint.revision().into();
+        Compiled::new(&Policies { revision, ..policies }.into(), &self.nodes, &self.identity)
     }
 }
 

@@ -27,11 +27,10 @@ pub struct Saver {
 }
 
 impl Saver {
-    /// `report` gets the result of each write.
-    pub fn start(store: Store, report: impl Fn(Result<()>) + Send + 'static) -> Self {
+    /// Also returns the work for the saving thread. `report` gets the result of each write.
+    pub fn new(store: Store, report: impl Fn(Result<()>) + Send) -> (Self, impl FnOnce() + Send) {
         let (jobs, queue) = mpsc::channel();
-        std::thread::spawn(move || work(&store, report, &queue));
-        Self { jobs, last: None }
+        (Self { jobs, last: None }, move || work(&store, report, &queue))
     }
 
     /// It waits for new policies to be on the disk. Other changes follow soon.

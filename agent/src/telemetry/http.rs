@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::net::{AddrParseError, IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use axum::Router;
@@ -68,6 +68,11 @@ pub async fn serve(listener: TcpListener, status: StatusStore) -> Result<()> {
 
 fn routes(status: StatusStore) -> Router {
     let scraper = Scraper::new(status.clone());
+    let liveness = status.liveness.clone();
+    let alive = async move || match liveness.problem(Instant::now()) {
+        None => (StatusCode::OK, "ok\n".into()),
+        Some(problem) => (StatusCode::INTERNAL_SERVER_ERROR, problem + "\n"),
+    };
     let ready = async move || match status.is_ready() {
         true => (StatusCode::OK, "ok\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not enforcing\n"),
@@ -78,7 +83,7 @@ fn routes(status: StatusStore) -> Router {
         }
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")).into_response(),
     };
-    Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready)).route("/metrics", get(metrics))
+    Router::new().route("/healthz", get(alive)).route("/readyz", get(ready)).route("/metrics", get(metrics))
 }
 
 struct Connection {

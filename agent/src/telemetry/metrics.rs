@@ -73,6 +73,11 @@ fn enforcement(out: &mut Families<'_>, report: &Report) -> fmt::Result {
 
     let lost = report.lost_events.iter().map(|e| ([("kind", &*e.kind), ("cause", &*e.cause)], e.count));
     out.counter("lost_events", "Packets that the log, monitor or suggest did not get.", lost)?;
+    out.counter(
+        "lost_log_lines",
+        "Lines that the log's reader was too slow for.",
+        only(report.lost_log_lines),
+    )?;
 
     let mut lockouts = Vec::new();
     for (mode, cut) in [("Enforce", &report.lockouts), ("Audit", &report.audited_lockouts)] {

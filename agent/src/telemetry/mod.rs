@@ -1,6 +1,8 @@
 //! What the agent tells others: its status, its metrics, its log and the packets that it has sampled.
 
 pub mod http;
+mod liveness;
+mod logging;
 mod metrics;
 mod observer;
 mod record;
@@ -9,6 +11,7 @@ mod scrape;
 mod status_store;
 
 pub use self::http::Endpoint;
+pub use self::logging::{lost_log_lines, start_logging};
 pub use self::observer::Observer;
 pub use self::record::{Record, Verdict};
 pub use self::status_store::StatusStore;

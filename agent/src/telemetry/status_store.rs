@@ -8,6 +8,8 @@ use anyhow::Result;
 use rolewall_datapath::layout::Counter;
 use rolewall_policy::plan::Outcome;
 
+use super::liveness::Liveness;
+use super::logging::lost_log_lines;
 use crate::boot_unit::BootCoverage;
 use crate::dataplane::{Meter, loss_name, topic_name};
 use crate::model::{
@@ -33,11 +35,12 @@ struct Posted {
 pub struct StatusStore {
     posted: Arc<Mutex<Posted>>,
     meter: Meter,
+    pub liveness: Liveness,
 }
 
 impl StatusStore {
     pub fn new(meter: Meter) -> Self {
-        Self { posted: Arc::default(), meter }
+        Self { posted: Arc::default(), meter, liveness: Liveness::default() }
     }
 
     fn posted(&self) -> MutexGuard<'_, Posted> {
@@ -112,6 +115,7 @@ impl StatusStore {
     pub fn read(&self) -> Result<Report> {
         let posted = self.posted().clone();
         let mut report = Report { watches: posted.watches, flow_tables: posted.flow_tables, ..posted.report };
+        report.lost_log_lines = lost_log_lines();
         if let Some(coverage) = posted.boot_coverage {
             let unsaved =
                 posted.saving_error.as_ref().map(|error| format!("the state is not saved: {error}"));

@@ -20,6 +20,8 @@ pub struct Lockout {
     pub lifeline: Lifeline,
     /// Names the lifeline, a packet, the rule that drops it, and the fix.
     pub message: String,
+    /// The policy whose rule drops the packet, if a rule does.
+    pub policy: Option<String>,
 }
 
 /// Each list of cuts has at most one for a lifeline.
@@ -52,6 +54,7 @@ pub fn guard(
                 cuts.extend(refused.map(|violation| Lockout {
                     lifeline: requirement.lifeline,
                     message: violation.to_string(),
+                    policy: Some(violation.outcome().policy.to_string()).filter(|name| !name.is_empty()),
                 }));
             }
             findings.warnings.extend(excused.map(|violation| violation.to_string()));

@@ -15,5 +15,5 @@ mod rules_by_role;
 mod violation;
 
 pub use self::facts::Facts;
-pub use self::guard::{Findings, Lockout, guard};
+pub use self::guard::{Findings, guard};
 pub use self::offline::lifeline_warnings;

@@ -4,11 +4,12 @@ use std::net::IpAddr;
 
 use rolewall_analysis::explain::{Explanation, NearMiss, Note, Packet};
 use rolewall_policy::cluster::Whois;
+use rolewall_policy::diagnostic::printable;
 use rolewall_policy::net::Direction;
 use rolewall_policy::plan::{Outcome, Reason};
 use serde::Serialize;
 
-use crate::style::{BAD, CAUTION, GOOD, paint, printable};
+use crate::style::{BAD, CAUTION, GOOD, paint};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -94,8 +95,8 @@ impl Answer {
         add("to:", self.to.in_words());
         match &self.roles[..] {
             [] => add("node:", "has no role".into()),
-            [role] => add("node:", format!("has the role {role}")),
-            roles => add("node:", format!("has the roles {}", roles.join(", "))),
+            [role] => add("node:", format!("has the role {}", printable(role))),
+            roles => add("node:", format!("has the roles {}", printable(&roles.join(", ")))),
         }
         if let Some(Cause { policy, rule, .. }) = &self.forward_only {
             let effect = "it lets the packet through the node, but not into the node's own sockets";

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::claims;
 use super::node::Node;
+use crate::diagnostic::printable;
 use crate::resolve::PolicySet;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,10 +44,10 @@ impl PolicySet {
 /// Such as `worker-a: worker, lan`. A stranger has no text.
 impl fmt::Display for Whois {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = [&self.roles[..], &self.networks].concat().join(", ");
+        let names = printable(&[&self.roles[..], &self.networks].concat().join(", "));
         match &self.node {
-            Some(node) if names.is_empty() => write!(f, "{}", node.escape_debug()),
-            Some(node) => write!(f, "{}: {names}", node.escape_debug()),
+            Some(node) if names.is_empty() => write!(f, "{}", printable(node)),
+            Some(node) => write!(f, "{}: {names}", printable(node)),
             None => f.write_str(&names),
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use kube::{Client, Config};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 /// Every API server's certificate holds this name, whatever its address.
 const SERVICE_NAME: &str = "kubernetes.default.svc";
@@ -86,6 +86,16 @@ impl Api {
     /// The one that last got an answer.
     pub fn client(&self) -> &Client {
         &self.clients[self.address.current.load(Ordering::Relaxed)]
+    }
+
+    /// If there are several addresses, makes [`Self::client`] use one that answers.
+    pub async fn find_server(&self) {
+        if self.clients.len() > 1
+            && let Ok(request) = http::Request::get("/version").body(Vec::new())
+        {
+            // The caller's own request will show whether none does.
+            let _ = self.request::<IgnoredAny>(request).await;
+        }
     }
 
     /// Tries each address in turn until one works, even if it refuses the request.

@@ -24,6 +24,8 @@ const RETRY: Duration = Duration::from_secs(3);
 #[derive(Clone, Default)]
 pub struct Refusal {
     pub message: String,
+    /// The name of the policy at fault, if that is known.
+    pub policy: Option<String>,
     pub is_policy_missing: bool,
 }
 
@@ -47,14 +49,10 @@ pub async fn announce(api: &Api, node: &str, mut refusals: watch::Receiver<Refus
     }
 }
 
-/// The policy that `message` names, or else the first.
-async fn policy_at_fault(api: &Api, message: &str) -> Result<Option<Value>> {
+/// A reference to the policy that has `name`, or else to the first.
+async fn policy_reference(api: &Api, name: Option<&str>) -> Result<Option<Value>> {
     let List { items } = api.request(PolicyObject::requests().list(&ListParams::default())?).await?;
-    let is_named = |policy: &&PolicyObject| {
-        let name = &policy.metadata.name;
-        message.starts_with(&(PolicyObject::source_name(name) + ":"))
-            || message.contains(&format!("of policy {name:?}"))
-    };
+    let is_named = |policy: &&PolicyObject| Some(policy.metadata.name.as_str()) == name;
     Ok(items.iter().find(is_named).or(items.first()).map(|PolicyObject { metadata, .. }| {
         json!({"apiVersion": format!("{GROUP}/{VERSION}"), "kind": KIND, "name": metadata.name, "uid": metadata.uid})
     }))
@@ -66,7 +64,7 @@ async fn send(api: &Api, node: &str, refusal: &Refusal) -> Result<()> {
         true => {
             ("PolicyMissing", Some(json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": node})))
         }
-        false => ("PolicyRefused", policy_at_fault(api, &refusal.message).await?),
+        false => ("PolicyRefused", policy_reference(api, refusal.policy.as_deref()).await?),
     };
     let Some(object) = object else { return Ok(()) };
 

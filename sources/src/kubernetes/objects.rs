@@ -9,10 +9,12 @@ use rolewall_policy::diagnostic::Source;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64;
 
 pub const GROUP: &str = "rolewall.dev";
 pub const VERSION: &str = "v1alpha1";
 pub const KIND: &str = "RolePolicy";
+const SOURCE_PREFIX: &str = "rolepolicy/";
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -38,7 +40,12 @@ pub struct PolicyObject {
 impl PolicyObject {
     /// What messages call a policy in place of a file's name.
     pub fn source_name(name: &str) -> String {
-        format!("rolepolicy/{name}")
+        format!("{SOURCE_PREFIX}{name}")
+    }
+
+    /// The policy's name in what [`Self::source_name`] has made.
+    pub fn name_in(source_name: &str) -> Option<&str> {
+        source_name.strip_prefix(SOURCE_PREFIX)
     }
 
     /// As text, so that it takes the same way in as a file.
@@ -81,8 +88,15 @@ fn escape_for_yaml(json: &str) -> String {
 
 #[derive(Clone, PartialEq)]
 pub struct PolicyTexts {
-    pub newest: Source,
-    pub last_accepted: Option<Source>,
+    pub newest: PolicyText,
+    pub last_accepted: Option<PolicyText>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct PolicyText {
+    pub source: Source,
+    /// A digest of the name and the spec. An edit of labels or annotations makes no new revision.
+    pub digest: u64,
 }
 
 impl Resource for PolicyObject {
@@ -95,9 +109,15 @@ impl Resource for PolicyObject {
     }
 
     fn keep(self) -> PolicyTexts {
-        let accepted = self.status["lastAccepted"].as_str();
-        let last_accepted = accepted.map(|spec| self.source_with(&self.source_metadata(), spec));
-        PolicyTexts { last_accepted, newest: self.source() }
+        let digest = |spec: &str| xxh3_64(format!("{}\0{spec}", self.metadata.name).as_bytes());
+        let accepted = |spec| PolicyText {
+            source: self.source_with(&self.source_metadata(), spec),
+            digest: digest(spec),
+        };
+        PolicyTexts {
+            newest: PolicyText { source: self.source(), digest: digest(&self.spec.to_string()) },
+            last_accepted: self.status["lastAccepted"].as_str().map(accepted),
+        }
     }
 }
 

@@ -1,11 +1,12 @@
 //! List and watch, keeping only what matters of each object.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::fmt;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use futures_util::StreamExt;
 use kube::core::WatchEvent;
 use kube::core::params::{ListParams, WatchParams};
@@ -18,7 +19,9 @@ use super::objects::Resource;
 const PAGE: u32 = 50;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
-/// We ask for some minutes.
+/// The server ends a watch after this long, which is before the client would take a quiet one for broken.
+const WATCH_SECONDS: u32 = 120;
+const REFUSAL_TIMEOUT: Duration = Duration::from_millis(250);
 const SHORTEST_WATCH: Duration = Duration::from_secs(5);
 const MAX_EVENTS_AT_ONCE: usize = 256;
 
@@ -79,33 +82,15 @@ fn list_error<R: Resource>(error: kube::Error) -> anyhow::Error {
     cause.context(format!("cannot list the cluster's {}", R::PLURAL))
 }
 
-/// Never ends. `on_change` gets all the objects, and only ever a whole list of them.
+/// Never ends. `on_change` gets all the objects, and only ever a whole list of them. `on_contact` is told
+/// whether they are being watched.
 pub async fn follow<R: Resource>(api: &Api, on_change: impl Fn(&Objects<R>), on_contact: impl Fn(bool)) {
-    let (mut known, mut backoff) = (None, FIRST_BACKOFF);
+    let mut watcher = Watcher::<R> { objects: None, version: None };
+    let mut backoff = FIRST_BACKOFF;
     on_contact(false);
     loop {
         let started = Instant::now();
-        let error = match list_again::<R>(api, known.as_ref()).await {
-            Err(error) => {
-                // Objects do not outlive their CRD.
-                if error.is::<NoSuchResource>() && known.as_ref().is_none_or(|known| !known.is_empty()) {
-                    on_change(known.insert(Objects::<R>::new()));
-                }
-                error
-            }
-            Ok((listed, mut version)) => {
-                if known.as_ref() != Some(&listed) {
-                    on_change(&listed);
-                }
-                on_contact(true);
-                let objects = known.insert(listed);
-                loop {
-                    if let Err(error) = watch::<R>(api, objects, &mut version, &on_change).await {
-                        break error.context(format!("lost the watch on {}", R::PLURAL));
-                    }
-                }
-            }
-        };
+        let Err(error) = watcher.run(api, &on_change, &on_contact).await;
         on_contact(false);
         tracing::warn!("keeping the last good state: {error:#}");
         let has_been_steady = started.elapsed() > MAX_BACKOFF;
@@ -115,16 +100,75 @@ pub async fn follow<R: Resource>(api: &Api, on_change: impl Fn(&Objects<R>), on_
     }
 }
 
+struct Watcher<R: Resource> {
+    /// `None` until the first list.
+    objects: Option<Objects<R>>,
+    /// The version to watch from, or `None` if the objects must be listed first.
+    version: Option<String>,
+}
+
+impl<R: Resource> Watcher<R> {
+    /// A broken watch goes on from its version. A list of all Nodes by every agent is a heavy load, so it is
+    /// only made when the server no longer has that version.
+    async fn run(
+        &mut self,
+        api: &Api,
+        on_change: &impl Fn(&Objects<R>),
+        on_contact: &impl Fn(bool),
+    ) -> Result<Infallible> {
+        let mut version = match self.version.take() {
+            Some(version) => {
+                api.find_server().await;
+                version
+            }
+            None => self.list(api, on_change).await.inspect(|_| on_contact(true))?,
+        };
+        let objects = self.objects.get_or_insert_default();
+        let error = loop {
+            if let Err(error) = watch::<R>(api, objects, &mut version, on_change, on_contact).await {
+                break error;
+            }
+        };
+        // 410 is a version that has expired, and 404 a resource whose CRD is gone.
+        let code = match error.downcast_ref() {
+            Some(kube::Error::Api(status)) => status.code,
+            _ => 0,
+        };
+        self.version = (!matches!(code, 404 | 410)).then_some(version);
+        Err(error.context(format!("lost the watch on {}", R::PLURAL)))
+    }
+
+    /// Returns the version to watch from.
+    async fn list(&mut self, api: &Api, on_change: &impl Fn(&Objects<R>)) -> Result<String> {
+        let (listed, version) = match list_again::<R>(api, self.objects.as_ref()).await {
+            Ok((listed, version)) => (listed, Ok(version)),
+            // Objects do not outlive their CRD.
+            Err(error) if error.is::<NoSuchResource>() => (Objects::<R>::new(), Err(error)),
+            Err(error) => return Err(error),
+        };
+        if self.objects.as_ref() != Some(&listed) {
+            on_change(self.objects.insert(listed));
+        }
+        version
+    }
+}
+
+/// Ends without an error when the server has run the watch for its time.
 async fn watch<R: Resource>(
     api: &Api,
     objects: &mut Objects<R>,
     version: &mut String,
     on_change: &impl Fn(&Objects<R>),
+    on_contact: &impl Fn(bool),
 ) -> Result<()> {
     let started = Instant::now();
-    let request = R::requests().watch(&WatchParams::default(), version)?;
+    let request = R::requests().watch(&WatchParams::default().timeout(WATCH_SECONDS), version)?;
     let events = api.client().request_events::<R>(request).await?;
-    let mut batches = pin!(events.ready_chunks(MAX_EVENTS_AT_ONCE));
+    let mut batches = pin!(events.ready_chunks(MAX_EVENTS_AT_ONCE).peekable());
+    // A refusal comes as the first event, so only silence or a good event shows that the watch is up.
+    if tokio::time::timeout(REFUSAL_TIMEOUT, batches.as_mut().peek()).await.is_err() {
+        on_contact(true);
+    }
     while let Some(batch) = batches.next().await {
         let mut has_changed = false;
         let result = batch.into_iter().try_for_each(|event| {
@@ -135,6 +179,7 @@ async fn watch<R: Resource>(
             on_change(objects);
         }
         result?;
+        on_contact(true);
     }
     // A proxy's error with an empty body looks like a watch that has run its time.
     ensure!(started.elapsed() > SHORTEST_WATCH, "the server ended it at once");
@@ -161,6 +206,6 @@ fn note<R: Resource>(event: WatchEvent<R>, objects: &mut Objects<R>, version: &m
             *version = bookmark.metadata.resource_version;
             Ok(false)
         }
-        WatchEvent::Error(status) => bail!("{}", status.message),
+        WatchEvent::Error(status) => Err(kube::Error::Api(status).into()),
     }
 }

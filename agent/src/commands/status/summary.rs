@@ -1,7 +1,8 @@
 //! The agent's report as text.
 
 use comfy_table::{CellAlignment, Table, presets};
-use rolewall_cli::style::{BAD, CAUTION, GOOD, paint, printable};
+use rolewall_cli::style::{BAD, CAUTION, GOOD, paint};
+use rolewall_policy::diagnostic::printable;
 
 use crate::model::{ErrorSource, Report};
 
@@ -30,8 +31,11 @@ fn summary(report: &Report) -> String {
         ("state:".to_owned(), state),
         ("mode:".into(), mode.into()),
         ("node:".into(), report.node.as_deref().map_or("(not among the Nodes)".into(), printable)),
-        ("roles:".into(), if held.is_empty() { "(none)".into() } else { held.join(", ") }),
-        ("policies:".into(), format!("{} (revision {})", report.policies.join(", "), report.revision)),
+        ("roles:".into(), if held.is_empty() { "(none)".into() } else { printable(&held.join(", ")) }),
+        (
+            "policies:".into(),
+            format!("{} (revision {})", printable(&report.policies.join(", ")), report.revision),
+        ),
     ];
     match &report.boot_problem {
         Some(why) => lines.push(("boot:".into(), paint(CAUTION, format!("not covered: {}", printable(why))))),

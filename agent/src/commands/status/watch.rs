@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use jiff::Timestamp;
 use rolewall_cli::output::{Format, print_more};
-use rolewall_cli::style::{BAD, paint, printable};
+use rolewall_cli::style::{BAD, paint};
+use rolewall_policy::diagnostic::printable;
 use serde_json::json;
 
 use super::counters::Counters;

@@ -50,19 +50,18 @@ pub struct Ebpf {
 impl Ebpf {
     pub fn open(pins: Pins) -> Result<Self> {
         access::raise_memlock();
-        let (attached, foreign_programs, adopted_for, adopts_until) = Default::default();
         Ok(Self {
             hooks: Attachments::open(&pins)?,
             pins,
             held: OpenPins::default(),
             unfinished: None,
             programs: None,
-            attached,
-            foreign_programs,
+            attached: BTreeSet::new(),
+            foreign_programs: ForeignPrograms::default(),
             attach_points: Vec::new(),
             deferring: Vec::new(),
-            adopted_for,
-            adopts_until,
+            adopted_for: Vec::new(),
+            adopts_until: 0,
         })
     }
 
@@ -204,10 +203,16 @@ impl Ebpf {
         if programs::are_off(&self.pins)? {
             return Ok(Health::Damaged("our programs were switched off"));
         }
+        let mut is_overtaken = false;
         for &(index, hook) in &self.attached {
-            if !self.hooks.occupancy(index, hook)?.is_first {
-                return Ok(Health::Damaged("one of our programs was removed or overtaken"));
+            let occupancy = self.hooks.occupancy(index, hook)?;
+            if occupancy.ours.is_none() {
+                return Ok(Health::Damaged("one of our programs was removed"));
             }
+            is_overtaken |= !occupancy.is_first;
+        }
+        if is_overtaken {
+            return Ok(Health::Overtaken);
         }
         let (ingress, egress) =
             self.survey(self.attach_points.iter().map(|attach_point| attach_point.link.index))?;

@@ -54,6 +54,16 @@ pub enum Expr {
     VerdictByMap(Name),
 }
 
+impl Expr {
+    /// The same expression, on the set that `rename` gives for its own.
+    pub fn with_set(mut self, rename: impl FnOnce(&Name) -> Name) -> Self {
+        if let Self::Lookup { set, .. } | Self::Update { set, .. } | Self::Delete(set) = &mut self {
+            *set = rename(set);
+        }
+        self
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct NftRule(pub Vec<Expr>);

@@ -34,6 +34,8 @@ pub struct Nftables {
     salt: Option<Salt>,
     /// The decision in force, which a change of links alone can keep.
     decision: Option<Rc<Decision>>,
+    /// Whether damage was found, and no switch has succeeded since.
+    is_repairing: bool,
     written: Written,
     drift: DriftCheck,
     gc: Gc,
@@ -67,11 +69,26 @@ pub struct Prepared {
     present: Contents,
 }
 
+impl Prepared {
+    /// Whether a set of flows had the size of another release, and an empty one has been made in its place.
+    pub fn has_resized_sets(&self) -> bool {
+        self.present.has_resized_sets
+    }
+}
+
 impl Nftables {
     pub fn open(reader: CounterReader) -> Result<Self> {
         let table = Table::open().with_context(|| format!("cannot reach nftables; {NEEDS}"))?;
-        let (salt, decision, written, drift, gc) = Default::default();
-        Ok(Self { table, reader, salt, decision, written, drift, gc })
+        Ok(Self {
+            table,
+            reader,
+            salt: None,
+            decision: None,
+            is_repairing: false,
+            written: Written::default(),
+            drift: DriftCheck::default(),
+            gc: Gc::default(),
+        })
     }
 
     pub fn is_enforcing(&self) -> Result<bool> {
@@ -109,8 +126,14 @@ impl Nftables {
         // Only a switch that succeeds says again what is written.
         let mut written = std::mem::take(&mut self.written);
         if !self.is_intact()? {
-            // With other names, nothing is shared with what was damaged.
-            (self.salt, self.decision, written) = (Some(Salt::random()), None, Written::default());
+            // With a new salt, nothing is shared with what was damaged. A repair that fails keeps its salt, so
+            // that the next try uses what this one has built.
+            if !self.is_repairing {
+                self.salt = Some(Salt::random());
+            }
+            self.is_repairing = true;
+            self.decision = None;
+            written = Written::default();
         }
         self.drift.forget_digest();
         let mut present = Contents {
@@ -169,10 +192,10 @@ impl Nftables {
         transaction.commit().with_context(refusal)
     }
 
-    pub fn adopt(&self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
+    pub fn adopt(&self, prepared: &Prepared, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
         let mut by_set = HashMap::<_, HashSet<_>>::new();
         for (set, element) in Tracking(&desired.timeouts).adopt(flows) {
-            by_set.entry(set).or_default().insert(element);
+            by_set.entry(prepared.present.name_of_set(&set).clone()).or_default().insert(element);
         }
         by_set.into_iter().try_for_each(|(set, elements)| {
             let added = self.table.add_elements(&set, &Vec::from_iter(elements));
@@ -218,10 +241,11 @@ impl Nftables {
     pub fn switch(&mut self, mut prepared: Prepared, desired: &Desired, coverage: &Coverage) -> Result<()> {
         let base_chains = self.declare_base_chains(&mut prepared, desired, coverage)?;
         let Prepared { decision, tracking, mut present, .. } = prepared;
-        let keep: HashSet<_> =
-            base_chains.names().chain(tracking.names()).chain(decision.names.iter().cloned()).collect();
-        let is_live =
-            |chain: &&Name| present.base_chains.contains(*chain) || chain.starts_with(&fingerprint_chain(""));
+        let names = base_chains.names().chain(tracking.names()).chain(decision.names.iter().cloned());
+        let keep: HashSet<_> = names.map(|name| present.name_of_set(&name).clone()).collect();
+        let is_live = |chain: &&Name| {
+            present.base_chains.contains_key(*chain) || chain.starts_with(&fingerprint_chain(""))
+        };
         let retired: Vec<_> = present.chains.difference(&keep).filter(is_live).cloned().collect();
 
         let mut transaction = Transaction::new(&self.table, &mut present);
@@ -237,6 +261,7 @@ impl Nftables {
         self.drift = DriftCheck::expecting(lengths);
         self.gc.note_switch(keep);
         self.decision = Some(decision);
+        self.is_repairing = false;
         // The first inspection takes note of our rules, so it must come before anyone can change them.
         // If it fails, the next one does that.
         let _ = self.is_intact();

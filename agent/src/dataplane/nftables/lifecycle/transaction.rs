@@ -5,7 +5,7 @@ use std::io;
 use nftnl::{Batch, MsgType};
 
 use super::counters::CounterReader;
-use crate::dataplane::nftables::expressions::Chain;
+use crate::dataplane::nftables::expressions::{Chain, Name, NftRule, Set, SetKind};
 use crate::dataplane::nftables::ruleset::Ruleset;
 use crate::dataplane::nftables::transport::{Contents, Declaration, Elements, Table, ffi};
 
@@ -34,16 +34,13 @@ impl<'a> Transaction<'a> {
         let chains = ruleset.chains.iter().map(|chain| (&chain.name, chain.hook));
         for (name, hook) in chains.chain(ruleset.awaited_chains.iter().map(|name| (name, None))) {
             if self.contents.chains.insert(name.clone()) {
-                let mut chain = self.table.chain(name);
-                if let Some((hook, priority)) = hook {
-                    chain.set_hook(hook, priority);
-                    chain.set_type(nftnl::ChainType::Filter);
-                }
-                self.batch.add(&chain, MsgType::Add);
+                self.add_chain(name, hook);
             }
         }
+        ruleset.lasting_sets.iter().for_each(|(name, set)| self.choose_alias(name, set));
         let mut elements = 0;
         for (name, set) in ruleset.sets.iter().chain(&ruleset.lasting_sets) {
+            let name = &self.contents.name_of_set(name).clone();
             if self.contents.sets.insert(name.clone()) {
                 self.batch.add(&Declaration(name, Some(set)), MsgType::Add);
                 self.batch.add_iter(Elements::messages(name, &set.elements), MsgType::Add);
@@ -57,21 +54,53 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
+    fn add_chain(&mut self, name: &str, hook: Option<(nftnl::Hook, nftnl::Priority)>) {
+        let mut chain = self.table.chain(name);
+        if let Some((hook, priority)) = hook {
+            chain.set_hook(hook, priority);
+            chain.set_type(nftnl::ChainType::Filter);
+        }
+        self.batch.add(&chain, MsgType::Add);
+    }
+
+    /// Older kernels cannot resize a set, and none deletes one that the rules in force use. So where another
+    /// release has left a set of another size, the new one gets its size as a suffix.
+    fn choose_alias(&mut self, name: &Name, set: &Set) {
+        let SetKind::Dynamic { capacity } = set.kind else { return };
+        let alias = Name::from(format!("{name}_{capacity}"));
+        let has_alias = self.contents.sets.contains(&alias);
+        if has_alias || self.contents.set_sizes.get(name).is_some_and(|&size| size != capacity) {
+            self.contents.has_resized_sets |= !has_alias;
+            self.contents.set_aliases.insert(name.clone(), alias);
+        }
+    }
+
     /// Replaces the rules of each chain that is not known to hold them already.
     pub fn write_rules(&mut self, ruleset: &Ruleset) {
-        for (Chain { name, rules, .. }, digest) in ruleset.chains.iter().zip(ruleset.digests()) {
+        for (Chain { name, hook, rules }, digest) in ruleset.chains.iter().zip(ruleset.digests()) {
             if !self.contents.intact.insert(digest) {
                 continue;
             }
             self.empty_chain(name);
             let mut chain = self.table.chain(name);
-            if self.contents.base_chains.contains(name) {
-                chain.set_policy(nftnl::Policy::Accept);
-                self.batch.add(&chain, MsgType::Add);
+            let place = hook.map(|(hook, priority)| (hook as u32, priority));
+            match self.contents.base_chains.get(name) {
+                // The kernel cannot move a base chain, but it can delete and make it in one transaction.
+                Some(&present) if Some(present) != place => {
+                    self.batch.add(&chain, MsgType::Del);
+                    self.add_chain(name, *hook);
+                }
+                Some(_) => {
+                    chain.set_policy(nftnl::Policy::Accept);
+                    self.batch.add(&chain, MsgType::Add);
+                }
+                None => {}
             }
-            for expressions in rules {
+            for NftRule(expressions) in rules {
                 let mut rule = nftnl::Rule::new(&chain);
-                expressions.0.iter().for_each(|expression| rule.add_expr(expression));
+                for expression in expressions {
+                    rule.add_expr(&expression.clone().with_set(|set| self.contents.name_of_set(set).clone()));
+                }
                 self.batch.add(&rule, MsgType::Add);
             }
         }

@@ -19,8 +19,12 @@ const NFTA_RULE_CHAIN: u16 = 2;
 const NFTA_CHAIN_NAME: u16 = 3;
 const NFTA_CHAIN_HOOK: u16 = 4;
 const NFTA_CHAIN_POLICY: u16 = 5;
+const NFTA_HOOK_HOOKNUM: u16 = 1;
+const NFTA_HOOK_PRIORITY: u16 = 2;
 const NFTA_TABLE_FLAGS: u16 = 2;
 const NFTA_SET_NAME: u16 = 2;
+const NFTA_SET_DESC: u16 = 9;
+const NFTA_SET_DESC_SIZE: u16 = 1;
 const NFTA_OBJ_NAME: u16 = 2;
 const NFTA_OBJ_DATA: u16 = 4;
 const NFTA_COUNTER_BYTES: u16 = 1;
@@ -32,12 +36,24 @@ const GENERIC_HEADER: [u8; 4] = [libc::NFPROTO_INET as u8, 0, 0, 0];
 #[derive(Clone, Default)]
 pub struct Contents {
     pub chains: HashSet<Name>,
-    /// Those of the chains that are on a hook.
-    pub base_chains: HashSet<Name>,
+    /// The hook's number and the priority of each chain that is on a hook.
+    pub base_chains: HashMap<Name, (u32, i32)>,
     pub sets: HashSet<Name>,
+    /// The size of each set that has one.
+    pub set_sizes: HashMap<Name, u32>,
+    /// The sets that stand in for those of another size, by the names that rules use.
+    pub set_aliases: HashMap<Name, Name>,
+    pub has_resized_sets: bool,
     pub counters: HashSet<Name>,
     /// The digests of the chains that need no writing.
     pub intact: HashSet<u128>,
+}
+
+impl Contents {
+    /// What the kernel calls the set that rules call `name`.
+    pub fn name_of_set<'a>(&'a self, name: &'a Name) -> &'a Name {
+        self.set_aliases.get(name).unwrap_or(name)
+    }
 }
 
 pub struct Table {
@@ -54,10 +70,18 @@ impl Table {
     /// Without the counters, which are many.
     pub fn contents(&self) -> io::Result<Contents> {
         let (chains, sets) = (self.dump(libc::NFT_MSG_GETCHAIN, &[])?, self.dump(libc::NFT_MSG_GETSET, &[])?);
-        let on_hooks = chains.iter().filter(|chain| attribute(chain, NFTA_CHAIN_HOOK).is_some());
+        let base_chain = |chain: &Vec<u8>| {
+            let hook = attribute(chain, NFTA_CHAIN_HOOK)?;
+            let place = (number(hook, NFTA_HOOK_HOOKNUM)?, number(hook, NFTA_HOOK_PRIORITY)?.cast_signed());
+            Some((name(chain, NFTA_CHAIN_NAME)?, place))
+        };
+        let set_size = |set: &Vec<u8>| {
+            Some((name(set, NFTA_SET_NAME)?, number(attribute(set, NFTA_SET_DESC)?, NFTA_SET_DESC_SIZE)?))
+        };
         Ok(Contents {
             chains: chains.iter().filter_map(|chain| name(chain, NFTA_CHAIN_NAME)).collect(),
-            base_chains: on_hooks.filter_map(|chain| name(chain, NFTA_CHAIN_NAME)).collect(),
+            base_chains: chains.iter().filter_map(base_chain).collect(),
+            set_sizes: sets.iter().filter_map(set_size).collect(),
             sets: sets.iter().filter_map(|set| name(set, NFTA_SET_NAME)).collect(),
             ..Contents::default()
         })
@@ -197,6 +221,10 @@ fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
     let found = NlasIterator::new(attributes).map_while(Result::ok).find(|found| found.kind() == kind)?;
     let length = usize::from(found.length());
     found.into_inner().get(netlink_packet_core::NLA_HEADER_SIZE..length)
+}
+
+fn number(attributes: &[u8], kind: u16) -> Option<u32> {
+    Some(u32::from_be_bytes(attribute(attributes, kind)?.try_into().ok()?))
 }
 
 fn name(attributes: &[u8], kind: u16) -> Option<Name> {

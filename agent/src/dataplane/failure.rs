@@ -1,0 +1,25 @@
+//! Telling a backend that cannot run on this host from a try that has only failed.
+
+use std::io;
+
+pub enum Failure {
+    /// The next try would fail in the same way, so another backend stands in.
+    Unsupported(anyhow::Error),
+    /// The host is short of something for now.
+    Temporary(anyhow::Error),
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        let shortages = [libc::ENOMEM, libc::ENOBUFS, libc::EMFILE, libc::ENFILE, libc::EAGAIN, libc::EINTR];
+        match error_number(&error).is_some_and(|number| shortages.contains(&number)) {
+            true => Self::Temporary(error),
+            false => Self::Unsupported(error),
+        }
+    }
+}
+
+/// The `errno` at the root of an error.
+pub fn error_number(error: &anyhow::Error) -> Option<i32> {
+    error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error())
+}

@@ -1,0 +1,131 @@
+//! Compiling policies for this machine, among the Nodes as they are now.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rolewall_analysis::lint;
+use rolewall_policy::cluster::{Identity, Node};
+use rolewall_sources::policies::Policies;
+use tracing::warn;
+
+use super::events::Compilation;
+use super::guard::Guard;
+use crate::host::{IdentityOptions, Network, machine_addresses};
+use crate::model::{Choice, Compiled, Desired, ErrorSource, Rejection, Turn};
+
+pub struct Planner {
+    pub network: Network,
+    pub guard: Guard,
+    options: IdentityOptions,
+    nodes: Arc<[Node]>,
+    /// This machine's Node as it last was. Deleting it must not close the ports of a running etcd.
+    node: Option<Node>,
+    identity: Identity,
+    /// The warnings that hold now. Each has been logged once.
+    warnings: BTreeSet<String>,
+}
+
+impl Planner {
+    pub fn new(options: IdentityOptions, network: Network, guard: Guard) -> Self {
+        Self {
+            network,
+            guard,
+            options,
+            nodes: Arc::default(),
+            node: None,
+            identity: Identity::default(),
+            warnings: BTreeSet::new(),
+        }
+    }
+
+    /// Starts from a saved state's Nodes. `node` was this machine's.
+    pub fn resume(&mut self, nodes: Arc<[Node]>, node: Option<Node>) {
+        self.nodes = nodes;
+        self.node = node.filter(|node| self.options.may_be(node));
+    }
+
+    pub fn set_nodes(&mut self, nodes: Vec<Node>) {
+        self.nodes = nodes.into();
+    }
+
+    pub fn has_nodes(&self) -> bool {
+        !self.nodes.is_empty()
+    }
+
+    pub fn node(&self) -> Option<&Node> {
+        self.node.as_ref()
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.warnings.iter()
+    }
+
+    /// Works out again which Node and which addresses are this machine's. Returns whether that has changed.
+    pub fn update_identity(&mut self) -> bool {
+        let Network { links, routes, .. } = &self.network;
+        self.node = self.options.node(&self.nodes, links).cloned().or(self.node.take());
+        let identity = self.options.identity(self.node.as_ref(), &self.nodes, links, routes);
+        std::mem::replace(&mut self.identity, identity) != self.identity
+    }
+
+    /// If the machine's new roles are refused, the policies are compiled for the roles that it has in `active`.
+    pub fn compile(&mut self, policies: &Arc<Policies>, active: Option<&Compiled>) -> Compilation {
+        let active = active.filter(|active| !active.policies.is_empty());
+        let identity = self.identity.clone();
+        match self.compile_for(&identity, policies, active) {
+            Ok(compiled) => Compilation { compiled: Some(compiled), rejection: None },
+            Err(rejection) => {
+                let old_roles = active.map(|active| with_roles_of(&active.identity, &identity));
+                let old_roles = old_roles.filter(|old_roles| *old_roles != identity);
+                let compiled = old_roles.and_then(|old| self.compile_for(&old, policies, active).ok());
+                Compilation { compiled, rejection: Some(rejection) }
+            }
+        }
+    }
+
+    fn compile_for(
+        &mut self,
+        identity: &Identity,
+        policies: &Arc<Policies>,
+        active: Option<&Compiled>,
+    ) -> Result<Compiled, Rejection> {
+        let compiled = Compiled::new(policies, &self.nodes, identity)
+            .map_err(|error| Rejection::new(ErrorSource::Policy, &error))?;
+        self.guard.check(&compiled, active, self.node.as_ref(), machine_addresses(&self.network.links))?;
+        self.update_warnings(policies);
+        Ok(compiled)
+    }
+
+    pub fn desired(&mut self, compiled: &Compiled) -> Desired {
+        let desired = self.network.desired(compiled, self.node.as_ref());
+        // With files and no label, whoever starts the agent has chosen the moment.
+        let takes_turns = self.guard.reads_cluster() || desired.labelled_backend.is_some();
+        let own = self.node.as_ref().filter(|_| takes_turns);
+        Desired { turn: own.map_or(Turn::AtOnce, |own| Turn::of(own, &compiled.nodes)), ..desired }
+    }
+
+    fn update_warnings(&mut self, policies: &Policies) {
+        let of_members = lint::warnings_of_no_members(&policies.set, Some(&self.nodes));
+        let mut warnings: BTreeSet<_> = of_members.iter().map(ToString::to_string).collect();
+        if self.has_nodes() && self.node.is_none() {
+            warnings.insert(
+                "this machine is not among the Nodes, so no selector gives it a role; see --node-name".into(),
+            );
+        }
+        warnings.extend(self.node().and_then(|node| Choice::of_label(node).err()));
+        warnings.extend(self.guard.findings.would_refuse.iter().map(|lockout| lockout.message.clone()));
+        warnings.extend(self.guard.findings.warnings.iter().cloned());
+        warnings.difference(&self.warnings).for_each(|warning| warn!("{warning}"));
+        self.warnings = warnings;
+    }
+}
+
+/// The machine as it is `now`, but with what gave it its roles in `old`.
+fn with_roles_of(old: &Identity, now: &Identity) -> Identity {
+    let gained = now.addresses.iter().filter(|address| !old.addresses.contains(address));
+    Identity {
+        shared_addresses: now.shared_addresses.iter().chain(gained).copied().collect(),
+        local_routes: now.local_routes.clone(),
+        ..old.clone()
+    }
+}
