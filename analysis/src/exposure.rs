@@ -1,30 +1,11 @@
-//! The ports that a stranger must never reach, and which sets of addresses are as good as anyone.
+//! Which sets of addresses are so large that they are as good as anyone.
 
 use std::net::IpAddr;
 
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, ProtoPort, Range, RangeSet, TCP, UDP};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Range, RangeSet};
 
 /// The part of a family's addresses from which a set means "anyone". IPv6's whole internet is 2000::/3.
 pub const THE_INTERNET: f64 = 1.0 / 8.0;
-
-/// Who has business with a guarded port.
-#[derive(Clone, Copy)]
-pub enum Audience {
-    ControlPlane,
-    Nodes,
-    NodesAndPods,
-}
-
-/// The ports of one name stand together.
-pub const GUARDED: [(&str, ProtoPort, Audience); 7] = [
-    ("etcd", ProtoPort { protocol: TCP, port: 2379 }, Audience::ControlPlane),
-    ("etcd", ProtoPort { protocol: TCP, port: 2380 }, Audience::ControlPlane),
-    ("the kubelet", ProtoPort { protocol: TCP, port: 10250 }, Audience::NodesAndPods),
-    ("the kubelet", ProtoPort { protocol: TCP, port: 10255 }, Audience::Nodes),
-    ("VXLAN", ProtoPort { protocol: UDP, port: 4789 }, Audience::Nodes),
-    ("VXLAN", ProtoPort { protocol: UDP, port: 8472 }, Audience::Nodes),
-    ("the journal gateway", ProtoPort { protocol: TCP, port: 19531 }, Audience::Nodes),
-];
 
 /// The part of IPv4 that `addresses` hold, plus the part of IPv6.
 pub fn breadth(addresses: &RangeSet<IpAddr>) -> f64 {

@@ -1,11 +1,9 @@
 //! The rule that would have given a packet the opposite verdict, but for one thing.
 
-use std::net::IpAddr;
-
 use jiff::Timestamp;
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Identity, Membership, PeerGroup};
-use rolewall_policy::net::{Direction, ProtoPort, Range, covers_all_tcp_or_udp, protocol, width};
+use rolewall_policy::cluster::{Endpoint, Identity, Matcher, Membership};
+use rolewall_policy::net::{ProtoPort, covers_all_tcp_or_udp, protocol, width};
 use rolewall_policy::resolve::{Peer, Rule, SELF, View};
 use serde::Serialize;
 
@@ -52,20 +50,18 @@ impl<'a> RuleMatches<'a> {
         now: Timestamp,
     ) -> Self {
         let held = view.held_by(node);
-        let is_local = packet.direction == Direction::Ingress
-            && packet.to.is_none_or(|to| node.local_addresses().contains(to));
+        let mut matcher = Matcher::new(membership, node);
+        let [from, to] =
+            [packet.from, packet.to].map(|address| address.map_or(Endpoint::Own, Endpoint::Address));
         let (mut misses, mut is_decided) = (Vec::new(), false);
         for rule in view.rules.iter().filter(|rule| rule.direction == packet.direction) {
             let Some((port_miss, _)) = nearest_port(rule, packet.proto_port) else { continue };
-            let mut holds = |peer, address| holds(membership, rule, peer, address);
-            let left_out = if is_local { Peer::Pods } else { Peer::Local };
-            let mut to = rule.to.iter().filter(|&&peer| peer != left_out);
             let tests = [
                 (Miss::Expired, !rule.has_expired(now)),
                 (Miss::Outranked, !is_decided),
-                (Miss::Source, rule.from.iter().any(|&peer| holds(peer, packet.from))),
+                (Miss::Source, matcher.matches_source(rule, from)),
                 (Miss::Role, rule.applies_with(&held)),
-                (Miss::Destination, to.any(|&peer| holds(peer, packet.to))),
+                (Miss::Destination, matcher.matches_destination(rule, to)),
             ];
             let failed = tests.into_iter().filter(|&(_, passes)| !passes).map(|(miss, _)| miss);
             let failed: Vec<_> = failed.chain(port_miss).collect();
@@ -144,11 +140,6 @@ impl<'a> RuleMatches<'a> {
         let names: Vec<String> = peers.map(name).collect();
         if names.is_empty() { "its list is empty".into() } else { names.join(", ") }
     }
-}
-
-fn holds(membership: &mut Membership<'_>, rule: &Rule, peer: Peer, address: Option<IpAddr>) -> bool {
-    let addresses = membership.addresses(PeerGroup::of(peer, rule.action));
-    address.map_or(addresses.covers(Range::ALL), |address| addresses.contains(address))
 }
 
 /// `asked` if the rule has it, or else one that is a slip away from it, and which slip.

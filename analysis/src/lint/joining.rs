@@ -7,14 +7,17 @@ use jiff::Timestamp;
 use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Node, NodeIndex};
 use rolewall_policy::diagnostic::Diagnostic;
-use rolewall_policy::net::{Direction, ProtoPort, RangeSet, TCP, covers_all_ports};
+use rolewall_policy::net::{
+    API_PORT, Direction, ETCD_CLIENT_PORT, ETCD_PEER_PORT, HTTPS_PORT, ProtoPort, RangeSet, TCP,
+    covers_all_ports,
+};
 use rolewall_policy::resolve::{Peer, Role, Rule, View};
 
 use super::cover::{Cover, Shape};
 use super::symbol::{Peers, families};
 
 /// The API server's, and etcd's.
-const JOINING_PORTS: [u16; 4] = [6443, 443, 2379, 2380];
+const JOINING_PORTS: [u16; 4] = [API_PORT, HTTPS_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT];
 /// The one role that a rule for all of TCP is taken to admit to those.
 const CONTROLLER: &str = "controller";
 

@@ -7,12 +7,12 @@ use jiff::Timestamp;
 use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Membership, PeerGroup};
 use rolewall_policy::diagnostic::Diagnostic;
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, RangeSet};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, RangeSet, WellKnownPort, sensitive_ports};
 use rolewall_policy::resolve::{Peer, Rule, View};
 
 use super::cover::{Cover, Shape};
 use super::symbol::{Peers, fixed_addresses};
-use crate::exposure::{GUARDED, THE_INTERNET, anyone_in, breadth};
+use crate::exposure::{THE_INTERNET, anyone_in, breadth};
 
 pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
     let (mut peers, mut denies) = (Peers::new(&view.definitions), Cover::new());
@@ -21,7 +21,7 @@ pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic>
         rule.direction == Direction::Ingress
             && !rule.has_expired(now)
             && empty_list(rule).is_none()
-            && GUARDED.iter().any(|&(_, proto_port, _)| rule.ports.contains(proto_port))
+            && sensitive_ports().any(|known| rule.ports.contains(known.proto_port))
     };
     view.rules.iter().filter(matters).filter_map(move |rule| {
         let strangers = strangers_of(rule)?;
@@ -35,8 +35,8 @@ pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic>
         }
         let (from, mut is_open_now, mut open) =
             (fixed_addresses(&strangers).collect::<Vec<_>>(), false, Vec::new());
-        for &(name, proto_port, _) in
-            GUARDED.iter().filter(|&&(_, proto_port, _)| rule.ports.contains(proto_port))
+        for &WellKnownPort { name, proto_port, .. } in
+            sensitive_ports().filter(|known| rule.ports.contains(known.proto_port))
         {
             let part = shape.with(proto_port, &from);
             if denies.find(&part, |deny| end_of(deny) >= end_of(rule)).is_none() {

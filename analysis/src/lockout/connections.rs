@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use rolewall_policy::api::{Lifeline, Mode};
-use rolewall_policy::net::Direction;
+use rolewall_policy::net::{API_PORT, Direction};
 use rolewall_policy::plan::Plan;
 
 use super::check::PortCheck;
 use super::facts::Facts;
-use super::machines::API_PORT;
 use super::requirements::{Peers, Requirement};
 
 const MAX_NAMED: usize = 8;

@@ -2,13 +2,14 @@
 
 use rolewall_policy::api::{Lifeline, Mode};
 use rolewall_policy::cluster::Node;
+use rolewall_policy::net::API_PORT;
 use rolewall_policy::plan::Plan;
 use rolewall_policy::resolve::PolicySet;
 
 use super::check::PortCheck;
 use super::connections;
 use super::facts::Facts;
-use super::machines::{API_PORT, Cluster};
+use super::machines::Cluster;
 use super::requirements::{self, Requirement};
 use super::violation::Violation;
 

@@ -7,7 +7,6 @@ use std::net::{IpAddr, SocketAddr};
 use rolewall_policy::cluster::{CONTROL_PLANE, Node};
 
 pub const ETCD: &str = "node-role.kubernetes.io/etcd";
-pub const API_PORT: u16 = 6443;
 
 #[derive(Clone, PartialEq)]
 pub struct Machine<'a> {

@@ -7,23 +7,22 @@ use jiff::Timestamp;
 use rolewall_policy::api::{Lifeline, Mode};
 use rolewall_policy::cluster::{CONTROL_PLANE, Identity, Node, NodeIndex};
 use rolewall_policy::diagnostic::Diagnostic;
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, ProtoPort, Range};
+use rolewall_policy::net::{
+    ALL_IPV4, ALL_IPV6, API_PORT, Direction, ETCD_CLIENT_PORT, ETCD_PEER_PORT, HTTP_PORT, HTTPS_PORT,
+    KUBELET_PORT, ProtoPort, Range, SSH_PORT,
+};
 use rolewall_policy::plan::Plan;
 use rolewall_policy::resolve::PolicySet;
 
 use super::check::PortCheck;
 use super::facts::Facts;
 use super::kinds::{self, Duties};
-use super::machines::{API_PORT, Cluster, ETCD, labelled};
-use super::requirements::{
-    self, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, Peers, Requirement, SSH_PORT, tcp,
-};
+use super::machines::{Cluster, ETCD, labelled};
+use super::requirements::{self, Peers, Requirement, tcp};
 use super::rules_by_role::{self, RulesByRole};
 use super::violation::Violation;
 use crate::synthetic_nodes::SyntheticNodes;
 
-const HTTP_PORT: u16 = 80;
-const HTTPS_PORT: u16 = 443;
 /// For a machine whose addresses are unknown. They are from the ranges for documentation.
 const SOMEWHERE: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 1))];
@@ -81,7 +80,9 @@ impl<'a> OfflineCheck<'a> {
         for position in kinds::one_of_each(&mut books, nodes, &self.ports, duties) {
             let node = &nodes[position];
             let Duties { has_api, has_etcd } = duties(node);
-            let Some(plan) = rules_by_role::plan(&mut books, position, &node.addresses) else { continue };
+            let Some(plan) = rules_by_role::plan(&mut books, position, &node.addresses, self.now) else {
+                continue;
+            };
             let own = endpoints.iter().find(|endpoint| node.addresses.contains(&endpoint.ip()));
             let api_port = has_api.then(|| own.map_or(api_port, SocketAddr::port));
             let facts = usual_facts(node, api_port, has_etcd);
@@ -100,7 +101,9 @@ impl<'a> OfflineCheck<'a> {
         let mut books = self.books(&synthetic.nodes, &machines);
         let except = requirements::no_sources().without(&synthetic.addresses().map(Range::one).collect());
         for (position, (whom, identity)) in names.iter().zip(&machines).enumerate() {
-            let Some(plan) = rules_by_role::plan(&mut books, position, &identity.addresses) else { continue };
+            let Some(plan) = rules_by_role::plan(&mut books, position, &identity.addresses, self.now) else {
+                continue;
+            };
             let mut ports = vec![(Lifeline::Ssh, SSH_PORT)];
             ports.extend(identity.labels.is_some().then_some((Lifeline::Kubelet, KUBELET_PORT)));
             if identity.labels.as_ref().is_some_and(|labels| labels.contains_key(CONTROL_PLANE)) {

@@ -5,15 +5,13 @@ use std::net::{IpAddr, SocketAddr};
 
 use rolewall_policy::api::Lifeline;
 use rolewall_policy::cluster::CONTROL_PLANE;
-use rolewall_policy::net::{Direction, ProtoPort, Range, RangeSet, parse_prefix, protocol};
+use rolewall_policy::net::{
+    API_PORT, Direction, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, ProtoPort, Range, RangeSet,
+    SSH_PORT, parse_prefix, protocol,
+};
 
 use super::facts::Facts;
-use super::machines::{API_PORT, Cluster, ETCD, Machine, labelled};
-
-pub const SSH_PORT: u16 = 22;
-pub const ETCD_CLIENT_PORT: u16 = 2379;
-pub const ETCD_PEER_PORT: u16 = 2380;
-pub const KUBELET_PORT: u16 = 10250;
+use super::machines::{Cluster, ETCD, Machine, labelled};
 
 pub fn tcp(port: u16) -> ProtoPort {
     ProtoPort { protocol: protocol::TCP, port }

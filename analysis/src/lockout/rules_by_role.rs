@@ -5,9 +5,8 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use rolewall_policy::cluster::{Identity, Membership, Node, roles_held};
-use rolewall_policy::limits::MAX_RULES_PER_NODE;
-use rolewall_policy::net::{IndexSet, ProtoPort, Range};
-use rolewall_policy::plan::{Hook, Outcome, Plan, StageBuilder};
+use rolewall_policy::net::{ProtoPort, Range};
+use rolewall_policy::plan::{Plan, PlanBuilder};
 use rolewall_policy::resolve::View;
 
 /// Of one view. A rule or a role goes by its position in the view, and a machine by its position in the
@@ -55,20 +54,17 @@ impl<'a> RulesByRole<'a> {
 
 /// It stops the same packets on the books' services as the machine's real plan. `None` past the limit of
 /// rules, where the policies are refused in any case.
-pub fn plan(books: &mut [RulesByRole<'_>], machine: usize, addresses: &[IpAddr]) -> Option<Plan> {
-    let own = addresses.iter().copied().map(Range::one).collect();
-    let (mut outcomes, mut stages) = (IndexSet::from_iter([Outcome::uncounted()]), Vec::new());
+pub fn plan(
+    books: &mut [RulesByRole<'_>],
+    machine: usize,
+    addresses: &[IpAddr],
+    now: Timestamp,
+) -> Option<Plan> {
+    let local = addresses.iter().copied().map(Range::one).collect();
+    let mut builder = PlanBuilder::new(&local, now);
     for book in books {
-        let rules: Vec<_> = book.rules_of(machine).into_iter().map(|rule| &book.view.rules[rule]).collect();
-        if rules.len() > MAX_RULES_PER_NODE {
-            return None;
-        }
-        for hook in [Hook::Ingress, Hook::Sockets, Hook::Egress] {
-            let rules: Vec<_> =
-                rules.iter().copied().filter(|rule| rule.direction == hook.direction()).collect();
-            let builder = StageBuilder::new(hook, book.view.mode, &mut book.membership, &own, &mut outcomes);
-            stages.push(builder.build(&rules, true));
-        }
+        let rules = book.rules_of(machine).into_iter().map(|rule| &book.view.rules[rule]).collect();
+        builder.add_view(book.view.mode, rules, &mut book.membership).ok()?;
     }
-    Some(Plan { roles: Vec::new(), outcomes: outcomes.into_iter().collect(), stages, valid_until: None })
+    Some(builder.finish())
 }

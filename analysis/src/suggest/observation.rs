@@ -1,6 +1,6 @@
 //! A node's samples, in the terms of its policies. Only the node has all that it takes to name them.
 
-use rolewall_policy::cluster::{Identity, Membership, Node};
+use rolewall_policy::cluster::{Endpoint, Identity, Membership, Node};
 use rolewall_policy::diagnostic::Source;
 use rolewall_policy::net::{Direction, SampledPacket};
 use rolewall_policy::plan::{Hook, Plan};
@@ -8,7 +8,7 @@ use rolewall_policy::resolve::{Peer, PolicySet, Rule};
 use serde::{Deserialize, Serialize};
 
 use super::directory::{Directory, PeerName};
-use super::existing_rules::{Endpoint, ExistingRules};
+use super::existing_rules::ExistingRules;
 
 /// What one agent has to say.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -58,7 +58,7 @@ pub fn observe(
     let mut membership = Membership::new(&view.definitions, nodes);
     let local = identity.local_addresses();
     let directory = Directory::new(view, &mut membership, nodes, identity);
-    let mut existing_rules = ExistingRules::new(view, membership, identity, plan);
+    let mut existing_rules = ExistingRules::new(view, &mut membership, identity, plan);
     let observation = |(sample, packets): (SampledPacket, u64)| {
         plan.outcomes_of(&sample).into_iter().find(|outcome| outcome.is_audited)?;
         let SampledPacket { source, destination, proto_port, .. } = sample;

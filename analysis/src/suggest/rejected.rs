@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
 use rolewall_policy::api::Policy;
-use rolewall_policy::net::{Direction, Part, ProtoPort, RangeSet, cluster_ports, parse_ports};
+use rolewall_policy::net::{
+    Audience, Direction, Part, ProtoPort, RangeSet, cluster_ports, parse_ports, sensitive_ports,
+};
 use serde::Serialize;
 
 use super::audit_store::is_stray;
 use super::directory::PeerName;
 use super::grouping::entries;
 use super::observation::Observation;
-use crate::exposure::{Audience, GUARDED};
 
 /// A peer that misses more ports than this is looking for them.
 const MAX_PORTS: usize = 64;
@@ -76,15 +77,15 @@ impl<'a> Screen<'a> {
         let (sample, proto_port) = (&seen.sample, seen.sample.proto_port);
         let is_ingress = sample.direction == Direction::Ingress;
         let is_node = matches!(seen.peer, Some(PeerName::Role(_) | PeerName::Nodes));
-        let is_sensitive = GUARDED.iter().any(|&(_, guarded, audience)| {
-            guarded == proto_port
-                && !match audience {
-                    // A pod that is masqueraded arrives as its node.
-                    Audience::ControlPlane => seen.may_use_etcd,
-                    Audience::Nodes => is_node,
-                    Audience::NodesAndPods => is_node || seen.peer == Some(PeerName::Pods),
-                }
-        });
+        let audience =
+            sensitive_ports().find(|known| known.proto_port == proto_port).and_then(|known| known.only_for);
+        let is_sensitive = match audience {
+            None => false,
+            // A pod that is masqueraded arrives as its node.
+            Some(Audience::ControlPlane) => !seen.may_use_etcd,
+            Some(Audience::Nodes) => !is_node,
+            Some(Audience::NodesAndPods) => !is_node && seen.peer != Some(PeerName::Pods),
+        };
         // A Node that serves many NodePorts looks like a scanner, and still needs its overlay.
         let is_scan = self.scanners.contains(&(sample.direction, sample.peer()))
             && !(is_node && self.cluster_ports.contains(proto_port));

@@ -168,8 +168,18 @@ impl RuleSpec {
     pub fn allowing(name: String, [roles, from, to, ports]: [Option<Vec<String>>; 4]) -> Self {
         let list = |words: Option<Vec<_>>| Some(made(Some(words?.into_iter().map(made).collect())));
         let (roles, from, to, ports) = (list(roles), list(from), list(to), list(ports));
-        let (action, priority, log, expires, forward_only) = Default::default();
-        Self { name: made(name), roles, from, to, ports, action, priority, log, expires, forward_only }
+        Self {
+            name: made(name),
+            roles,
+            from,
+            to,
+            ports,
+            action: None,
+            priority: None,
+            log: None,
+            expires: None,
+            forward_only: None,
+        }
     }
 }
 

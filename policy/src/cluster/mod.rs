@@ -2,6 +2,7 @@
 
 pub mod claims;
 mod identity;
+mod matcher;
 mod membership;
 mod node;
 mod node_index;
@@ -10,6 +11,7 @@ mod skim;
 mod whois;
 
 pub use self::identity::Identity;
+pub use self::matcher::{Endpoint, Matcher};
 pub use self::membership::{Membership, PeerGroup, RoleCount};
 pub use self::node::{CONTROL_PLANE, Node, NodeFields};
 pub use self::node_index::{NodeIndex, roles_held};

@@ -5,11 +5,10 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::protocol::{self, ICMP, ICMPV6, SCTP, TCP, UDP};
+use super::protocol::{self, ICMP, ICMPV6, IPIP, SCTP, TCP, UDP};
 use super::range::{Key, Range, RangeSet};
 use crate::diagnostic::suggestion;
 
-const IPIP: u8 = 4;
 const PROTOCOL_NAMES: [(&str, u8); 8] = [
     ("tcp", TCP),
     ("udp", UDP),
@@ -136,14 +135,6 @@ pub fn parse_ports(entry: &str) -> Result<Vec<Range<ProtoPort>>, String> {
 /// The entries of `ports` that are one word.
 pub fn port_words<'a>() -> impl Iterator<Item = &'a str> {
     PROTOCOL_NAMES.iter().map(|&(name, _)| name).chain(["any", "ping", "icmp"])
-}
-
-/// What Kubernetes and the usual CNIs use between nodes.
-pub fn cluster_ports() -> RangeSet<ProtoPort> {
-    // BGP, etcd, Cilium's health, Typha, the API server and the kubelet; VXLAN, Geneve and WireGuard.
-    let tcp = [179, 2379, 2380, 4240, 5473, 6443, 10250].map(|port| ProtoPort { protocol: TCP, port });
-    let udp = [4789, 6081, 8472, 51820, 51871].map(|port| ProtoPort { protocol: UDP, port });
-    tcp.into_iter().chain(udp).map(Range::one).chain([ProtoPort::all_of(IPIP)]).collect()
 }
 
 fn parse_word(entry: &str, word: &str) -> Result<Vec<Range<ProtoPort>>, String> {

@@ -1,6 +1,7 @@
 //! IP protocol numbers.
 
 pub const ICMP: u8 = 1;
+pub const IPIP: u8 = 4;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 pub const ICMPV6: u8 = 58;

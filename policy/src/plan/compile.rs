@@ -9,10 +9,11 @@ use jiff::Timestamp;
 use super::builder::StageBuilder;
 use super::outcome::Outcome;
 use super::stages::{Hook, Plan, RoleSummary, Stage};
+use crate::api::Mode;
 use crate::cluster::{Identity, Membership, Node};
 use crate::diagnostic::suggestion;
 use crate::limits::MAX_RULES_PER_NODE;
-use crate::net::{Direction, IndexSet, RangeSet};
+use crate::net::{IndexSet, RangeSet};
 use crate::resolve::{PolicySet, Rule};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -67,8 +68,8 @@ impl<'a> Compiler<'a> {
     /// Takes only the roles from `node`, and `local` for its addresses.
     pub fn compile_at(&mut self, node: &Identity, local: &RangeSet<IpAddr>) -> Result<Plan, CompileError> {
         self.check_roles(node)?;
-        let (mut roles, mut stages) = (IndexMap::new(), Vec::<Stage>::new());
-        let (mut outcomes, mut valid_until) = (IndexSet::from_iter([Outcome::uncounted()]), None);
+        let mut roles = IndexMap::new();
+        let mut builder = PlanBuilder::new(local, self.now);
         for (view, membership) in self.policies.views.iter().zip(&mut self.memberships) {
             let defined = &view.definitions.roles;
             let held = view.held_by(node);
@@ -80,35 +81,10 @@ impl<'a> Compiler<'a> {
                 });
             }
 
-            let mut rules: Vec<_> = view.rules.iter().filter(|rule| rule.applies_with(&held)).collect();
-            if rules.len() > MAX_RULES_PER_NODE {
-                return Err(CompileError::TooManyRules(rules.len()));
-            }
-            outcomes.extend(rules.iter().flat_map(|rule| Outcome::all_of(rule)));
-            rules.retain(|rule| !rule.has_expired(self.now));
-            valid_until = rules.iter().filter_map(|rule| rule.expires).chain(valid_until).min();
-
-            let (ingress, egress): (Vec<&Rule>, _) =
-                rules.into_iter().partition(|rule| rule.direction == Direction::Ingress);
-            let hooks = [
-                (Hook::Ingress, &ingress, true),
-                (Hook::Sockets, &ingress, ingress.iter().any(|rule| rule.is_forward_only)),
-                (Hook::Egress, &egress, !egress.is_empty()),
-            ];
-            for (hook, rules, _) in hooks.into_iter().filter(|&(.., is_needed)| is_needed) {
-                let is_first = stages.iter().all(|stage| stage.hook != hook);
-                stages.push(
-                    StageBuilder::new(hook, view.mode, membership, local, &mut outcomes)
-                        .build(rules, is_first),
-                );
-            }
+            let rules = view.rules.iter().filter(|rule| rule.applies_with(&held));
+            builder.add_view(view.mode, rules.collect(), membership)?;
         }
-        Ok(Plan {
-            roles: roles.into_values().collect(),
-            outcomes: outcomes.into_iter().collect(),
-            stages,
-            valid_until,
-        })
+        Ok(Plan { roles: roles.into_values().collect(), ..builder.finish() })
     }
 
     fn check_roles(&self, node: &Identity) -> Result<(), CompileError> {
@@ -119,5 +95,59 @@ impl<'a> Compiler<'a> {
             }
             None => Ok(()),
         }
+    }
+}
+
+/// Builds one node's plan from the rules that the node has in each view.
+pub struct PlanBuilder<'a> {
+    /// The node's own addresses.
+    local: &'a RangeSet<IpAddr>,
+    now: Timestamp,
+    outcomes: IndexSet<Outcome>,
+    stages: Vec<Stage>,
+    valid_until: Option<Timestamp>,
+}
+
+impl<'a> PlanBuilder<'a> {
+    pub fn new(local: &'a RangeSet<IpAddr>, now: Timestamp) -> Self {
+        let outcomes = IndexSet::from_iter([Outcome::uncounted()]);
+        Self { local, now, outcomes, stages: Vec::new(), valid_until: None }
+    }
+
+    /// Adds a stage for each hook that `rules` need. They are in order of precedence, and may have expired.
+    pub fn add_view(
+        &mut self,
+        mode: Mode,
+        mut rules: Vec<&Rule>,
+        membership: &mut Membership<'_>,
+    ) -> Result<(), CompileError> {
+        if rules.len() > MAX_RULES_PER_NODE {
+            return Err(CompileError::TooManyRules(rules.len()));
+        }
+        self.outcomes.extend(rules.iter().flat_map(|rule| Outcome::all_of(rule)));
+        rules.retain(|rule| !rule.has_expired(self.now));
+        self.valid_until = rules.iter().filter_map(|rule| rule.expires).chain(self.valid_until).min();
+
+        for hook in [Hook::Ingress, Hook::Sockets, Hook::Egress] {
+            let rules: Vec<_> =
+                rules.iter().copied().filter(|rule| rule.direction == hook.direction()).collect();
+            let is_needed = match hook {
+                Hook::Ingress => true,
+                Hook::Sockets => rules.iter().any(|rule| rule.is_forward_only),
+                Hook::Egress => !rules.is_empty(),
+            };
+            if is_needed {
+                let is_first = self.stages.iter().all(|stage| stage.hook != hook);
+                let builder = StageBuilder::new(hook, mode, membership, self.local, &mut self.outcomes);
+                self.stages.push(builder.build(&rules, is_first));
+            }
+        }
+        Ok(())
+    }
+
+    /// The plan, with its list of roles left empty.
+    pub fn finish(self) -> Plan {
+        let Self { outcomes, stages, valid_until, .. } = self;
+        Plan { roles: Vec::new(), outcomes: outcomes.into_iter().collect(), stages, valid_until }
     }
 }

@@ -6,8 +6,7 @@ mod outcome;
 mod rules;
 mod stages;
 
-pub use self::builder::StageBuilder;
-pub use self::compile::{CompileError, Compiler, compile};
+pub use self::compile::{CompileError, Compiler, PlanBuilder, compile};
 pub use self::outcome::{Outcome, OutcomeId, Reason};
 pub use self::rules::{AddressGroup, Addresses, Clause, ClauseSet, Delivery, Rules};
 pub use self::stages::{Hook, Plan, Stage};
