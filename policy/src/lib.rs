@@ -11,3 +11,5 @@ pub mod limits;
 pub mod net;
 pub mod plan;
 pub mod resolve;
+#[cfg(test)]
+mod tests;

@@ -9,15 +9,9 @@ use xshell::{Shell, cmd};
 use crate::artifacts::{Artifacts, executables};
 use crate::{dist, hosts, manifests, setup, vm};
 
-/// Optimising them takes far longer than it saves.
-const UNIT_TESTS: [&str; 6] = [
-    "--package=rolewall",
-    "--package=rolewall-policy",
-    "--lib",
-    "--bins",
-    "--config=profile.release.package.rolewall.opt-level=0",
-    "--config=profile.release.package.rolewall-policy.opt-level=0",
-];
+/// The crates that the binary is made of.
+const CRATES: [&str; 6] =
+    ["rolewall", "rolewall-analysis", "rolewall-cli", "rolewall-datapath", "rolewall-policy", "rolewall-sources"];
 
 /// Each of the `hosts` suite's tests boots a VM, so only this one runs unless more are asked for.
 const USUAL_HOST_TEST: &str = "boot::the_deb_covers_a_boot";
@@ -49,6 +43,10 @@ enum Tier {
 }
 
 pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Result<()> {
+    if tiers == &[Tier::Unit] {
+        setup::for_building(sh)?;
+        return unit_tests(sh, filters);
+    }
     setup::for_lab(sh, &["conntrack", "ethtool", "git", "nftables", "socat"])?;
     let path = setup::with_unpacked(
         sh,
@@ -56,10 +54,8 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
         &["busybox-static", "ipvsadm", "isc-dhcp-client", "isc-dhcp-server", "wireguard-tools"],
     )?;
     let installed = tiers.contains(&Tier::Tools).then(|| install_from_git(sh)).transpose()?;
-    // Each choice of packages has the features of a build already made, and so shares its dependencies.
-    let build =
-        |packages: &[&str]| executables(cmd!(sh, "cargo test --release --locked --no-run {packages...}"));
-    let suites = build(&["-p", "xtask", "-p", "rolewall-lab", "--test", "*"])?;
+    // With xtask, the packages have the features of a build already made, and so share its dependencies.
+    let suites = executables(cmd!(sh, "cargo test --release --locked --no-run -p xtask -p rolewall-lab --test *"))?;
     let suite =
         |name: &str| suites.get(name).cloned().with_context(|| format!("cargo built no suite {name}"));
     // Every tier takes the installed binary if there is one, which spares building it twice.
@@ -96,9 +92,7 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
         Ok(artifacts.as_root(sh, &suite("hosts")?).arg(threads).args(&host_filters).run()?)
     };
     let run = |tier: &Tier| match tier {
-        Tier::Unit => {
-            build(&UNIT_TESTS)?.values().try_for_each(|suite| Ok(sh.cmd(suite).args(filters).run()?))
-        }
+        Tier::Unit => unit_tests(sh, filters),
         Tier::Kernel => in_lab(&artifacts, "kernel", &[]),
         Tier::Tools => {
             manifests::check(sh, artifacts.path_of("LAB_BINARY")?)?;
@@ -112,6 +106,14 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
     failed.iter().for_each(|(tier, error)| eprintln!("The tier {tier:?} failed: {error:#}"));
     ensure!(failed.is_empty(), "some tests failed");
     Ok(())
+}
+
+/// Our own crates are not optimised here, as that takes far longer than it saves.
+fn unit_tests(sh: &Shell, filters: &[String]) -> Result<()> {
+    let unoptimised = CRATES.map(|name| format!("--config=profile.release.package.{name}.opt-level=0"));
+    let packages = ["--package=rolewall", "--package=rolewall-analysis", "--package=rolewall-policy"];
+    let build = cmd!(sh, "cargo test --release --locked --no-run --lib --bins {packages...} {unoptimised...}");
+    executables(build)?.values().try_for_each(|suite| Ok(sh.cmd(suite).args(filters).run()?))
 }
 
 /// Whether the filters choose any test of these suites.
@@ -160,7 +162,8 @@ fn install_from_git(sh: &Shell) -> Result<PathBuf> {
     commit.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|date| (date, "@0 +0000"))).quiet().run()?;
 
     // Sharing the target folder spares building the dependencies twice. Our own crates must be.
-    cmd!(sh, "cargo clean --release -p rolewall -p rolewall-datapath -p rolewall-policy").run()?;
+    let packages = CRATES.map(|name| format!("--package={name}"));
+    cmd!(sh, "cargo clean --release {packages...}").run()?;
     cmd!(sh, "cargo clean --target-dir=target/programs --target=bpfel-unknown-none --profile=ebpf -p rolewall-datapath").run()?;
     let url = format!("file://{}", repository.display());
     cmd!(sh, "cargo install --locked --git {url} --root {home} --target-dir target rolewall").run()?;

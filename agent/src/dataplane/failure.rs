@@ -23,3 +23,17 @@ impl From<anyhow::Error> for Failure {
 pub fn error_number(error: &anyhow::Error) -> Option<i32> {
     error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shortage_is_temporary_and_a_refusal_is_not() {
+        let failure = |number| {
+            Failure::from(anyhow::Error::from(io::Error::from_raw_os_error(number)).context("cannot load"))
+        };
+        assert!(matches!(failure(libc::ENOMEM), Failure::Temporary(_)));
+        assert!(matches!(failure(libc::EPERM), Failure::Unsupported(_)));
+    }
+}
