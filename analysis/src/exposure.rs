@@ -4,10 +4,10 @@ use std::net::IpAddr;
 
 use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Range, RangeSet};
 
-/// The part of a family's addresses from which a set means "anyone". IPv6's whole internet is 2000::/3.
+/// A set with at least this fraction of a family's addresses means "anyone". IPv6's internet is 2000::/3.
 pub const THE_INTERNET: f64 = 1.0 / 8.0;
 
-/// The part of IPv4 that `addresses` hold, plus the part of IPv6.
+/// The fraction of IPv4 that `addresses` hold, plus the fraction of IPv6.
 pub fn breadth(addresses: &RangeSet<IpAddr>) -> f64 {
     share(addresses, ALL_IPV4) + share(addresses, ALL_IPV6)
 }

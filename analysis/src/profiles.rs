@@ -1,4 +1,4 @@
-//! The built-in profiles and add-ons, merged into one policy. The chart's templates/policy.yaml does the same.
+//! The built-in profiles and add-ons, merged into one policy. The chart's templates/policy.yaml does so too.
 
 use std::error::Error;
 use std::str::FromStr;
@@ -22,7 +22,8 @@ pub struct BuiltIn {
 }
 
 impl BuiltIn {
-    /// The first line of it. It does not parse the file, because every start of the program builds the help.
+    /// The description's first line.
+    /// The file is not parsed, because every start of the program builds the help.
     pub fn description(&self) -> Option<&'static str> {
         let mut lines = self.text.lines();
         lines.find_map(|line| line.trim().strip_prefix("rolewall.dev/description: ")?.strip_suffix('.'))
@@ -40,7 +41,7 @@ fn listed<'a>(policy: &'a Policy, key: &str) -> impl Iterator<Item = &'a str> + 
     names.into_iter().flat_map(|names| names.split(','))
 }
 
-/// `NAME=CIDR,..`
+/// A role or a network from the command line, written as `NAME=CIDR,..`.
 #[derive(Clone, Debug)]
 pub struct Definition {
     name: String,
@@ -72,7 +73,7 @@ pub struct Recipe {
     pub roles: Vec<Definition>,
     pub networks: Vec<Definition>,
     pub mode: Mode,
-    /// For the rules that expire.
+    /// The time that each rule with an `expires` key is given.
     pub expires: Timestamp,
 }
 
@@ -98,7 +99,7 @@ impl Recipe {
         policy.name = made("cluster".into());
         policy.annotations.clear();
 
-        // Positions would point into a text that nobody has seen.
+        // The messages go without positions, which would point into a text that nobody has seen.
         let message = |found: &Diagnostic| found.message.clone();
         let source = Source { name: "cluster".into(), text: to_yaml(&[policy])? };
         let (_, found) = PolicySet::parse(std::slice::from_ref(&source))
@@ -107,7 +108,7 @@ impl Recipe {
         Ok((source.text, warnings))
     }
 
-    /// Each once. What is included includes nothing more.
+    /// The add-ons and those that they include, each once. An included add-on includes nothing more.
     fn addons_with_includes(&self) -> Result<IndexSet<BuiltIn>, Failure> {
         let mut all = IndexSet::new();
         for &addon in &self.addons {
@@ -119,7 +120,7 @@ impl Recipe {
         Ok(all)
     }
 
-    /// Returns warnings.
+    /// Adds the given roles and networks to `spec`, and returns warnings.
     fn define(&self, spec: &mut Spec) -> Result<Vec<String>, Failure> {
         let mut warnings = Vec::new();
         let is_network = |spec: &Spec, name: &str| spec.networks.has(name) || name == "pods";

@@ -1,4 +1,4 @@
-//! Made-up Nodes, which stand in when there is no list, so that selectors still have members.
+//! Made-up Nodes for when there is no list of real ones, so that selectors still have members.
 
 use std::collections::HashSet;
 use std::iter;
@@ -11,7 +11,7 @@ use rolewall_policy::resolve::PolicySet;
 
 #[derive(Default)]
 pub struct SyntheticNodes {
-    /// Each is named by its labels, and no two match the same selectors.
+    /// Each Node is named by its labels, and no two match the same selectors.
     pub nodes: Vec<Node>,
     /// In each family, an address that no rule or name tells from those around the made-up ones.
     pub surroundings: Vec<IpAddr>,
@@ -67,8 +67,8 @@ fn name(labels: &NodeLabels) -> String {
     format!("Nodes like {{{}}}", labels.join(" "))
 }
 
-/// In each family, `count` neighbours that as few lists of CIDRs hold as can be. A fixed reserved range
-/// would not do: a policy may well deny those.
+/// In each family, `count` adjacent addresses that lie in as few lists of CIDRs as can be. A fixed reserved
+/// range would not do: a policy may well deny those.
 fn quiet_addresses(sides: &[&PolicySet], count: usize) -> [Vec<IpAddr>; 2] {
     let mut layers = Vec::new();
     for definitions in sides.iter().flat_map(|side| &side.views).map(|view| &view.definitions) {

@@ -1,4 +1,4 @@
-//! `rolewall check`.
+//! `rolewall check`, which finds errors and likely mistakes in policies.
 
 use std::path::PathBuf;
 use std::process::ExitCode;

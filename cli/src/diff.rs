@@ -1,4 +1,4 @@
-//! `rolewall diff`.
+//! `rolewall diff`, which shows what a change of policy opens and closes.
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -1,4 +1,4 @@
-//! `rolewall completions`, `rolewall crd` and `rolewall schema`.
+//! `rolewall completions`, `rolewall crd` and `rolewall schema`, which print files for other tools.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! `rolewall init`.
+//! `rolewall init`, which prints a ready policy from a profile and its add-ons.
 
 use std::process::ExitCode;
 

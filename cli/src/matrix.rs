@@ -1,4 +1,4 @@
-//! `rolewall matrix`.
+//! `rolewall matrix`, which shows who may reach which ports on each role.
 
 use std::process::ExitCode;
 

@@ -36,7 +36,8 @@ pub fn print(text: &str) -> Result<()> {
     print_more(text).map(drop)
 }
 
-/// Whether anyone still reads, so that a stream can end quietly. Colour reaches only a terminal.
+/// Prints, and returns whether anyone still reads, so that a stream can end quietly.
+/// Colour reaches only a terminal.
 pub fn print_more(text: &str) -> Result<bool> {
     match writeln!(anstream::stdout(), "{text}") {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
@@ -55,7 +56,7 @@ pub fn print_warning(text: &str) {
     print_aside(&format!("{}: {text}", paint(CAUTION, "warning")));
 }
 
-/// With standard error closed, the exit status is all that we can give.
+/// Prints to standard error. If that is closed, the exit status is all that we can give.
 pub fn print_aside(text: &str) {
     let _ = writeln!(anstream::stderr(), "{text}");
 }

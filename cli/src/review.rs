@@ -86,6 +86,7 @@ fn as_markdown(mut cells: Vec<Vec<String>>) -> String {
     cells.iter().map(|row| format!("| {} |", row.join(" | "))).collect::<Vec<_>>().join("\n")
 }
 
+/// Makes a Markdown code span.
 /// Outside one, a name could be a link or a mention, and a part of an IPv6 address an emoji.
 fn code_span(text: &str) -> String {
     let backticks = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);

@@ -1,15 +1,15 @@
-//! Colour. `print` takes it out again, unless it writes to a terminal that wants it.
+//! The colours of the output. `print` takes them out again, unless it writes to a terminal that wants them.
 
 use std::fmt::Display;
 
 use anstyle::{AnsiColor, Style};
 use rolewall_policy::diagnostic::{Diagnostic, Severity};
 
-/// What is allowed, or valid.
+/// The style of what is allowed, or valid.
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
-/// What is audited, and warnings.
+/// The style of what is audited, and of warnings.
 pub const CAUTION: Style = AnsiColor::Yellow.on_default().bold();
-/// What is dropped, and errors.
+/// The style of what is dropped, and of errors.
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 
 pub fn paint(style: Style, text: impl Display) -> String {

@@ -1,4 +1,4 @@
-//! `rolewall suggest`.
+//! `rolewall suggest`, which proposes rules for the traffic that nodes have audited.
 
 use std::fs::File;
 use std::io::{self, Read};

@@ -61,7 +61,8 @@ impl Place {
     }
 }
 
-/// A message may quote a value of megabytes. Its start names the cause, and its end the fix.
+/// Cuts the middle out of a long message, which may quote megabytes.
+/// Its start names the cause, and its end the fix.
 fn abridged(message: String) -> String {
     const KEPT: usize = 1000;
     if message.len() <= 2 * KEPT {
@@ -85,7 +86,7 @@ impl fmt::Display for Diagnostic {
             Severity::Error => "error",
             Severity::Warning => "warning",
         };
-        // File names and the YAML parser's messages can hold anything, and this goes to a terminal.
+        // File names and the YAML parser's messages can hold anything, and the text goes to a terminal.
         f.write_str(&printable(&format!("{file}:{line}:{column}: {severity}: {message}")))
     }
 }
@@ -95,7 +96,7 @@ impl fmt::Display for Diagnostic {
 pub struct Diagnostics(Vec<Diagnostic>);
 
 impl Diagnostics {
-    /// More of a kind than this help nobody, and each suggestion costs a search of all names.
+    /// More diagnostics of one severity help nobody, and each suggestion costs a search of all names.
     pub const MAX_OF_A_KIND: usize = 50;
 
     pub fn of(&self, severity: Severity) -> impl Iterator<Item = &Diagnostic> {
@@ -147,8 +148,8 @@ pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> 
     (distance <= furthest).then(|| format!("did you mean {nearest:?}?"))
 }
 
-/// `text`, with an escape in place of each character that could steer a terminal or hide what stands beside it,
-/// such as a control character, a line separator or a change of writing direction.
+/// `text`, with an escape in place of each character that could steer a terminal or hide what stands
+/// beside it, such as a control character, a line separator or a change of writing direction.
 pub fn printable(text: &str) -> String {
     const HARMLESS: [char; 3] = ['"', '\'', '\\'];
     let escape = |piece: &str| {

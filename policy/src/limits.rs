@@ -2,20 +2,21 @@
 
 pub const MAX_POLICY_BYTES: usize = 8 << 20;
 pub const MAX_RULES_PER_NODE: usize = 2048;
-/// A rule makes at most two, and eBPF has room for no more.
+/// A rule makes at most two clauses, and eBPF has room for no more.
 pub const MAX_CLAUSES: usize = 2 * MAX_RULES_PER_NODE;
 pub const MAX_PREFIXES: usize = 200_000;
 pub const MAX_NODES: usize = 10_000;
-/// Room for the most Nodes as `kubectl` prints them, image lists included.
+/// This size has room for `MAX_NODES` Nodes as `kubectl` prints them, image lists included.
 pub const MAX_NODE_LIST_BYTES: usize = 512 << 20;
 pub const MAX_NAME_BYTES: usize = 253;
 
-// These bound what a text of the allowed size can cost to read. Policies at the limits above are well within them.
+// The limits below bound what a text of the allowed size can cost to read.
+// Policies at the limits above are well within them.
 pub const MAX_VALUES: usize = 1_000_000;
 pub const MAX_KEYS: usize = 225_000;
 pub const MAX_MAPPINGS: usize = 50_000;
 pub const MAX_MERGED_KEYS: usize = 50_000;
 pub const MAX_ANCHORS: usize = 50_000;
-/// In one file: how much its anchors may hold, and how much its aliases may repeat.
+/// How many values one file's anchors may hold, and how many its aliases may repeat.
 pub const MAX_ALIASED_VALUES: usize = 300_000;
 pub const MAX_DEPTH: usize = 64;

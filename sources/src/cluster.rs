@@ -19,13 +19,13 @@ pub async fn read_once() -> Result<(Result<Policies>, Result<Nodes>)> {
     Ok((policies(&listed.0.0), nodes(&listed.1.0)))
 }
 
-/// Empty if they cannot be read.
+/// The API servers' endpoints. The list is empty if they cannot be read.
 pub async fn api_servers() -> Result<Vec<SocketAddr>> {
     Ok(endpoints::api_servers(&Access::default().connect().await?).await.unwrap_or_default())
 }
 
-/// Never ends. With `wants_nodes` false, they come from a file. `on_contact` is told whether a resource
-/// is being watched.
+/// Follows the cluster's policies and Nodes, and never ends. With `wants_nodes` false, the Nodes come from a
+/// file instead. `on_contact` is told whether a resource is being watched.
 pub async fn follow(api: &Api, wants_nodes: bool, on_contact: impl Fn(&str, bool), send: impl Fn(Update)) {
     let (newest, changed) = (Cell::new(None), Notify::new());
     let follow_policies = watch::follow::<PolicyObject>(
@@ -38,7 +38,7 @@ pub async fn follow(api: &Api, wants_nodes: bool, on_contact: impl Fn(&str, bool
         },
         |is_up| on_contact(PolicyObject::PLURAL, is_up),
     );
-    // The guard judges new policies by where the API servers are now.
+    // The guard checks new policies against where the API servers are now.
     let send_policies = async {
         loop {
             changed.notified().await;

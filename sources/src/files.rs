@@ -55,7 +55,7 @@ impl Files {
         Ok(Nodes { list, were_asked_for: true, warnings })
     }
 
-    /// Each once, however many names lead to it.
+    /// The policy files, each once, however many names lead to it.
     pub fn policy_files(&self) -> Result<Vec<PathBuf>> {
         let mut files = Vec::new();
         for path in &self.policies {
@@ -69,7 +69,8 @@ impl Files {
         Ok(files)
     }
 
-    /// Hidden files are an editor's or a ConfigMap's own, and the list of Nodes may share the folder.
+    /// Hidden files are skipped, as they are an editor's or a ConfigMap's own. So is the list of Nodes, which
+    /// may share the folder.
     fn policy_files_in(&self, folder: &Path) -> Result<Vec<PathBuf>> {
         let nodes = self.nodes.as_deref().map(resolved);
         let is_policy = |path: &PathBuf| {
@@ -93,7 +94,7 @@ pub fn resolved(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.into())
 }
 
-/// `None` if the file is longer than `limit`.
+/// Reads a file, or returns `None` if it is longer than `limit`.
 fn read(path: &Path, limit: usize) -> Result<Option<Source>> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes));

@@ -12,9 +12,10 @@ use notify::{Config, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode
 use crate::files::{Files, resolved};
 use crate::update::Update;
 
-/// Some file systems send no events.
+/// The files are polled this often, because some file systems send no events.
 const POLL: Duration = Duration::from_secs(1);
-/// A save may be several steps, such as moving the old file away and writing a new one.
+/// A change must stand for this long, because a save may be several steps, such as moving the old file away
+/// and writing a new one.
 const SETTLE: Duration = Duration::from_millis(30);
 /// How long a writer may hold a file open without writing before we take the file as it is.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -33,7 +34,7 @@ pub struct Follower {
     watcher: Option<RecommendedWatcher>,
     events: Receiver<notify::Result<notify::Event>>,
     folders: HashSet<PathBuf>,
-    /// Files that were written to, when, and have not been closed since.
+    /// The files that were written to and have not been closed since, each with the time of its last write.
     unfinished: HashMap<PathBuf, Instant>,
     reported: Versions,
     /// Whether the files changed during the last look at them, so that the next must not wait for an event.
@@ -41,7 +42,7 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// Changes count from now, so read the files after this.
+    /// Changes count from this call on, so read the files after it.
     pub fn new(files: Files) -> Self {
         let (sender, events) = mpsc::channel();
         let config = Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
@@ -62,7 +63,7 @@ impl Follower {
         follower
     }
 
-    /// The policies and the Nodes settle apart, so that a stream of changes to one does not hold up the other.
+    /// The policies and the Nodes settle apart, so that a stream of changes to one does not delay the other.
     pub fn next_update(&mut self) -> Update {
         loop {
             match self.watcher {
@@ -132,7 +133,7 @@ impl Follower {
         }
     }
 
-    /// Folders and not files, so that a rename or a swapped symlink is seen.
+    /// Watches the folders and not the files, so that a rename or a swapped symlink is seen.
     fn watch_folders(&mut self) {
         let Some(watcher) = &mut self.watcher else { return };
         let mut names = self.files.policy_files().unwrap_or_default();
@@ -140,7 +141,7 @@ impl Follower {
         let folder_of = |path: &Path| Some(resolved(std::path::absolute(path).ok()?.parent()?));
         let folders = names.iter().flat_map(|name| [folder_of(name), folder_of(&resolved(name))]);
         let folders: HashSet<_> = folders.flatten().collect();
-        // Either fails only for a folder that is gone, and polling notices its return.
+        // These calls fail only for a folder that is gone, and polling notices its return.
         self.folders.difference(&folders).for_each(|folder| drop(watcher.unwatch(folder)));
         folders.iter().for_each(|folder| drop(watcher.watch(folder, RecursiveMode::NonRecursive)));
         self.folders = folders;

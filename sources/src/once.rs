@@ -19,7 +19,8 @@ pub fn read_once(files: &Files) -> Result<(Result<Policies>, Option<Result<Nodes
     Ok((policies, Some(if files.nodes.is_some() { files.read_nodes() } else { nodes })))
 }
 
-/// For a command that has nothing to say without a policy. The Nodes are `None` if only policy files are named.
+/// Reads for a command that has nothing to say without a policy, and fails if there is none. The Nodes are
+/// `None` if only policy files are named.
 pub fn read_some_policies(files: &Files) -> Result<(PolicySet, Option<Vec<Node>>)> {
     let (policies, nodes) = read_once(files)?;
     let (policies, nodes) = (policies?, nodes.transpose()?);

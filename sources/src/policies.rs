@@ -26,12 +26,12 @@ impl Policies {
         Ok(Self { set, sources, revision, warnings })
     }
 
-    /// Only a cluster can have none.
+    /// Whether there is no policy, which only a cluster can cause.
     pub fn is_empty(&self) -> bool {
         self.set.policy_names().is_empty()
     }
 
-    /// Whether it lacks a policy that `earlier` enforces.
+    /// Whether this revision lacks a policy that `earlier` enforces.
     pub fn lacks_some_of(&self, earlier: &Self) -> bool {
         // The names are sorted.
         earlier.set.enforcing_names().iter().any(|name| self.set.policy_names().binary_search(name).is_err())

@@ -12,7 +12,7 @@ use crate::policies::Policies;
 #[derive(Default)]
 pub struct Nodes {
     pub list: Vec<Node>,
-    /// False if the agent has policy files and no list of Nodes.
+    /// Whether a source of Nodes was given. It is false if the agent has policy files and no list of Nodes.
     pub were_asked_for: bool,
     pub warnings: Diagnostics,
 }
@@ -21,7 +21,7 @@ pub struct Nodes {
 #[derive(Default)]
 pub struct Update {
     pub policies: Option<Result<Policies>>,
-    /// With invalid policies, the ones that the rest of the cluster enforces.
+    /// If the policies are invalid, these are the ones that the rest of the cluster enforces.
     pub last_accepted: Option<Policies>,
     pub nodes: Option<Result<Nodes>>,
     /// The endpoints of the `kubernetes` Service. They come with a cluster's policies, if they can be read.

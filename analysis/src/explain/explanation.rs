@@ -1,4 +1,4 @@
-//! What becomes of one packet at one node.
+//! Evaluating one packet at one node, and gathering the reasons for its verdict.
 
 use std::net::IpAddr;
 
@@ -17,23 +17,24 @@ use super::packet::Packet;
 pub struct Explanation {
     /// The roles that the node has.
     pub roles: Vec<String>,
-    /// What drops the packet, or else what the first stage makes of it.
+    /// The outcome that drops the packet, or else the first stage's outcome.
     pub outcome: Outcome,
-    /// What would drop it if the Audit policies were enforced.
+    /// The outcome that would drop the packet if the Audit policies were enforced.
     pub audit: Option<Outcome>,
-    /// The forwardOnly rule that lets it in.
+    /// The forwardOnly rule that lets the packet in.
     pub forward_only: Option<Outcome>,
     pub near_miss: Option<NearMiss>,
     pub note: Option<Note>,
 }
 
-/// What the rules alone do not tell.
+/// A fact about the packet that the rules alone do not tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Note {
-    /// It goes over loopback, which is never judged.
+    /// The packet goes over loopback, which is never filtered.
     OwnTraffic,
-    /// It is allowed as a pod's, but is stopped if the destination is the node's own on the pod network.
+    /// The packet is allowed as one for a pod, but is stopped if its destination is the node's
+    /// own address on the pod network.
     MayBeOwnAddress,
 }
 
@@ -67,7 +68,7 @@ pub fn explain(
     let outcome =
         dropped.or(outcomes.first()).map_or(&plan.outcomes[Outcome::UNCOUNTED], |&(_, outcome)| outcome);
 
-    // The rest is told of the rules that stop the packet, or would, or else of the first to see it.
+    // The details come from the view that stops the packet, or would, or else from the first view to see it.
     let stop = dropped.or(audited);
     let mode = stop.or(outcomes.first()).map(|(stage, _)| stage.mode);
     let mut views = policies.views.iter().zip(&mut compiler.memberships);

@@ -16,7 +16,7 @@ pub struct NearMiss {
     /// `allow` or `deny`.
     pub action: &'static str,
     pub miss: Miss,
-    /// The miss in words, with the rule as their subject.
+    /// The miss in words, as a phrase whose subject is the rule.
     pub why: String,
 }
 
@@ -33,11 +33,11 @@ pub enum Miss {
     Port,
 }
 
-/// One packet, held against each rule of a view.
+/// One packet, matched against each rule of a view.
 pub struct RuleMatches<'a> {
     view: &'a View,
     proto_port: ProtoPort,
-    /// In order of precedence, less the rules that are for quite another service.
+    /// Each rule with its misses, in order of precedence. Rules for quite another port are left out.
     misses: Vec<(&'a Rule, Vec<Miss>)>,
 }
 
@@ -75,7 +75,7 @@ impl<'a> RuleMatches<'a> {
         self.misses.iter().find(|(_, misses)| misses.is_empty()).map(|&(rule, _)| rule)
     }
 
-    /// Among the rules that have `action`.
+    /// The nearest miss among the rules that have `action`.
     pub fn nearest(&self, action: Action) -> Option<NearMiss> {
         let near = self.misses.iter().filter_map(|(rule, misses)| match misses[..] {
             [miss] if rule.action == action => Some((*rule, miss)),
@@ -142,7 +142,7 @@ impl<'a> RuleMatches<'a> {
     }
 }
 
-/// `asked` if the rule has it, or else one that is a slip away from it, and which slip.
+/// `asked` if the rule has it, or else a port of the rule's that is one slip away, and which slip that is.
 fn nearest_port(rule: &Rule, asked: ProtoPort) -> Option<(Option<Miss>, ProtoPort)> {
     let protocols =
         protocol::WITH_PORTS.map(|protocol| (Some(Miss::Protocol), ProtoPort { protocol, ..asked }));

@@ -11,6 +11,6 @@ pub struct Packet {
     pub from: Option<IpAddr>,
     pub to: Option<IpAddr>,
     pub proto_port: ProtoPort,
-    /// Whether it arrives for one of the node's own sockets.
+    /// Whether the packet arrives for one of the node's own sockets.
     pub is_for_the_node: bool,
 }

@@ -10,7 +10,7 @@ use rolewall_policy::resolve::PolicySet;
 use super::{joining, labels, members, rules};
 use crate::lockout::lifeline_warnings;
 
-/// In the order of the files. Some need the `nodes`, and are left out while those are unknown.
+/// Every warning, in the order of the files. Some need the `nodes`, and are left out while those are unknown.
 pub fn warnings(
     policies: &PolicySet,
     nodes: Option<&[Node]>,

@@ -18,11 +18,11 @@ const TO: usize = 2;
 const ROLES: usize = 3;
 
 /// Rules can cut each other into very many pieces, so a search gives up when it has used up its own
-/// effort and what others have left. The unit is one rule or one span looked at.
+/// effort and what others have left. The unit is one rule or one range looked at.
 const EFFORT_AT_FIRST: usize = 1 << 20;
 const EFFORT_PER_RULE: usize = 2 * MAX_RULES_PER_NODE;
 
-/// Each service, from each source, to each destination, at each role.
+/// Every combination of some ports, sources, destinations and roles.
 type Region = [Set; 4];
 
 /// What a rule matches: on each side, the union of some sets.
@@ -43,13 +43,13 @@ impl<'a> Shape<'a> {
         Self { rule, sides: [vec![symbol::ports(rule.ports.iter())], from, to, vec![roles]] }
     }
 
-    /// The address families from all of which it takes packets.
+    /// The address families in which the rule matches every source.
     pub fn open_families(&self) -> Vec<Range<Symbol>> {
         let is_open = |&family: &Range<Symbol>| self.sides[FROM].iter().any(|from| from.covers(family));
         families().into_iter().filter(is_open).collect()
     }
 
-    /// The same roles and destinations, for one service and other sources.
+    /// A shape with the same roles and destinations, for one port and other sources.
     pub fn with(&self, proto_port: ProtoPort, from: &[Range<Symbol>]) -> Self {
         let mut shape = self.clone();
         shape.sides[PORTS] = vec![symbol::ports([Range::one(proto_port)])];
@@ -58,7 +58,7 @@ impl<'a> Shape<'a> {
     }
 
     fn regions(&self) -> impl Iterator<Item = Region> {
-        // Whatever else `any` holds has an address too.
+        // `any` is narrowed to the two families, because every role or name that it holds has an address too.
         let plain = |all: &Set| if all.covers(Range::ALL) { set(families()) } else { all.clone() };
         let sides = &self.sides;
         let pairs = sides[FROM].iter().flat_map(|from| sides[TO].iter().map(move |to| (from, to)));
@@ -76,7 +76,7 @@ impl<'a> Shape<'a> {
         self.sides.iter().zip(region).all(|(side, part)| side.iter().any(|set| covers(set, part)))
     }
 
-    /// What is left of `region` without it.
+    /// The pieces of `region` that are left once this shape is cut out.
     fn cut_from(&self, mut region: Region) -> Vec<Region> {
         let mut pieces = Vec::new();
         for (index, side) in self.sides.iter().enumerate() {
@@ -95,7 +95,7 @@ impl<'a> Shape<'a> {
 /// The rules that may do the covering.
 pub struct Cover<'a> {
     shapes: Vec<Shape<'a>>,
-    /// Indices into `shapes`, so that a search meets only the rules of one node.
+    /// This and `by_role` hold indices into `shapes`, so that a search meets only the rules of one node.
     everywhere: Vec<usize>,
     by_role: HashMap<Symbol, Vec<usize>>,
     effort: usize,
@@ -115,7 +115,7 @@ impl<'a> Cover<'a> {
         self.shapes.push(shape);
     }
 
-    /// Rules that count, and that between them match all of `shape`.
+    /// Finds rules that `counts` accepts, and that between them match all of `shape`.
     pub fn find(&mut self, shape: &Shape<'_>, counts: impl Fn(&Rule) -> bool) -> Option<Vec<&'a Rule>> {
         self.effort += EFFORT_PER_RULE;
         let mut used = BTreeSet::new();
@@ -130,7 +130,8 @@ impl<'a> Cover<'a> {
         Some(used.into_iter().map(|index| self.shapes[index].rule).collect())
     }
 
-    /// A rule that holds the first corner of `region`, and what it leaves. Best is one that leaves nothing.
+    /// Finds a rule that holds the first corner of `region`, and the pieces that it leaves. A rule that
+    /// leaves nothing is preferred.
     fn cut(&mut self, region: Region, counts: impl Fn(&Rule) -> bool) -> Option<(usize, Vec<Region>)> {
         let Self { shapes, everywhere, by_role, effort } = self;
         let mut spend = |cost: usize| effort.checked_sub(cost).map(|rest| *effort = rest);

@@ -16,12 +16,12 @@ use rolewall_policy::resolve::{Peer, Role, Rule, View};
 use super::cover::{Cover, Shape};
 use super::symbol::{Peers, families};
 
-/// The API server's, and etcd's.
+/// The ports of the API server and of etcd.
 const JOINING_PORTS: [u16; 4] = [API_PORT, HTTPS_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT];
-/// The one role that a rule for all of TCP is taken to admit to those.
+/// A rule for all of TCP is taken to be meant for the joining ports only if it admits this role.
 const CONTROLLER: &str = "controller";
 
-/// A rule that admits only some to a port that joining takes.
+/// A rule that admits only some sources to a port that a joining machine needs.
 type Gate<'a> = (&'a Rule, ProtoPort);
 
 pub fn without_cidrs<'a>(
@@ -33,7 +33,7 @@ pub fn without_cidrs<'a>(
     let lacks_cidrs = |role: &Role| role.selector.is_some() && role.cidrs.is_empty();
     let gates = if roles.iter().any(lacks_cidrs) { gates(view, now) } else { BTreeMap::new() };
     let all_cidrs: RangeSet<_> = roles.iter().flat_map(|role| role.cidrs.iter()).collect();
-    // These would not have been among `nodes` before they had a Node.
+    // A Node outside all `cidrs` was not in the group `nodes` before it registered.
     let is_outside = |node: &Node| !node.addresses.iter().any(|&address| all_cidrs.contains(address));
     let outsiders: Option<FixedBitSet> =
         nodes.map(|nodes| (0..nodes.len()).filter(|&at| is_outside(&nodes[at])).collect());
@@ -56,7 +56,8 @@ pub fn without_cidrs<'a>(
     })
 }
 
-/// The first for each role that it admits (`None` for `nodes`), and by whether it is for all of TCP.
+/// The first gate for each role that is admitted (`None` for `nodes`), keyed also by whether
+/// the gate's rule is for all of TCP.
 fn gates(view: &View, now: Timestamp) -> BTreeMap<(Option<usize>, bool), Gate<'_>> {
     let ports = JOINING_PORTS.map(|port| ProtoPort { protocol: TCP, port });
     let admits = |rule: &&Rule| {

@@ -23,7 +23,7 @@ pub fn self_assignable(view: &View) -> impl Iterator<Item = Diagnostic> {
     view.own_roles().filter_map(|role| {
         let (needed, barred): (Vec<_>, Vec<_>) =
             role.selector.as_ref()?.conditions().partition(|c| c.is_needed);
-        // A role for all Nodes but some grants nothing special, as long as those cannot join it.
+        // A role for all Nodes but some grants nothing special, as long as the excluded ones cannot join it.
         let deciding = if needed.is_empty() { barred } else { needed };
         let label = deciding.first().filter(|_| !deciding.iter().any(|c| is_protected(c.key)))?.key;
         Some(role.place.warning(format!(

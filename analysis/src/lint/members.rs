@@ -43,7 +43,7 @@ pub fn ignored_pod_cidrs(view: &View, nodes: &[Node]) -> Vec<Diagnostic> {
     messages.map(|message| view.place.warning(message)).collect()
 }
 
-/// A deny rule that misses a Node, because someone else holds an address that the Node claims.
+/// Warns of a deny rule that misses a Node, because someone else holds an address that the Node claims.
 pub fn disputed_claims<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<Item = Diagnostic> {
     let denies = view.own_rules().filter(|rule| rule.action == Action::Deny);
     let peers = denies.flat_map(|rule| rule.from.iter().chain(&rule.to).map(move |&peer| (rule, peer)));

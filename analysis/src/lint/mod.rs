@@ -1,4 +1,4 @@
-//! What is valid, but likely to be a mistake. Host bits are noticed earlier, as a CIDR is read.
+//! Warnings of what is valid, but likely to be a mistake. Host bits are noticed earlier, as a CIDR is read.
 
 mod all;
 mod cover;

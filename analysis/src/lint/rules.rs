@@ -57,13 +57,13 @@ pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic>
     })
 }
 
-/// A rule's sources, in each family where they are as good as anyone.
+/// Returns a function that gives a rule's sources, in each family where they are as good as anyone.
 fn strangers(view: &View) -> impl FnMut(&Rule) -> Option<RangeSet<IpAddr>> {
     let (mut membership, mut breadths) = (Membership::new(&view.definitions, &[]), HashMap::new());
     move |rule| {
         let groups: Vec<_> =
             rule.from.iter().map(|&peer| (peer, membership.addresses(PeerGroup::Peer(peer)))).collect();
-        // Few rules come close, and the others are spared a copy of their lists.
+        // An upper bound is tested first. Few rules pass it, and the others are spared a copy of their lists.
         let at_most =
             groups.iter().map(|(peer, group)| *breadths.entry(*peer).or_insert_with(|| breadth(group)));
         (at_most.sum::<f64>() >= THE_INTERNET)
@@ -120,7 +120,7 @@ fn empty_list(rule: &Rule) -> Option<&'static str> {
     lists.into_iter().find(|&(_, is_empty)| is_empty).map(|(key, _)| key)
 }
 
-/// The first few, as one would call them next to `beside`.
+/// Names the first few `rules`, each with its policy unless that is the policy of `beside`.
 fn listed(rules: &[&Rule], beside: &Rule) -> String {
     const NAMED: usize = 3;
     let name = |rule: &&Rule| match rule.policy == beside.policy {

@@ -1,4 +1,4 @@
-//! Services, roles and peers as sets in one space, whatever Nodes the cluster has today.
+//! Ports, roles and peers as sets in one space, whatever Nodes the cluster has today.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -16,10 +16,10 @@ pub struct Symbol(u8, u128);
 const PORT: u8 = 1;
 const IPV4: u8 = 2;
 const IPV6: u8 = 3;
-/// A role's nodes, by its index. As a peer, those that its `cidrs` leave out.
+/// The nodes of a role, by the role's index. In a peer, it stands for those outside the role's `cidrs`.
 const ROLE: u8 = 4;
 const PODS: u8 = 5;
-/// What an empty network is there to be filled with, by its index.
+/// The addresses that an empty network will be filled with, by the network's index.
 const BLANK: u8 = 6;
 const LOCAL: u8 = 7;
 
@@ -99,7 +99,7 @@ impl<'a> Peers<'a> {
                 let every_role = Range { first: Symbol(ROLE, 0), last: Symbol(ROLE, u128::MAX) };
                 set(roles.iter().flat_map(|role| fixed_addresses(&role.cidrs)).chain([every_role]))
             }
-            // As a destination it leaves out the node's own addresses, and so is no fixed list.
+            // As a destination, `pods` leaves out the node's own addresses, and so is no fixed list.
             (Peer::Pods, Some(pods)) if !is_destination => list(&pods.addresses, Symbol(PODS, 0)),
             (Peer::Pods, _) => set([Range::one(Symbol(PODS, 0))]),
             (Peer::Role(role), _) if roles[role].selector.is_none() => {

@@ -1,4 +1,4 @@
-//! Whom a plan keeps from one need.
+//! Finding the peers that a plan blocks on the port of one requirement.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -9,13 +9,13 @@ use rolewall_policy::plan::{Clause, Hook, Outcome, Plan};
 use super::machines::Machine;
 use super::requirements::{Peers, Requirement};
 
-/// From the ranges for documentation.
+/// Sources that stand for anyone. They are from the ranges for documentation.
 const STRANGERS: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1))];
 
 /// A peer that has no way through, with one of its packets and what stops that.
 pub struct BlockedPeer<'a> {
-    /// `None` is anyone.
+    /// The peer's machine. `None` is anyone.
     pub machine: Option<&'a Machine<'a>>,
     pub packet: SampledPacket,
     pub outcome: Outcome,
@@ -23,7 +23,7 @@ pub struct BlockedPeer<'a> {
 
 pub struct PortCheck<'a> {
     requirement: &'a Requirement<'a>,
-    /// With only the clauses for the need's port.
+    /// The plan, with only the clauses for the requirement's port.
     plan: Plan,
 }
 
@@ -32,7 +32,7 @@ impl<'a> PortCheck<'a> {
         Self { requirement, plan: plan.narrowed(requirement.direction, requirement.proto_port()) }
     }
 
-    /// In Audit mode, only those that are not lost already.
+    /// The peers that `mode` blocks. Audit mode leaves out those that Enforce mode blocks already.
     pub fn blocked_peers(&self, mode: Mode) -> Vec<BlockedPeer<'a>> {
         let is_new = |blocked_peer: &BlockedPeer<'a>| {
             mode == Mode::Enforce || self.blocked_peer(blocked_peer.machine, Mode::Enforce).is_none()
@@ -51,7 +51,7 @@ impl<'a> PortCheck<'a> {
                 first.get_or_insert((packet, self.stop(&packet, mode)?));
             }
         }
-        // Last, because it looks at every address, and an example nearly always gets through.
+        // This test comes last, because it looks at every address, and an example nearly always gets through.
         if machine.is_none() && self.requirement.local.iter().any(|&local| self.admits_anyone(local, mode)) {
             return None;
         }
@@ -71,7 +71,7 @@ impl<'a> PortCheck<'a> {
         self.plan.outcomes_of(packet).into_iter().find(|outcome| stops(outcome, mode))
     }
 
-    /// First one that a rule means to let in, as what stops that one is the likeliest fault.
+    /// Sources to try. The first is one that a rule means to let in, as what stops it is the likeliest fault.
     fn example_sources(&self) -> Vec<IpAddr> {
         let Peers::Anyone { except } = &self.requirement.peers else { return Vec::new() };
         let allows = |clause: &Clause| self.plan.outcomes[clause.outcome].allows();

@@ -1,4 +1,5 @@
-//! Who uses a lifeline's port now, and is about to lose it. Anyone can connect, so this only warns.
+//! Warnings of open connections to a lifeline's port that a plan cuts. Anyone can connect, so they are no
+//! reason to refuse the plan.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -13,7 +14,7 @@ use super::requirements::{Peers, Requirement};
 
 const MAX_NAMED: usize = 8;
 
-/// At most one for each port, direction and mode.
+/// Returns at most one warning for each port, direction and mode.
 pub fn warnings(
     requirements: &[Requirement<'_>],
     plan: &Plan,

@@ -10,11 +10,11 @@ use rolewall_policy::net::Direction;
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
     pub node: Option<Node>,
-    /// All its own routable addresses.
+    /// All the machine's own routable addresses.
     pub addresses: Vec<IpAddr>,
-    /// TCP, with wildcards and loopback.
+    /// The listening TCP sockets, including those on wildcard and loopback addresses.
     pub listeners: Vec<SocketAddr>,
-    /// Established TCP: the local end, and the remote one.
+    /// The established TCP connections: the local end, and the remote one.
     pub connections: Vec<(SocketAddr, SocketAddr)>,
     /// The endpoints of the `kubernetes` Service, if they are known.
     pub api_servers: Vec<SocketAddr>,
@@ -26,7 +26,7 @@ impl Facts {
         !self.listening_at(port).is_empty()
     }
 
-    /// Where others can reach `port`. An IPv6 wildcard takes IPv4 too.
+    /// The addresses at which others can reach `port`. An IPv6 wildcard takes IPv4 too.
     pub fn listening_at(&self, port: u16) -> Vec<IpAddr> {
         let mut addresses = BTreeSet::new();
         for listener in self.listeners.iter().filter(|listener| listener.port() == port) {

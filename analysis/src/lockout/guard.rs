@@ -13,23 +13,23 @@ use super::machines::Cluster;
 use super::requirements::{self, Requirement};
 use super::violation::Violation;
 
-/// Among this many that get through, one Node that does not is likelier to be at fault than the policy.
+/// If this many Nodes get through, a single one that does not is likelier to be at fault than the policy.
 const ENOUGH_OTHERS: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lockout {
     pub lifeline: Lifeline,
-    /// Names the lifeline, a packet, the rule that drops it, and the fix.
+    /// The message names the lifeline, a packet, the rule that drops it, and the fix.
     pub message: String,
     /// The policy whose rule drops the packet, if a rule does.
     pub policy: Option<String>,
 }
 
-/// Each list of cuts has at most one for a lifeline.
+/// What the guard has found. Each list of lock-outs has at most one for a lifeline.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Findings {
     pub refused: Vec<Lockout>,
-    /// If the Audit policies were enforced.
+    /// The lock-outs that would be refused if the Audit policies were enforced.
     pub would_refuse: Vec<Lockout>,
     pub warnings: Vec<String>,
 }
@@ -65,7 +65,7 @@ pub fn guard(
     findings
 }
 
-/// The breach that is a reason to refuse the plan, and the one that is only worth a warning.
+/// The violation that is a reason to refuse the plan, and the one that is only worth a warning.
 fn find_violations<'a>(
     requirement: &'a Requirement<'a>,
     plan: &Plan,

@@ -1,4 +1,4 @@
-//! Nodes that get the same rules for their lifelines, so that one trial does for all of them.
+//! Grouping Nodes that get the same rules for their lifelines, so that one check does for a whole group.
 
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
@@ -40,7 +40,7 @@ pub fn one_of_each(
     firsts
 }
 
-/// A number for each rule. Those that do the same for the same peers on `ports` share one.
+/// A number for each rule. Rules that do the same for the same peers on `ports` share a number.
 fn number_alike(view: &View, ports: &[ProtoPort]) -> Vec<usize> {
     // Each rule's literal addresses are a network of their own, however alike they are.
     let meaning = |&peer: &Peer| match peer {
@@ -59,13 +59,13 @@ fn number_alike(view: &View, ports: &[ProtoPort]) -> Vec<usize> {
     view.rules.iter().map(number).collect()
 }
 
-/// That a rule is for one of a Node's addresses.
+/// A match between a rule and one of a Node's own addresses.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Effect {
     rule_number: usize,
-    /// Its position among the Node's.
+    /// The address's position among the Node's addresses.
     address: usize,
-    /// As a destination, `pods` leaves out the node.
+    /// Whether the match is by `pods`, which as a destination leaves out the node.
     is_through_pods: bool,
 }
 
@@ -74,7 +74,7 @@ fn effects(book: &mut RulesByRole<'_>, numbers: &[usize], position: usize, node:
     for index in book.rules_of(position) {
         let (rule, rule_number) = (&book.view.rules[index], numbers[index]);
         let (_, own) = rule.direction.peer_and_own(&rule.from, &rule.to);
-        // What is the same on every node tells none apart.
+        // A rule that is the same on every node tells no two Nodes apart.
         if rule.roles.is_none() && (own.contains(&Peer::Any) || own.contains(&Peer::Local)) {
             continue;
         }

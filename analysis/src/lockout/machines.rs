@@ -1,4 +1,4 @@
-//! The other ends of the lifelines.
+//! The machines at the other ends of the lifelines.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -10,7 +10,7 @@ pub const ETCD: &str = "node-role.kubernetes.io/etcd";
 
 #[derive(Clone, PartialEq)]
 pub struct Machine<'a> {
-    /// Its Node's.
+    /// The name of the machine's Node.
     pub name: Option<&'a str>,
     pub addresses: Cow<'a, [IpAddr]>,
 }
@@ -38,13 +38,13 @@ impl fmt::Display for Machine<'_> {
 
 pub struct ApiServer<'a> {
     pub machine: Machine<'a>,
-    /// It may be a floating address in front of the machine.
+    /// The server's endpoint, which may be a floating address in front of the machine.
     pub endpoint: Option<IpAddr>,
     pub port: u16,
 }
 
 impl<'a> ApiServer<'a> {
-    /// As its clients see it.
+    /// The server as its clients see it, with its endpoint as the first address.
     pub fn destination(&self) -> Machine<'a> {
         let mut machine = self.machine.clone();
         if let Some(endpoint) = self.endpoint {
@@ -62,7 +62,7 @@ pub struct Cluster<'a> {
 impl<'a> Cluster<'a> {
     /// With no `endpoints`, the control-plane Nodes are taken to serve on `usual_port`.
     pub fn new(nodes: &'a [Node], endpoints: &[SocketAddr], usual_port: u16) -> Self {
-        // A kubelet can claim any address, but cannot give its Node this label. So only these own endpoints.
+        // Only control-plane Nodes own endpoints. A kubelet can claim any address, but cannot set that label.
         let control_plane: Vec<_> = labelled(nodes, CONTROL_PLANE).collect();
         let mut api_servers = Vec::new();
         if endpoints.is_empty() {

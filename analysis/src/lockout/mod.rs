@@ -1,7 +1,7 @@
 //! The lock-out guard: whether a plan cuts what the cluster or its operator cannot do without.
 //!
 //! What is known of a machine gives its [`requirements`]. A [`check`] finds those that a plan fails, and each
-//! [`violation`] is put into words. The guard only ever judges a plan, and never changes one.
+//! [`violation`] is put into words. The guard only ever evaluates a plan, and never changes one.
 
 mod check;
 mod connections;

@@ -23,7 +23,7 @@ use super::rules_by_role::{self, RulesByRole};
 use super::violation::Violation;
 use crate::synthetic_nodes::SyntheticNodes;
 
-/// For a machine whose addresses are unknown. They are from the ranges for documentation.
+/// Addresses for a machine whose own are unknown. They are from the ranges for documentation.
 const SOMEWHERE: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 1))];
 
@@ -45,7 +45,8 @@ pub fn lifeline_warnings(
     check.found
 }
 
-/// The usual one, unless a control-plane node has no rule for it, and has one for HTTPS alone.
+/// The API server's port is the usual one, unless a control-plane node has no rule for that port, and has one
+/// for HTTPS without HTTP.
 fn likely_api_port(policies: &PolicySet, node: &Identity) -> u16 {
     let rules = policies.views.iter().flat_map(|view| view.rules_for(node));
     let rules: Vec<_> = rules
@@ -57,7 +58,7 @@ fn likely_api_port(policies: &PolicySet, node: &Identity) -> u16 {
 
 struct OfflineCheck<'a> {
     policies: &'a PolicySet,
-    /// Those that a lifeline may be on.
+    /// The ports that a lifeline may be on.
     ports: Vec<ProtoPort>,
     now: Timestamp,
     reported: HashSet<(Mode, Direction, u16)>,
@@ -65,7 +66,7 @@ struct OfflineCheck<'a> {
 }
 
 impl<'a> OfflineCheck<'a> {
-    /// One Node of each kind.
+    /// Checks one Node of each kind.
     fn try_nodes(&mut self, nodes: &[Node], endpoints: &[SocketAddr]) {
         let first = labelled(nodes, CONTROL_PLANE).next();
         let api_port = first.map_or(API_PORT, |node| likely_api_port(self.policies, &node.into()));
@@ -94,7 +95,8 @@ impl<'a> OfflineCheck<'a> {
         }
     }
 
-    /// With no Nodes, nobody is known to need a port. It can only tell one that is closed to all.
+    /// Checks a machine of each role. With no Nodes, nobody is known to need a port, so this finds only a
+    /// port that is closed to all.
     fn try_roles(&mut self) {
         let synthetic = SyntheticNodes::new(&[self.policies]);
         let (names, machines): (Vec<_>, Vec<_>) = stand_ins(self.policies, &synthetic).into_iter().unzip();
@@ -162,7 +164,8 @@ fn usual_facts(node: &Node, api_port: Option<u16>, has_etcd: bool) -> Facts {
     }
 }
 
-/// A machine of each role. One that has no selector and no rules may well be outside the cluster.
+/// A made-up machine for each role. A role with no selector and no rules is left out, as it may well be
+/// outside the cluster.
 fn stand_ins(policies: &PolicySet, synthetic: &SyntheticNodes) -> BTreeMap<String, Identity> {
     let (mut stand_ins, mut first_cidrs) = (BTreeMap::new(), HashMap::new());
     for view in &policies.views {

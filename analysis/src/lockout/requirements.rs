@@ -17,7 +17,7 @@ pub fn tcp(port: u16) -> ProtoPort {
     ProtoPort { protocol: protocol::TCP, port }
 }
 
-/// No other machine can connect from these.
+/// The addresses from which no other machine can connect.
 pub fn no_sources() -> RangeSet<IpAddr> {
     let prefixes = ["0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3", "::/127", "::ffff:0:0/96", "ff00::/8"];
     prefixes.into_iter().filter_map(parse_prefix).map(Range::from).collect()
@@ -28,7 +28,7 @@ pub struct Requirement<'a> {
     pub lifeline: Lifeline,
     pub direction: Direction,
     pub port: u16,
-    /// This machine's end. Any one of them will do.
+    /// The addresses of this machine's end. Any one of them will do.
     pub local: Vec<IpAddr>,
     pub peers: Peers<'a>,
 }
@@ -61,7 +61,7 @@ impl Requirement<'_> {
     }
 }
 
-/// In the order of the lifelines.
+/// The machine's requirements, in the order of the lifelines.
 pub fn of<'a>(facts: &Facts, cluster: &Cluster<'a>) -> Vec<Requirement<'a>> {
     let mut collector = Collector { facts, cluster, requirements: Vec::new() };
     let is_api_server = collector.api();
@@ -86,7 +86,7 @@ impl<'a> Collector<'_, 'a> {
         let served: BTreeSet<_> = own().map(SocketAddr::port).chain(usual).collect();
         for &port in &served {
             let mut local = facts.listening_at(port);
-            // It is only restarting.
+            // An API server that has an endpoint here but no listener is only restarting.
             if local.is_empty() {
                 local.extend(own().map(SocketAddr::ip));
             }
@@ -143,7 +143,7 @@ impl<'a> Collector<'_, 'a> {
         }
     }
 
-    /// Each once, though it may be behind several endpoints.
+    /// Each API server's machine once, though it may be behind several endpoints.
     fn api_servers(&self) -> Vec<Machine<'a>> {
         let mut machines: Vec<_> =
             self.cluster.api_servers.iter().map(|server| server.machine.clone()).collect();

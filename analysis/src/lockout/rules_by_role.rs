@@ -9,12 +9,12 @@ use rolewall_policy::net::{ProtoPort, Range};
 use rolewall_policy::plan::{Plan, PlanBuilder};
 use rolewall_policy::resolve::View;
 
-/// Of one view. A rule or a role goes by its position in the view, and a machine by its position in the
-/// list that the book was made for.
+/// One view's rules, filed by role. A rule or a role goes by its position in the view, and a machine by its
+/// position in the list that was given to `new`.
 pub struct RulesByRole<'a> {
     pub view: &'a View,
     pub membership: Membership<'a>,
-    /// By machine. Only the roles that have rules.
+    /// The roles of each machine. Only the roles that have rules are listed.
     pub roles_of: Vec<Vec<usize>>,
     everywhere: Vec<usize>,
     by_role: HashMap<usize, Vec<usize>>,
@@ -45,15 +45,15 @@ impl<'a> RulesByRole<'a> {
         Self { view, membership: Membership::new(&view.definitions, nodes), roles_of, everywhere, by_role }
     }
 
-    /// In order of precedence.
+    /// The rules of `machine`, in order of precedence.
     pub fn rules_of(&self, machine: usize) -> BTreeSet<usize> {
         let of_roles = self.roles_of[machine].iter().flat_map(|role| &self.by_role[role]);
         of_roles.chain(&self.everywhere).copied().collect()
     }
 }
 
-/// It stops the same packets on the books' services as the machine's real plan. `None` past the limit of
-/// rules, where the policies are refused in any case.
+/// A plan that stops the same packets as the machine's real one, on the ports that the rules were filed for.
+/// It is `None` past the limit of rules, where the policies are refused in any case.
 pub fn plan(
     books: &mut [RulesByRole<'_>],
     machine: usize,

@@ -1,4 +1,4 @@
-//! A need that a plan fails, in words.
+//! A requirement that a plan fails, in words.
 
 use std::fmt;
 
@@ -13,7 +13,7 @@ const MAX_ADDRESSES: usize = 7;
 
 pub struct Violation<'a> {
     requirement: &'a Requirement<'a>,
-    /// At least one.
+    /// There is at least one blocked peer.
     blocked_peers: Vec<BlockedPeer<'a>>,
 }
 
@@ -22,7 +22,7 @@ impl<'a> Violation<'a> {
         (!blocked_peers.is_empty()).then_some(Self { requirement, blocked_peers })
     }
 
-    /// Of the packet that it shows.
+    /// The outcome of the packet that the message shows.
     pub fn outcome(&self) -> &Outcome {
         &self.blocked_peers[0].outcome
     }
@@ -35,7 +35,7 @@ impl<'a> Violation<'a> {
         }
     }
 
-    /// It opens the port no wider than the lifeline needs.
+    /// The rule that the message offers. It opens the port no wider than the lifeline needs.
     fn missing_rule(&self) -> String {
         let Requirement { lifeline, direction, port, .. } = *self.requirement;
         let peers = match self.blocked_peers[0].machine {

@@ -1,4 +1,4 @@
-//! The atoms of addresses, and their words.
+//! Cutting addresses into atoms, and putting sets of those into words.
 //!
 //! A node may come to hold any address, so a set of destinations has each atom twice: first as it passes
 //! through, and then as the node's own.
@@ -24,7 +24,8 @@ pub struct AddressAtoms {
     atoms: Atoms<IpAddr>,
     /// Every pair of IPv4 addresses, and every pair of IPv6 ones.
     families: Vec<Block>,
-    /// The sides' groups, by identity. Holding each keeps its address from being used again.
+    /// The atoms of the sides' groups, by pointer.
+    /// Holding each `Arc` keeps its pointer from being used again.
     known: HashMap<*const RangeSet<IpAddr>, (Arc<RangeSet<IpAddr>>, Set)>,
 }
 
@@ -72,7 +73,7 @@ impl AddressAtoms {
         destinations
     }
 
-    /// Those of `destinations` that have one kind of `delivery`, as plain addresses.
+    /// The `destinations` that have one kind of `delivery`, as plain addresses.
     pub fn with_delivery(&self, destinations: &Set, delivery: Delivery) -> Set {
         let (mut addresses, count) = (self.none(), self.atoms.count());
         let wanted = destinations.ones().filter(|&bit| (bit >= count) == (delivery == Delivery::Local));
@@ -80,7 +81,7 @@ impl AddressAtoms {
         addresses
     }
 
-    /// Whether a packet can have one of its pairs: both ends are of one family.
+    /// Whether a packet can have one of the block's pairs: both ends must be of one family.
     pub fn is_possible(&self, block: &Block) -> bool {
         let mut families = self.families.iter();
         families.any(|family| !family.from.is_disjoint(&block.from) && !family.to.is_disjoint(&block.to))
@@ -121,7 +122,8 @@ impl AddressAtoms {
         })
     }
 
-    /// The best first, each with the only delivery that it stands for as a destination.
+    /// The names of addresses, the best first.
+    /// Each has the only delivery that it stands for as a destination.
     fn names(&self, sides: &[Side<'_>]) -> Vec<(NamedSet, Option<Delivery>)> {
         let groups = || sides.iter().flat_map(|side| &side.groups);
         let named = |is_wanted: fn(Peer) -> bool| {

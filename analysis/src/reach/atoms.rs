@@ -27,13 +27,13 @@ pub fn complement(set: &Set) -> Set {
     others
 }
 
-/// They are numbered in the order of their first keys.
+/// The atoms of a key space, numbered in the order of their first keys.
 pub struct Atoms<K> {
-    /// They cover the space, in order. Each has its atom.
+    /// The runs of keys, each with its atom. They cover the space, in order.
     runs: Vec<(Range<K>, usize)>,
-    /// By atom.
+    /// The first run of each atom.
     first_run: Vec<usize>,
-    /// By run: the next one of the same atom.
+    /// For each run, the next run of the same atom.
     next_run: Vec<Option<usize>>,
 }
 
@@ -81,7 +81,7 @@ impl<K: Key> Atoms<K> {
     }
 
     pub fn ranges(&self, set: &Set) -> impl Iterator<Item = Range<K>> {
-        // A span starts and ends where a run inside meets one outside, so the smaller side shows them all.
+        // A range starts and ends where a run inside meets one outside, so the smaller side shows all edges.
         let fewer = if 2 * set.count_ones(..) <= self.count() { set.clone() } else { complement(set) };
         let edges = self.runs_of(&fewer).flat_map(|run| [run, run + 1]);
         let mut start = None;
@@ -94,7 +94,7 @@ impl<K: Key> Atoms<K> {
         })
     }
 
-    /// In order.
+    /// The runs of the atoms in `set`, in order.
     fn runs_of(&self, set: &Set) -> impl Iterator<Item = usize> + use<'_, K> {
         let mut waiting: BTreeSet<_> = set.ones().map(|atom| self.first_run[atom]).collect();
         iter::from_fn(move || waiting.pop_first().inspect(|&run| waiting.extend(self.next_run[run])))

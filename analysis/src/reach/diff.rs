@@ -16,7 +16,8 @@ use super::side::Side;
 use super::space::Space;
 use crate::synthetic_nodes::SyntheticNodes;
 
-/// Empty exactly when every receiver passes the same packets, both as enforced and as audited.
+/// The rows of what opens and closes. There are none exactly when every receiver passes the same packets,
+/// both as enforced and as audited.
 pub fn diff(
     old: &PolicySet,
     new: &PolicySet,
@@ -90,7 +91,7 @@ fn changes(plans: &[Plan; 2], audits: [bool; 2], space: &Space) -> Vec<Cell> {
     cells
 }
 
-/// Nothing, or else each change in each way, always in one order.
+/// The pairs that open and close in each way, always in one order. It is empty if the stages plainly agree.
 fn moved([old, new]: [&Stages; 2], port: usize) -> Vec<(Change, Way, Pairs)> {
     if old.agrees_with(new, port) {
         return Vec::new();

@@ -1,4 +1,4 @@
-//! What one node's plan drops, service by service.
+//! What one node's plan drops, port by port.
 
 use rolewall_policy::api::Mode;
 use rolewall_policy::plan::{AddressGroup, Addresses, Delivery, Hook, Plan, Stage};
@@ -8,7 +8,7 @@ use super::pairs::{Block, Pairs};
 use super::row::Way;
 use super::space::Space;
 
-/// A plan's stages of one mode, in terms of atoms. A door with no stage drops nothing.
+/// A plan's stages of one mode, in terms of atoms. A hook with no stage drops nothing.
 pub struct Stages {
     ingress: Steps,
     sockets: Steps,
@@ -28,7 +28,8 @@ impl Stages {
         !self.egress.steps.is_empty()
     }
 
-    /// A quick test, which spares most of the work on a small change. It may miss that they agree.
+    /// Whether both have the same steps for `port`. This quick test spares most of the work on a small
+    /// change, but may miss that different steps agree.
     pub fn agrees_with(&self, other: &Self, port: usize) -> bool {
         [(&self.ingress, &other.ingress), (&self.sockets, &other.sockets), (&self.egress, &other.egress)]
             .iter()
@@ -42,10 +43,10 @@ impl Stages {
     }
 }
 
-/// The pairs that are dropped on one service.
+/// The pairs that are dropped on one atom of ports.
 pub struct Drops {
     forwarded: Pairs,
-    /// It holds all of `forwarded`.
+    /// The pairs that are kept from the node's own sockets. They include all of `forwarded`.
     local: Pairs,
     egress: Pairs,
 }
@@ -57,7 +58,7 @@ impl Drops {
         Self { forwarded: all.clone(), local: all.clone(), egress: all }
     }
 
-    /// What this drops and `other` passes. No pair is in two of the ways of ingress.
+    /// The pairs that `self` drops and `other` passes. No pair is in two of the ways of ingress.
     pub fn passed_by(&self, other: &Self) -> [(Way, Pairs); 4] {
         let ingress = self.forwarded.clone().without(&other.local);
         let forwarded = self.forwarded.clone().without(&other.forwarded).without(&ingress);
@@ -77,7 +78,7 @@ struct Step {
 #[derive(Default)]
 struct Steps {
     steps: Vec<Step>,
-    /// For each atom of the services, the steps that hold it.
+    /// For each atom of the ports, the steps that hold it.
     by_port: Vec<Set>,
 }
 

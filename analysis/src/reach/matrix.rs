@@ -45,7 +45,7 @@ pub fn matrix(
     Ok(rows)
 }
 
-/// The services that pass, by their pairs.
+/// The ports that pass, by their way and their pairs.
 fn passing(stages: &Stages, space: &Space) -> IndexMap<(Way, Block), Set> {
     let is_filtered = |way: &Way| way.direction == Direction::Ingress || stages.filters_egress();
     let (everything, mut passing) = (Drops::everything(space), IndexMap::new());
@@ -57,7 +57,7 @@ fn passing(stages: &Stages, space: &Space) -> IndexMap<(Way, Block), Set> {
             }
         }
     }
-    // With no row, a direction that passes nothing would look like one that is not judged.
+    // With no row, a direction that passes nothing would look like one that is not filtered.
     for way in [Way::INGRESS, Way::EGRESS].into_iter().filter(is_filtered) {
         if passing.keys().all(|(known, _)| known.direction != way.direction) {
             let none = space.addresses.none();

@@ -1,7 +1,7 @@
 //! Who may reach what in effect, and how a change moves that. It reads compiled plans, not rules.
 //!
-//! Addresses and services are cut once into [`atoms`], so that every set is a bit set. For each
-//! service, [`drops`] finds the [`pairs`] of addresses that a node drops. What one plan drops and
+//! Addresses and ports are cut once into [`atoms`], so that every set is a bit set. For each atom of
+//! ports, [`drops`] finds the [`pairs`] of addresses that a node drops. What one plan drops and
 //! another does not becomes rows, whose sets a [`vocabulary`] puts into words.
 
 mod addresses;

@@ -11,7 +11,7 @@ pub struct Block {
     pub to: Set,
 }
 
-/// No destination is in two of its blocks, and no block is empty.
+/// A set of pairs, held as blocks. No destination is in two blocks, and no block is empty.
 #[derive(Clone, Default)]
 pub struct Pairs(Vec<Block>);
 
@@ -44,7 +44,7 @@ impl Pairs {
         self
     }
 
-    /// One for each distinct set of sources, so that equal sets give equal blocks.
+    /// One block for each distinct set of sources, so that equal sets give equal blocks.
     pub fn blocks(self) -> impl Iterator<Item = Block> {
         let mut by_source = IndexMap::<Set, Set>::new();
         for Block { from, to } in self.0 {

@@ -1,4 +1,4 @@
-//! The atoms of services, and their words.
+//! Cutting protocols and ports into atoms, and putting sets of those into words.
 
 use indexmap::IndexSet;
 use rolewall_policy::net::{
@@ -38,7 +38,7 @@ fn words(range: Range<ProtoPort>) -> impl Iterator<Item = Word> {
                 Word::plain(format!("ip/{protocol} types {}-{}", first.port, last.port.min(255)))
             }
             _ if first == last => Word::plain(first.to_string()),
-            // Two numbers to read, so that `tcp except 22/tcp` wins over the ranges on each side.
+            // A range is two numbers to read, so `tcp except 22/tcp` wins over the ranges on each side.
             _ => Word { text: format!("{}-{last}", first.port), cost: 2 },
         }
     })

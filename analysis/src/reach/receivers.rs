@@ -13,12 +13,12 @@ use super::side::{Side, tagged};
 use super::vocabulary::{NamedSet, Vocabulary, Word};
 
 pub struct Receivers {
-    /// By the roles that they hold, among those of all sides.
+    /// The groups, keyed by the roles that their members hold, among the roles of all sides.
     groups: IndexMap<Set, Members>,
 }
 
 struct Members {
-    /// One of them.
+    /// The identity of one member, which stands for the whole group.
     identity: Identity,
     all: Vec<Member>,
 }
@@ -26,7 +26,7 @@ struct Members {
 enum Member {
     Named(String),
     MadeUp(String),
-    /// Machines with no Node, by where they are.
+    /// Machines with no Node, given by their ranges of addresses.
     Machines(Vec<Range<IpAddr>>),
 }
 
@@ -58,7 +58,7 @@ impl Receivers {
         Self { groups }
     }
 
-    /// One of each group. Their positions are the atoms of the vocabulary.
+    /// One identity for each group. Their positions are the atoms of the vocabulary.
     pub fn identities(&self) -> impl Iterator<Item = &Identity> {
         self.groups.values().map(|members| &members.identity)
     }
@@ -91,7 +91,7 @@ impl Receivers {
     }
 }
 
-/// Where a machine with no Node has a role, in parts that no rule or name tells apart.
+/// The addresses at which a machine with no Node has a role, in parts that no rule or name tells apart.
 fn places_in_roles(sides: &[Side<'_>]) -> impl Iterator<Item = Vec<Range<IpAddr>>> {
     let cidrs = || sides.iter().flat_map(Side::roles).map(|(role, _)| &role.cidrs);
     let groups = sides.iter().flat_map(|side| &side.groups).map(|peers| &*peers.addresses);

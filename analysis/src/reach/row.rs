@@ -10,7 +10,7 @@ pub const EVERY_NODE: &str = "every node";
 /// Some traffic, at some nodes.
 #[derive(Clone, Debug, Serialize)]
 pub struct Reach {
-    /// `None` in a matrix.
+    /// The change is `None` in a matrix.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub change: Option<Change>,
     pub on: Description,
@@ -26,7 +26,7 @@ pub struct Reach {
 pub enum Change {
     Opens,
     Closes,
-    /// If the Audit policies were enforced too.
+    /// The traffic would open if the Audit policies were enforced too.
     WouldOpen,
     WouldClose,
 }
@@ -37,13 +37,13 @@ pub struct Way {
     pub only: Option<Only>,
 }
 
-/// The part of ingress that a row is about, where `forwardOnly` tells them apart.
+/// The part of ingress that a row is about, where `forwardOnly` makes the parts differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Only {
-    /// What the node passes on.
+    /// Packets that the node passes on.
     Forwarded,
-    /// What is for its own sockets.
+    /// Packets for the node's own sockets.
     Local,
 }
 

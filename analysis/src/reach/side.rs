@@ -16,7 +16,7 @@ use super::vocabulary::NamedSet;
 pub struct Side<'a> {
     pub policies: &'a PolicySet,
     compiler: Compiler<'a>,
-    /// For each view, what tells its meaning of a name from the others.
+    /// For each view, the tag that tells its meaning of a name from other views' meanings.
     tags: [String; 2],
     pub groups: Vec<Peers>,
 }
@@ -53,7 +53,7 @@ impl<'a> Side<'a> {
         Self { policies, compiler, tags, groups }
     }
 
-    /// It leaves the node's own addresses open, as any may come to be one.
+    /// Compiles a plan that leaves the node's own addresses undecided, as any address may come to be one.
     pub fn plan(&mut self, identity: &Identity) -> Result<Plan, CompileError> {
         self.compiler.compile_at(identity, &RangeSet::default())
     }
@@ -62,14 +62,14 @@ impl<'a> Side<'a> {
         self.policies.views.iter().flat_map(|view| &view.rules)
     }
 
-    /// Those of every view, each with its tag.
+    /// The roles of every view, each with its view's tag.
     pub fn roles(&self) -> impl Iterator<Item = (&Role, &str)> {
         let views = self.policies.views.iter().zip(&self.tags);
         views.flat_map(|(view, tag)| view.definitions.roles.iter().map(|role| (role, tag.as_str())))
     }
 }
 
-/// Takes names with a tag and a meaning. One that has several meanings is shown with its tags.
+/// Takes names, each with a tag and a meaning. A name that has several meanings is shown with its tags.
 pub fn tagged<'a>(meanings: impl IntoIterator<Item = (&'a str, &'a str, Set)>) -> Vec<NamedSet> {
     let mut by_name = IndexMap::<_, IndexMap<_, _>>::new();
     for (name, tag, set) in meanings {

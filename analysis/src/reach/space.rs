@@ -1,4 +1,4 @@
-//! The atoms of addresses and of services together.
+//! The atoms of addresses and of ports together.
 
 use std::net::IpAddr;
 
@@ -54,7 +54,7 @@ impl Writer<'_> {
         let from = self.sources.describe(&block.from);
         let to = match way.direction {
             Direction::Ingress => self.destinations.describe(&block.to),
-            // What leaves is never for the node itself.
+            // A packet that leaves is never for the node itself.
             Direction::Egress => {
                 self.sources.describe(&self.atoms.with_delivery(&block.to, Delivery::Transit))
             }

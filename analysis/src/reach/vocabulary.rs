@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::atoms::{Set, complement, without};
 
-/// All that is in an entry of `include`, and in none of `except`.
+/// A set in words: all that is in an entry of `include`, and in none of `except`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Description {
     pub include: Vec<String>,
@@ -27,7 +27,7 @@ impl NamedSet {
     }
 }
 
-/// A word for atoms that have no name, and how much of the reader's patience it takes. A name takes 1.
+/// A word for atoms that have no name, and what it costs to read. A name costs 1.
 pub struct Word {
     pub text: String,
     pub cost: usize,
@@ -38,7 +38,7 @@ impl Word {
         Self { text, cost: 1 }
     }
 
-    /// It stands for more than it says, so names are better even if it takes several.
+    /// An example stands for more than it says, so it costs as much as several names.
     pub fn example(text: String) -> Self {
         Self { text, cost: 8 }
     }
@@ -48,7 +48,7 @@ impl Word {
 type Spell<'a> = Box<dyn Fn(&Set, usize) -> Option<Vec<Word>> + 'a>;
 
 pub struct Vocabulary<'a> {
-    /// Each set once, under its best name.
+    /// The named sets, each once, under its best name.
     names: Vec<NamedSet>,
     largest_first: Vec<usize>,
     spell: Spell<'a>,
@@ -65,7 +65,7 @@ struct Cover {
 
 /// One way to describe a set.
 struct Phrase {
-    /// Included names that reach outside it.
+    /// The included names that reach outside the set.
     bases: Vec<usize>,
     include: Cover,
     except: Cover,
@@ -84,7 +84,7 @@ impl<'a> Vocabulary<'a> {
 
     pub fn describe(&mut self, set: &Set) -> Description {
         if !self.known.contains_key(set) {
-            // A poor way to say it can run to a million CIDRs, so long ones are tried only if all else fails.
+            // A poor description can run to a million CIDRs, so long ones are tried only if all else fails.
             let mut limits = iter::successors(Some(256_usize), |limit| limit.checked_mul(16));
             let description = limits.find_map(|limit| self.shortest(set, limit)).unwrap_or_default();
             self.known.insert(set.clone(), description);
@@ -122,7 +122,7 @@ impl<'a> Vocabulary<'a> {
         best
     }
 
-    /// Takes away what `bases` hold too much, and adds what they miss, at a cost below `limit`.
+    /// Describes `set` as `bases`, less their excess and plus what they miss, at a cost below `limit`.
     fn phrase(&self, set: &Set, bases: Vec<usize>, limit: usize) -> Option<Phrase> {
         let (held, base_cost) = (self.union(&bases), self.cost(&bases));
         let except = self.cover(&without(&held, set), &complement(set), limit.checked_sub(base_cost)?)?;
@@ -170,7 +170,7 @@ impl<'a> Vocabulary<'a> {
         (best.cost < limit).then_some(best)
     }
 
-    /// At a cost of `limit` or more, its words may be cut short.
+    /// Spells out `rest` to complete a cover. At a cost of `limit` or more, its words may be cut short.
     fn completed(&self, names: Vec<usize>, rest: Set, limit: usize) -> Option<Cover> {
         let words = if rest.is_clear() { Vec::new() } else { (self.spell)(&rest, limit)? };
         let cost = self.cost(&names) + words.iter().map(|word| word.cost).sum::<usize>();

@@ -1,7 +1,7 @@
 //! The kinds of packet that one node has audited, in bounded memory.
 //!
 //! Nothing is ever pushed out. Each address has a share, each set of names has a share, and Nodes have
-//! room of their own, so a scan fills only the scanner's part of the tally.
+//! room of their own, so a scan fills only the scanner's part of the store.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -9,13 +9,13 @@ use std::net::IpAddr;
 use rolewall_policy::cluster::Whois;
 use rolewall_policy::net::{Direction, Part, ProtoPort, SampledPacket, cluster_ports, protocol};
 
-/// Samples of Nodes, and as many again of all other peers.
+/// The store holds this many samples of Nodes, and as many again of all other peers.
 const ROOM: usize = 8192;
 const NAMED: Share = Share { of_all: 2048, of_one: 256 };
-/// For the cluster's own ports, so that a Node's other traffic cannot crowd out the overlay.
+/// The cluster's own ports get a larger share, so that a Node's other traffic cannot crowd out the overlay.
 const RESERVED: Share = Share { of_all: NAMED.of_all + 256, of_one: NAMED.of_one + 32 };
 const STRANGERS: Share = Share { of_all: 128, of_one: 8 };
-/// Peers kept for each kind of packet, so that a scanner who came first does not hide a real client.
+/// Several peers are kept for each kind of packet, so that an early scanner does not hide a real client.
 const PEERS_PER_KIND: usize = 3;
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
@@ -51,9 +51,9 @@ struct Samples {
 /// What sets packets of one class apart, as far as a rule could.
 #[derive(PartialEq, Eq, Hash)]
 struct Kind {
-    /// Only where no name stands for it.
+    /// The peer's address, if no name stands for it.
     peer: Option<IpAddr>,
-    /// Only of ingress.
+    /// The destination, which is kept only for ingress.
     destination: Option<IpAddr>,
     proto_port: ProtoPort,
     is_stray: bool,
@@ -61,7 +61,7 @@ struct Kind {
 }
 
 impl AuditStore {
-    /// `whois` is that of the sighting's peer.
+    /// `whois` is that of the packet's peer.
     pub fn note(&mut self, packet: &SampledPacket, whois: &Whois) {
         self.note_many(packet, whois, 1);
     }
@@ -99,7 +99,7 @@ impl AuditStore {
 }
 
 impl Samples {
-    /// False if the kind is new and has no room.
+    /// Counts the packets, and returns false if their kind is new and has no room.
     fn count(&mut self, kind: Kind, packet: &SampledPacket, packets: u64, share: &Share) -> bool {
         let peer = packet.peer();
         let has_room = self.held < share.of_all && self.held_by.get(&peer).is_none_or(|&n| n < share.of_one);
@@ -127,7 +127,7 @@ impl Kind {
             || !whois.roles.is_empty()
             || whois.networks.iter().any(|name| is_ingress || name == "pods");
         let (is_stray, is_malformed) = (is_stray(packet), packet.part == Part::Malformed);
-        // Each of these has a port of its own, and they would use up the peer's share.
+        // Each stray or malformed packet has a port of its own, and they would use up the peer's share.
         let is_noise = is_stray || is_malformed;
         Self {
             peer: (!has_name).then(|| packet.peer()),
@@ -139,7 +139,7 @@ impl Kind {
     }
 }
 
-/// Whether it looks like a reply in a flow that the node does not know.
+/// Whether `packet` looks like a reply in a flow that the node does not know.
 pub(super) fn is_stray(packet: &SampledPacket) -> bool {
     let is_to_client = packet.proto_port.port >= FIRST_EPHEMERAL_PORT;
     match (packet.part, packet.proto_port.protocol) {

@@ -17,7 +17,7 @@ use crate::exposure::{anyone_in, breadth};
 pub(super) struct Entry {
     pub name: PeerName,
     pub peer: Peer,
-    /// A network that rules only ever deny.
+    /// Whether the entry is a network that rules only ever deny.
     pub is_blocklist: bool,
     pub may_use_etcd: bool,
     addresses: Arc<RangeSet<IpAddr>>,
@@ -32,10 +32,10 @@ enum Rank {
 }
 
 pub(super) struct Directory {
-    /// The best first.
+    /// The entries are sorted with the best name first.
     entries: Vec<Entry>,
     own: Vec<IpAddr>,
-    /// The narrowest.
+    /// The narrowest of the node's own roles.
     pub own_role: Option<String>,
 }
 
@@ -83,7 +83,8 @@ impl Directory {
         self.entries.iter().find(|entry| entry.addresses.contains(address))
     }
 
-    /// A name that also holds the node would open the node's own port. In `to`, `pods` never does.
+    /// The name for `address` as a destination. A name that also holds the node is not used, as it would open
+    /// the node's own port. In `to`, `pods` never holds the node.
     pub fn destination(&self, address: IpAddr) -> Option<&Entry> {
         let holds_the_node = |entry: &Entry| self.own.iter().any(|&own| entry.addresses.contains(own));
         self.peer(address)
@@ -100,7 +101,7 @@ fn blocklists(view: &View) -> HashSet<Peer> {
     &networks_in(Action::Deny) - &networks_in(Action::Allow)
 }
 
-/// Whether a role has Nodes, and only those of the control plane.
+/// Returns a test of whether a role has Nodes, and only those of the control plane.
 fn control_plane_test<'a>(roles: &'a [Role], nodes: &'a [Node]) -> impl Fn(&Role) -> bool {
     let node_index = NodeIndex::new(roles, nodes);
     let control_plane: FixedBitSet =
@@ -119,7 +120,7 @@ pub enum PeerName {
     Nodes,
     Pods,
     Network(String),
-    /// Only of a destination.
+    /// A literal address, which is used only for a destination.
     Address(IpAddr),
 }
 

@@ -8,7 +8,7 @@ use rolewall_policy::resolve::{DEFAULT_PRIORITY, Rule, View};
 
 pub(super) struct ExistingRules<'m, 'a> {
     matcher: Matcher<'m, 'a>,
-    /// Those in force on this node.
+    /// The deny rules in force on this node.
     denies: Vec<&'a Rule>,
     expired_allows: Vec<&'a Rule>,
 }

@@ -1,16 +1,16 @@
-//! Few rules that admit exactly a set of needs.
+//! Joining the needed grants into few rules that admit exactly the same traffic.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rolewall_policy::net::{Direction, ProtoPort, protocol};
 
-/// Every role may have every peer reach every service.
+/// On nodes of each of the `roles`, each of the `peers` is allowed on each of the `ports`.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Grant<'a> {
     pub direction: Direction,
     pub ports: BTreeSet<ProtoPort>,
     pub peers: BTreeSet<String>,
-    /// `None` is every node.
+    /// A role of `None` is every node.
     pub roles: BTreeSet<Option<&'a str>>,
     pub to: Option<String>,
 }
@@ -22,7 +22,7 @@ enum Axis {
     Roles,
 }
 
-/// The true minimum is NP-hard to find. This is the best of joining along the three axes in each order.
+/// The smallest result of joining along the three axes in each order. The true minimum is NP-hard to find.
 pub(super) fn fewest<'a>(needs: &BTreeSet<Grant<'a>>) -> BTreeSet<Grant<'a>> {
     use Axis::{Peers, Ports, Roles};
     let orders = [
@@ -58,7 +58,7 @@ fn join(grants: BTreeSet<Grant<'_>>, axis: Axis) -> BTreeSet<Grant<'_>> {
     joined.into_values().collect()
 }
 
-/// As entries of `ports`, with adjacent ones joined.
+/// Spells `ports` as a rule's entries, with adjacent ports joined.
 pub(super) fn entries(ports: &BTreeSet<ProtoPort>) -> Vec<String> {
     let are_adjacent = |one: &&ProtoPort, next: &&ProtoPort| {
         protocol::WITH_PORTS.contains(&one.protocol)

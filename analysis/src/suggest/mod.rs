@@ -1,6 +1,6 @@
 //! From audited packets to the rules that would admit them.
 //!
-//! Each agent keeps a [`AuditStore`], and puts it in the policies' terms as its [`Evidence`]. The evidence
+//! Each agent keeps an [`AuditStore`], and puts it in the policies' terms as its [`Evidence`]. The evidence
 //! of any number of agents makes a [`Proposal`].
 
 mod audit_store;

@@ -10,13 +10,14 @@ use serde::{Deserialize, Serialize};
 use super::directory::{Directory, PeerName};
 use super::existing_rules::ExistingRules;
 
-/// What one agent has to say.
+/// What one agent has audited, with the policies that it has.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Evidence {
     pub node: Option<String>,
     pub policies: Vec<Source>,
     pub observations: Vec<Observation>,
-    /// Packets of a new kind that a rate limit kept out in the last 10 to 20 minutes, or a full tally ever did.
+    /// How many packets of a new kind a rate limit kept out in the last 10 to 20 minutes, or a
+    /// full store ever did.
     pub missed: u64,
 }
 
@@ -26,27 +27,27 @@ pub struct Evidence {
 pub struct Observation {
     pub sample: SampledPacket,
     pub packets: u64,
-    /// The node's narrowest.
+    /// The node's narrowest role.
     pub role: Option<String>,
     pub peer: Option<PeerName>,
     /// The destination of ingress that is not for the node itself.
     pub to: Option<PeerName>,
     /// A deny rule that a new rule would lose to, or must not outrank.
     pub denied_by: Option<String>,
-    /// An allow rule that admitted it until it expired.
+    /// An allow rule that admitted the packet until the rule expired.
     pub once_allowed_by: Option<String>,
-    /// A forwardOnly rule lets it in, and only keeps it from the node's sockets.
+    /// Whether a forwardOnly rule lets the packet in, and only keeps it from the node's sockets.
     #[serde(default)]
     pub is_forward_only: bool,
-    /// The peer is a network that rules only ever deny.
+    /// Whether the peer is a network that rules only ever deny.
     #[serde(default)]
     pub is_blocklisted: bool,
-    /// The peer is a role that the node has too, or one of the control plane.
+    /// Whether the peer is a role that the node has too, or one of the control plane.
     #[serde(default)]
     pub may_use_etcd: bool,
 }
 
-/// Leaves out the samples that `plan` no longer audits.
+/// Puts `samples` in the policies' terms, and leaves out those that `plan` no longer audits.
 pub fn observe(
     samples: impl IntoIterator<Item = (SampledPacket, u64)>,
     policies: &PolicySet,

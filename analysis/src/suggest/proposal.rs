@@ -16,19 +16,19 @@ use super::rejected::{self, Rejected, Screen};
 
 type Failure = Box<dyn Error + Send + Sync>;
 
-/// As JSON, it reads back as [`Evidence`].
+/// A proposal's JSON reads back as [`Evidence`].
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Proposal {
     #[serde(flatten)]
     evidence: Evidence,
-    /// The one that gets the rules.
+    /// The name of the policy that gets the rules.
     policy: String,
     rules: NewRules,
     #[serde(rename = "setApart")]
     rejected: Vec<Rejected>,
     pub warnings: Vec<String>,
-    /// Every policy, and then what is set apart as comments.
+    /// The text of every policy, and then the rejected traffic as comments.
     #[serde(skip)]
     pub yaml: String,
 }
@@ -74,7 +74,7 @@ impl Proposal {
     }
 }
 
-/// Also returns warnings.
+/// Merges the evidence of all nodes. It also returns warnings.
 fn merge(of_nodes: Vec<Evidence>, policies: Option<Vec<Source>>) -> Result<(Evidence, Vec<String>), Failure> {
     let mut warnings = Vec::new();
     let mut versions = HashSet::new();
@@ -102,7 +102,7 @@ fn merge(of_nodes: Vec<Evidence>, policies: Option<Vec<Source>>) -> Result<(Evid
 }
 
 fn need(seen: &Observation) -> Result<Grant<'_>, String> {
-    // By way of its text, so that what one entry of `ports` covers in both families is one service.
+    // The port is read back from its text, so that `ping` or `icmp` is one `ProtoPort` in both families.
     let proto_port = ProtoPort::parse_one(&seen.sample.proto_port.to_string(), false)?;
     let peer = seen.peer.as_ref().map_or_else(|| seen.sample.peer().to_string(), PeerName::to_string);
     Ok(Grant {
@@ -175,7 +175,7 @@ fn add(policy: &mut Policy, grants: &BTreeSet<Grant<'_>>) -> NewRules {
     new
 }
 
-/// Such as `tcp-9100`, `ping` or `egress-udp-53-and-more`.
+/// The start of a new rule's name, such as `tcp-9100`, `ping` or `egress-udp-53-and-more`.
 fn stem(grant: &Grant<'_>) -> String {
     let ports = entries(&grant.ports);
     let first = ports.first().map_or("", String::as_str);

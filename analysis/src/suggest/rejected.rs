@@ -1,4 +1,4 @@
-//! What was audited, and is never proposed.
+//! Audited traffic for which no rule is proposed, and the reasons.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -14,7 +14,7 @@ use super::directory::PeerName;
 use super::grouping::entries;
 use super::observation::Observation;
 
-/// A peer that misses more ports than this is looking for them.
+/// A peer that is audited on more ports than this is taken to be scanning.
 const MAX_PORTS: usize = 64;
 const LINES_FOR_EACH_REASON: usize = 8;
 const RANGES_OF_A_SCAN: usize = 16;
@@ -72,7 +72,7 @@ impl<'a> Screen<'a> {
         }
     }
 
-    /// `None` for what may be proposed.
+    /// Why no rule is proposed for `seen`, or `None` if one may be.
     pub fn objection(&self, seen: &Observation) -> Option<RejectReason> {
         let (sample, proto_port) = (&seen.sample, seen.sample.proto_port);
         let is_ingress = sample.direction == Direction::Ingress;
@@ -118,7 +118,7 @@ struct Traffic {
     direction: Direction,
     peer: IpAddr,
     name: Option<String>,
-    /// A scan is one entry, with `ports`.
+    /// The port is `None` for a scan, which is one entry with all its `ports`.
     port: Option<String>,
     denied_by: Option<String>,
     once_allowed_by: Option<String>,
@@ -129,13 +129,13 @@ struct Traffic {
 pub(super) struct Rejected {
     #[serde(flatten)]
     traffic: Traffic,
-    /// The first ranges, and how many more there are.
+    /// The first ranges of ports. `more_ports` says how many more there are.
     ports: Vec<String>,
     more_ports: usize,
     packets: u64,
 }
 
-/// By reason, and then the busiest first.
+/// Sums up the rejected traffic, sorted by reason and then with the busiest first.
 pub(super) fn list(objections: Vec<(RejectReason, &Observation)>) -> Vec<Rejected> {
     let mut counts = BTreeMap::<_, (u64, BTreeSet<_>)>::new();
     for (reason, seen) in objections {
@@ -164,7 +164,7 @@ pub(super) fn list(objections: Vec<(RejectReason, &Observation)>) -> Vec<Rejecte
     list
 }
 
-/// As YAML comments, of bounded length.
+/// Writes `list` as YAML comments, of bounded length.
 pub(super) fn comments(list: &[Rejected]) -> String {
     let mut lines = Vec::new();
     for group in list.chunk_by(|a, b| a.traffic.reason == b.traffic.reason) {

@@ -18,7 +18,7 @@ pub struct Answer {
     verdict: &'static str,
     #[serde(flatten)]
     outcome: Cause,
-    /// Those of the node that judges.
+    /// The roles of the node that filters the packet.
     roles: Vec<String>,
     direction: Direction,
     port: String,
@@ -34,13 +34,13 @@ pub struct Answer {
 struct Cause {
     policy: String,
     rule: String,
-    /// Why it is dropped, or would be.
+    /// Why the packet is dropped, or would be.
     reason: Option<Reason>,
 }
 
 #[derive(Serialize)]
 struct Party {
-    /// `None` for the node itself, if it has no known address of the family.
+    /// The address is `None` for the node itself, if it has no known address of the family.
     address: Option<IpAddr>,
     #[serde(flatten)]
     whois: Whois,
@@ -120,7 +120,7 @@ impl Answer {
         lines.join("\n")
     }
 
-    /// What follows a verdict.
+    /// The words that follow a verdict, and give its cause.
     fn cause(&self, Cause { policy, rule, reason }: &Cause) -> String {
         let (rule, port) = (called(policy, rule), &self.port);
         let (peer, way, allows) = match self.direction {

@@ -1,4 +1,4 @@
-//! `rolewall explain`.
+//! `rolewall explain`, which says what becomes of one packet, and why.
 
 mod answer;
 
@@ -88,7 +88,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The node that judges the packet, and addresses that it has, or might have.
+/// The node that filters the packet, and addresses that it has, or might have.
 fn receiver(arguments: &Arguments, policies: &PolicySet, nodes: &[Node]) -> Result<(Identity, Vec<IpAddr>)> {
     let Some(name) = &arguments.node else {
         let addresses = arguments.roles.iter().flat_map(|role| policies.sample_addresses(role, nodes));

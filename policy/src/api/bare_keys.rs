@@ -1,4 +1,4 @@
-//! Keys that were sent to the API server with no value, as an empty template leaves them.
+//! Finding keys that were sent to the API server with no value, as an empty template leaves them.
 //!
 //! Without its `roles`, a rule opens on every node. The server either stores such a key as null, or drops it,
 //! and then only kubectl's copy of what was applied still has it.
@@ -13,7 +13,8 @@ use crate::diagnostic::{Diagnostic, Place, Source};
 pub const RULE_KEYS: [&str; 7] = ["roles", "from", "to", "action", "priority", "expires", "forwardOnly"];
 pub const SELECTOR_KEYS: [&str; 2] = ["matchLabels", "matchExpressions"];
 
-/// A message about the first such key of a stored `spec`. `last_applied` is kubectl's annotation.
+/// A message about the first key of a stored `spec` that has no value.
+/// `last_applied` is kubectl's annotation.
 pub fn find_bare_key(spec: &Value, last_applied: Option<&str>) -> Option<String> {
     let in_annotation = || {
         let applied: Value = serde_json::from_str(last_applied.filter(|text| text.contains("null"))?).ok()?;
@@ -26,13 +27,13 @@ pub fn find_bare_key(spec: &Value, last_applied: Option<&str>) -> Option<String>
     in_spec.map(|key| format!("{key} has no value; give it one, or remove the key")).or_else(in_annotation)
 }
 
-/// Refuses the objects in `source` that were read from a cluster and have such a key.
+/// Refuses the objects in `source` that were read from a cluster and have a key with no value.
 pub fn check(source: &Source) -> Result<(), Diagnostic> {
     // Most texts are spared a second reading. The server and kubectl both spell a null out.
     if !source.text.contains("null") || !source.text.contains("uid") {
         return Ok(());
     }
-    // The reading of the policy itself has the better message for a text that is not YAML.
+    // A text that is not YAML is skipped here, because the policy's reader has the better message for it.
     for document in yaml::documents::<Value>(source).unwrap_or_default() {
         let objects = items(&document.value["items"]).chain([&document.value]);
         for object in objects.filter(|object| object["metadata"]["uid"].is_string()) {
@@ -77,7 +78,8 @@ fn first_bare_key(sent: &Value, stored: &Value) -> Option<String> {
     None
 }
 
-/// What has been removed as a whole since has no bare key.
+/// Whether `key` was sent as null and still has no value.
+/// A mapping that has since been removed as a whole has no bare key.
 fn is_bare(sent: &Value, stored: &Value, key: &str) -> bool {
     is_null(sent, key) && stored.is_object() && stored[key].is_null()
 }

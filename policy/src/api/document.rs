@@ -43,7 +43,7 @@ impl Policy {
         ingress.chain(self.spec.egress.iter().map(|rule| (Direction::Egress, rule)))
     }
 
-    /// The names of its roles and networks.
+    /// The names of the policy's roles and networks.
     pub fn definitions(&self) -> impl Iterator<Item = &str> {
         let roles = self.spec.roles.0.iter().map(|(name, _)| name);
         roles.chain(self.spec.networks.0.iter().map(|(name, _)| name)).map(|name| name.value.as_str())
@@ -164,7 +164,7 @@ pub struct RuleSpec {
 }
 
 impl RuleSpec {
-    /// One that allows, at the default priority. `None` leaves a key out.
+    /// A rule that allows, at the default priority. `None` leaves a key out.
     pub fn allowing(name: String, [roles, from, to, ports]: [Option<Vec<String>>; 4]) -> Self {
         let list = |words: Option<Vec<_>>| Some(made(Some(words?.into_iter().map(made).collect())));
         let (roles, from, to, ports) = (list(roles), list(from), list(to), list(ports));
@@ -183,7 +183,7 @@ impl RuleSpec {
     }
 }
 
-// In order of precedence at equal priority.
+// The variants are in order of precedence at equal priority.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Action {
@@ -232,7 +232,7 @@ impl<const IS_INGRESS: bool> JsonSchema for DirectedRule<IS_INGRESS> {
     }
 }
 
-/// kubectl's copy of the whole object, which it writes anew.
+/// The annotation that holds kubectl's copy of the whole object. Each `kubectl apply` writes it anew.
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 impl Style for Entries<Option<RoleSpec>> {

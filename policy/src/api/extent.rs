@@ -1,4 +1,4 @@
-//! How much the policies hold once their aliases are expanded.
+//! Counting how much the policies hold once their aliases are expanded.
 //!
 //! One byte of YAML can become hundreds in memory, so this is counted before anything is built.
 
@@ -17,25 +17,25 @@ pub struct DocumentSize {
     /// Scalars, lists and mappings.
     values: usize,
     keys: usize,
-    /// Those that are not empty.
+    /// The mappings that are not empty.
     mappings: usize,
     documents: usize,
     merged_keys: usize,
     bytes: usize,
 }
 
-/// A value that has begun.
+/// A value whose start has been read, but not yet its end.
 struct Open {
     before: DocumentSize,
     anchor: usize,
     is_mapping: bool,
     children: usize,
-    /// Its latest key is `<<`.
+    /// Whether the mapping's latest key may be the merge key `<<`.
     merges: bool,
 }
 
 impl DocumentSize {
-    /// Adds what `source` holds, as far as it is YAML. Whoever reads it next says what else is wrong.
+    /// Adds what `source` holds, up to its first syntax error. The YAML reader reports that error later.
     pub fn admit(&mut self, source: &Source) -> Result<(), Diagnostic> {
         let (mut open, mut anchors) = (Vec::new(), HashMap::new());
         for (event, span) in
@@ -46,7 +46,7 @@ impl DocumentSize {
                 let (line, column) = (span.start.line() as u64, span.start.col() as u64 + 1);
                 return Err(Diagnostic { line, column, ..Place::start_of(&source.name).error(fault) });
             }
-            // The reader refuses these just here.
+            // The YAML reader refuses the text at this same point, so the rest need not be counted.
             if open.len() > MAX_DEPTH || anchors.len() > MAX_ANCHORS {
                 break;
             }

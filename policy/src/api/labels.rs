@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 pub struct NodeLabels {
     /// Each key and then its value, in the order of the keys.
     text: Box<str>,
-    /// Where each key starts, where its value does, and where that ends.
+    /// For each label, the offsets in `text` of its key, of its value, and of the value's end.
     bounds: Box<[[u32; 3]]>,
 }
 

@@ -57,7 +57,7 @@ impl JsonSchema for NameOrPrefix {
     }
 }
 
-/// JSON Schema's patterns have no flag for it.
+/// Makes `words` match in either case. JSON Schema's patterns have no flag for that.
 fn in_any_case(words: &str) -> String {
     let class = |c: char| if c == '|' { c.into() } else { format!("[{c}{}]", c.to_ascii_uppercase()) };
     words.chars().map(class).collect()

@@ -68,7 +68,7 @@ fn collect(file: &Arc<str>, object: Spanned<Object>, policies: &mut Vec<Policy>)
             let Metadata { name, labels, annotations } = metadata;
             let name = name.ok_or_else(|| missing("metadata.name"))?;
             let mut spec = spec.ok_or_else(|| missing("spec"))?;
-            // A list has room for four at least, and there may be a network for each prefix.
+            // A growing `Vec` reserves at least four entries, and there may be a network for each prefix.
             spec.networks.0.iter_mut().flat_map(|(_, list)| list).for_each(Vec::shrink_to_fit);
             policies.push(Policy { file: file.clone(), name, labels, annotations, spec });
             Ok(())
@@ -77,7 +77,7 @@ fn collect(file: &Arc<str>, object: Spanned<Object>, policies: &mut Vec<Policy>)
     }
 }
 
-/// Sorted by name, so that the order of files never decides anything.
+/// The policies of all `sources`, sorted by name so that the order of files never decides anything.
 pub fn parse_documents(sources: &[Source]) -> Result<Vec<Policy>, Diagnostics> {
     let mut diagnostics = Diagnostics::default();
     let mut policies = Vec::new();

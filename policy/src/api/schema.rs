@@ -37,8 +37,8 @@ pub fn spec_schema() -> Value {
     spec
 }
 
-/// The API server drops a null that is not `nullable`, and no agent could then refuse it. If the key is
-/// required, the server refuses the object itself.
+/// Marks the optional `keys` as `nullable`. The API server drops any other null, and no agent could then
+/// refuse it. If a key is required, the server refuses the object itself.
 fn keep_nulls(object: &mut Value, keys: &[&str]) {
     for &key in keys {
         let is_required = object["required"].as_array().is_some_and(|all| all.contains(&key.into()));

@@ -54,7 +54,8 @@ enum Operator {
     DoesNotExist,
 }
 
-/// A Node must have the label `key`, with one of `values` if there are any; or else must not.
+/// One test of a selector: whether a Node has the label `key`, with one of `values` if they are given. The
+/// Node must pass the test if `is_needed`, and must fail it otherwise.
 pub struct Condition<'a> {
     pub key: &'a str,
     pub values: Option<Vec<&'a str>>,
@@ -102,8 +103,9 @@ impl Selector {
         })
     }
 
-    /// Labels that it matches, if any do, and those again with one key changed: to each value that it
-    /// mentions, to one that it does not, and to none. Two selectors that differ disagree on one of theirs.
+    /// Sets of labels at the selector's edge. They start from a set that it matches, if any does, and change
+    /// one key: to each value that it mentions, to one that it does not, and to none. Two selectors that
+    /// differ disagree on a set that one of them gives.
     pub fn borderline_labels(&self) -> Vec<NodeLabels> {
         let expressions = || self.match_expressions.iter().map(|expression| &expression.value);
         let mut choices = BTreeMap::<_, Vec<_>>::new();
@@ -134,7 +136,7 @@ impl Selector {
 }
 
 impl Expression {
-    /// `label` is the value that a Node has for its key.
+    /// `label` is the value that a Node has for the expression's key.
     fn is_met_by(&self, label: Option<&str>) -> bool {
         let is_listed = label.is_some_and(|label| self.values.iter().any(|value| value == label));
         match self.operator {

@@ -5,12 +5,13 @@ use serde_saphyr::{DoubleQuoted, FlowMap, FlowSeq, Spanned};
 
 use super::yaml::{Entries, Labels, Optional, Text};
 
-/// A line for each item.
+/// Writes each item as a flow mapping, on a line of its own.
 pub fn flow_maps<T: Serialize, S: Serializer>(items: &[T], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(items.iter().map(FlowMap))
 }
 
-/// One line for the list. Not for use within [`flow_maps`], where the library applies it to the next list too.
+/// Writes the list on one line.
+/// Do not use it within [`flow_maps`], where the library applies it to the next list too.
 pub fn flow_list<T: Style, S: Serializer>(list: &T, serializer: S) -> Result<S::Ok, S::Error> {
     FlowSeq(Styled(list)).serialize(serializer)
 }
@@ -39,7 +40,8 @@ impl<T: Style> Serialize for Styled<'_, T> {
     }
 }
 
-/// The library quotes what reads as a number or a truth. Parsers also disagree on `:` and `?` in a list.
+/// A string with unusual characters is quoted, because parsers disagree on `:` and `?` in a list. The library
+/// itself quotes what reads as a number or a boolean.
 impl Style for String {
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-./_".contains(&byte)) {
@@ -55,7 +57,7 @@ impl<T: Style> Style for Spanned<T> {
     }
 }
 
-/// Never null, since `kubectl apply` drops a key that has no value.
+/// `None` is written as the empty value, never as null, since `kubectl apply` drops a key that has no value.
 impl<T: Style + Default> Style for Option<T> {
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.as_ref().unwrap_or(&T::default()).write(serializer)

@@ -25,7 +25,7 @@ struct Metadata<'a> {
     annotations: Labels,
 }
 
-/// A document for each policy.
+/// Writes a YAML document for each policy.
 pub fn to_yaml(policies: &[Policy]) -> Result<String, SerializeError> {
     let document = |policy: &Policy| {
         let mut annotations = policy.annotations.clone();

@@ -35,7 +35,7 @@ pub fn documents<T: DeserializeOwned>(source: &Source) -> Result<Vec<Spanned<T>>
     serde_saphyr::from_multiple_with_options(&source.text, options).map_err(|error| {
         let location = error.location().unwrap_or(Location::UNKNOWN);
         let line = source.text.lines().nth(location.line().saturating_sub(1) as usize).unwrap_or_default();
-        // Text pasted from a web page has them, and no editor shows them.
+        // Text pasted from a web page has no-break spaces, and no editor shows them.
         let message = if line.contains('\u{a0}') {
             "the line has a no-break space; type a plain one".into()
         } else if line.starts_with("```") {
@@ -98,14 +98,15 @@ fn too_many_aliases() -> String {
     "the file's anchors and aliases expand to too much; use fewer, or smaller ones".into()
 }
 
-/// For a key whose empty value can only mean "none".
+/// Reads null as the default, for a key whose empty value can only mean "none".
 pub fn empty_if_null<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
-/// For a key where being left out and being left empty could mean opposite things.
+/// Reads a key that is present as `Some`, even if it is null. Leaving some keys out and leaving them empty
+/// could mean opposite things.
 pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
@@ -126,7 +127,7 @@ impl<V> Entries<V> {
 }
 
 impl<V: Default> Entries<V> {
-    /// Adds the entry if it is missing.
+    /// The value of `name`, which is added if it is missing.
     pub fn entry(&mut self, name: &str) -> &mut V {
         let index = self.0.iter().position(|(known, _)| known.value == name).unwrap_or_else(|| {
             self.0.push((made(name.into()), V::default()));
@@ -167,7 +168,7 @@ pub type Text = Spanned<String>;
 /// A key that may be left out, but is ambiguous with no value after it.
 pub type Optional<T> = Option<Spanned<Option<T>>>;
 
-/// A value that no file holds.
+/// Wraps a value that comes from no file, and so has no position.
 pub fn made<T>(value: T) -> Spanned<T> {
     Spanned::new(value, Location::UNKNOWN, Location::UNKNOWN)
 }

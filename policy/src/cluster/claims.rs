@@ -1,4 +1,4 @@
-//! How far a Node is believed. Its kubelet writes its addresses, and may register it with any podCIDRs.
+//! Which of a Node's claims are believed. Its kubelet writes its addresses, and may register any podCIDRs.
 
 use std::net::IpAddr;
 
@@ -63,7 +63,7 @@ fn objection(node_index: &NodeIndex<'_>, cidr: IpNet, owner: usize) -> Option<Ob
     Some(Objection::Covers(address, other))
 }
 
-/// What Nodes claim and someone else holds. A deny rule does not take a Node's word for these addresses.
+/// The addresses that Nodes claim and someone else holds. A deny rule does not take a Node's word for them.
 ///
 /// Two kinds of list are where Nodes belong, and so dispute nothing: the `cidrs` of a role that selects the
 /// Node, and a network that holds other Nodes too. Otherwise a network for the whole LAN would switch
@@ -72,7 +72,7 @@ fn objection(node_index: &NodeIndex<'_>, cidr: IpNet, owner: usize) -> Option<Ob
 pub struct Disputes {
     /// What the name `nodes` leaves out.
     pub for_nodes: RangeSet<IpAddr>,
-    /// What a role leaves out: the same, and each address that two Nodes claim.
+    /// What a role leaves out: `for_nodes`, and each address that two Nodes claim.
     pub for_roles: RangeSet<IpAddr>,
     /// What the name `pods` leaves out.
     pub for_pods: RangeSet<IpAddr>,

@@ -14,17 +14,18 @@ use crate::resolve::{Role, Rule, View};
 /// The node that a plan is compiled for. The agent's saved state holds it as it is serialised.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
-    /// The labels of its Node, if it has one.
+    /// The labels of the machine's Node, if it has one.
     pub labels: Option<NodeLabels>,
-    /// Those of its addresses that give it the roles in whose `cidrs` they lie.
+    /// The addresses that give the machine the roles in whose `cidrs` they lie.
     pub addresses: Vec<IpAddr>,
-    /// Its other addresses, such as floating, broadcast and anycast ones. They give no role.
+    /// The machine's other addresses, such as floating, broadcast and anycast ones. They give no role.
     #[serde(rename = "sharedAddresses")]
     pub shared_addresses: Vec<IpAddr>,
-    /// Prefixes that are routed to it as local, as cloud load balancers' addresses are. They give no role.
+    /// Prefixes that are routed to the machine as local, as cloud load balancers' addresses are.
+    /// They give no role.
     #[serde(default, rename = "localRoutes", skip_serializing_if = "Vec::is_empty")]
     pub local_routes: Vec<IpNet>,
-    /// Roles that it is told it has, on top of those it qualifies for.
+    /// Roles that the machine is told it has, on top of those it qualifies for.
     pub roles: Vec<String>,
 }
 
@@ -60,12 +61,12 @@ impl Role {
 }
 
 impl View {
-    /// By role.
+    /// Whether `node` has each role, by the role's index.
     pub fn held_by(&self, node: &Identity) -> Vec<bool> {
         self.definitions.roles.iter().map(|role| role.is_held_by(node)).collect()
     }
 
-    /// Those that have expired too.
+    /// The rules for the roles of `node`, including those that have expired.
     pub fn rules_for(&self, node: &Identity) -> impl Iterator<Item = &Rule> + use<'_> {
         let held = self.held_by(node);
         self.rules.iter().filter(move |rule| rule.applies_with(&held))

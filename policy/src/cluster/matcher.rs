@@ -1,6 +1,6 @@
 //! Whether a rule, as it is written, matches a packet on one node.
 //!
-//! A plan gives a packet's verdict, but no longer has the rules that are expired, shadowed or for other roles.
+//! A plan gives a packet's verdict, but no longer has rules that are expired, shadowed or for other roles.
 //! `explain` and `suggest` ask about those here.
 
 use std::collections::HashMap;
@@ -11,7 +11,7 @@ use super::membership::{Membership, PeerGroup};
 use crate::net::{Direction, Range, RangeSet};
 use crate::resolve::{Peer, Rule};
 
-/// A source or a destination to hold a rule against.
+/// A source or a destination to match a rule against.
 #[derive(Clone, Copy)]
 pub enum Endpoint {
     Address(IpAddr),
@@ -25,7 +25,7 @@ pub struct Matcher<'m, 'a> {
     pub membership: &'m mut Membership<'a>,
     /// The node's own addresses.
     local: RangeSet<IpAddr>,
-    /// Whether two names share an address, which is slow to find out for large ones.
+    /// A cache of whether two names share an address, which is slow to find out for large ones.
     overlaps: HashMap<(PeerGroup, Peer), bool>,
 }
 
@@ -38,7 +38,8 @@ impl<'m, 'a> Matcher<'m, 'a> {
         rule.from.iter().any(|&peer| self.holds(PeerGroup::of(peer, rule.action), source))
     }
 
-    /// As the destination of ingress, `self` is only the node's own addresses, and `pods` is never one of them.
+    /// In the `to` of an ingress rule, `self` is only the node's own addresses, and `pods` is
+    /// never one of them.
     pub fn matches_destination(&mut self, rule: &Rule, destination: Endpoint) -> bool {
         let left_out = match destination {
             _ if rule.direction == Direction::Egress => None,

@@ -1,4 +1,4 @@
-//! Which roles a node has, and which addresses each peer stands for.
+//! Which addresses each role and each other peer stands for, among the cluster's Nodes.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -15,7 +15,7 @@ use crate::net::{ALL_IPV4, ALL_IPV6, Range, RangeSet};
 use crate::resolve::{Definitions, Peer, PolicySet, Role};
 
 impl Role {
-    /// Its `cidrs`, and the addresses of those `nodes` that are `selected`, less the `withheld` ones.
+    /// The role's `cidrs`, plus the addresses of the `selected` Nodes that are not `withheld`.
     fn addresses(
         &self,
         nodes: &[Node],
@@ -28,7 +28,7 @@ impl Role {
     }
 }
 
-/// How a role stands among the Nodes.
+/// How many Nodes have a role.
 pub struct RoleCount<'a> {
     pub policy: &'a str,
     pub role: &'a str,
@@ -69,7 +69,7 @@ impl PolicySet {
     }
 }
 
-/// A peer, with what else changes its addresses.
+/// A peer, and whether its disputed addresses are left out.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum PeerGroup {
     Peer(Peer),
@@ -95,16 +95,16 @@ impl PeerGroup {
 /// A role's selected Nodes, its `cidrs`, and whether it leaves out disputed addresses.
 type Makeup<'a> = (FixedBitSet, &'a RangeSet<IpAddr>, bool);
 
-/// What one view's names come to among some Nodes. It works each answer out once.
+/// The addresses that one view's names stand for among some Nodes. Each answer is worked out once.
 pub struct Membership<'a> {
     definitions: &'a Definitions,
     nodes: &'a [Node],
     disputes: OnceCell<Disputes>,
-    /// By role.
+    /// How many Nodes have each role, by the role's index.
     pub member_counts: Vec<usize>,
     node_index: NodeIndex<'a>,
     known: HashMap<PeerGroup, Arc<RangeSet<IpAddr>>>,
-    /// Roles that come to the same share their addresses.
+    /// Roles of the same makeup share one set of addresses.
     alike: HashMap<Makeup<'a>, Arc<RangeSet<IpAddr>>>,
 }
 

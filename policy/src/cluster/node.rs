@@ -12,10 +12,11 @@ use crate::api::NodeLabels;
 use crate::net::parse_prefix;
 
 pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
-/// The older name of that label, which some distributions still set alone. A kubelet can set neither.
+/// The older name of the control-plane label, which some distributions still set alone.
+/// A kubelet can set neither.
 const MASTER: &str = "node-role.kubernetes.io/master";
 
-/// Each change makes a new list of Nodes, which shares them with the last.
+/// A Node is shared, because each change makes a new list of Nodes that mostly repeats the last.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Node(Arc<NodeFields>);
 
@@ -35,13 +36,13 @@ impl From<NodeFields> for Node {
     }
 }
 
-/// The agent's saved state holds it as it is serialised.
+/// The agent's saved state holds these fields as they are serialised.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeFields {
     pub name: String,
     pub labels: NodeLabels,
-    /// Its InternalIP and ExternalIP addresses, each once.
+    /// The Node's InternalIP and ExternalIP addresses, each once.
     pub addresses: Vec<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,
 }

@@ -11,10 +11,10 @@ use super::node::{Node, NodeFields};
 use crate::net::{Key, Range};
 use crate::resolve::Role;
 
-/// Its answers are sets of positions among the Nodes.
+/// An index of Nodes by label and by address. It answers with sets of positions in `nodes`.
 pub struct NodeIndex<'a> {
     pub nodes: &'a [Node],
-    /// Only the labels that some role asks about.
+    /// The Nodes that have each label. Only the labels that some role asks about are indexed.
     labels: HashMap<&'a str, Holders<'a>>,
     claims: OnceCell<Vec<(IpAddr, usize)>>,
 }
@@ -26,7 +26,7 @@ struct Holders<'a> {
 }
 
 impl<'a> NodeIndex<'a> {
-    /// It can answer for `roles` only.
+    /// The index can evaluate the selectors of `roles`, and no others.
     pub fn new(roles: impl IntoIterator<Item = &'a Role>, nodes: &'a [Node]) -> Self {
         let selectors = roles.into_iter().filter_map(|role| role.selector.as_ref());
         let keys = selectors.flat_map(|selector| selector.conditions().map(|condition| condition.key));
@@ -42,7 +42,7 @@ impl<'a> NodeIndex<'a> {
         Self { nodes, labels, claims: OnceCell::new() }
     }
 
-    /// Each address with its Node's position, in order.
+    /// Each claimed address with its Node's position, sorted by address.
     pub fn claims(&self) -> &[(IpAddr, usize)] {
         self.claims.get_or_init(|| {
             let nodes = self.nodes.iter().zip(0..);
@@ -84,7 +84,7 @@ impl<'a> NodeIndex<'a> {
         selected
     }
 
-    /// Those with an address in its `cidrs`.
+    /// The Nodes that have an address in the role's `cidrs`.
     pub fn covered_by(&self, role: &Role) -> FixedBitSet {
         let mut covered = self.nobody();
         for range in role.cidrs.iter() {

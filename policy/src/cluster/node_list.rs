@@ -27,7 +27,7 @@ struct Object {
     items: Option<Items>,
 }
 
-/// Reading stops at the limit, so that a longer list costs no more.
+/// The items of a list. Reading stops at the limit, so that a longer list costs no more.
 struct Items(Vec<Spanned<Object>>);
 
 impl<'de> Deserialize<'de> for Items {

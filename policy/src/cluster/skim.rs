@@ -1,4 +1,4 @@
-//! Most of what `kubectl get nodes` prints is never read, and parsing it would take most of a command's time.
+//! Blanking the unread fields of `kubectl get nodes`, as parsing them would take most of a command's time.
 
 /// The bulky fields of a Node's `status`.
 const UNREAD: [&str; 5] = ["allocatable", "capacity", "conditions", "images", "nodeInfo"];

@@ -12,11 +12,11 @@ use crate::resolve::PolicySet;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Whois {
-    /// The Node that claims it.
+    /// The Node that claims the address.
     pub node: Option<String>,
-    /// The roles that hold it, as peers.
+    /// The roles that hold the address, as peers.
     pub roles: Vec<String>,
-    /// The networks that hold it, `pods` among them.
+    /// The networks that hold the address, `pods` among them.
     pub networks: Vec<String>,
 }
 
@@ -41,7 +41,7 @@ impl PolicySet {
     }
 }
 
-/// Such as `worker-a: worker, lan`. A stranger has no text.
+/// The text reads like `worker-a: worker, lan`. It is empty for an address that has no name.
 impl fmt::Display for Whois {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = printable(&[&self.roles[..], &self.networks].concat().join(", "));

@@ -12,7 +12,7 @@ pub struct SampledPacket {
     pub direction: Direction,
     pub source: IpAddr,
     pub destination: IpAddr,
-    /// 0 for a protocol without ports.
+    /// The source port, or 0 for a protocol without ports.
     pub source_port: u16,
     #[serde(rename = "service")]
     pub proto_port: ProtoPort,
@@ -33,7 +33,7 @@ pub enum Part {
 }
 
 impl SampledPacket {
-    /// The end that is not the node's.
+    /// The address of the end that is not the node's.
     pub fn peer(&self) -> IpAddr {
         self.direction.peer_and_own(self.source, self.destination).0
     }
@@ -54,7 +54,7 @@ impl Direction {
         }
     }
 
-    /// Of a source and a destination, the peer's end and then the node's own.
+    /// Orders a source and a destination as the peer's end and then the node's own.
     pub fn peer_and_own<T>(self, from: T, to: T) -> (T, T) {
         match self {
             Self::Ingress => (from, to),

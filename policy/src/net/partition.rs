@@ -30,7 +30,7 @@ impl<K: Key> Partition<K, FixedBitSet> {
         let most_runs = 2 * lengths.iter().sum::<usize>() + 1;
         let mut partition = Self { runs: Vec::with_capacity(most_runs), classes: IndexSet::default() };
 
-        // Each layer's next edge, the least first.
+        // The queue holds each layer's next edge, the least first.
         let mut next_edge = |layer: usize| edges[layer].next().map(|key| Reverse((key.rank(), layer, key)));
         let mut queue: BinaryHeap<_> = (0..inside.len()).filter_map(&mut next_edge).collect();
         let mut start = K::MIN;

@@ -20,7 +20,7 @@ const PROTOCOL_NAMES: [(&str, u8); 8] = [
     ("vrrp", 112),
 ];
 
-/// What a packet asks for.
+/// The protocol and the port that a packet is sent to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProtoPort {
     pub protocol: u8,
@@ -44,8 +44,8 @@ impl ProtoPort {
         Some(Self { protocol: u8::try_from(bits >> 16).ok()?, port: bits as u16 })
     }
 
-    /// The service of one packet, spelt as in `ports`. Plain `icmp` stands for a message that is
-    /// not a ping.
+    /// Reads the protocol and port of one packet, spelt as in `ports`.
+    /// Plain `icmp` stands for a message that is not a ping.
     pub fn parse_one(text: &str, ipv6: bool) -> Result<Self, String> {
         let ranges = parse_ports(text)?;
         let range = if ipv6 { ranges.last() } else { ranges.first() };
@@ -62,7 +62,7 @@ impl ProtoPort {
     }
 }
 
-/// As an entry of `ports`. ICMP that is no ping is `icmp`, whatever its type.
+/// The text is an entry of `ports`. ICMP that is no ping is `icmp`, whatever its type.
 impl fmt::Display for ProtoPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = PROTOCOL_NAMES.iter().find(|&&(_, known)| known == self.protocol).map(|&(name, _)| name);
@@ -107,7 +107,7 @@ pub fn width(ports: &RangeSet<ProtoPort>) -> u32 {
     ports.iter().filter(|&range| range != Range::one(ProtoPort::PING6)).flat_map(protocols).sum()
 }
 
-/// Port 0 does not count, since nothing listens there.
+/// Whether `ports` holds every port of `protocol`. Port 0 does not count, since nothing listens there.
 pub fn covers_all_ports(ports: &RangeSet<ProtoPort>, protocol: u8) -> bool {
     ports.covers(Range { first: ProtoPort { protocol, port: 1 }, ..ProtoPort::all_of(protocol) })
 }
@@ -116,7 +116,7 @@ pub fn covers_all_tcp_or_udp(ports: &RangeSet<ProtoPort>) -> bool {
     covers_all_ports(ports, TCP) || covers_all_ports(ports, UDP)
 }
 
-/// Reads one entry of `ports`. Where the families differ, IPv4's span comes first.
+/// Reads one entry of `ports`. Where the families differ, IPv4's range comes first.
 pub fn parse_ports(entry: &str) -> Result<Vec<Range<ProtoPort>>, String> {
     let text = entry.trim().to_ascii_lowercase();
     match text.split_once('/').map(|(left, right)| (left.trim(), right.trim())) {

@@ -1,4 +1,4 @@
-//! Sets of addresses or services, held as sorted ranges.
+//! Sets of addresses or ports, held as sorted ranges.
 
 /// A totally ordered space in which every value but the ends has two neighbours.
 pub trait Key: Copy + Ord {
@@ -8,7 +8,7 @@ pub trait Key: Copy + Ord {
     fn next(self) -> Option<Self>;
     fn previous(self) -> Option<Self>;
 
-    /// Something in the same order that is quick to compare.
+    /// A value that sorts as the key does, and is quick to compare.
     fn rank(self) -> impl Ord {
         self
     }
@@ -28,13 +28,13 @@ impl<K: Key> Range<K> {
         Self { first: key, last: key }
     }
 
-    /// The part that lies in `window`, which must overlap it.
+    /// The part of the range that lies in `window`, which must overlap it.
     pub fn clipped(self, window: Self) -> Self {
         Self { first: self.first.max(window.first), last: self.last.min(window.last) }
     }
 }
 
-/// Sorted spans that neither overlap nor touch, so equal sets compare equal.
+/// Sorted ranges that neither overlap nor touch, so equal sets compare equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RangeSet<K>(Vec<Range<K>>);
 
@@ -49,7 +49,7 @@ impl<K: Key> RangeSet<K> {
         self.0.iter().copied()
     }
 
-    /// The keys at which it starts or stops holding them, in order.
+    /// The first key of each range and the first key after it, in order.
     pub fn edges(&self) -> impl Iterator<Item = K> {
         self.iter().flat_map(|range| [Some(range.first), range.last.next()]).flatten()
     }

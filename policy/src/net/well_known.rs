@@ -16,9 +16,10 @@ pub struct WellKnownPort {
     /// What a message calls the component that listens there.
     pub name: &'static str,
     pub proto_port: ProtoPort,
-    /// Whether the cluster needs it between its nodes, so that a drop of a node's packet is worth an alert.
+    /// Whether the cluster needs the port between its nodes, so that a drop of a node's packet
+    /// is worth an alert.
     pub is_between_nodes: bool,
-    /// Set if it is dangerous to open the port to anyone else.
+    /// Who alone should reach the port, if it is dangerous to open it to anyone else.
     pub only_for: Option<Audience>,
 }
 

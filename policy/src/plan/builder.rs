@@ -1,4 +1,4 @@
-//! Turning one direction's rules into clauses, and charging each drop.
+//! Turning one hook's rules into clauses, and choosing the outcome that counts each drop.
 
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
@@ -21,7 +21,7 @@ use crate::resolve::{Peer, Rule};
 struct Decisions {
     clauses: Vec<Clause>,
     fallbacks: Vec<(RangeSet<ProtoPort>, OutcomeId)>,
-    /// The services that have a fallback: no later decision can reach them.
+    /// The ports that have a fallback: no later decision can reach them.
     settled: RangeSet<ProtoPort>,
 }
 
@@ -41,7 +41,8 @@ impl Decisions {
 }
 
 impl Rules {
-    /// Rules that decide alike for the packets of one `delivery`, and need not ask whose the destination is.
+    /// Equivalent rules for the packets of one `delivery`, which need not test whether the
+    /// destination is local.
     pub fn for_delivery(&self, delivery: Delivery) -> Self {
         let mut decisions = Decisions::default();
         for clause in &self.clauses {
@@ -66,7 +67,7 @@ pub struct StageBuilder<'a, 'n> {
     local: &'a RangeSet<IpAddr>,
     outcomes: &'a mut IndexSet<Outcome>,
     decisions: Decisions,
-    /// The cluster's own services on which no more is to be decided for the node itself.
+    /// The cluster's own ports that are already decided, from every source, for packets to the node itself.
     settled_locally: RangeSet<ProtoPort>,
     groups: IndexSet<Shared>,
     group_ids: HashMap<(PeerGroup, Option<Delivery>), usize>,
@@ -103,7 +104,7 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
         }
     }
 
-    /// Unless it `is_first` at its door, an earlier stage has counted what passes.
+    /// Unless the stage `is_first` at its hook, an earlier stage has counted what passes.
     pub fn build(mut self, rules: &[&Rule], is_first: bool) -> Stage {
         let direction = self.hook.direction();
         let no_rule = match direction {
@@ -131,7 +132,8 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
                 chargeable.push((to, rule));
             }
         }
-        // What no rule took is charged to the narrowest allow rule that only its source kept it from.
+        // A packet that no rule matches is charged to the narrowest allow rule that it misses
+        // only by its source.
         chargeable.sort_by_cached_key(|(_, rule)| width(&rule.ports));
         for (position, (to, rule)) in chargeable.iter().enumerate() {
             let outcome = self.dropped(Outcome::of(rule), Reason::SourceNotAllowed);
@@ -165,14 +167,15 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
         self.id(outcome.dropped(reason, self.mode))
     }
 
-    /// It exists in both modes, so that it keeps its count when the mode changes.
+    /// A default outcome exists in both modes, so that it keeps its count when the mode changes.
     fn default_outcome(&mut self, reason: Reason) -> OutcomeId {
         let outcome = Outcome { direction: self.hook.direction(), ..Outcome::uncounted() };
         self.outcomes.extend([Mode::Enforce, Mode::Audit].map(|mode| outcome.clone().dropped(reason, mode)));
         self.dropped(outcome, reason)
     }
 
-    /// A node that is dropped on one of the cluster's own ports is worth an alert, and a stranger is not.
+    /// Counts drops from nodes on the cluster's own ports apart.
+    /// They are worth an alert, and a stranger's are not.
     fn single_out_members(&mut self, to: &Addresses, ports: &RangeSet<ProtoPort>, outcome: OutcomeId) {
         if !self.holds_the_node(to) || !self.outcomes[outcome].drops() {
             return;
@@ -229,7 +232,7 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
     }
 }
 
-/// Those of `ports` that nodes use among themselves.
+/// The part of `ports` that nodes use among themselves.
 fn of_the_cluster(ports: &RangeSet<ProtoPort>) -> RangeSet<ProtoPort> {
     let cluster = cluster_ports();
     cluster.without(&cluster.without(ports))

@@ -51,7 +51,7 @@ pub fn compile(
 pub struct Compiler<'a> {
     policies: &'a PolicySet,
     now: Timestamp,
-    /// One for each view.
+    /// One membership for each view.
     pub memberships: Vec<Membership<'a>>,
 }
 
@@ -65,7 +65,7 @@ impl<'a> Compiler<'a> {
         self.compile_at(node, &node.local_addresses())
     }
 
-    /// Takes only the roles from `node`, and `local` for its addresses.
+    /// Compiles for the roles of `node`, with `local` as the node's own addresses.
     pub fn compile_at(&mut self, node: &Identity, local: &RangeSet<IpAddr>) -> Result<Plan, CompileError> {
         self.check_roles(node)?;
         let mut roles = IndexMap::new();

@@ -11,7 +11,7 @@ use crate::resolve::Rule;
 /// An index into a plan's outcomes.
 pub type OutcomeId = usize;
 
-/// An outcome, and the counter of the packets that had it.
+/// What becomes of a packet, and by which rule. Each outcome has its own counter.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Outcome {
     pub policy: Arc<str>,
@@ -21,13 +21,13 @@ pub struct Outcome {
     pub reason: Option<Reason>,
     /// The packets pass, though they have a reason to be dropped.
     pub is_audited: bool,
-    /// It counts a part of its outcome's drops apart: those from nodes, on the cluster's own ports.
+    /// Whether the outcome counts only drops from nodes on the cluster's own ports, which are counted apart.
     pub is_from_member: bool,
     pub logs: bool,
 }
 
 impl Outcome {
-    /// Passes, and is counted nowhere.
+    /// The outcome of a packet that passes and is counted nowhere.
     pub const UNCOUNTED: OutcomeId = 0;
 
     pub fn allows(&self) -> bool {
@@ -50,7 +50,7 @@ impl Outcome {
         }
     }
 
-    /// What `rule` allows.
+    /// The outcome of a packet that `rule` allows.
     pub fn of(rule: &Rule) -> Self {
         Self {
             policy: rule.policy.clone(),
@@ -69,7 +69,7 @@ impl Outcome {
         Self { reason: Some(reason), is_audited: mode == Mode::Audit, logs, ..self }
     }
 
-    /// A rule has the same series in either mode and after it expires, so that they keep their counts.
+    /// A rule has the same outcomes in either mode and after it expires, so that they keep their counts.
     pub fn all_of(rule: &Rule) -> impl Iterator<Item = Self> {
         let (allowed, reason) = match (rule.action, rule.direction) {
             (Action::Deny, _) => (None, Some(Reason::Denied)),

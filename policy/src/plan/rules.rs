@@ -9,11 +9,11 @@ use fixedbitset::FixedBitSet;
 use super::outcome::OutcomeId;
 use crate::net::{Partition, ProtoPort, RangeSet};
 
-/// The decision of one stage: the first clause that matches, or else the service's fallback.
+/// The decision of one stage: the first clause that matches, or else the port's fallback.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Rules {
     pub clauses: Vec<Clause>,
-    /// Outcomes that depend on the service alone. Together they hold every service once.
+    /// Outcomes that depend on the protocol and port alone. Together they hold every `ProtoPort` once.
     pub fallbacks: Vec<(RangeSet<ProtoPort>, OutcomeId)>,
     /// The outcome of what no rule is about. It is the last fallback, unless rules leave nothing to it.
     pub otherwise: OutcomeId,
@@ -23,9 +23,9 @@ pub struct Rules {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct AddressGroup {
-    /// As they are on the node now.
+    /// The group's addresses, as they are on the node now.
     pub addresses: Arc<RangeSet<IpAddr>>,
-    /// Set if the group depends on which addresses the node holds.
+    /// The only delivery that the group matches, if it depends on which addresses the node holds.
     pub only: Option<Delivery>,
 }
 
@@ -64,7 +64,8 @@ impl Rules {
         clause.map_or_else(|| self.fallback(proto_port), |clause| clause.outcome)
     }
 
-    /// Only the node's own address may be unknown.
+    /// Whether `addresses` hold `address`.
+    /// `None` is the node's own address, the only one that may be unknown.
     pub fn holds(&self, addresses: &Addresses, address: Option<IpAddr>) -> bool {
         let group_holds = |group: &AddressGroup| match address {
             Some(address) => group.addresses.contains(address),
@@ -107,7 +108,7 @@ impl Rules {
         fallback.map_or(self.otherwise, |&(_, outcome)| outcome)
     }
 
-    /// Every outcome that it can give, some more than once.
+    /// Every outcome that these rules can give, some more than once.
     pub fn outcomes(&self) -> impl Iterator<Item = OutcomeId> {
         let fallbacks = self.fallbacks.iter().map(|&(_, outcome)| outcome);
         self.clauses.iter().map(|clause| clause.outcome).chain(fallbacks).chain([self.otherwise])
@@ -138,7 +139,7 @@ impl Rules {
         })
     }
 
-    /// Classes services by the clauses that hold them, and their fallback.
+    /// Classes ports by the clauses that hold them, and by their fallback.
     pub fn classify_ports(&self) -> Partition<ProtoPort, (ClauseSet, OutcomeId)> {
         let clauses = self.clauses.iter().map(|clause| &clause.ports);
         let layers: Vec<_> = clauses.chain(self.fallbacks.iter().map(|(ports, _)| ports)).collect();

@@ -15,14 +15,14 @@ pub struct Plan {
     pub roles: Vec<RoleSummary>,
     /// Every outcome that a packet can have, whether or not a clause leads to it.
     pub outcomes: Vec<Outcome>,
-    /// At each door, what is enforced comes before what is audited.
+    /// At each hook, the enforced stage comes before the audited one.
     pub stages: Vec<Stage>,
-    /// When its next rule expires.
+    /// When the next of the plan's rules expires.
     pub valid_until: Option<Timestamp>,
 }
 
 impl Plan {
-    /// At most two. A packet that one passes goes on to the next, and with none it passes.
+    /// A hook has at most two stages. A packet that one passes goes on to the next, and with none it passes.
     pub fn stages_at(&self, hook: Hook) -> impl Iterator<Item = &Stage> {
         self.stages.iter().filter(move |stage| stage.hook == hook)
     }
@@ -45,7 +45,7 @@ impl Plan {
         outcomes
     }
 
-    /// The same at each door that a packet could reach, up to the outcome that drops it.
+    /// The outcomes of `packet` at each hook that it could reach, up to the one that drops it.
     pub fn outcomes_of(&self, packet: &SampledPacket) -> Vec<&Outcome> {
         let mut outcomes = Vec::<&Outcome>::new();
         for hook in [Hook::Ingress, Hook::Sockets, Hook::Egress] {
@@ -63,7 +63,7 @@ impl Plan {
         outcomes
     }
 
-    /// What enforced ingress rules open by name in `to`, apart from the node itself.
+    /// The destinations that enforced ingress rules open by name in `to`, apart from the node itself.
     pub fn named_destinations(&self) -> RangeSet<IpAddr> {
         let mut named = Vec::new();
         for Stage { rules, .. } in self.stages_at(Hook::Ingress).filter(|stage| stage.mode == Mode::Enforce) {
@@ -80,8 +80,8 @@ impl Plan {
         named.into_iter().collect()
     }
 
-    /// A plan that judges this one service alike, and quickly. It takes every packet that arrives to be
-    /// for the node itself, since a listener may be bound to a floating address that is elsewhere for now.
+    /// A smaller plan that gives the same outcomes for this one port. It takes every packet that arrives to
+    /// be for the node itself, since a listener may be bound to a floating address that is elsewhere for now.
     pub fn narrowed(&self, direction: Direction, proto_port: ProtoPort) -> Self {
         let narrow = |stage: &Stage| {
             let Rules { clauses, groups, .. } = &stage.rules;
@@ -113,7 +113,7 @@ pub struct Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Hook {
     Ingress,
-    /// What has passed ingress, as one of the node's own sockets is about to get it.
+    /// The hook for a packet that has passed ingress, as one of the node's own sockets is about to get it.
     Sockets,
     Egress,
 }
@@ -127,8 +127,8 @@ impl Hook {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RoleSummary {
     pub name: String,
-    /// Whether this node has it.
+    /// Whether this node has the role.
     pub held: bool,
-    /// How many Nodes have it.
+    /// How many Nodes have the role.
     pub members: usize,
 }

@@ -11,7 +11,7 @@ use crate::diagnostic::{Diagnostics, Place, Severity, suggestion};
 use crate::limits::{MAX_NAME_BYTES, MAX_PREFIXES};
 use crate::net::{Range, RangeSet, looks_like_address, parse_prefix};
 
-/// With more, finding what a misspelt name meant would take seconds.
+/// With more names than this, finding what a misspelt one meant would take seconds.
 const MAX_NAMES_TO_SEARCH: usize = 1000;
 /// The name of [`Peer::Local`], unless a policy defines it.
 pub const SELF: &str = "self";
@@ -28,7 +28,7 @@ pub struct Role {
 
 #[derive(Clone, Debug)]
 pub struct Network {
-    /// `None` for a rule's literal addresses.
+    /// The name is `None` for a rule's literal addresses.
     pub name: Option<String>,
     pub place: Place,
     pub addresses: Arc<RangeSet<IpAddr>>,
@@ -40,7 +40,7 @@ pub enum Peer {
     Any,
     Nodes,
     Pods,
-    /// `self`: the node that enforces the rule. Only as the destination of ingress.
+    /// `self`: the node that enforces the rule. It is valid only as the destination of ingress.
     Local,
     Role(usize),
     Network(usize),
@@ -50,7 +50,7 @@ pub enum Peer {
 pub struct Definitions {
     pub roles: Vec<Role>,
     pub networks: Vec<Network>,
-    /// Replaces the Nodes' `podCIDRs` when a policy defines it.
+    /// The network `pods`, which replaces the Nodes' `podCIDRs` when a policy defines it.
     pub pods: Option<Network>,
 }
 

@@ -11,9 +11,9 @@ use crate::limits::{MAX_NAME_BYTES, MAX_RULES_PER_NODE};
 #[derive(Clone, Debug)]
 pub struct PolicySet {
     pub names: Vec<String>,
-    /// Of those in Enforce mode.
+    /// The names of the policies in Enforce mode.
     pub enforcing: Vec<String>,
-    /// One for each mode that a policy has, Enforce first.
+    /// One view for each mode that a policy has, Enforce first.
     pub views: Vec<View>,
 }
 
@@ -22,12 +22,12 @@ pub struct PolicySet {
 #[derive(Clone, Debug)]
 pub struct View {
     pub mode: Mode,
-    /// Of the first policy in its mode.
+    /// The place of the first policy in the view's mode.
     pub place: Place,
     pub definitions: Definitions,
-    /// In order of precedence: by rank, by policy name, as written.
+    /// The rules are in order of precedence: by rank, then by policy name, then as written.
     pub rules: Vec<Rule>,
-    /// What its policies list in `allowLockout`.
+    /// The lifelines that the view's policies list in `allowLockout`.
     pub may_cut: BTreeSet<Lifeline>,
 }
 
@@ -45,7 +45,8 @@ impl PolicySet {
             let seen: Vec<_> = policies.iter().filter(|p| mode == Mode::Audit || p.mode() == mode).collect();
             let mut resolver = Resolver::new(mode, &audited, diagnostics);
             let rules = resolve(&mut resolver, &seen);
-            // The Audit view repeats the networks of the other, and they can be large.
+            // The Audit view repeats the Enforce view's networks.
+            // They can be large, so equal lists are shared.
             for Network { addresses, .. } in &mut resolver.definitions.networks {
                 *addresses = lists.get(addresses).unwrap_or(addresses).clone();
                 lists.insert(addresses.clone());
@@ -75,7 +76,7 @@ impl PolicySet {
         self.views.last().map_or(0, |view| view.rules.len())
     }
 
-    /// Whether an Enforce policy lists it in `allowLockout`.
+    /// Whether an Enforce policy lists `lifeline` in `allowLockout`.
     pub fn may_cut(&self, lifeline: Lifeline) -> bool {
         self.views.iter().any(|view| view.mode == Mode::Enforce && view.may_cut.contains(&lifeline))
     }
@@ -88,7 +89,7 @@ impl PolicySet {
 
 fn resolve<'a>(resolver: &mut Resolver<'a>, policies: &[&'a Policy]) -> Vec<Rule> {
     check_unique(resolver, "policy", policies.iter().map(|&policy| (policy, &policy.name)));
-    // Each rule and role gets a copy of its policy's name.
+    // An overlong name stops the work here, because each rule and role gets a copy of its policy's name.
     if policies.iter().any(|policy| policy.name.value.len() > MAX_NAME_BYTES) {
         return Vec::new();
     }
@@ -134,7 +135,7 @@ struct RuleLoad {
 }
 
 impl RuleLoad {
-    /// True for the one rule that takes the count past the limit.
+    /// Counts `rule`, and returns true for the one rule that takes the count past the limit.
     fn passes_limit_with(&mut self, rule: &Rule) -> bool {
         let before = self.everywhere + self.busiest_role;
         self.everywhere += usize::from(rule.roles.is_none());
@@ -147,7 +148,7 @@ impl RuleLoad {
     }
 }
 
-/// The Audit view also holds what the Enforce policies say, which is judged in their own view.
+/// The Audit view also holds the Enforce policies' rules and roles, which are checked in their own view.
 impl View {
     pub fn own_rules(&self) -> impl Iterator<Item = &Rule> {
         self.rules.iter().filter(|rule| rule.mode == self.mode)

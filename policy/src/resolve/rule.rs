@@ -15,11 +15,11 @@ pub const DEFAULT_PRIORITY: u16 = 1000;
 pub struct Rule {
     pub policy: Arc<str>,
     pub name: Arc<str>,
-    /// Its policy's.
+    /// The mode of the rule's policy.
     pub mode: Mode,
     pub place: Place,
     pub direction: Direction,
-    /// `None` is every node.
+    /// The roles that enforce the rule, by index. `None` is every node.
     pub roles: Option<Vec<usize>>,
     pub from: Vec<Peer>,
     pub to: Vec<Peer>,
@@ -88,7 +88,7 @@ impl Rule {
         rule
     }
 
-    /// The lowest wins. Ties go by the order of policies and rules.
+    /// The rule with the lowest rank wins. Ties go by the order of policies and rules.
     pub fn rank(&self) -> impl Ord + use<> {
         (self.priority, self.action, self.is_forward_only)
     }

@@ -11,7 +11,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 /// Every API server's certificate holds this name, whatever its address.
 const SERVICE_NAME: &str = "kubernetes.default.svc";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// A live watch gets a bookmark each minute.
+/// A live watch gets a bookmark each minute, so a silence this long means a broken connection.
 const READ_TIMEOUT: Duration = Duration::from_secs(150);
 
 pub type Request = http::Request<Vec<u8>>;
@@ -25,12 +25,13 @@ pub struct Access {
 }
 
 impl Access {
-    /// Sends nothing yet.
+    /// Builds a client for each address. It sends no request yet.
     pub async fn connect(&self) -> Result<Api> {
         let fix = "there is no cluster to read from; set KUBECONFIG, or name policy files";
         let mut usual = Config::infer().await.map_err(|error| anyhow!("{fix} ({error})"))?;
         (usual.connect_timeout, usual.read_timeout) = (Some(CONNECT_TIMEOUT), Some(READ_TIMEOUT));
-        // It would hold on to a failing server for minutes. Callers retry, and may change server.
+        // The client's own retries would hold on to a failing server for minutes.
+        // Callers retry, and may change server.
         usual.default_retry = false;
         let other = |url: &http::Uri| {
             let mut config = usual.clone();
@@ -38,12 +39,12 @@ impl Access {
             config
         };
         let mut configs: Vec<_> = self.api_servers.iter().map(other).collect();
-        // Or all nodes would fall back on the same one.
+        // The fallbacks are shuffled, or all nodes would fall back on the same one.
         fastrand::shuffle(&mut configs);
         configs.insert(0, usual);
         let address = ApiAddress { all: configs.iter().map(first_hop).collect(), current: Arc::default() };
         let clients = configs.into_iter().map(Client::try_from).collect::<Result<_, _>>();
-        // Its text holds that of its causes, which a chain of errors would print again.
+        // The error's text holds that of its causes, which a chain of errors would print again.
         let fix = "mend the kubeconfig, or the pod's service account";
         let clients =
             clients.map_err(|error| anyhow!("cannot use the cluster's credentials; {fix} ({error})"))?;
@@ -58,16 +59,16 @@ fn first_hop(config: &Config) -> String {
     format!("{}:{port}", url.host().unwrap_or_default())
 }
 
-/// Follows an [`Api`] as it changes server.
+/// The address that an [`Api`] is using, which follows it as it changes server.
 #[derive(Clone)]
 pub struct ApiAddress {
-    /// One for each client.
+    /// One address for each client.
     all: Arc<[String]>,
     current: Arc<AtomicUsize>,
 }
 
 impl ApiAddress {
-    /// As `host:port`.
+    /// The current address, as `host:port`.
     pub fn get(&self) -> String {
         self.all[self.current.load(Ordering::Relaxed)].clone()
     }
@@ -83,7 +84,7 @@ impl Api {
         self.address.clone()
     }
 
-    /// The one that last got an answer.
+    /// The client that last got an answer.
     pub fn client(&self) -> &Client {
         &self.clients[self.address.current.load(Ordering::Relaxed)]
     }
@@ -93,7 +94,7 @@ impl Api {
         if self.clients.len() > 1
             && let Ok(request) = http::Request::get("/version").body(Vec::new())
         {
-            // The caller's own request will show whether none does.
+            // The result is ignored, as the caller's own request will show if no server answers.
             let _ = self.request::<IgnoredAny>(request).await;
         }
     }

@@ -1,4 +1,4 @@
-//! Where the API servers say that they are.
+//! Reading the API servers' addresses from the `kubernetes` Service's EndpointSlice.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::api::Api;
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
-/// A new policy waits for the answer.
+/// The timeout is short, because a new policy waits for the answer.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize)]
@@ -30,7 +30,7 @@ struct Port {
     port: u16,
 }
 
-/// `None` on a failure, as the Nodes' labels can stand in.
+/// The API servers' endpoints. A failure is only `None`, as the Nodes' labels can be used instead.
 pub async fn api_servers(api: &Api) -> Option<Vec<SocketAddr>> {
     let note = |error: &_| tracing::debug!("cannot read the EndpointSlice default/kubernetes: {error:#}");
     let Slice { endpoints, ports } = read(api).await.inspect_err(note).ok()?;

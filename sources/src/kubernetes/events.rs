@@ -13,10 +13,10 @@ use tokio::sync::watch;
 use super::api::Api;
 use super::objects::{GROUP, KIND, PolicyObject, Resource, VERSION};
 
-/// Events about an object that has no namespace go in this one.
+/// Events about an object that has no namespace go in the namespace `default`.
 const EVENTS: &str = "/api/v1/namespaces/default/events";
 const MAX_MESSAGE: usize = 1000;
-/// Few, since the refusal may soon no longer hold.
+/// The attempts are few, since the refusal may soon no longer hold.
 const ATTEMPTS: usize = 3;
 const RETRY: Duration = Duration::from_secs(3);
 
@@ -34,7 +34,7 @@ struct List {
     items: Vec<PolicyObject>,
 }
 
-/// Ends when the sender of `refusals` does.
+/// Sends an Event for each refusal, until the sender of `refusals` is dropped.
 pub async fn announce(api: &Api, node: &str, mut refusals: watch::Receiver<Refusal>) {
     while refusals.changed().await.is_ok() {
         let refusal = refusals.borrow_and_update().clone();
@@ -60,7 +60,7 @@ async fn policy_reference(api: &Api, name: Option<&str>) -> Result<Option<Value>
 
 async fn send(api: &Api, node: &str, refusal: &Refusal) -> Result<()> {
     let (reason, object) = match refusal.is_policy_missing {
-        // As with the kubelet's Events, `kubectl describe node` finds it by the name in place of the uid.
+        // `kubectl describe node` finds Events that have the Node's name as the uid, as the kubelet's do.
         true => {
             ("PolicyMissing", Some(json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": node})))
         }

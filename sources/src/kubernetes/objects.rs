@@ -27,7 +27,7 @@ pub struct Metadata {
     annotations: BTreeMap<String, String>,
 }
 
-/// Any JSON will do here, so that one bad object cannot fail the whole list.
+/// A `RolePolicy` whose spec and status may be any JSON, so that one bad object cannot fail the whole list.
 #[derive(Clone, PartialEq, Deserialize)]
 pub struct PolicyObject {
     pub metadata: Metadata,
@@ -48,19 +48,20 @@ impl PolicyObject {
         source_name.strip_prefix(SOURCE_PREFIX)
     }
 
-    /// As text, so that it takes the same way in as a file.
+    /// The policy as text, so that it is parsed just as a file is.
     pub fn source(&self) -> Source {
         let mut metadata = self.source_metadata();
         let last_applied = self.metadata.annotations.get(LAST_APPLIED);
         if find_bare_key(&self.spec, last_applied.map(String::as_str)).is_some() {
-            // With these, the parser refuses it just as it would the output of `kubectl get`.
+            // With these fields, the parser refuses the policy just as it would the output of `kubectl get`.
             metadata["uid"] = json!(self.metadata.uid);
             metadata["annotations"][LAST_APPLIED] = json!(last_applied);
         }
         self.source_with(&metadata, &self.spec.to_string())
     }
 
-    /// `suggest` writes these out again, or applying its output would remove them.
+    /// Labels and annotations are kept for `suggest` to write out again, or applying its output
+    /// would remove them.
     fn source_metadata(&self) -> Value {
         let Metadata { name, labels, annotations, .. } = &self.metadata;
         let annotations: BTreeMap<_, _> =

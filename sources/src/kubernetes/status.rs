@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::objects::PolicyObject;
 use crate::policies::Policies;
 
-/// With the spec, kubectl's copy of it and the managed fields, the object must stay under 1.5 MiB.
+/// The longest spec that `lastAccepted` copies. With the spec, kubectl's copy of it and the managed fields,
+/// the object must stay under 1.5 MiB.
 const MAX_COPY: usize = 256 << 10;
 
 /// What rolewall makes of the policy.
@@ -86,7 +87,8 @@ pub fn correction(object: &PolicyObject, review: &Result<Review<'_>, &Diagnostic
                 members: role_counts.members as i64,
             };
             new.roles = roles.iter().filter(|role| role.policy == name).map(role).collect();
-            // One that is too long is noted as empty, which keeps the others from being enforced alone.
+            // A spec that is too long is noted as empty, which keeps the other policies from
+            // being enforced alone.
             let spec = object.spec.to_string();
             new.last_accepted = Some(if spec.len() <= MAX_COPY { spec } else { String::new() });
             ("Valid", String::new())
@@ -98,7 +100,7 @@ pub fn correction(object: &PolicyObject, review: &Result<Review<'_>, &Diagnostic
             let culprit = found.of(Severity::Error).next()?;
             match new.errors.first() {
                 Some(first) => ("Invalid", first.clone()),
-                // It is still in force as it was.
+                // An unchanged policy that was accepted is still in force, so its status stays.
                 None if old.observed_generation == generation && old.is_accepted() => return None,
                 None => ("Blocked", format!("{} has errors; mend or delete it", culprit.file)),
             }

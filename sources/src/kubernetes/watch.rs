@@ -1,4 +1,4 @@
-//! List and watch, keeping only what matters of each object.
+//! Listing and watching a resource, keeping only what matters of each object.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -15,7 +15,7 @@ use serde::Deserialize;
 use super::api::{Api, is_not_found};
 use super::objects::Resource;
 
-/// Nodes of real size have 10 to 50 KiB each.
+/// A page has few objects, because Nodes of real size have 10 to 50 KiB each.
 const PAGE: u32 = 50;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
@@ -25,7 +25,7 @@ const REFUSAL_TIMEOUT: Duration = Duration::from_millis(250);
 const SHORTEST_WATCH: Duration = Duration::from_secs(5);
 const MAX_EVENTS_AT_ONCE: usize = 256;
 
-/// By name.
+/// What is kept of each object, by the object's name.
 pub type Objects<R> = BTreeMap<String, <R as Resource>::Kept>;
 
 #[derive(Deserialize)]
@@ -41,7 +41,7 @@ struct PageMetadata {
     r#continue: Option<String>,
 }
 
-/// All of the objects or an error, and the version to watch from.
+/// Returns all of the objects, never a part, and the version to watch from.
 pub async fn list<R: Resource>(api: &Api) -> Result<(Objects<R>, String)> {
     list_again::<R>(api, None).await
 }
@@ -63,7 +63,7 @@ async fn list_again<R: Resource>(api: &Api, known: Option<&Objects<R>>) -> Resul
     }
 }
 
-/// Its CRD has been deleted, or was never there.
+/// The error when a resource's CRD has been deleted, or was never there.
 #[derive(Debug)]
 struct NoSuchResource;
 
@@ -82,8 +82,8 @@ fn list_error<R: Resource>(error: kube::Error) -> anyhow::Error {
     cause.context(format!("cannot list the cluster's {}", R::PLURAL))
 }
 
-/// Never ends. `on_change` gets all the objects, and only ever a whole list of them. `on_contact` is told
-/// whether they are being watched.
+/// Follows a resource, and never ends. `on_change` gets all the objects, and only ever a whole list of them.
+/// `on_contact` is told whether they are being watched.
 pub async fn follow<R: Resource>(api: &Api, on_change: impl Fn(&Objects<R>), on_contact: impl Fn(bool)) {
     let mut watcher = Watcher::<R> { objects: None, version: None };
     let mut backoff = FIRST_BACKOFF;
@@ -101,7 +101,7 @@ pub async fn follow<R: Resource>(api: &Api, on_change: impl Fn(&Objects<R>), on_
 }
 
 struct Watcher<R: Resource> {
-    /// `None` until the first list.
+    /// The objects are `None` until the first list.
     objects: Option<Objects<R>>,
     /// The version to watch from, or `None` if the objects must be listed first.
     version: Option<String>,
@@ -138,7 +138,7 @@ impl<R: Resource> Watcher<R> {
         Err(error.context(format!("lost the watch on {}", R::PLURAL)))
     }
 
-    /// Returns the version to watch from.
+    /// Lists the objects, and returns the version to watch from.
     async fn list(&mut self, api: &Api, on_change: &impl Fn(&Objects<R>)) -> Result<String> {
         let (listed, version) = match list_again::<R>(api, self.objects.as_ref()).await {
             Ok((listed, version)) => (listed, Ok(version)),
@@ -153,7 +153,7 @@ impl<R: Resource> Watcher<R> {
     }
 }
 
-/// Ends without an error when the server has run the watch for its time.
+/// Runs one watch. It ends without an error when the server has run the watch for its time.
 async fn watch<R: Resource>(
     api: &Api,
     objects: &mut Objects<R>,
