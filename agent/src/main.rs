@@ -1,7 +1,7 @@
 //! The `rolewall` binary.
 //!
-//! Updates from the sources and from the [`host`] go to [`reconcile`], which puts a plan in the kernel through the
-//! [`dataplane`]. Counters and samples come back out through [`telemetry`].
+//! Updates from the sources and from the [`host`] go to [`reconcile`], which puts a plan in the kernel
+//! through the [`dataplane`]. Counters and samples come back out through [`telemetry`].
 
 mod boot_unit;
 mod commands;

@@ -10,7 +10,7 @@ use super::install::{COPIES, CURRENT, NAME, WANTS};
 /// The outcome of an installation that worked. Any other text is the reason why it did not.
 const COVERED: &str = "covered";
 
-/// Where the agent finds the answer.
+/// Where the agent finds out whether a boot is covered.
 #[derive(Clone)]
 pub enum BootCoverage {
     /// The file in which the chart's init container left its outcome. The agent's own container has no

@@ -1,4 +1,4 @@
-//! What the host's first process tells of the host.
+//! Reads the host's init system and mounts from its first process.
 
 use std::fs;
 use std::path::Path;
@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 pub struct Host {
-    /// The name of its first process.
+    /// The name of the host's first process.
     pub init: String,
-    /// Its mount table. A runtime may give a container the same folders with other options.
+    /// The host's mount table. A runtime may give a container the same folders with other options.
     mounts: String,
 }
 

@@ -14,22 +14,23 @@ use super::host::Host;
 pub const NAME: &str = "rolewall-restore.service";
 const PACKAGED_UNIT: &str = include_str!("../../../deploy/debian/rolewall-restore.service");
 const PACKAGED_PROGRAM: &str = "/usr/bin/rolewall";
-/// Tells our unit from one that the host's owner wrote.
+/// This first line tells our unit from one that the host's owner wrote.
 const HEADER: &str = "# Written by rolewall's chart. `rolewall uninstall` removes it.\n";
 pub const WANTS: &str = "multi-user.target.wants";
 
-/// In the state folder. It holds a link to the copy in use, which is in one of two slots.
+/// A folder in the state folder. It holds a link to the program's copy in use, which is in one of two slots.
 pub const COPIES: &str = "boot";
 pub const CURRENT: &str = "current";
 const SLOTS: [&str; 2] = ["a", "b"];
 
-/// A container has these folders under other names.
+/// The host's paths of two folders that a container has under other names.
 const STATE_ON_HOST: &str = "/var/lib/rolewall";
 const UNITS_ON_HOST: &str = "/etc/systemd/system";
 
-/// Fails with the reason why a boot is not covered. `init` is the folder in /proc of the host's first process.
+/// Installs the unit, or fails with the reason why a boot is not covered. `init` is the folder in /proc of
+/// the host's first process.
 ///
-/// It writes nothing where all is in place, so that a full disk takes nothing away.
+/// Nothing is written where all is in place, so that a full disk takes nothing away.
 pub fn install(state_dir: &Path, unit_dir: &Path, init: &Path) -> Result<()> {
     ensure!(unit_dir.is_dir(), "the host has no {UNITS_ON_HOST}, and the boot unit needs systemd");
     ensure!(!has_foreign_unit(unit_dir), "the host has a {NAME} of its own; remove it, and restart the pod");
@@ -46,7 +47,7 @@ pub fn install(state_dir: &Path, unit_dir: &Path, init: &Path) -> Result<()> {
     copy(&program_files()?, &state_dir.join(COPIES))
         .with_context(|| format!("cannot copy the program to the host's {STATE_ON_HOST}"))?;
     enable(unit_dir).with_context(|| format!("cannot write {NAME} in the host's {UNITS_ON_HOST}"))?;
-    // Last, since a host that has systemd's folders may well start it at its next boot.
+    // This check comes last, since a host that has systemd's folders may well start it at its next boot.
     ensure!(
         host.init == "systemd",
         "the host was started by {:?}, and the boot unit needs systemd",
@@ -55,7 +56,7 @@ pub fn install(state_dir: &Path, unit_dir: &Path, init: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Leaves the .deb's unit alone.
+/// Removes our unit and the copies of the program. The .deb's unit is left alone.
 pub fn remove(state_dir: &Path, unit_dir: &Path) -> Result<()> {
     let (unit, link, copies) = (unit_dir.join(NAME), unit_dir.join(WANTS).join(NAME), state_dir.join(COPIES));
     // The link goes first, so that the unit never finds half a copy.
@@ -86,7 +87,8 @@ fn has_foreign_unit(unit_dir: &Path) -> bool {
 /// This program, its loader and its libraries, each with its name in the copy.
 fn program_files() -> Result<Vec<(String, PathBuf)>> {
     let program = std::env::current_exe()?;
-    // As `ldd` does. Unlike /proc/self/maps, it gives the names that the loader will look for.
+    // The loader lists the libraries, as it does for `ldd`. Unlike /proc/self/maps, the list has the names
+    // that the loader will look for.
     let listing = Command::new(&program).env("LD_TRACE_LOADED_OBJECTS", "1").output()?;
     ensure!(listing.status.success(), "cannot list the libraries of {program:?}; build it with glibc");
     let file = |line: &str| {

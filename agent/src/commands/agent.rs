@@ -147,7 +147,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     }
 }
 
-/// `restore`, or an agent that was killed, may need a moment to let go.
+/// Takes the lock on the node. It retries, since `restore` or a killed agent may need a moment to let go.
 async fn take_node(meter: &Meter) -> Result<Samples> {
     for _ in 0..20 {
         if let Some(samples) = Samples::open(meter)? {

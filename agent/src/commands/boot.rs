@@ -1,4 +1,4 @@
-//! `rolewall boot-unit`: what the chart's init container does.
+//! `rolewall boot-unit`: installs or removes the boot unit, from the chart's init container.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -29,7 +29,7 @@ enum Action {
     Remove,
 }
 
-/// It succeeds on any host, since a failure would keep the agent from starting.
+/// The command succeeds on any host, since a failure would keep the agent from starting.
 pub fn run(Arguments { action, state, units, init_dir, outcome }: Arguments) -> Result<ExitCode> {
     let covered = match action {
         Action::Install => boot_unit::install(&state.state_dir, &units.unit_dir, &init_dir),

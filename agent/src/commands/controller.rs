@@ -20,7 +20,8 @@ use super::daemon::Daemon;
 
 /// However fast Nodes come and go, a policy is written no more often than this.
 const PAUSE: Duration = Duration::from_secs(1);
-/// A rule expires with no change to any object, and that is worth a warning too.
+/// Statuses are reviewed at least this often, because a rule expires with no change to any object, and that
+/// is worth a warning too.
 const MAX_REST: Duration = Duration::from_secs(60);
 
 #[derive(Debug, clap::Args)]
@@ -86,7 +87,7 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
     })
 }
 
-/// Goes on after an error, and returns the first.
+/// Writes each status that is out of date. It goes on after an error, and returns the first.
 async fn write_statuses(
     api: &Api,
     policies: &[PolicyObject],

@@ -1,4 +1,4 @@
-//! `rolewall monitor`.
+//! `rolewall monitor`: prints the packets that the local agent drops or audits.
 
 use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;

@@ -1,4 +1,4 @@
-//! `rolewall restore`.
+//! `rolewall restore`: enforces the saved state and exits, as at boot.
 
 use std::process::ExitCode;
 
@@ -38,7 +38,7 @@ pub fn run(Arguments { state, pins }: Arguments) -> Result<ExitCode> {
     desired.own_addresses.extend(&saved.addresses);
     desired.fingerprint.clone_from(&saved.fingerprint);
 
-    // Bonds and bridges are yet to be made, and only nftables follows links with no agent.
+    // Bonds and bridges may be yet to be made, and only nftables follows links with no agent.
     let uses_ebpf = desired.uplinks.attach_point_ids() == saved.attach_points && !saved.nftables_only;
     desired.labelled_backend.take_if(|_| !uses_ebpf);
     let mut enforcer =

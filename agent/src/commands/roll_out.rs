@@ -1,4 +1,5 @@
-//! `rolewall roll-out`: how the chart's hook has every node uninstall before the DaemonSet goes.
+//! `rolewall roll-out`: patches a DaemonSet and waits for every node. The chart's hook uses it to have each
+//! node uninstall before the DaemonSet goes.
 
 use std::process::ExitCode;
 use std::time::Duration;

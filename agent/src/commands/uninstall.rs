@@ -1,4 +1,4 @@
-//! `rolewall uninstall`.
+//! `rolewall uninstall`: pauses a running agent, and removes all that it has installed.
 
 use std::process::ExitCode;
 
@@ -33,7 +33,8 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let state_dir = &arguments.state.state_dir;
-    // First, or it would repair what we remove. One that hangs finds the request when it wakes.
+    // The agent is paused first, or it would repair what we remove. An agent that hangs finds
+    // the request when it wakes.
     let paused = control::ask::<()>(state_dir, &Request::Pause);
     let meter = Meter::new(&arguments.pins.pin_dir);
     let cleared = Store(state_dir.clone()).clear(true);

@@ -1,4 +1,4 @@
-//! A command's end of the socket.
+//! A command's end of the control socket.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::protocol::{MonitorMessage, Request, TIMEOUT, socket_in};
 
-/// `None` if no agent is running.
+/// Sends one request, and returns the answer, or `None` if no agent is running.
 pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<Option<T>> {
     Ok(converse(state_dir, request)?.map(|(answer, _)| answer))
 }
@@ -22,7 +22,7 @@ pub fn no_agent(state_dir: &Path) -> String {
     )
 }
 
-/// Ends when the agent does.
+/// Subscribes to the agent's sampled packets. The iterator ends when the agent does.
 pub fn monitor(state_dir: &Path) -> Result<Option<impl Iterator<Item = MonitorMessage> + use<>>> {
     let news = |((), rest)| serde_json::Deserializer::from_reader(rest).into_iter().map_while(Result::ok);
     Ok(converse(state_dir, &Request::Monitor)?.map(news))

@@ -16,7 +16,7 @@ use tracing::{debug, error};
 use super::protocol::socket_in;
 use super::server::{Handlers, answer, read_request, reply};
 
-/// Each has a thread.
+/// Clients are limited because each has a thread.
 const MAX_CLIENTS: usize = 32;
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -34,7 +34,8 @@ struct Client {
 }
 
 impl Server {
-    /// Fails only if another agent has the folder. One that cannot be written must not keep the node open.
+    /// Opening fails only if another agent has the folder. A folder that cannot be written must not leave the
+    /// node without a firewall.
     pub fn open(state_dir: &Path) -> Result<Self> {
         let mut server = Self { state_dir: state_dir.into(), folder: None, listener: None };
         match server.bind() {
@@ -69,7 +70,7 @@ impl Server {
         Ok(())
     }
 
-    /// Never ends.
+    /// Serves clients, and never returns.
     pub fn serve(mut self, handlers: Handlers) {
         let (handlers, mut clients) = (Arc::new(handlers), Vec::new());
         loop {
@@ -95,7 +96,7 @@ fn accept(listener: &UnixListener, handlers: &Arc<Handlers>, clients: &mut Vec<C
             let _ = reply(&stream, Err::<(), _>(refusal));
             return Ok(());
         };
-        // Its thread ends as soon as it finds the socket closed.
+        // The idle client's thread ends as soon as it finds the socket closed.
         let _ = clients.remove(idle).stream.shutdown(Shutdown::Both);
     }
     let (stream, has_asked) = (Arc::new(stream), Arc::new(AtomicBool::new(false)));

@@ -1,5 +1,5 @@
-//! A client sends one JSON request and closes its side. The agent answers with one JSON result, and
-//! to a monitor with a line for each piece of [`MonitorMessage`] after that.
+//! The control socket's protocol. A client sends one JSON request and closes its side. The agent answers with
+//! one JSON result, and then sends a monitor one line for each [`MonitorMessage`].
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -26,7 +26,8 @@ pub enum Request {
 #[serde(rename_all = "lowercase")]
 pub enum MonitorMessage {
     Packet(Box<Record>),
-    /// How many packets were left out since the last such news. It also shows when the monitor has gone.
+    /// How many packets were left out since the last such message. Writing it also shows the agent when the
+    /// monitor has gone.
     Missed(u64),
 }
 

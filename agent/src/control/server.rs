@@ -25,7 +25,7 @@ pub struct Handlers {
 }
 
 impl Handlers {
-    /// Returns once the reconcile loop has answered, or has dropped the sender.
+    /// Sends the reconcile loop a message, and waits until the loop has answered or has dropped the sender.
     fn tell<T>(&self, message: fn(Sender<T>) -> Message) -> Result<Option<T>> {
         let (answer, answered) = mpsc::channel();
         self.messages.send(message(answer)).map_err(|_| anyhow!("the agent is stopping"))?;

@@ -5,7 +5,7 @@ use rolewall_datapath::sample::{Loss, Topic};
 use rolewall_policy::plan::{Outcome, Reason};
 
 pub struct Counts {
-    /// One for each series that was asked for.
+    /// One counter for each outcome that was asked for.
     pub outcomes: Vec<Counter>,
     /// Packets that gave no sample.
     pub lost: Vec<(Topic, Loss, u64)>,
@@ -16,7 +16,7 @@ pub fn losses() -> impl Iterator<Item = (Topic, Loss)> {
     Topic::ALL.into_iter().flat_map(|topic| [(topic, Loss::Repeat), (topic, Loss::Overflow)])
 }
 
-/// Ties a series to its counters in the kernel, across policies and versions of the agent.
+/// The key that ties an outcome to its counters in the kernel, across policies and versions of the agent.
 pub fn outcome_key(outcome: &Outcome) -> u64 {
     let labels =
         [&*outcome.policy, &outcome.rule, outcome.direction.name(), outcome.reason.map_or("", Reason::name)];

@@ -19,7 +19,7 @@ const MAX_INTERRUPTIONS: usize = 5;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Attempt {
     First,
-    /// eBPF is then only switched once nftables is known to follow.
+    /// These policies were refused before, so eBPF is only switched after a dry run of nftables.
     AfterRefusal,
 }
 
@@ -30,7 +30,7 @@ pub struct Enforcer {
 }
 
 impl Enforcer {
-    /// Changes nothing yet.
+    /// Opens both backends, and changes nothing in the kernel yet.
     pub fn open(meter: &Meter, choice: Choice) -> Result<Self> {
         let ebpf = Ebpf::open(meter.pins.clone())?;
         let nftables = Nftables::open(meter.nftables.clone())?;
@@ -57,19 +57,20 @@ impl Enforcer {
         self.selector.temporary_failure.take()
     }
 
-    /// Returns whether a driver was asked to change its XDP program since the last call.
+    /// Waits for the links whose XDP program has changed since the last call, and returns
+    /// whether there were any.
     pub fn wait_for_carrier(&mut self) -> bool {
         let links = self.ebpf.take_reset_links();
         wait_for_carrier(&links);
         !links.is_empty()
     }
 
-    /// Whether an earlier agent has left any.
+    /// Whether an earlier agent has left eBPF programs.
     pub fn has_programs(&self) -> bool {
         self.ebpf.has_programs()
     }
 
-    /// Whether what is in force was applied with `stamp` among its stamps.
+    /// Whether what is in force was applied with `stamp` as one part of its fingerprint.
     pub fn has_fingerprint(&self, stamp: &str) -> Result<bool> {
         self.nftables.has_fingerprint(stamp)
     }
@@ -96,7 +97,7 @@ impl Enforcer {
         let early = (is_of_nodes && attempt == Attempt::First)
             .then(|| self.selector.place(&mut self.ebpf, desired))
             .transpose()?;
-        // This is the step that may be refused for its size, so it comes before a new policy is in force.
+        // Preparing nftables may be refused for its size, so it comes before a new policy is in force.
         let mut prepared = self.nftables.prepare(desired)?;
         if attempt == Attempt::AfterRefusal {
             self.nftables.dry_run(&mut prepared, desired)?;
@@ -116,7 +117,7 @@ impl Enforcer {
         Ok(placements)
     }
 
-    /// Looking at the hooks too takes ten times as long.
+    /// Checks that the kernel still holds what was applied. `with_hooks` makes that take ten times as long.
     pub fn health(&mut self, with_hooks: bool) -> Result<Health> {
         match self.nftables.is_intact()? {
             true if self.selector.has_reached_its_turn() => Ok(Health::Outdated),
@@ -126,17 +127,17 @@ impl Enforcer {
         }
     }
 
-    /// To be called about twice a second, while the last apply has succeeded.
+    /// Renews the eBPF programs' lease. Call it about twice a second, while the last apply has succeeded.
     pub fn renew_lease(&self) -> Result<()> {
         self.ebpf.renew_lease()
     }
 
-    /// To be called a few times a second.
+    /// Deletes earlier generations of nftables rules. Call it a few times a second.
     pub fn sweep(&mut self) -> Result<()> {
         self.nftables.sweep()
     }
 
-    /// Goes on after an error, since this is what an operator reaches for in an emergency.
+    /// Removes both backends. It goes on after an error, since an operator reaches for this in an emergency.
     pub fn remove(&mut self) -> Result<()> {
         self.selector.stop_waiting();
         let removed = self.ebpf.remove();

@@ -1,4 +1,4 @@
-//! Telling a backend that cannot run on this host from a try that has only failed.
+//! Tells a backend that cannot run on this host from a temporary failure.
 
 use std::io;
 

@@ -11,7 +11,7 @@ use super::nftables::CounterReader;
 use crate::host::conntrack_setting;
 use crate::model::FlowTableUsage;
 
-/// It needs nothing of the thread that changes the kernel.
+/// A reader of counters and flow tables, which needs nothing of the thread that changes the kernel.
 #[derive(Clone)]
 pub struct Meter {
     pub pins: Pins,

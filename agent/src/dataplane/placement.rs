@@ -13,11 +13,11 @@ use crate::model::{AttachPoint, Backend, Choice, Desired, Framing, LABEL, Link, 
 pub struct BackendSelector {
     /// What `--backend` says.
     option: Choice,
-    /// Asking again could take the hook in the moment that its owner restarts.
+    /// Why each link refused XDP. It is not asked again, which could take the hook while its owner restarts.
     xdp_refusals: HashMap<u32, String>,
     /// Since when some link has had XDP to gain or to lose, and the choice that brought that about.
     waiting_since: Option<(Instant, Choice)>,
-    /// Until when it goes on as it is.
+    /// When this node's turn comes. Until then, its links keep XDP or stay without it.
     waiting_until: Option<Instant>,
     /// Whether eBPF programs were in force before this apply.
     has_programs: bool,
@@ -192,7 +192,7 @@ impl BackendSelector {
         })
     }
 
-    /// The first that works, from `wanted` down, and why none before it did.
+    /// Attaches the first backend that works, from `wanted` down. Returns it, and why none before it worked.
     fn attach(
         &mut self,
         ebpf: &mut Ebpf,
@@ -230,7 +230,8 @@ impl BackendSelector {
             bail!("{refusal}");
         }
         let attached = ebpf.attach(link, BpfHook::Xdp);
-        // What `--backend` names is an error until it runs, and so is tried again.
+        // A refusal is only remembered for a label. What `--backend` names is an error until it
+        // runs, and so is tried again.
         if let (Err(error), Some(_)) = (&attached, desired.labelled_backend) {
             self.xdp_refusals.insert(link.index, format!("{error:#}"));
         }

@@ -18,10 +18,10 @@ pub struct Samples {
 }
 
 impl Samples {
-    /// `None` if another process has them. A node has one reader of samples, whatever folders it is
-    /// given, so this is also the lock that keeps two agents apart.
+    /// Opens the samples, or returns `None` if another process has them. A node has one reader of samples,
+    /// whatever folders it is given, so this is also the lock that keeps two agents apart.
     pub fn open(meter: &Meter) -> Result<Option<Self>> {
-        // This tells a lack of privilege from the lock, which give the same error.
+        // A lack of privilege and a held lock give the same error below, so privilege is tested first.
         Nftables::open(meter.nftables.clone())?.is_enforcing()?;
         let log = match Log::open() {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::EBUSY)) => return Ok(None),
@@ -32,7 +32,7 @@ impl Samples {
         Ok(Some(Self { ring: Ring::new(meter.pins.clone()), log: log.ok() }))
     }
 
-    /// All since the last call. Also returns how many did not fit in the socket meanwhile.
+    /// Returns the samples since the last call, and how many did not fit in the socket meanwhile.
     pub fn drain(&mut self) -> Result<(Vec<(Topic, SampledPacket)>, u64)> {
         let mut samples = Vec::new();
         self.ring.drain(&mut samples)?;

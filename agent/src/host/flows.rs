@@ -26,7 +26,7 @@ pub struct ExistingFlow {
     pub origin: Origin,
     /// One of [`Flow`]'s phases.
     pub phase: u32,
-    /// Whether conntrack knows it, the right way round.
+    /// Whether conntrack knows the flow, the right way round.
     pub is_in_conntrack: bool,
 }
 
@@ -64,7 +64,7 @@ pub fn existing_flows(own: &[IpAddr]) -> Result<Vec<ExistingFlow>> {
             let origin = match tracked {
                 Some(origin) if protocol == UDP => origin,
                 _ if is_listened_on(&listeners, local) => Origin::Peer,
-                // Its listener may have been closed since.
+                // The connection's listener may have been closed since it accepted.
                 Some(Origin::Peer) if !ephemeral.contains(&local.port()) => Origin::Peer,
                 _ => Origin::Node,
             };

@@ -2,10 +2,10 @@
 
 #![expect(unsafe_code, reason = "calls into the C library")]
 
-/// Below this, a buffer reuses freed memory, which is faster than mapping its own.
+/// A buffer below this size reuses freed memory, which is faster than mapping its own.
 const MIN_MAPPED_BYTES: i32 = 2 << 20;
 
-/// To be called before any thread is started. What one thread frees, another can then use.
+/// Tunes the allocator, so that what one thread frees, another can use. Call it before any thread starts.
 pub fn tune() {
     let settings = [
         (libc::M_ARENA_MAX, 1),
@@ -13,13 +13,13 @@ pub fn tune() {
         (libc::M_TRIM_THRESHOLD, 2 * MIN_MAPPED_BYTES),
     ];
     for (setting, value) in settings {
-        // SAFETY: it takes only numbers.
+        // SAFETY: `mallopt` takes only numbers.
         unsafe { libc::mallopt(setting, value) };
     }
 }
 
 /// Gives the free pages back to the kernel.
 pub fn trim() {
-    // SAFETY: it takes only a number.
+    // SAFETY: `malloc_trim` takes only a number.
     unsafe { libc::malloc_trim(0) };
 }

@@ -7,7 +7,8 @@ use rolewall_policy::cluster::{Identity, Node};
 
 use crate::model::{Address, Link, Links, Routes, Uplinks};
 
-/// kube-proxy in IPVS mode and kube-router put every Service's addresses here, and anyone may make a Service.
+/// The links on which kube-proxy in IPVS mode and kube-router put every Service's addresses. They give no
+/// identity, since anyone may make a Service.
 const SERVICE_LINKS: [&str; 2] = ["kube-ipvs0", "kube-dummy-if"];
 
 #[derive(Clone, Debug, clap::Args)]
@@ -57,7 +58,7 @@ impl IdentityOptions {
                 if address.is_routable() && !is_floating(address, link, links, claims) {
                     fixed.insert(address.ip());
                 } else if address.is_routable() || address.ip().is_ipv4() && !address.ip().is_loopback() {
-                    // IPv6's link-local addresses all count as the node's, so that pods' links change nothing.
+                    // IPv6's link-local addresses all count as the node's, so pods' links change nothing.
                     others.insert(address.ip());
                 }
             }
@@ -96,7 +97,7 @@ fn own_links(links: &Links) -> impl Iterator<Item = &Link> {
     links.values().filter(|link| !SERVICE_LINKS.contains(&link.name.as_str()))
 }
 
-/// Floating ones too.
+/// The machine's routable addresses, including floating ones.
 pub fn machine_addresses(links: &Links) -> Vec<IpAddr> {
     own_links(links).flat_map(Link::routable_addresses).collect()
 }

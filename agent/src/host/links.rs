@@ -88,11 +88,12 @@ pub fn has_carrier(index: u32) -> Result<bool> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     Links,
-    /// Listing routes is slow on a node that holds a full table, so it is only done on this.
+    /// Routes may have changed. Listing them is slow on a node that holds a full table, so only
+    /// this change causes it.
     Routes,
 }
 
-/// Subscribes at once. The future then reports each change for as long as it is polled.
+/// Subscribes to changes of links and routes at once. The future reports each for as long as it is polled.
 pub fn follow(report: impl Fn(Change)) -> Result<impl Future<Output = ()>> {
     use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route};
     let groups = [MulticastGroup::Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route];
@@ -109,7 +110,7 @@ pub fn follow(report: impl Fn(Change)) -> Result<impl Future<Output = ()>> {
                     }
                 }
                 NetlinkPayload::InnerMessage(_) => report(Change::Links),
-                // An overrun: we may have missed anything.
+                // The socket has overrun, so we may have missed anything.
                 _ => report(Change::Routes),
             }
         }
@@ -148,7 +149,8 @@ fn link(message: LinkMessage) -> Link {
             _ => {}
         }
     }
-    // For a veth or a tunnel, the same attribute names its peer or its underlay.
+    // Only a stacked link has a lower link. For a veth or a tunnel, the same attribute names
+    // its peer or its underlay.
     let is_stacked = ["vlan", "macvlan", "macvtap", "ipvlan", "macsec"].iter().any(|kind| link.is(kind));
     link.lower = link.lower.filter(|_| is_stacked && !lower_is_elsewhere);
     link.framing = match (header.link_layer_type, mac) {
@@ -160,7 +162,7 @@ fn link(message: LinkMessage) -> Link {
     link
 }
 
-/// On a point-to-point link, `Address` is the far end's.
+/// Reads the node's own address. On a point-to-point link, the `Address` attribute is the far end's.
 fn local_address(message: &AddressMessage) -> Option<Address> {
     let (mut local, mut either) = (None, None);
     for attribute in &message.attributes {
@@ -184,7 +186,7 @@ fn shared_addresses(message: &AddressMessage) -> Vec<IpAddr> {
         AddressAttribute::Address(address) => match IpNet::new(address, message.header.prefix_len).ok()? {
             subnet if subnet.max_prefix_len() - subnet.prefix_len() < 2 => None,
             IpNet::V4(subnet) => Some(subnet.broadcast().into()),
-            // Every pod's link has one of these, and they must not make each pod a change.
+            // Every pod's link has a link-local subnet, which is left out so that a new pod is no change.
             IpNet::V6(subnet) => (!subnet.addr().is_unicast_link_local()).then(|| subnet.network().into()),
         },
         _ => None,
@@ -196,7 +198,7 @@ const CARRIER_TIMEOUT: Duration = Duration::from_secs(30);
 
 const CARRIER_POLL: Duration = Duration::from_millis(100);
 
-/// Returns once each of the links has its carrier, or it has been too long.
+/// Waits until each of the links has its carrier, or for [`CARRIER_TIMEOUT`].
 pub fn wait_for_carrier(indices: &[u32]) {
     let is_back = || indices.iter().all(|&index| has_carrier(index).unwrap_or(true));
     if is_back() {

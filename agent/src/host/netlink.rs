@@ -24,7 +24,7 @@ impl Netlink {
         Ok(Self(socket))
     }
 
-    /// What `parse` makes of each answer's type and payload.
+    /// Requests a dump, and returns what `parse` makes of each answer's type and payload.
     pub fn dump<T>(
         &self,
         kind: u16,
@@ -40,7 +40,7 @@ impl Netlink {
         Err(io::Error::other("the kernel's state kept changing while we read it"))
     }
 
-    /// The same with a library's message type. An answer that it cannot decode is `None`.
+    /// Runs [`Self::dump`] with a library's message type. An answer that the library cannot decode is `None`.
     pub fn dump_messages<M, T>(
         &self,
         request: &M,
@@ -65,7 +65,7 @@ impl Netlink {
         Ok(found)
     }
 
-    /// The payload of the one answer.
+    /// Sends a request, and returns the payload of its one answer.
     pub fn ask(&self, kind: u16, payload: &[u8]) -> io::Result<Vec<u8>> {
         self.0.send(&message(kind, 0, payload), 0)?;
         let datagram = self.receive(0)?;
@@ -99,14 +99,14 @@ impl Netlink {
             match self.receive(libc::MSG_DONTWAIT) {
                 Ok(datagram) => split(&datagram).for_each(|message| read(&message)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
-                // More came than fit. The first of them are still to be read.
+                // More messages came than fit in the socket. The first of them are still to be read.
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}
                 Err(error) => return Err(error),
             }
         }
     }
 
-    /// `None` if a change made the dump inconsistent.
+    /// Reads a dump to its end. Returns `None` if a change made it inconsistent.
     fn read_dump<T>(&self, parse: &impl Fn(u16, &[u8]) -> Option<T>) -> io::Result<Option<Vec<T>>> {
         let (mut found, mut is_intact) = (Vec::new(), true);
         loop {

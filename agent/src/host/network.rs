@@ -28,7 +28,7 @@ impl Network {
         Ok(())
     }
 
-    /// `node` is this machine's.
+    /// Builds the desired state for the links as they are. `node` is this machine's Node.
     pub fn desired(&mut self, compiled: &Compiled, node: Option<&Node>) -> Desired {
         let hints = Hints {
             default_routes: &self.routes.default_links,

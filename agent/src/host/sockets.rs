@@ -10,7 +10,7 @@ use rolewall_datapath::packet::{TCP, UDP};
 
 use super::netlink::Netlink;
 
-/// The local and remote end of each. A listener's remote port is 0.
+/// The local and remote end of each TCP socket. A listener's remote port is 0.
 pub fn tcp_sockets() -> Result<Vec<(SocketAddr, SocketAddr)>> {
     sockets(TCP).context("cannot list the open sockets; load tcp_diag")
 }

@@ -2,7 +2,7 @@
 
 use rolewall_datapath::layout::Timeouts;
 
-/// Keeps the sum with the clock within 32 bits. It is over 30 years.
+/// This limit on a timeout keeps its sum with the clock within 32 bits. It is over 30 years.
 const LONGEST: u32 = 1 << 30;
 
 pub fn timeouts() -> Timeouts {
@@ -28,7 +28,8 @@ fn longest(default: u32, settings: &[&str]) -> u32 {
     settings.iter().copied().filter_map(conntrack_setting).fold(default, u32::max).min(LONGEST)
 }
 
-/// It is missing until conntrack's module is loaded, and then it has the kernel's default.
+/// Reads a sysctl of conntrack's. It is missing until the module is loaded, and then has the
+/// kernel's default.
 pub fn conntrack_setting(name: &str) -> Option<u32> {
     std::fs::read_to_string(format!("/proc/sys/net/netfilter/nf_conntrack_{name}")).ok()?.trim().parse().ok()
 }

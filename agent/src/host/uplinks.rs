@@ -11,13 +11,13 @@ use crate::model::{AttachPoint, Framing, Link, Links, UPLINK_KINDS, Uplinks};
 pub struct Hints<'a> {
     pub default_routes: &'a BTreeSet<u32>,
     pub is_node_address: &'a dyn Fn(IpAddr) -> bool,
-    /// Only asked if nothing else finds an uplink.
+    /// Whether an address is in a role. This is only asked if nothing else finds an uplink.
     pub is_in_a_role: &'a dyn Fn(IpAddr) -> bool,
 }
 
 pub struct UplinkSelector {
     globs: Vec<Pattern>,
-    /// Whether a bridge must have an entrance even if none of its ports is physical.
+    /// Whether a bridge must have an attach point even if none of its ports is physical.
     needs_attach_points: bool,
     /// A link stays an uplink when it loses the route or the address that made it one.
     remembered_names: BTreeSet<String>,
@@ -98,7 +98,8 @@ impl UplinkSelector {
         chosen
     }
 
-    /// Goes from a member to its bond, from a VLAN to its trunk, and from a bridge to its way out.
+    /// Finds the lowest links, by going from a member to its bond, from a VLAN to its trunk, and from a
+    /// bridge to its way out.
     fn lowest<'a>(&self, links: &'a Links, mut pending: Vec<&'a Link>) -> BTreeSet<u32> {
         let (mut lowest, mut visited) = (BTreeSet::new(), BTreeSet::new());
         while let Some(link) = pending.pop() {
@@ -167,7 +168,7 @@ fn attach_point(links: &Links, link: &Link, lowest: &BTreeSet<u32>) -> AttachPoi
     let stack = || stack.iter().filter(|index| !members.contains(index)).map(|index| &links[index]);
     let is_plain_vlan =
         |upper: &Link| upper.is("vlan") && upper.index != link.index && upper.mac() == link.mac();
-    // What Open vSwitch gives the host arrives by an internal link, which is an entrance of its own.
+    // What Open vSwitch gives the host arrives by an internal link, which is an attach point of its own.
     let is_shared = |upper: &Link| {
         upper.master.is_some() && !master(links, upper).is_some_and(Link::is_open_vswitch)
             || upper.index != link.index && upper.mac() == link.mac() && !upper.is("vlan")

@@ -20,7 +20,7 @@ impl Choice {
         matches!(self, Self::Xdp | Self::Tc)
     }
 
-    /// What a Node's label chooses. The error is a warning.
+    /// The backend that a Node's label chooses. An error holds the text of a warning.
     pub fn of_label(node: &Node) -> Result<Option<Self>, String> {
         let read = |value: &str| {
             <Self as clap::ValueEnum>::from_str(value, true).map_err(|_| {
@@ -30,7 +30,8 @@ impl Choice {
         node.labels.get(LABEL).map(read).transpose()
     }
 
-    /// The backend that it is after. XDP resets many links and takes their offloads, so `auto` never is.
+    /// The backend that this choice asks for. XDP resets many links and takes their offloads,
+    /// so `auto` never asks for it.
     pub fn backend(self) -> Backend {
         match self {
             Self::Xdp => Backend::Xdp,
@@ -65,7 +66,7 @@ pub struct Placement {
     pub reason: String,
     /// The backend that was chosen cannot run here, and another stands in for it.
     pub fallback: bool,
-    /// The same, where `--backend` has named it.
+    /// The backend that cannot run here is one that `--backend` has named.
     pub failed: bool,
     /// Some of the link's traffic goes past the backend unseen.
     pub blind: bool,

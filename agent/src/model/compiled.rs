@@ -36,7 +36,7 @@ impl Compiled {
         })
     }
 
-    /// What the same policies come to now, with these Nodes.
+    /// Compiles the same policies for these Nodes and the present time, unless neither makes a difference.
     pub fn among(&self, nodes: &Arc<[Node]>) -> Result<Self> {
         match Arc::ptr_eq(&self.nodes, nodes) && !self.has_expired() {
             true => Ok(self.clone()),
@@ -48,7 +48,7 @@ impl Compiled {
         self.plan.roles.iter().filter(|role| role.held).map(|role| role.name.as_str()).collect()
     }
 
-    /// Whether one of its rules has.
+    /// Whether one of the plan's rules has expired.
     pub fn has_expired(&self) -> bool {
         self.plan.valid_until.is_some_and(|end| end <= Timestamp::now())
     }

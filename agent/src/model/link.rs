@@ -9,16 +9,16 @@ use ipnet::IpNet;
 pub struct Link {
     pub index: u32,
     pub name: String,
-    /// As in `ip link add type KIND`. A physical link has none.
+    /// The link's kind, as in `ip link add type KIND`. A physical link has none.
     pub kind: Option<String>,
     pub framing: Framing,
     pub is_up: bool,
-    /// The bond or bridge that it is a port of.
+    /// The bond or bridge that this link is a port of.
     pub master: Option<u32>,
-    /// The link that it is stacked on, if that is in our namespace.
+    /// The link that this one is stacked on, if that is in our namespace.
     pub lower: Option<u32>,
     pub addresses: Vec<Address>,
-    /// Its subnets' broadcast addresses, and their routers' anycast addresses.
+    /// The broadcast addresses of the link's subnets, and their routers' anycast addresses.
     pub shared_addresses: Vec<IpAddr>,
 }
 
@@ -26,7 +26,7 @@ pub struct Link {
 pub struct Address {
     /// The address, with the length of its subnet's prefix.
     pub prefix: IpNet,
-    /// It has no lifetime, unlike one from DHCP or a router.
+    /// The address has no lifetime, unlike one from DHCP or a router.
     pub is_permanent: bool,
     /// The link had another IPv4 address in the same subnet first.
     pub is_secondary: bool,
@@ -37,7 +37,7 @@ impl Address {
         self.prefix.addr()
     }
 
-    /// Whether it means something beyond one link.
+    /// Whether the address means something beyond one link.
     pub fn is_routable(&self) -> bool {
         match self.ip() {
             IpAddr::V4(address) => !address.is_loopback() && !address.is_link_local(),
@@ -69,13 +69,13 @@ impl Link {
         self.is("bond") || self.is("team")
     }
 
-    /// As a master, whether it takes in all its ports' frames as its own. Hyper-V's synthetic link and
-    /// virtio's failover link, which have no kind, do that for an SR-IOV function.
+    /// Whether this link, as a master, takes in all its ports' frames as its own. Hyper-V's synthetic link
+    /// and virtio's failover link, which have no kind, do that for an SR-IOV function.
     pub fn aggregates(&self) -> bool {
         self.is_bond() || self.is_physical()
     }
 
-    /// The master of all Open vSwitch's ports, or one of its internal links.
+    /// Whether this link is the master of all Open vSwitch's ports, or one of its internal links.
     pub fn is_open_vswitch(&self) -> bool {
         self.is("openvswitch")
     }
@@ -92,7 +92,7 @@ impl Link {
     }
 }
 
-/// By index.
+/// The machine's links, by index.
 pub type Links = BTreeMap<u32, Link>;
 
 /// The routes that bear on the firewall.

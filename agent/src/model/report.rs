@@ -16,7 +16,7 @@ pub struct Report {
     pub node: Option<String>,
     /// The kernel holds the policy on every uplink.
     pub enforcing: bool,
-    /// Some policy is in Enforce mode, and some is in Audit mode.
+    /// Whether some policy is in Enforce mode, and whether some policy is in Audit mode.
     pub dropping: bool,
     pub auditing: bool,
     /// The cluster has no policy.
@@ -24,9 +24,10 @@ pub struct Report {
     /// A policy or its file has disappeared, and the node keeps the last good one.
     pub policy_missing: bool,
     pub paused: bool,
-    /// This is `uninstall --stay`, and it is done.
+    /// The process is `uninstall --stay`, and it has removed everything.
     pub uninstalled: bool,
-    /// The next boot will restore the policy before the network is up; or else, why not.
+    /// Whether the next boot will restore the policy before the network is up. If not,
+    /// `boot_problem` says why.
     #[serde(default)]
     pub boot_covered: bool,
     pub boot_problem: Option<String>,
@@ -46,7 +47,7 @@ pub struct Report {
     pub repairs: u64,
     pub last_apply_seconds: f64,
     pub counters: Vec<CounterReport>,
-    /// By resource.
+    /// The state of each watch of the cluster, by resource.
     pub watches: BTreeMap<String, WatchReport>,
     pub flow_tables: Vec<FlowTableUsage>,
     pub lost_events: Vec<LostEvents>,
@@ -106,11 +107,12 @@ pub struct CounterReport {
     pub direction: Direction,
     /// Why the packets were dropped, or `None` if they were allowed.
     pub reason: Option<Reason>,
-    /// They had a reason to be dropped, and passed.
+    /// The packets had a reason to be dropped, and passed.
     pub audited: bool,
     pub packets: u64,
     pub bytes: u64,
-    /// How many of the packets were from nodes, to the cluster's own ports, if it has any of those.
+    /// How many of the packets were from nodes to the cluster's own ports, if the rule drops on
+    /// any such port.
     pub member_packets: Option<u64>,
 }
 

@@ -7,7 +7,7 @@ use rolewall_policy::cluster::{CONTROL_PLANE, Node};
 
 use super::backend::LABEL;
 
-/// Longer than a link usually takes to come back.
+/// A turn is longer than a link usually takes to come back.
 const TURN: Duration = Duration::from_secs(10);
 /// A larger cluster has several nodes in each turn, so that none waits for over 20 minutes.
 const TURNS: usize = 120;
@@ -17,15 +17,15 @@ const TURNS: usize = 120;
 pub enum Turn {
     #[default]
     AtOnce,
-    /// This long after the node has learned of the change.
+    /// The turn comes this long after the node has learned of the change.
     After(Duration),
-    /// In one of `count` slots that go round by the time of day. Members of etcd then never reset together,
-    /// however far apart they learn of a change, as they do in a rolling upgrade.
+    /// The turn is one of `count` slots that go round by the time of day. Members of etcd then never reset
+    /// together, however far apart they learn of a change, as they do in a rolling upgrade.
     Slot { index: u32, count: u32 },
 }
 
 impl Turn {
-    /// The control plane comes first. Of the other Nodes, only those with the same label have the same change.
+    /// The control plane comes first. Of the other Nodes, only those with the same label change together.
     pub fn of(own: &Node, nodes: &[Node]) -> Self {
         let is_controller = |node: &Node| node.labels.contains_key(CONTROL_PLANE);
         let (controllers, workers): (Vec<_>, Vec<_>) = nodes.iter().partition(|node| is_controller(node));
@@ -42,7 +42,7 @@ impl Turn {
         Self::After(TURN * (control_plane + ahead as u32))
     }
 
-    /// How long a node waits that learns of a change at the time `now`.
+    /// How long a node waits for its turn if it learns of a change at the time `now`.
     pub fn wait(self, now: SystemTime) -> Duration {
         match self {
             Self::AtOnce => Duration::ZERO,

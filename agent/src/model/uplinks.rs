@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use super::link::Link;
 
-/// Beside physical links, the kinds that are taken for uplinks until the agent has seen them.
+/// The kinds of link that, like physical links, are taken for uplinks until the agent has seen them.
 pub const UPLINK_KINDS: [&str; 3] = ["bond", "team", "vlan"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Uplinks {
     /// The lowest links of each stack, where a program sees its frames first.
     pub attach_points: Vec<AttachPoint>,
-    /// The entrances, and all that is stacked on them.
+    /// The attach points, and all that is stacked on them.
     pub filtered: Vec<Link>,
     /// Whether physical links and [`UPLINK_KINDS`] are uplinks.
     pub by_default: bool,
@@ -20,12 +20,12 @@ pub struct Uplinks {
     pub name_prefixes: Vec<String>,
     /// Links that the three fields above would take for uplinks, and that are not.
     pub lookalikes: Vec<u32>,
-    /// The node's own hardware addresses on the bridges among them.
+    /// The node's own hardware addresses on the filtered bridges and their ports.
     pub bridge_macs: Vec<[u8; 6]>,
 }
 
 impl Uplinks {
-    /// Each entrance's name and hardware address.
+    /// Each attach point's name and hardware address.
     pub fn attach_point_ids(&self) -> Vec<(String, Option<[u8; 6]>)> {
         self.attach_points
             .iter()
@@ -39,14 +39,15 @@ pub struct AttachPoint {
     pub link: Link,
     /// The hardware address that the node's frames carry here.
     pub mac: Option<[u8; 6]>,
-    /// If it is a bond or the like, its members.
+    /// The link's members, if it is a bond or the like.
     pub members: Vec<u32>,
-    /// All that is stacked on it.
+    /// All the links that are stacked on this one.
     pub uppers: Vec<u32>,
-    /// The VLANs on it that share its hardware address.
+    /// The VLANs on the link that share its hardware address.
     pub vlans: Vec<u32>,
-    /// Whether a frame with that address may reach the IP stack on some other link than these.
+    /// Whether a frame sent to `mac` may reach the IP stack on a link other than this one and its `vlans`.
     pub is_shared: bool,
-    /// Whether Open vSwitch takes its frames, or its VLANs'. It may steer them past the host.
+    /// Whether Open vSwitch takes the frames of the link or of its VLANs, and so may steer them
+    /// past the host.
     pub is_switch_port: bool,
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::saved::{Audited, Saved, Stored};
 
 const VERSION: u64 = 1;
-/// It is there while a new policy is in force that may yet be rolled back.
+/// This file exists while a new policy is in force that may yet be rolled back.
 const PROBING: &str = "on-trial";
 const FIRST: &str = "first";
 
@@ -32,7 +32,7 @@ struct Header {
 pub struct Store(pub PathBuf);
 
 impl Store {
-    /// What `check` makes of the file, if there is one.
+    /// Reads a file, if it exists, and returns what `check` makes of it.
     pub fn read<T: Stored, R>(&self, check: impl FnOnce(T) -> Result<R>) -> Result<Option<R>> {
         let path = self.0.join(T::FILE);
         let bytes = match fs::read(&path) {
@@ -50,7 +50,7 @@ impl Store {
         parse().map(Some).with_context(|| format!("cannot use {path:?}"))
     }
 
-    /// The same, but a file that cannot be used is moved out of the way of later writes.
+    /// Runs [`Self::read`], and moves a file that cannot be used out of the way of later writes.
     pub fn read_or_set_aside<T: Stored, R>(&self, check: impl FnOnce(T) -> Result<R>) -> Result<Option<R>> {
         self.read(check).map_err(|error| {
             let kept =
@@ -80,12 +80,12 @@ impl Store {
         self.0.join(PROBING).exists()
     }
 
-    /// Whether the policy on trial is the node's first.
+    /// Whether the policy that was being probed is the node's first.
     pub fn was_probing_first_policy(&self) -> bool {
         fs::read_to_string(self.0.join(PROBING)).is_ok_and(|mark| mark == FIRST)
     }
 
-    /// On a full disk the trial goes on, and only a crash within it would not be undone.
+    /// Errors are ignored: on a full disk the probe goes on, and only a crash within it would not be undone.
     pub fn note_probe_started(&self, is_first: bool) {
         let _ = fs::write(self.0.join(PROBING), if is_first { FIRST } else { "" });
     }
@@ -94,7 +94,7 @@ impl Store {
         let _ = fs::remove_file(self.0.join(PROBING));
     }
 
-    /// With `and_kept`, also the files that were set aside.
+    /// Removes our files. With `and_kept`, it also removes those that were set aside.
     pub fn clear(&self, and_kept: bool) -> Result<()> {
         let is_ours = |path: &Path| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();

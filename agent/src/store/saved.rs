@@ -24,7 +24,7 @@ pub struct Saved {
     /// This machine's Node, which may have been deleted since.
     pub node: Option<Node>,
     pub identity: Identity,
-    /// The kernel bears them until something newer is applied.
+    /// The kernel holds this fingerprint until something newer is applied.
     #[serde(rename = "stamps")]
     pub fingerprint: Fingerprint,
     pub refusal: Option<LockoutRefusal>,
@@ -33,14 +33,14 @@ pub struct Saved {
     /// The agent used no eBPF. If that is because it may not, it could not remove programs either.
     #[serde(default)]
     pub nftables_only: bool,
-    /// The rest is how the network looked, for a boot at which it is not up yet.
+    /// This field and those below say how the network looked, for a boot at which it is not up yet.
     pub addresses: Vec<IpAddr>,
     pub uplink_names: Vec<String>,
     #[serde(rename = "entrances")]
     pub attach_points: Vec<(String, Option<[u8; 6]>)>,
 }
 
-/// Those of the agent's options that `restore` and a later agent need.
+/// The agent's options that `restore` and a later agent need.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     pub backend: Choice,
@@ -88,7 +88,8 @@ impl Stored for Audited {
     const FILE: &str = "audited.json";
 }
 
-/// What some policies were refused for. The saved state holds it.
+/// A revision that was refused for a lockout, and the listeners and addresses behind that. It
+/// is part of [`Saved`].
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct LockoutRefusal {
     pub revision: String,

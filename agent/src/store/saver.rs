@@ -15,9 +15,9 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 const REST: u32 = 20;
 
 struct Job {
-    /// `None` clears the folder.
+    /// The state to write. `None` clears the folder.
     state: Option<Saved>,
-    /// Dropped when the job has been tried.
+    /// This sender is dropped when the job has been tried, which wakes whoever waits for it.
     waiter: Option<Sender<()>>,
 }
 
@@ -27,13 +27,14 @@ pub struct Saver {
 }
 
 impl Saver {
-    /// Also returns the work for the saving thread. `report` gets the result of each write.
+    /// Returns the saver, and the work for its thread. `report` gets the result of each write.
     pub fn new(store: Store, report: impl Fn(Result<()>) + Send) -> (Self, impl FnOnce() + Send) {
         let (jobs, queue) = mpsc::channel();
         (Self { jobs, last: None }, move || work(&store, report, &queue))
     }
 
-    /// It waits for new policies to be on the disk. Other changes follow soon.
+    /// Saves the state, and waits up to [`TIMEOUT`] if its policies are new. Other changes
+    /// reach the disk soon.
     pub fn save(&mut self, state: Saved) {
         let last = self.last.replace(state.clone());
         match last {

@@ -30,10 +30,10 @@ use super::scrape::Scraper;
 use super::status_store::StatusStore;
 
 const MAX_CONNECTIONS: usize = 64;
-/// For a request's headers, and for each of a socket's queues, which count as the agent's memory.
+/// The limit on a request's headers, and on each of a socket's queues, which count as the agent's memory.
 const BUFFER_BYTES: usize = 64 << 10;
-/// To send a request, and again to read the reply. A scrape may wait this long for slow readers, and
-/// Prometheus gives it twice as long.
+/// How long a client has to send a request, and again to read the reply. A scrape may wait this long for slow
+/// readers, and Prometheus gives it twice as long.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Addresses to try in turn.
@@ -43,7 +43,7 @@ pub struct Endpoint(Vec<SocketAddr>);
 impl FromStr for Endpoint {
     type Err = AddrParseError;
 
-    /// Every address means those of both families, if the machine has both.
+    /// A port with no address means every address of both families, if the machine has both.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let hosts = if text.starts_with(':') { &["[::]", "0.0.0.0"][..] } else { &[""] };
         hosts.iter().map(|host| format!("{host}{text}").parse()).collect::<Result<_, _>>().map(Self)
@@ -59,7 +59,7 @@ pub async fn listen(Endpoint(addresses): Endpoint) -> Result<TcpListener> {
     Ok(listener)
 }
 
-/// On a thread of its own, so that the clients and the caller's other work never hold each other up.
+/// Serves on a thread of its own, so that the clients and the caller's other work never hold each other up.
 pub async fn serve(listener: TcpListener, status: StatusStore) -> Result<()> {
     let (listener, (report_end, end)) = (listener.into_std()?, oneshot::channel());
     thread::spawn(move || report_end.send(block_on(accept(listener, routes(status)))));
@@ -100,7 +100,7 @@ async fn accept(listener: std::net::TcpListener, routes: Router) -> Result<()> {
         if open.len() == MAX_CONNECTIONS {
             let Connection { task, .. } = open.remove(least_deserving(&open));
             task.abort();
-            // Until then, it holds its descriptor.
+            // An aborted task holds its descriptor until it has ended.
             let _ = task.await;
         }
         let task = tokio::spawn(converse(stream, routes.clone()));
@@ -108,7 +108,8 @@ async fn accept(listener: std::net::TcpListener, routes: Router) -> Result<()> {
     }
 }
 
-/// The oldest of the peer that has the most. Loopback goes last, since the kubelet probes from there.
+/// Picks the connection to close: the oldest of the peer that has the most. Loopback goes last, since the
+/// kubelet probes from there.
 fn least_deserving(open: &[Connection]) -> usize {
     let claim = |&index: &usize| {
         let peer = open[index].peer;
@@ -117,9 +118,9 @@ fn least_deserving(open: &[Connection]) -> usize {
     (0..open.len()).min_by_key(claim).unwrap_or(0)
 }
 
-/// One request and its reply.
+/// Serves one request.
 async fn converse(mut stream: TcpStream, routes: Router) {
-    // Or the kernel would keep an unread reply long after we have closed the socket.
+    // With lingering on, the kernel would keep an unread reply long after we have closed the socket.
     let _ = stream.set_zero_linger();
     let (routes, replied) = (TowerToHyperService::new(routes), Notify::new());
     let service = service_fn(|request| async {

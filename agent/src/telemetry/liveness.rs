@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// Longer than any one action of the loop. The longest waits for a link's carrier, or for its switch port.
+/// The timeout is longer than any one action of the loop. The longest action waits for a link's carrier, or
+/// for its switch port.
 const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Default)]

@@ -10,7 +10,7 @@ use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGua
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-/// Lines past this many that wait to be written are lost.
+/// At most this many lines wait to be written. Any more are lost.
 const MAX_QUEUED_LINES: usize = 4096;
 
 static LOST_LINES: OnceLock<ErrorCounter> = OnceLock::new();

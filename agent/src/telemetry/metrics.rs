@@ -53,7 +53,7 @@ fn rule_labels(counter: &CounterReport) -> [(&str, &str); 3] {
     [("policy", &counter.policy), ("rule", &counter.rule), ("direction", counter.direction.name())]
 }
 
-/// `None` for allowed packets.
+/// The labels of a counter of drops, or `None` if it counts allowed packets.
 fn drop_labels(counter: &CounterReport) -> Option<[(&str, &str); 4]> {
     let [policy, rule, direction] = rule_labels(counter);
     Some([policy, rule, direction, ("reason", counter.reason?.name())])

@@ -1,4 +1,4 @@
-//! Handing sampled packets to the log, to monitors, and to the tally that `suggest` reads.
+//! Handing sampled packets to the log, to monitors, and to the audit store that `suggest` reads.
 
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -16,9 +16,10 @@ use crate::model::{Compiled, Report};
 use crate::store::{Audited, Store};
 
 const INTERVAL: Duration = Duration::from_millis(100);
-/// How many readings pass between looks at whether the tally has new kinds of packet to be saved.
+/// How many readings pass between checks of whether the audit store has new kinds of packet to save.
 const READINGS_TO_A_SAVE: usize = 10;
-/// What was missed before the last two of these is forgotten, so that one scan is not held against it for good.
+/// Samples that were missed before the last two windows are forgotten, so that one scan does not make the
+/// evidence look incomplete for good.
 const WINDOW: Duration = Duration::from_secs(600);
 /// How far a monitor may fall behind before it misses packets.
 const BACKLOG: usize = 4096;
@@ -38,13 +39,13 @@ struct Shared {
 #[derive(Clone, Copy)]
 struct Window {
     ends: Instant,
-    /// How many new kinds of packet the kernel had missed when it began.
+    /// How many new kinds of packet the kernel had missed when the window began.
     missed: u64,
-    /// The same for the window before it.
+    /// The value of `missed` for the previous window.
     forgotten: u64,
 }
 
-/// Tells whether any that it has given out is still alive.
+/// A source of leases, which tells whether any that it has given out is still alive.
 #[derive(Default)]
 struct Leases(Arc<()>);
 
@@ -76,7 +77,7 @@ impl Observer {
         }))
     }
 
-    /// Never ends.
+    /// Reads the samples and saves the audit store, and never returns.
     pub fn run(&self) {
         let mut saved_kinds = 0;
         loop {
@@ -89,7 +90,7 @@ impl Observer {
             }
             let samples: Vec<_> = lock(&self.0.reader).audit_store.samples().collect();
             let kinds = samples.len();
-            // A full disk is reported where the policy is saved.
+            // A failed write is ignored here, since a full disk is reported where the policy is saved.
             if kinds != saved_kinds
                 && self.0.status.in_force().is_some()
                 && self.0.store.write(&Audited { samples }).is_ok()
@@ -99,7 +100,7 @@ impl Observer {
         }
     }
 
-    /// Leaves samples unread while the kernel may be ahead of the board.
+    /// Samples stay unread while this lease lives, since the kernel may be ahead of the [`StatusStore`].
     pub fn hold(&self) -> Lease {
         self.0.holds.take()
     }
@@ -108,7 +109,7 @@ impl Observer {
         self.0.monitors.any()
     }
 
-    /// The drops and audited packets from now on.
+    /// Subscribes to the drops and audited packets from now on.
     pub fn monitor(&self) -> (Receiver<Record>, Lease) {
         let (sender, records) = mpsc::sync_channel(BACKLOG);
         self.read().monitors.push(sender);
@@ -157,7 +158,7 @@ impl Observer {
     }
 }
 
-/// Audited packets of a new kind that gave no sample.
+/// Counts the audited packets of a new kind that gave no sample.
 fn missed_kinds(report: &Report) -> u64 {
     let labels = (topic_name(Topic::Audit), loss_name(Loss::Overflow));
     let of_new_kinds = report.lost_events.iter().filter(|lost| (&*lost.kind, &*lost.cause) == labels);

@@ -21,10 +21,10 @@ pub struct Record {
     pub reason: Option<Reason>,
     pub direction: Direction,
     pub source: IpAddr,
-    /// 0 for a protocol without ports.
+    /// The source port, or 0 for a protocol without ports.
     pub source_port: u16,
     pub destination: IpAddr,
-    /// As a rule would spell it.
+    /// The protocol and destination port, as a rule would spell them.
     pub port: String,
     /// The source of ingress, or the destination of egress.
     pub peer: Whois,
@@ -50,8 +50,8 @@ impl Verdict {
 }
 
 impl Record {
-    /// The kernel names no rule, so the packet is judged again. `None` if this plan would not have sampled it.
-    /// A packet that two stages log is sampled twice in a row, and `turn` tells those apart.
+    /// The kernel names no rule, so the packet is evaluated again. Returns `None` if this plan would not have
+    /// sampled it. A packet that two stages log is sampled twice in a row, and `turn` tells those apart.
     pub fn new(topic: Topic, packet: &SampledPacket, turn: usize, compiled: &Compiled) -> Option<Self> {
         let is_meant = |outcome: &&Outcome| match topic {
             Topic::Log => outcome.logs,

@@ -1,4 +1,4 @@
-//! Judging the kernel's samples again, and handing each to whoever it is for.
+//! Finds the rule behind each of the kernel's samples, and hands the sample to whoever it is for.
 
 use std::sync::mpsc::{SyncSender, TrySendError};
 
@@ -15,10 +15,10 @@ use crate::model::Compiled;
 pub struct Reader {
     samples: Samples,
     pub audit_store: AuditStore,
-    /// An earlier agent's tally, until there is a plan to sort it by.
+    /// An earlier agent's audited packets, held until there is a plan to sort them by.
     saved: Option<Vec<(SampledPacket, u64)>>,
     pub monitors: Vec<SyncSender<Record>>,
-    /// What was in force at the last reading, and may have sampled some of this one's packets.
+    /// The plan that was in force at the last reading, which may have sampled some of the next one's packets.
     earlier: Option<Compiled>,
 }
 
@@ -27,7 +27,7 @@ impl Reader {
         Self { samples, audit_store: AuditStore::default(), saved, monitors: Vec::new(), earlier: None }
     }
 
-    /// Returns how many packets someone has missed.
+    /// Hands out the new samples, and returns how many packets someone has missed.
     pub fn read(&mut self, in_force: Compiled) -> Result<u64> {
         let (samples, mut unread) = self.samples.drain()?;
         let earlier = self.earlier.replace(in_force.clone());

@@ -9,14 +9,14 @@ use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use super::metrics;
 use super::status_store::StatusStore;
 
-/// How many may wait in memory for slow readers.
+/// How many renderings may wait in memory for slow readers.
 const MAX_RENDERINGS: usize = 4;
 
 #[derive(Clone)]
 pub struct Scraper {
     status: StatusStore,
     room: Arc<Semaphore>,
-    /// It is locked while the next is made.
+    /// The newest rendering. It is locked while the next is made.
     latest: Arc<Mutex<Weak<Rendering>>>,
 }
 

@@ -56,7 +56,7 @@ impl StatusStore {
         self.posted().in_force.clone()
     }
 
-    /// They left the kernel, but the agent or a monitor was too slow for them.
+    /// Counts samples that left the kernel, but that the agent or a monitor was too slow for.
     pub fn note_unread_events(&self, count: u64) {
         self.posted().unread_events += count;
     }
@@ -80,7 +80,7 @@ impl StatusStore {
         posted.state_errors += 1;
     }
 
-    /// It is checked at each reading, so that enabling the unit shows at once.
+    /// The coverage is checked at each reading, so that enabling the unit shows at once.
     pub fn note_boot_coverage(&self, coverage: BootCoverage) {
         self.posted().boot_coverage = Some(coverage);
     }
@@ -94,14 +94,15 @@ impl StatusStore {
         self.posted().watches.entry(resource.into()).and_modify(note).or_default();
     }
 
-    /// Never ends. A walk of full tables takes a second, which no scrape or change should wait for.
+    /// Tends the flow tables, and never returns. A walk of full tables takes a second, which no scrape or
+    /// change should wait for.
     pub fn tend_flow_tables(&self) {
         for round in 1.. {
             match self.meter.tend_flow_tables() {
                 Ok(tables) => self.posted().flow_tables = tables,
                 Err(error) => tracing::warn!("{error:#}"),
             }
-            // More often at first, when the tables have yet to be made.
+            // The rounds are closer together at first, when the tables have yet to be made.
             std::thread::sleep(Duration::from_secs(u64::min(round, 30)));
         }
     }
@@ -111,7 +112,7 @@ impl StatusStore {
         report.enforcing || report.idle || report.uninstalled
     }
 
-    /// With the counters as they are in the kernel now.
+    /// Builds the report, with the counters as they are in the kernel now.
     pub fn read(&self) -> Result<Report> {
         let posted = self.posted().clone();
         let mut report = Report { watches: posted.watches, flow_tables: posted.flow_tables, ..posted.report };

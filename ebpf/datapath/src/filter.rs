@@ -1,4 +1,4 @@
-//! How a packet on an uplink is judged.
+//! Decides whether a packet on an uplink passes, and counts it.
 
 use crate::flow::{Flows, State};
 use crate::frame::{self, Frame, MacField, Payload};
@@ -8,13 +8,13 @@ use crate::packet::{self, Kind, Packet, Parsed};
 use crate::sample::Sample;
 use crate::tables::Tables;
 
-/// In a new network namespace, such as a pod's.
+/// The first ephemeral port in a new network namespace, such as a pod's.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
-/// With the direction's flag, the tag of a frame that has been counted on its way through a switch.
+/// The tag of a frame that has been counted on its way through a switch. The direction's flag is added to it.
 const COUNTED: u32 = 0x7200;
 
-/// Where outcomes are written down.
+/// The counters and samples that record each packet's outcome.
 pub trait Stats {
     fn count(&self, slot: u32, length: u32);
     /// Runs [`crate::sample::take`].
@@ -32,8 +32,8 @@ where
     let (payload, has_own_mac) = frame::open(frame, link, MacField::Destination);
     let mut packet = Packet::default();
     let parsed = match payload {
-        // A frame to any other hardware address may be a guest's, and nftables judges the node's copy.
-        // One that is for the node's IP address all the same must not reach a CNI's program unjudged.
+        // A frame to any other hardware address may be a guest's, and nftables filters the node's copy. If
+        // such a frame is for the node's IP address, it must not reach a CNI's program unfiltered.
         Payload::Ip { offset, is_ipv6 }
             if has_own_mac
                 || packet::destination(frame, offset, is_ipv6)
@@ -137,7 +137,7 @@ fn defers(link: &Link, state: &impl State) -> bool {
 
 struct Verdict<'a, L> {
     stats: &'a L,
-    /// Otherwise nftables, or the program on another link, judges the packet as well and counts it.
+    /// False if nftables, or the program on another link, also filters the packet and counts it.
     counts_what_passes: bool,
     flags: u8,
 }
@@ -152,7 +152,7 @@ impl<'a, L: Stats> Verdict<'a, L> {
         Self { stats, counts_what_passes, flags }
     }
 
-    /// Returns whether the packet passes.
+    /// Counts and samples the packet, and returns whether it passes.
     #[inline(always)]
     fn on(&self, packet: &Packet, outcome: PackedOutcome) -> bool {
         if self.counts_what_passes || !outcome.passes() {
@@ -191,7 +191,7 @@ fn note_sent(
         }
         return;
     }
-    // A pod's flow is always noted, for the moments before the agent learns of a translator.
+    // A pod's flow is always noted, to cover the moments before the agent learns of foreign NAT.
     let (is_own, beside_foreign_nat) = (is_own(), tables.header().beside_foreign_nat != 0);
     if beside_foreign_nat || !is_own {
         flows.note_remote_end(packet);
@@ -223,7 +223,7 @@ where
 }
 
 /// A program that runs after ours, such as Cilium's masquerade, makes flows that we never see.
-/// What could be a reply to one goes on to that program, and nftables judges what it leaves.
+/// What could be a reply to one goes on to that program, and nftables filters what it leaves.
 #[inline(always)]
 fn may_be_translated_reply<T>(packet: &Packet, tables: &T, flows: &Flows<'_, impl State>) -> bool
 where
@@ -231,7 +231,7 @@ where
 {
     let beside_foreign_nat = tables.header().beside_foreign_nat != 0;
     let is_high = packet.destination_port >= FIRST_TRANSLATED_PORT;
-    // Only a datagram could also open a flow, to a high hostPort, so it always needs a witness.
+    // A datagram could also open a flow, to a high hostPort, so one of its ends must always be known.
     let needs_witness = match packet.kind {
         Kind::Answer | Kind::Error => !beside_foreign_nat,
         Kind::Segment | Kind::Fin | Kind::Reset if is_high => !beside_foreign_nat,

@@ -3,7 +3,7 @@
 use crate::layout::{Address, Flow, FlowKey, Timeouts, digest};
 use crate::packet::{Kind, Packet, SCTP, TCP, UDP};
 
-/// Several tables, so that a flood into one cannot push flows out of another.
+/// Flows are split among several tables, so that a flood into one cannot push flows out of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FlowTable {
     /// Flows that the node opened. The least recently used make room.
@@ -11,16 +11,16 @@ pub enum FlowTable {
     /// The node's established TCP connections. Nothing is evicted; when it is full they stay in
     /// `Opened`.
     Settled,
-    /// The same for the host's own sockets once `Settled` is full, as pods can make it.
+    /// The established connections of the host's own sockets once `Settled` is full, as pods can make it.
     Reserved,
     /// Inbound flows other than TCP, so that the node's answer is not taken for a request.
     Admitted,
 }
 
 pub trait State {
-    /// In [`crate::layout::ticks`].
+    /// The current time, in [`crate::layout::ticks`].
     fn now(&self) -> u32;
-    /// A number that is quicker to read, and changes at least every three seconds.
+    /// A number that is quicker to read than the time, and changes at least every three seconds.
     fn moment(&self) -> u64;
     /// Runs `change` on the flow in place, if there is one.
     fn with<R>(
@@ -31,12 +31,13 @@ pub trait State {
     ) -> Option<R>;
     fn insert(&self, table: FlowTable, key: &FlowKey, flow: Flow) -> bool;
     fn remove(&self, table: FlowTable, key: &FlowKey);
-    /// A filter that spares packets to servers' ports and closed ports the hash tables.
+    /// Whether the node has opened a flow from a port. This spares packets to servers' ports and closed ports
+    /// a lookup in the hash tables.
     fn is_marked(&self, port_mark: u32) -> bool;
     fn mark(&self, port_mark: u32);
     /// Whether the agent that left the tables has stopped giving signs of life.
     fn is_unattended(&self) -> bool;
-    /// Whether `digest` was the last one put in its place of a small cache. It is from then on.
+    /// Stores `digest` in its place of a small cache, and returns whether it was already there.
     fn repeats(&self, digest: u64) -> bool;
 }
 
@@ -59,13 +60,13 @@ impl FlowKey {
         Self::sending(&packet.reversed())
     }
 
-    /// Stands for the flow whatever source NAT makes of it.
+    /// The key without its local end, which matches the flow whatever source NAT makes of it.
     #[inline(always)]
     fn remote_only(&self) -> Self {
         Self { local: Address::default(), local_port: 0, ..*self }
     }
 
-    /// Stands for the flow whatever destination NAT makes of it.
+    /// The key without its remote end, which matches the flow whatever destination NAT makes of it.
     #[inline(always)]
     fn local_only(&self) -> Self {
         Self { remote: Address::default(), remote_port: 0, ..*self }
@@ -134,7 +135,7 @@ impl<S: State> Flows<'_, S> {
         true
     }
 
-    /// Takes a connection whose start we did not see for the node's.
+    /// Records a connection whose start we did not see as one that the node opened.
     #[inline(always)]
     pub fn adopt(&self, packet: &Packet) {
         let key = FlowKey::sending(packet);
@@ -268,8 +269,8 @@ impl<S: State> Flows<'_, S> {
         self.state.remove(FlowTable::Reserved, key);
     }
 
-    /// Where an outbound flow is, and its phase. A flow moves between tables by entering
-    /// one before it leaves the other, so looking in the first again cannot miss it.
+    /// Returns an outbound flow's table and phase. A flow moves between tables by entering one before it
+    /// leaves the other, so looking in the first again cannot miss it.
     #[inline(always)]
     fn find(&self, key: &FlowKey) -> Option<(FlowTable, u32)> {
         let within = |table| Some((table, self.touch(table, key)?.phase));

@@ -1,4 +1,4 @@
-//! The link layer: is it IP, and is it the node's?
+//! Reads the link layer, to tell whether a frame carries IP and whether it is the node's.
 
 use bytemuck::Pod;
 
@@ -21,13 +21,13 @@ pub trait Frame {
     /// The frame's length if the kernel has coalesced it, when an IP length of 0 means "over 64 KiB".
     fn coalesced_length(&self) -> Option<u32>;
 
-    /// Whether IPsec has decrypted it. That is slow to find out, so unless it `must_know`, a program may
-    /// say no for as long as it has seen no IPsec.
+    /// Whether IPsec has decrypted the frame. That is slow to find out, so unless it `must_know`, a program
+    /// may say no for as long as it has seen no IPsec.
     fn was_decrypted(&self, _must_know: bool) -> bool {
         false
     }
 
-    /// Whether it is about to leave, and came in by no link.
+    /// Whether a frame that is about to leave came from the host itself, and not in by another link.
     fn is_from_host(&self) -> bool {
         false
     }
@@ -37,12 +37,13 @@ pub trait Frame {
         false
     }
 
-    /// Whether the network namespace that the frame is in would route `address` on to another machine or a pod.
+    /// Whether the frame's network namespace would route `address` on to another machine or a pod.
     fn is_routed_on(&self, _address: Address, _is_ipv6: bool) -> bool {
         true
     }
 
-    /// The programs make this a function of its own, which the verifier then follows only once.
+    /// Parses the IP and transport headers. The programs make this a function of its own, which the verifier
+    /// then follows only once.
     fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
         packet::parse(self, offset, is_ipv6, is_quoted, packet)
     }
@@ -76,7 +77,7 @@ pub enum Payload {
     TooManyTags,
 }
 
-/// What the frame carries, and whether it bears the node's hardware address.
+/// Returns what the frame carries, and whether it has the node's hardware address.
 #[inline(always)]
 pub fn open(frame: &(impl Frame + ?Sized), link: &Link, end: MacField) -> (Payload, bool) {
     let mut offset = link.header_length;

@@ -1,4 +1,4 @@
-//! What the agent writes and the programs read.
+//! The layout of the data that the agent and the programs share.
 //!
 //! One generation of tables is one block of memory: a [`Header`], then records that refer to each
 //! other by byte offset.
@@ -9,14 +9,14 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::sample::Topic;
 
-/// Counters for two generations at the limit of rules, so that a new one never borrows a live one.
+/// There are counters for two generations at the limit of rules, so a new one never borrows a live one.
 pub const COUNTER_SLOTS: usize = 12_600;
 /// The block is this much longer than its capacity, so that a record fits at any masked offset.
 pub const BLOCK_MARGIN: usize = 64;
 /// For older kernels, the block is cut into pages of this size. Each ends with a margin too, which
 /// repeats the start of the next.
 pub const BLOCK_PAGE: usize = 64 << 10;
-/// Such a block is in force in this many slots, which the agent fills in order.
+/// A paged block is in force in this many slots, which the agent fills in order.
 pub const PAGED_BLOCK_SLOTS: usize = 2;
 /// Where Cilium's range for source NAT starts: just past the NodePorts.
 pub const FIRST_TRANSLATED_PORT: u16 = 32768;
@@ -29,15 +29,15 @@ pub struct Header {
     /// Most nodes have one uplink, which is then found with no search.
     pub first_link: Link,
     pub first_link_index: u32,
-    /// By interface index, a [`Link`].
+    /// A trie from interface index to [`Link`].
     pub links: Entry,
     /// Nonzero if another tool's program may rewrite packets after we have seen them leave.
     pub beside_foreign_nat: u32,
-    /// Until then, in [`ticks`], a pod's connection may be older than the flow tables.
+    /// Until this time, in [`ticks`], a pod's connection may be older than the flow tables.
     pub adopts_until: u32,
-    /// By address, [`Entry::YES`] for the node's own.
+    /// The set of the node's own addresses, each of which leads to [`Entry::YES`].
     pub own: AddressTrie,
-    /// The same for those and all that allow rules name in `to`. See [`Link::DEFERS`].
+    /// The node's own addresses, and all that allow rules name in `to`. See [`Link::DEFERS`].
     pub known: AddressTrie,
     /// One of the node's IPv4 addresses. Most packets are for it, and are then known with no search.
     pub usual_address: u32,
@@ -46,7 +46,7 @@ pub struct Header {
     pub lowest_bit: [u8; 64],
     pub ingress: Hook,
     pub egress: Hook,
-    /// Tells this block from another.
+    /// A hash of the block, which tells it from other blocks.
     pub digest: u32,
 }
 
@@ -68,24 +68,24 @@ pub struct Hook {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Rules {
-    /// By address, a [`Class`].
+    /// Tries from address to [`Class`].
     pub sources: AddressTrie,
     pub destinations: AddressTrie,
     /// The offset of one [`PackedOutcome`] for each clause.
     pub outcomes: u32,
-    /// By protocol and then by port, a [`Class`].
+    /// For each protocol, a trie from port to [`Class`].
     pub ports: [Entry; 256],
 }
 
-/// The clauses that hold an address or a service. A bit for each clause follows, in 64-bit words.
+/// The clauses that match an address or a port. A bit for each clause follows, in 64-bit words.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Class {
     /// A bit for each word that is not zero.
     pub summary: u64,
-    /// For a service, the outcome when no clause matches.
+    /// In a class of ports, the outcome when no clause matches.
     pub fallback: PackedOutcome,
-    /// For a service, nonzero if any of its clauses looks at the destination.
+    /// In a class of ports, nonzero if any of its clauses looks at the destination.
     pub needs_destination: u32,
 }
 
@@ -114,7 +114,7 @@ impl PackedOutcome {
         self.0 & Self::PASSES != 0
     }
 
-    /// It passes, and is not audited.
+    /// Whether the packet passes and is not audited.
     pub const fn allows(self) -> bool {
         self.0 & (Self::PASSES | 1 << Topic::Audit as u32) == Self::PASSES
     }
@@ -134,23 +134,24 @@ pub struct Link {
     /// The hardware address that the node's frames carry.
     pub mac: [u16; 3],
     pub flags: u16,
-    /// 14, or 0 on a bare link. As the verifier cannot know it, all offsets look alike to it.
+    /// The link header's length: 14, or 0 on a bare link. The verifier cannot know the value, so all offsets
+    /// look alike to it.
     pub header_length: u32,
 }
 
 impl Link {
     /// Only frames with [`Link::mac`] are the node's; others may be a guest's.
     pub const HAS_MAC: u16 = 1;
-    /// nftables judges this link's packets in full as well, and counts the allowed ones.
+    /// nftables filters this link's packets in full as well, and counts the allowed ones.
     pub const DROPS_ONLY: u16 = 2;
-    /// Its frames have no Ethernet header.
+    /// The link's frames have no Ethernet header.
     pub const IS_BARE: u16 = 4;
     /// A port or an internal link of Open vSwitch. A frame may cross one of each, and the first counts it.
     pub const ON_SWITCH: u16 = 8;
-    /// nftables judges in full what arrives here for an unknown address, or leaves from one that is not the
-    /// node's. While no agent keeps the tables current, the programs leave those packets to it, unless
-    /// the address is routed on: the node may have gained a floating address, or the link may have been moved
-    /// into a pod.
+    /// nftables filters in full what arrives here for an unknown address, or leaves from one
+    /// that is not the node's. While no agent keeps the tables current, the programs leave
+    /// those packets to it, unless the address is routed on: the node may have gained a
+    /// floating address, or the link may have been moved into a pod.
     pub const DEFERS: u16 = 16;
 }
 
@@ -160,9 +161,9 @@ impl Link {
 pub struct Entry(pub u32);
 
 impl Entry {
-    /// Set on the offset of a node.
+    /// The bit that marks an entry as the offset of a node.
     pub const NODE: u32 = 1;
-    /// Set in place of [`Entry::NODE`] where the search goes on with an IPv6 address's low half.
+    /// The bit that replaces [`Entry::NODE`] where the search goes on with an IPv6 address's low half.
     pub const LOW_HALF: u32 = 2;
     /// The two results of a trie that is only a set.
     pub const NO: Self = Self(0);
@@ -208,7 +209,7 @@ impl Node {
 #[repr(C)]
 pub struct Timeouts {
     pub tcp: u32,
-    /// While a TCP connection opens or closes.
+    /// The timeout while a TCP connection opens or closes.
     pub tcp_transient: u32,
     pub udp: u32,
     pub sctp: u32,
@@ -216,7 +217,7 @@ pub struct Timeouts {
     pub other: u32,
 }
 
-/// In host order. An IPv4 address is all in `low`.
+/// An IP address in host byte order. An IPv4 address is all in `low`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Address {
@@ -224,11 +225,11 @@ pub struct Address {
     pub low: u64,
 }
 
-/// Its high bits are the best mixed.
+/// Hashes two addresses and two words. The result's high bits are the best mixed.
 #[inline(always)]
 pub fn digest(seed: u64, one: Address, other: Address, rest: u64) -> u64 {
     let mix = |hash: u64, word: u64| (hash.rotate_left(32) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    // Two chains, which the processor works on at once.
+    // The mixing runs in two chains, which the processor works on at once.
     mix(mix(mix(mix(seed, 1), one.high), one.low), mix(mix(mix(rest, 0), other.high), other.low))
 }
 
@@ -247,7 +248,7 @@ pub struct FlowKey {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Flow {
-    /// In [`ticks`].
+    /// When the flow expires, in [`ticks`].
     pub expires: u32,
     pub phase: u32,
 }
@@ -256,16 +257,16 @@ impl Flow {
     pub const OPENING: u32 = 0;
     pub const OPEN: u32 = 1;
     pub const CLOSING: u32 = 2;
-    /// Opening, from one of the host's own sockets.
+    /// The opening phase of a flow from one of the host's own sockets.
     pub const OPENING_FOR_HOST: u32 = 3;
 }
 
-/// A tick is a little over a second, so a lifetime counted in ticks is never too short.
+/// A tick is a little over a second, so a timeout counted in ticks is never too short.
 pub const fn ticks(monotonic_nanoseconds: u64) -> u32 {
     (monotonic_nanoseconds >> 30) as u32
 }
 
-/// A mark for each of eight local ports: has the node ever opened a flow from it?
+/// A mark for each of eight local ports, which is set once the node may have opened a flow from it.
 pub type PortMarks = [u8; 8];
 pub const PORT_MARK_ENTRIES: usize = 3 * 65536 / size_of::<PortMarks>();
 
@@ -287,7 +288,7 @@ impl core::ops::Add for Counter {
 #[cfg(feature = "user")]
 #[expect(unsafe_code, reason = "aya has its own marker trait for plain data")]
 mod user {
-    // SAFETY: bytemuck's derive has checked that it has no padding and no invalid values.
+    // SAFETY: bytemuck's derive has checked that the type has no padding and no invalid values.
     unsafe impl aya::Pod for super::FlowKey {}
     // SAFETY: as above.
     unsafe impl aya::Pod for super::Flow {}

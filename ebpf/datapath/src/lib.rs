@@ -1,6 +1,6 @@
 //! The packet path, written once for XDP and tc. Start at [`filter::ingress`].
 //!
-//! It knows nothing of eBPF: the programs supply a [`frame::Frame`], [`tables::Tables`] and
+//! This crate knows nothing of eBPF: the programs supply a [`frame::Frame`], [`tables::Tables`] and
 //! [`flow::State`], and so can a test on the host.
 
 #![no_std]

@@ -29,7 +29,7 @@ pub fn is_link_control(packet: &Packet) -> bool {
     }
 }
 
-/// The same for what leaves.
+/// The counterpart of [`is_link_control`] for a packet that leaves.
 #[inline(always)]
 pub fn is_sent_link_control(packet: &Packet, is_own: impl FnOnce() -> bool) -> bool {
     let ports = (packet.source_port, packet.destination_port);

@@ -20,7 +20,7 @@ const HOP_BY_HOP: u8 = 0;
 const ROUTING: u8 = 43;
 const FRAGMENT: u8 = 44;
 const DESTINATION_OPTIONS: u8 = 60;
-/// Twice as many as there can be if each appears as often as RFC 8200 recommends.
+/// The limit is twice as many headers as there can be if each appears as often as RFC 8200 recommends.
 const MAX_EXTENSION_HEADERS: usize = 10;
 
 pub const FIN: u8 = 0x01;
@@ -42,9 +42,9 @@ pub struct Packet {
     pub protocol: u8,
     pub hop_limit: u8,
     pub kind: Kind,
-    /// For ICMP, the identifier.
+    /// The source port, or an ICMP message's identifier.
     pub source_port: u16,
-    /// For ICMP, the type.
+    /// The destination port, or an ICMP message's type.
     pub destination_port: u16,
     /// Where the transport header starts in the frame.
     pub transport: u32,
@@ -75,7 +75,7 @@ pub enum Kind {
 #[repr(u32)]
 pub enum Parsed {
     Complete,
-    /// It has no transport header. Without the first fragment, nothing comes of it.
+    /// A fragment after the first has no transport header, and is harmless without the first.
     LaterFragment,
     Malformed,
 }
@@ -129,7 +129,7 @@ pub fn parse(
     }
 }
 
-/// Whom the packet is for, however malformed the rest of it is.
+/// Reads the destination address, however malformed the rest of the packet is.
 #[inline(always)]
 pub fn destination(frame: &(impl Frame + ?Sized), offset: u32, is_ipv6: bool) -> Option<Address> {
     Some(match is_ipv6 {
@@ -138,7 +138,7 @@ pub fn destination(frame: &(impl Frame + ?Sized), offset: u32, is_ipv6: bool) ->
     })
 }
 
-/// `header` is how much of the packet the stated length leaves out.
+/// The IP packet's whole length. `header` is how much of it the stated length leaves out.
 #[inline(always)]
 fn ip_length(frame: &(impl Frame + ?Sized), offset: u32, stated: u16, header: u32) -> u32 {
     match stated {
@@ -241,7 +241,7 @@ fn transport(
             Some([words, _]) if words >> 4 < 5 => return None,
             Some([_, flags]) => tcp_kind(flags),
             None if is_quoted => Kind::Segment,
-            // Its flags are in a fragment that we will pass unread, so it must not count as a reply.
+            // The TCP flags are in a fragment that we will pass unread, so this must not count as a reply.
             None if has_more => Kind::Syn,
             None => return None,
         };

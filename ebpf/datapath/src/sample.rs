@@ -12,7 +12,7 @@ use crate::packet::Packet;
 pub const MEMORY_SECONDS: u32 = 10;
 /// How many recent samples are remembered.
 pub const MEMORY_SIZE: usize = 16_384;
-/// Room for every allowance's burst at once.
+/// The size of the ring of samples, which has room for every allowance's burst at once.
 pub const RING_BYTES: usize = 512 << 10;
 const SECOND: u64 = 1_000_000_000;
 
@@ -21,19 +21,19 @@ pub enum Topic {
     /// A match of a rule that has `log`.
     Log,
     Audit,
-    /// Only while someone is watching.
+    /// A dropped packet. These are sampled only while someone is watching.
     Drop,
 }
 
 /// Why a packet gave no sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
-    /// One like it did.
+    /// A similar packet was sampled recently.
     Repeat,
     Overflow,
 }
 
-/// In samples a second. A burst may take two seconds' worth.
+/// A rate in samples a second. A burst may take two seconds' worth.
 #[derive(Clone, Copy)]
 pub struct Rate(pub u64);
 
@@ -46,7 +46,7 @@ impl Rate {
 impl Topic {
     pub const ALL: [Self; 3] = [Self::Log, Self::Audit, Self::Drop];
 
-    /// For any packet, and for new kinds.
+    /// The topic's two rates: the first for any packet, and the second for new kinds of packet.
     pub const fn rates(self) -> [Rate; 2] {
         match self {
             Self::Log => [Rate(10), Rate(20)],
@@ -55,7 +55,7 @@ impl Topic {
         }
     }
 
-    /// The first counters are these.
+    /// The slot of the counter of lost samples. These counters come before all others.
     pub const fn loss_slot(self, loss: Loss) -> u32 {
         2 * self as u32 + loss as u32
     }
@@ -97,7 +97,7 @@ impl Sample {
         }
     }
 
-    /// The same for packets between the same addresses, to the same service.
+    /// A hash that is equal for a topic's packets between the same addresses, to the same protocol and port.
     #[inline(always)]
     fn likeness(&self) -> u64 {
         let port_class =
@@ -106,12 +106,13 @@ impl Sample {
     }
 }
 
-/// A likeness, and until when it is recent, in nanoseconds.
+/// A recent sample's likeness, and the time in nanoseconds until which it counts as recent.
 pub type Memory = [u64; 2];
 /// For each of a topic's rates, when its allowance will be whole again, in nanoseconds.
 pub type TokenBucket = [u64; 2];
 
-/// Cores that race for the same memory or debt cost no more than a sample each.
+/// The clock, maps and ring that sampling needs. Cores that race for the same [`Memory`] or [`TokenBucket`]
+/// cost no more than a sample each.
 pub trait Sampler {
     fn nanoseconds(&self) -> u64;
     fn with_books<R>(
@@ -120,14 +121,14 @@ pub trait Sampler {
         place: u32,
         act: impl FnOnce(&mut TokenBucket, &mut Memory) -> R,
     ) -> Option<R>;
-    /// Returns whether there was room.
+    /// Sends the sample to the agent, and returns whether there was room for it.
     fn send(&self, sample: &Sample) -> bool;
     fn count_loss(&self, slot: u32);
 }
 
 #[inline(always)]
 pub fn take(packet: &Packet, outcome: PackedOutcome, flags: u8, sampler: &impl Sampler) {
-    // Spelt out, so that each rate is a constant.
+    // The calls are spelt out, so that each rate is a constant.
     take_for(Topic::Log, packet, outcome, flags, sampler);
     take_for(Topic::Audit, packet, outcome, flags, sampler);
     take_for(Topic::Drop, packet, outcome, flags, sampler);

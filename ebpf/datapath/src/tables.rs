@@ -39,7 +39,7 @@ pub trait Tables {
         !is_ipv6 && address.low == header.usual_address.into() || self.holds(&header.known, address, is_ipv6)
     }
 
-    /// The outcome of the first clause that holds the packet's service, source and destination.
+    /// The outcome of the first clause that matches the packet's protocol, port, source and destination.
     #[inline(always)]
     fn outcome(&self, rules: &Rules, packet: &Packet) -> PackedOutcome {
         let ports = rules.ports[usize::from(packet.protocol)];

@@ -30,14 +30,14 @@ impl Block {
 impl Tables for Block {
     #[inline(always)]
     fn header(&self) -> &Header {
-        // SAFETY: every block starts with one, and nothing writes to an installed block.
+        // SAFETY: every block starts with a header, and nothing writes to an installed block.
         unsafe { &*self.start.cast() }
     }
 
     #[inline(always)]
     fn at<T: Pod>(&self, offset: u32) -> &T {
         const { assert!(size_of::<T>() <= BLOCK_MARGIN) };
-        // SAFETY: the mask and the margin keep it inside the block, and any bytes are a valid `T`.
+        // SAFETY: the mask and the margin keep the record inside the block, and any bytes are a valid `T`.
         unsafe { &*self.start.add((offset & self.mask) as usize).cast() }
     }
 }

@@ -1,4 +1,4 @@
-//! The same programs for kernels from 5.10 to 6.0. This file stands in for `main.rs`.
+//! The programs for kernels from 5.10 to 6.0. This file stands in for `main.rs`.
 
 #![no_std]
 #![no_main]
@@ -57,7 +57,7 @@ unsafe fn receive<'a>(argument: Argument) -> Option<&'a Packet> {
     SCRATCH.get(argument)
 }
 
-/// The coarse clock, which is quicker to read, came in Linux 5.11.
+/// Reads the precise clock, because the coarse one, which is quicker, only came in Linux 5.11.
 #[inline(always)]
 fn nanoseconds() -> u64 {
     // SAFETY: the helper takes no arguments.

@@ -16,8 +16,9 @@ use rolewall_datapath::packet::{self, Packet, Parsed, TCP, UDP};
 
 use crate::{Argument, pass_mut, receive_mut};
 
-/// The verifier needs a bound on each offset. Only an ICMP error of over 32 KiB could quote headers
-/// that lie past this one. A comparison would give each path a range of its own to be verified with.
+/// The verifier needs a bound on each offset. Only an ICMP error of over 32 KiB could quote
+/// headers that lie past this one. The bound is a mask, because a comparison would give each
+/// path a range of its own to be verified with.
 const OFFSET_MASK: u32 = 0x7fff;
 /// Where IP starts in an Ethernet frame with no tag.
 const IP: u32 = 14;
@@ -79,7 +80,7 @@ unsafe impl Sync for Latch {}
 impl Latch {
     #[inline(always)]
     fn get(&self) -> bool {
-        // SAFETY: it is a static's own byte.
+        // SAFETY: the pointer is to a static's own byte.
         unsafe { self.0.get().read_volatile() }
     }
 
@@ -163,8 +164,9 @@ impl Frame for TcFrame<'_> {
         unsafe { crate::routes::is_routed_tc(self.0.skb.skb, address.high, address.low, is_ipv6) }
     }
 
-    /// CNIs have claimed every bit of the mark, and VLANs reset the priority. `tc_index` is free. But Open
-    /// vSwitch passes a flow's first packet through its daemon, and of these keeps only the other two.
+    /// The tag goes in `tc_index`, because CNIs have claimed every bit of the mark, and VLANs reset the
+    /// priority. Open vSwitch's daemon handles a flow's first packet and loses `tc_index`, so the tag of an
+    /// arriving frame goes in the priority too.
     #[inline(always)]
     fn tag(&self, tag: u32, is_arriving: bool) -> bool {
         let priority = self.fields().priority;
@@ -195,7 +197,7 @@ macro_rules! parser {
             is_quoted: bool,
             packet: Argument,
         ) -> Parsed {
-            // SAFETY: the caller vouches for it.
+            // SAFETY: the caller vouches for `packet`.
             let Some(packet) = (unsafe { receive_mut(packet) }) else { return Parsed::Malformed };
             packet::parse(&<$frame>::new(&<$context>::new(context)), offset, is_ipv6, is_quoted, packet)
         }
@@ -213,7 +215,8 @@ struct FirstBuffer {
 }
 
 impl FirstBuffer {
-    /// The context declares both as 32 bits, and the kernel widens them. The compiler must not know.
+    /// The context declares both pointers as 32 bits, and the kernel widens them. `black_box` hides the
+    /// declared width from the compiler.
     #[inline(always)]
     fn new(start: usize, end: usize) -> Self {
         Self { start: black_box(start as *const u8), end: black_box(end as *const u8) }
@@ -240,12 +243,12 @@ impl FirstBuffer {
             && packet::parse(&start, IP, IS_IPV6, false, packet) == Parsed::Complete
     }
 
-    /// Has the kernel `copy` what lies beyond this buffer.
+    /// Reads a value in place, or has the kernel `copy` it if it lies beyond this buffer.
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32, copy: impl FnOnce(*mut c_void, u32) -> c_long) -> Option<T> {
         let place = self.start.wrapping_add((offset & OFFSET_MASK) as usize);
         if place.wrapping_add(size_of::<T>()) <= self.end {
-            // SAFETY: it lies within the packet. An unaligned read would compile to a load for each
+            // SAFETY: the value lies within the packet. An unaligned read would compile to a load for each
             // byte; the verifier refuses these loads on a machine that cannot do them misaligned.
             return Some(unsafe { place.cast::<T>().read() });
         }
@@ -258,14 +261,14 @@ impl FirstBuffer {
 struct Start<const IS_IPV6: bool>(*const u8);
 
 impl<const IS_IPV6: bool> Start<IS_IPV6> {
-    /// To the end of a TCP header.
+    /// The frame's length up to the end of a TCP header with no options.
     const LENGTH: usize = IP as usize + if IS_IPV6 { 60 } else { 40 };
 }
 
 impl<const IS_IPV6: bool> Frame for Start<IS_IPV6> {
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32) -> Option<T> {
-        // SAFETY: it lies within the packet, and is loaded as in `FirstBuffer::read`.
+        // SAFETY: the value lies within the packet, and is loaded as in `FirstBuffer::read`.
         let read = || unsafe { self.0.add(offset as usize).cast::<T>().read() };
         (offset as usize + size_of::<T>() <= Self::LENGTH).then(read)
     }

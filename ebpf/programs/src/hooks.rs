@@ -11,7 +11,7 @@ use crate::Block;
 use crate::frames::{TcFrame, XdpFrame};
 use crate::maps::{Maps, is_off};
 
-/// For kernels before 5.18, which have no multi-buffer XDP.
+/// The XDP program for kernels before 5.18, which have no multi-buffer XDP.
 #[xdp]
 #[inline(always)]
 pub fn rolewall_xdp(context: XdpContext) -> u32 {

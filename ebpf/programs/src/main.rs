@@ -34,7 +34,7 @@ fn pass_mut<R>(packet: &mut Packet, call: impl FnOnce(Argument) -> R) -> Option<
 /// `argument` must be from a `pass_mut` that is still running.
 #[inline(always)]
 unsafe fn receive_mut<'a>(argument: Argument) -> Option<&'a mut Packet> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller vouches for `argument`.
     unsafe { argument.cast_mut().as_mut() }
 }
 
@@ -42,7 +42,7 @@ unsafe fn receive_mut<'a>(argument: Argument) -> Option<&'a mut Packet> {
 /// `argument` must be from a `pass` that is still running.
 #[inline(always)]
 unsafe fn receive<'a>(argument: Argument) -> Option<&'a Packet> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller vouches for `argument`.
     unsafe { argument.as_ref() }
 }
 

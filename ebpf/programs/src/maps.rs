@@ -1,4 +1,4 @@
-//! The flows, behind the datapath's trait, and what the agent sets.
+//! The maps that hold the datapath's flows, and the values that the agent sets.
 
 #![expect(unsafe_code, reason = "map values are reached through raw pointers")]
 
@@ -11,11 +11,11 @@ use rolewall_datapath::flow::{FlowTable, State};
 use rolewall_datapath::layout::{Flow, FlowKey, PORT_MARK_ENTRIES, PortMarks, ticks};
 use rolewall_datapath::sample::Sampler;
 
-/// Set for good when the agent is about to detach all the programs.
+/// The agent sets this switch for good when it is about to detach all the programs.
 #[btf_map]
 static IS_OFF: Array<u32, 1> = Array::new();
 
-/// In ticks, when the agent's next sign of life is overdue. While it is 0, none is expected.
+/// The time, in ticks, when the agent's next sign of life is overdue. While it is 0, none is expected.
 #[btf_map]
 static LEASE: Array<u32, 1> = Array::new();
 
@@ -77,7 +77,7 @@ impl State for Maps {
         change: impl FnOnce(&mut Flow) -> Option<R>,
     ) -> Option<R> {
         let flow = on_table!(table, get_ptr_mut(key))?;
-        // SAFETY: it stays mapped while the program runs. Cores that race store the same expiry.
+        // SAFETY: the flow stays mapped while the program runs. Cores that race store the same expiry.
         change(unsafe { &mut *flow })
     }
 
@@ -88,7 +88,7 @@ impl State for Maps {
 
     #[inline(always)]
     fn remove(&self, table: FlowTable, key: &FlowKey) {
-        // It can only fail because the flow is not there.
+        // A removal can only fail because the flow is not there.
         let _ = on_table!(table, remove(key));
     }
 
@@ -102,7 +102,7 @@ impl State for Maps {
         let Some(last) = DIGESTS.get_ptr_mut((digest >> (u64::BITS - DIGEST_PLACES.ilog2())) as u32) else {
             return false;
         };
-        // SAFETY: it stays mapped while the program runs, and a core that loses a race only looks again.
+        // SAFETY: the value stays mapped while the program runs. A core that loses a race only looks again.
         let last = unsafe { &mut *last };
         *last == digest || {
             *last = digest;

@@ -61,7 +61,7 @@ impl Tables for Block {
     }
 }
 
-/// `set` is an [`AddressTrie`].
+/// Returns 1 if `set`, which is an [`AddressTrie`], holds the address.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn search_set(digest: u32, set: u64, high: u64, low: u64, is_ipv6: bool) -> u32 {
@@ -69,16 +69,16 @@ pub extern "C" fn search_set(digest: u32, set: u64, high: u64, low: u64, is_ipv6
     Pages::with_digest(digest).is_some_and(|pages| pages.holds(&set, address, is_ipv6)).into()
 }
 
-/// Returns an [`PackedOutcome`].
+/// Searches the rules for the packet, and returns a [`PackedOutcome`].
 ///
 /// # Safety
 /// `rules` must be the offset of a header's [`Rules`], and `packet` made for this call.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub unsafe extern "C" fn search_rules(digest: u32, rules: usize, packet: Argument) -> u32 {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller vouches for `packet`.
     let Some((pages, packet)) = Pages::with_digest(digest).zip(unsafe { receive(packet) }) else { return 0 };
-    // SAFETY: as above.
+    // SAFETY: the caller vouches for `rules`.
     let rules = unsafe { &*pages.first.add(rules & HEADER_MASK).cast() };
     bytemuck::cast(pages.outcome(rules, packet))
 }
@@ -106,7 +106,7 @@ impl Tables for Pages {
     #[inline(always)]
     fn header(&self) -> &Header {
         const { assert!(HEADER_MASK + size_of::<Rules>() < BLOCK_PAGE) };
-        // SAFETY: every block starts with one, and nothing writes to an installed block.
+        // SAFETY: every block starts with a header, and nothing writes to an installed block.
         unsafe { &*self.first.cast() }
     }
 
@@ -116,7 +116,7 @@ impl Tables for Pages {
         let offset = (offset & self.mask) as usize;
         // Every offset within the capacity has a page, but the verifier cannot know that.
         let page = self.map.get_ptr((offset / BLOCK_PAGE) as u32).map_or(self.first, <*const u64>::cast);
-        // SAFETY: the margin keeps it inside the page, and any bytes are a valid `T`.
+        // SAFETY: the margin keeps the record inside the page, and any bytes are a valid `T`.
         unsafe { &*page.add(offset % BLOCK_PAGE).cast() }
     }
 }

@@ -19,7 +19,7 @@ macro_rules! lookup {
         #[unsafe(no_mangle)]
         #[inline(never)]
         pub unsafe extern "C" fn $name(context: *mut $context, high: u64, low: u64, is_ipv6: bool) -> bool {
-            // SAFETY: the caller vouches for it.
+            // SAFETY: the caller vouches for `context`.
             unsafe { is_routed_on(context.cast(), (*context).$link, high, low, is_ipv6) }
         }
     };
@@ -32,7 +32,7 @@ lookup!(is_routed_tc, __sk_buff, ifindex);
 /// pods, it does not look at all.
 #[inline(always)]
 unsafe fn is_routed_on(context: *mut c_void, link_index: u32, high: u64, low: u64, is_ipv6: bool) -> bool {
-    // SAFETY: all its fields are numbers.
+    // SAFETY: all the struct's fields are numbers.
     let mut query: bpf_fib_lookup = unsafe { core::mem::zeroed() };
     query.ifindex = link_index;
     query.family = if is_ipv6 { AF_INET6 } else { AF_INET };

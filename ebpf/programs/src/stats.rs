@@ -41,14 +41,14 @@ impl Stats for Maps {
     }
 }
 
-/// A global function, which the verifier checks once, and which must return a number.
+/// Sampling is a global function, so the verifier checks it once. Such a function must return a number.
 ///
 /// # Safety
 /// `packet` must have been made for this call.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub unsafe extern "C" fn take_sample(packet: Argument, outcome: u32, flags: u8) -> u32 {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller vouches for `packet`.
     if let Some(packet) = unsafe { receive(packet) } {
         sample::take(packet, bytemuck::cast(outcome), flags, &Maps);
     }
@@ -69,7 +69,7 @@ impl Sampler for Maps {
         act: impl FnOnce(&mut TokenBucket, &mut Memory) -> R,
     ) -> Option<R> {
         let (debts, memory) = (DEBTS.get_ptr_mut(topic as u32)?, MEMORIES.get_ptr_mut(place)?);
-        // SAFETY: both stay mapped while the program runs, and any bytes are valid in them.
+        // SAFETY: both values stay mapped while the program runs, and any bytes are valid in them.
         Some(unsafe { act(&mut *debts, &mut *memory) })
     }
 

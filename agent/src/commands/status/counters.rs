@@ -14,7 +14,7 @@ const RATE_COLUMNS: [&str; 3] = ["ALLOWED/S", "DROPPED/S", "AUDITED/S"];
 
 pub struct Counters(BTreeMap<RuleKey, Counts>);
 
-/// In the order of the table.
+/// The order of these fields is the order in which the table's rows are sorted.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct RuleKey {
     direction: Direction,

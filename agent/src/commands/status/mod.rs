@@ -1,4 +1,4 @@
-//! `rolewall status`.
+//! `rolewall status`: shows the local agent's state and counters.
 
 mod counters;
 mod summary;

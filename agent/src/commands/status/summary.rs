@@ -60,7 +60,7 @@ fn summary(report: &Report) -> String {
     lines.iter().map(|(label, text)| format!("{label:<width$}  {text}")).collect::<Vec<_>>().join("\n")
 }
 
-/// Columns after the third hold numbers.
+/// Lays out a table. Columns after the third hold numbers, and are aligned to the right.
 pub fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     let rows = rows.map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>());

@@ -1,4 +1,4 @@
-//! `rolewall status --watch`.
+//! `rolewall status --watch`: shows the status again every second.
 
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
@@ -16,7 +16,8 @@ use crate::model::Report;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// Ends when nobody reads. An agent that does not answer may be restarting, and is asked again.
+/// Prints the status until nobody reads it. An agent that does not answer may be restarting,
+/// and is asked again.
 pub fn run(first: Report, ask: impl Fn() -> Result<Report>, format: Format) -> Result<()> {
     let can_redraw = io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     let (mut answer, mut earlier) = (Ok(first), None);
@@ -35,7 +36,7 @@ pub fn run(first: Report, ask: impl Fn() -> Result<Report>, format: Format) -> R
     }
 }
 
-/// Takes its rates from `earlier`, and leaves its own counters there.
+/// Renders one frame. The rates are measured against `earlier`, which is then set to this frame's counters.
 fn frame(answer: &Result<Report>, earlier: &mut Option<(Counters, Instant)>) -> String {
     let body = match answer {
         Ok(report) => {
@@ -49,7 +50,7 @@ fn frame(answer: &Result<Report>, earlier: &mut Option<(Counters, Instant)>) -> 
     format!("{}\n{body}", Timestamp::now().strftime("%FT%TZ"))
 }
 
-/// In place of the last frame, and cut to the screen so that its top stays in view.
+/// Draws a frame in place of the last, cut to the screen so that its top stays in view.
 fn redraw(frame: &str) -> Result<bool> {
     const CLEAR_AND_DO_NOT_WRAP: &[u8] = b"\x1b[H\x1b[J\x1b[?7l";
     const WRAP: &[u8] = b"\x1b[?7h";
@@ -61,7 +62,7 @@ fn redraw(frame: &str) -> Result<bool> {
         let cut = lines.split_off(height.saturating_sub(2));
         lines.push(format!("({} more lines)", cut.len()));
     }
-    // These are no colour, so they go around `print`, which drops them under NO_COLOR.
+    // These escape codes are not colours, so they go around `print`, which drops them under NO_COLOR.
     let mut screen = io::stdout();
     screen.write_all(CLEAR_AND_DO_NOT_WRAP)?;
     let is_read = print_more(&lines.join("\n"));

@@ -1,4 +1,4 @@
-//! Saying why a process may not use eBPF at all.
+//! Checks that this process may use eBPF, and explains the kernel's refusals.
 
 use std::io;
 use std::path::Path;
@@ -11,7 +11,8 @@ use super::{kernel, sys};
 const CAP_BPF: u32 = 39;
 const SECCOMP_MODE_FILTER: &str = "2";
 
-/// Asks for a pin that cannot exist, which fails in another way if the call itself is refused.
+/// Checks that `bpf(2)` is allowed, by asking for a pin that cannot exist. That fails in another way if the
+/// call itself is refused.
 pub fn check() -> Result<()> {
     let Err(error) = sys::open_pin(Path::new("/proc/self/no-pin")) else { return Ok(()) };
     if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) {
@@ -26,8 +27,8 @@ pub fn check() -> Result<()> {
     bail!("the kernel refuses the bpf system call ({error}); eBPF needs CAP_BPF, and CONFIG_BPF_SYSCALL")
 }
 
-/// As far as the hard limit, which only CAP_SYS_RESOURCE could raise. It must come before aya's first
-/// use, since aya finds out once what the kernel can do, by making maps and programs.
+/// Raises RLIMIT_MEMLOCK to the hard limit, which only CAP_SYS_RESOURCE could raise. This must come before
+/// aya's first use, since aya finds out once what the kernel can do, by making maps and programs.
 pub fn raise_memlock() {
     let limits = getrlimit(Resource::RLIMIT_MEMLOCK);
     if let Err(error) = limits.and_then(|(_, hard)| setrlimit(Resource::RLIMIT_MEMLOCK, hard, hard)) {

@@ -55,7 +55,7 @@ impl Attachments {
     }
 
     /// A program that is on a tcx hook, but not first, cannot be put there a second time.
-    /// With `keeps_old`, the tc program before it runs on behind it until [`Self::detach_all_but`].
+    /// With `keeps_old`, the previous tc program runs on behind the new one until [`Self::detach_all_but`].
     pub fn attach(
         &mut self,
         link: &Link,

@@ -16,9 +16,11 @@ use crate::dataplane::health::Health;
 use crate::host::{ExistingFlow, existing_flows};
 use crate::model::{AttachPoint, Desired, Framing, Link};
 
-/// Longer than the keepalives of most connections that pods hold open.
+/// How long new flow tables adopt pods' older connections. It is longer than the keepalives of most
+/// connections that pods hold open.
 const ADOPTION_SECONDS: u32 = 15 * 60;
-/// Tells the agent after a killed one that the flow tables missed packets, and are not to be trusted.
+/// This mark tells the agent after a killed one that the flow tables missed packets, and are
+/// not to be trusted.
 const ONE_SIDED: &str = "one_sided";
 
 /// Other tools' tc programs on the uplinks.
@@ -36,14 +38,15 @@ pub struct Ebpf {
     /// The hooks that the desired state needs.
     attached: BTreeSet<(u32, BpfHook)>,
     pub foreign_programs: ForeignPrograms,
-    /// The entrances that the programs are on.
+    /// The attach points that the programs are on.
     attach_points: Vec<AttachPoint>,
-    /// Those of them from which every packet goes on to nftables, with no other tool's program in between.
+    /// The attach points from which every packet goes on to nftables, with no other tool's
+    /// program in between.
     pub deferring: Vec<u32>,
     /// The uplinks and their hardware addresses when we last adopted flows.
     adopted_for: Vec<(u32, Option<[u8; 6]>)>,
     adopts_until: u32,
-    /// Set from when new flow tables are made until every hook fills them.
+    /// The block's settings, held from when new flow tables are made until every hook fills them.
     unfinished: Option<block::Settings>,
 }
 
@@ -133,12 +136,12 @@ impl Ebpf {
         Ok(())
     }
 
-    /// Whether it runs on new flow tables, which missed what came in before the ingress hooks were attached.
+    /// Whether the flow tables are new, and missed what came in before the ingress hooks were attached.
     pub fn is_unfinished(&self) -> bool {
         self.unfinished.is_some()
     }
 
-    /// Adopts the `flows` that there are now, if it is unfinished.
+    /// If the flow tables are new, adopts the `flows` that exist now, and starts to filter egress.
     pub fn finish(&mut self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
         let Some(settings) = self.unfinished.take() else { return Ok(()) };
         Flows::open(&self.pins)?.adopt(flows, &desired.timeouts, false)?;
@@ -221,17 +224,20 @@ impl Ebpf {
         Ok(if is_as_applied { Health::Intact } else { Health::Outdated })
     }
 
-    /// To be called about twice a second, and only while nftables is in step with the programs.
+    /// Renews the programs' lease. Call it about twice a second, and only while nftables is in
+    /// step with them.
     pub fn renew_lease(&self) -> Result<()> {
         if self.attached.is_empty() { Ok(()) } else { lease::renew(&self.pins) }
     }
 
-    /// The programs then leave nothing to nftables, which may be gone or out of step until the next renewal.
+    /// Stops the programs from deferring to nftables, which may be gone or out of step until
+    /// the next renewal.
     pub fn cancel_lease(&self) -> Result<()> {
         lease::cancel(&self.pins)
     }
 
-    /// `ingress` and `egress` say who is on each entrance's own hooks.
+    /// Finds the links that get `Link::DEFERS`. `ingress` and `egress` say who is on each
+    /// attach point's own hooks.
     fn find_deferring(&self, ingress: &[Occupancy], egress: &[Occupancy]) -> Result<Vec<u32>> {
         let mut deferring = Vec::new();
         for ((attach_point, ingress), egress) in self.attach_points.iter().zip(ingress).zip(egress) {

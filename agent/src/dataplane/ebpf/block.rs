@@ -15,13 +15,13 @@ const ETHERNET_HEADER_LENGTH: u32 = 14;
 
 /// What the tables hold beside the desired state.
 pub struct Settings {
-    /// The counter of each of the plan's series.
+    /// The counter slot of each of the plan's outcomes.
     pub slots: Vec<u32>,
     pub beside_foreign_nat: bool,
-    /// The entrances that get `Link::DEFERS`.
+    /// The attach points that get `Link::DEFERS`.
     pub deferring: Vec<u32>,
     pub adopts_until: u32,
-    /// Not until the flow tables can tell answers from requests.
+    /// Egress is not filtered until the flow tables can tell answers from requests.
     pub filters_egress: bool,
 }
 
@@ -90,7 +90,7 @@ fn link(attach_point: &AttachPoint, deferring: &[u32]) -> layout::Link {
 }
 
 fn links(writer: &mut Writer, attach_points: &[AttachPoint], deferring: &[u32]) -> Entry {
-    // A bond's new member, or a link that got another index as it was moved into a pod.
+    // An unknown link is a bond's new member, or a link that got another index as it was moved into a pod.
     let mut unknown = layout::Link { header_length: ETHERNET_HEADER_LENGTH, ..Zeroable::zeroed() };
     let mut bonds = attach_points.iter().filter(|attach_point| !attach_point.members.is_empty());
     if bonds.all(|bond| deferring.contains(&bond.link.index)) {

@@ -15,11 +15,12 @@ use crate::model::Link;
 
 /// Within a priority, the newest BPF filter runs first.
 const PRIORITY: u16 = 1;
-/// The next ones are taken while a filter is added ahead of another tool's, or of our own old one.
+/// Our filter's handle. The next handles are used while a filter is added ahead of another
+/// tool's, or of our own old one.
 const FIRST_HANDLE: u32 = 0x7277;
 
 struct Filter {
-    /// It is ours if it has one.
+    /// The id of the filter's program, if the filter is ours.
     our_program: Option<u32>,
     message: TcMessage,
 }
@@ -65,7 +66,7 @@ impl Clsact {
         let filters = self.filters(link.index, side)?;
         let ours: Vec<_> = filters.iter().filter(|filter| filter.is_ours()).collect();
         let is_taken = |handle| ours.iter().any(|filter| filter.handle() == handle);
-        // Of two, the second is the old one, which an agent that was killed has already kept.
+        // If we have two filters, the second is the old one, which an agent that was killed has already kept.
         let kept = ours.last().filter(|_| keeps_old);
         let replaced = ours.first().filter(|first| kept.is_none_or(|kept| kept.handle() != first.handle()));
 
@@ -82,7 +83,7 @@ impl Clsact {
         };
         let attached =
             attached.context("cannot add a tc filter; another kind of filter may hold priority 1")?;
-        // Dropping it would delete the filter.
+        // Dropping aya's link would delete the filter.
         std::mem::forget(program.take_link(attached)?);
         replaced.filter(|_| !is_in_place).map_or(Ok(()), |filter| self.delete(filter))
     }
@@ -100,8 +101,8 @@ impl Clsact {
         Ok(())
     }
 
-    /// Those that we added and nobody uses. The kernel drops what a link sends while it adds or deletes
-    /// a qdisc, so they stay through a change of backend.
+    /// Deletes the qdiscs that we added and nobody uses. The kernel drops what a link sends while it adds or
+    /// deletes a qdisc, so they stay through a change of backend.
     pub fn delete_qdiscs(&self) -> Result<()> {
         let is_marked = |index: &u32| self.pins.path(&qdisc_marker(*index)).exists();
         for index in links::links()?.into_keys().filter(is_marked) {
@@ -118,7 +119,7 @@ impl Clsact {
     fn add_qdisc(&self, link: &Link) -> Result<()> {
         match self.qdisc(link.index)?.as_deref() {
             Some("clsact") => Ok(()),
-            // It would take our egress filter too, and run it on what arrives.
+            // An ingress qdisc would take our egress filter too, and run it on what arrives.
             Some(_) => bail!("another tool's ingress qdisc stands where clsact must"),
             None => {
                 self.pins.mark(&qdisc_marker(link.index))?;
@@ -142,7 +143,7 @@ impl Clsact {
         Ok(found.context("cannot list the qdiscs")?.pop())
     }
 
-    /// In the order that they run.
+    /// Lists a hook's filters in the order that they run.
     fn filters(&self, index: u32, side: Side) -> Result<Vec<Filter>> {
         let minor = if side == Side::Ingress { TcHandle::MIN_INGRESS } else { TcHandle::MIN_EGRESS };
         let request = Message::GetTrafficFilter(request(index, TcHandle { minor, ..TcHandle::CLSACT }));

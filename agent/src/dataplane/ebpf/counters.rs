@@ -1,4 +1,4 @@
-//! The counters, and which slot of them each series has. Both outlive programs and agents.
+//! The counters, and which slot of them each outcome has. Both outlive programs and agents.
 
 use std::collections::{self, HashSet};
 
@@ -18,7 +18,7 @@ const SLOTS_PIN: &str = "slots_v1";
 const ENOTSUPP: i32 = 524;
 
 pub struct Counters {
-    /// By [`outcome_key`].
+    /// Each outcome's slot, by [`outcome_key`].
     slots: HashMap<MapData, u64, u32>,
     values: PerCpuArray<MapData, Counter>,
 }
@@ -35,8 +35,8 @@ impl Counters {
         Self::open(pins, MAP.1)?.context("the counters' pins were removed")
     }
 
-    /// Those of this release, and those that releases with other layouts have counted in. Every layout
-    /// must keep the two maps' keys and values as they are.
+    /// Opens this release's counters, and those that releases with other layouts have counted in. Every
+    /// layout must keep the two maps' keys and values as they are.
     pub fn all(pins: &Pins) -> Result<Vec<Self>> {
         let names = pins.names()?.into_iter().filter(|name| name.starts_with("counters_"));
         names.filter_map(|name| Self::open(pins, &name).transpose()).collect()
@@ -52,7 +52,7 @@ impl Counters {
         Ok(Some(Self { slots: open(slots)?.try_into()?, values: open(values)?.try_into()? }))
     }
 
-    /// The slot of each of `outcome`. A new one starts at zero.
+    /// Returns the slot of each of `outcomes`. A new slot starts at zero.
     pub fn assign(&mut self, outcomes: &[Outcome]) -> Result<Vec<u32>> {
         let known = self.assigned()?;
         let taken: HashSet<_> = known.values().copied().collect();
@@ -71,7 +71,7 @@ impl Counters {
         outcomes.iter().map(assign).collect()
     }
 
-    /// Frees the other slots, which no table may refer to any more.
+    /// Frees the slots of all but `outcomes`. No table may refer to the freed slots any more.
     pub fn retain(&mut self, outcomes: &[Outcome]) -> Result<()> {
         let kept: HashSet<_> = outcomes.iter().map(outcome_key).collect();
         Ok(self
@@ -81,7 +81,7 @@ impl Counters {
             .try_for_each(|key| self.slots.remove(key))?)
     }
 
-    /// `keys` are those of the series in `counts`.
+    /// Adds these counters to `counts`. `keys` holds the key of each outcome in `counts`.
     pub fn add_to(&self, counts: &mut Counts, keys: &[u64]) -> Result<()> {
         let slots = self.assigned()?;
         let used = slots.values().fold(LOSS_SLOTS, |used, &slot| used.max(slot + 1));
@@ -96,7 +96,7 @@ impl Counters {
         Ok(())
     }
 
-    /// For at least the first `used` slots, the sum over all cores.
+    /// Sums each of at least the first `used` slots over all cores.
     fn totals(&self, used: u32) -> Result<Vec<Counter>> {
         let add_up = |cores: &[Counter]| cores.iter().fold(Counter::default(), |sum, &core| sum + core);
         let mut totals = Vec::new();

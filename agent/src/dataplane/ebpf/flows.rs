@@ -50,7 +50,8 @@ impl Flows {
         })
     }
 
-    /// With `was_tracking`, what the tables already say of a flow stands: conntrack may have it backwards.
+    /// Enters existing flows in the tables. With `was_tracking`, what the tables already say of a flow
+    /// stands, because conntrack may have it backwards.
     pub fn adopt(&mut self, flows: &[ExistingFlow], timeouts: &Timeouts, was_tracking: bool) -> Result<()> {
         let now = now()?;
         for existing in flows {
@@ -107,7 +108,7 @@ impl Flows {
         tables.into_iter().map(tend).collect()
     }
 
-    /// Marks its seven neighbours too: writing back what we read could undo a program's mark.
+    /// Marks a port and its seven neighbours, because writing back what we read could undo a program's mark.
     fn mark(&mut self, port_mark: u32) -> Result<()> {
         Ok(self.port_marks.set(port_mark / size_of::<PortMarks>() as u32, [1; size_of::<PortMarks>()], 0)?)
     }

@@ -10,7 +10,8 @@ use xxhash_rust::xxh3::Xxh3;
 use super::hook::{BpfHook, Side};
 use super::pins::Pins;
 
-/// Starts the mark that says what the pinned programs were made of: a digest, and their tables' capacity.
+/// The prefix of the mark that says what the pinned programs were made of: a digest, and their
+/// tables' capacity.
 const MARK_PREFIX: &str = "loaded_";
 /// Each program's name in the object, its pin, and its hook.
 const PROGRAMS: [(&str, &str, BpfHook); 4] = [
@@ -20,7 +21,7 @@ const PROGRAMS: [(&str, &str, BpfHook); 4] = [
     ("rolewall_xdp_mb", "program_driver_frags", BpfHook::Xdp),
 ];
 
-/// Stands for an object file and the very maps that its programs use. `None` if one of them is not pinned.
+/// A digest of an object file and the very maps that its programs use, or `None` if a map is not pinned.
 pub fn digest<'a>(pins: &Pins, object: &[u8], maps: impl Iterator<Item = &'a str>) -> Option<u64> {
     let mut digest = Xxh3::new();
     digest.update(object);

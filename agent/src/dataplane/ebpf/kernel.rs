@@ -10,7 +10,7 @@ use super::sys::Cell;
 /// The oldest kernel that the main build is tested on. Older ones get the build that is tested on 5.10,
 /// whatever their vendors have added: no probe can tell what a verifier will make of a program.
 const MAIN_BUILD_SINCE: Version = (6, 1);
-/// From then on, maps are charged to the cgroup and not to RLIMIT_MEMLOCK.
+/// From this version on, maps are charged to the cgroup and not to RLIMIT_MEMLOCK.
 const CGROUP_ACCOUNTING_SINCE: Version = (5, 11);
 
 type Version = (u32, u32);
@@ -21,7 +21,7 @@ static VERSION: LazyLock<Option<Version>> = LazyLock::new(|| {
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 });
 
-/// That build runs on any kernel, so it is also for one whose version is unknown.
+/// The compat build runs on any kernel, so it is also for one whose version is unknown.
 fn needs_compat_build() -> bool {
     VERSION.is_none_or(|version| version < MAIN_BUILD_SINCE)
 }

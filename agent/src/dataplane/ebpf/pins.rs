@@ -12,7 +12,7 @@ use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use super::sys;
 
-/// Starts every name that we pin, since the folder may be shared.
+/// Every name that we pin starts with this prefix, since the folder may be shared.
 const PREFIX: &str = "rolewall_";
 
 #[derive(Clone)]
@@ -77,7 +77,7 @@ impl Pins {
         remove(&self.path(name))
     }
 
-    /// Leaves the folder if it is a mount point or holds anything else.
+    /// Removes our pins, and the folder too unless it is a mount point or holds anything else.
     pub fn remove_all(&self) -> Result<()> {
         self.names()?.iter().try_for_each(|name| self.remove(name))?;
         let _ = fs::remove_dir(&self.0);
@@ -85,7 +85,7 @@ impl Pins {
     }
 }
 
-/// All that is pinned, kept open. Deleting a pin then detaches and forgets nothing, and can be undone.
+/// An open descriptor for each pin. Deleting a pin then detaches and forgets nothing, and can be undone.
 #[derive(Default)]
 pub struct OpenPins(Vec<(PathBuf, OwnedFd)>);
 
@@ -99,7 +99,7 @@ impl OpenPins {
         self.0.iter().all(|(path, _)| path.exists())
     }
 
-    /// Lets go of them all.
+    /// Puts back the pins that were deleted, and closes all the descriptors.
     pub fn pin_again(&mut self, pins: &Pins) -> Result<()> {
         for (path, object) in std::mem::take(&mut self.0).into_iter().filter(|(path, _)| !path.exists()) {
             pins.create()?;

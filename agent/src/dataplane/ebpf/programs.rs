@@ -17,7 +17,7 @@ const NEEDS: &str = "eBPF needs Linux 5.10, CAP_BPF, CAP_PERFMON and CAP_NET_ADM
 const TABLES: (&str, &str) = ("TABLES", "tables");
 const IS_OFF: (&str, &str) = ("IS_OFF", "off_switch");
 pub const MAPS: [(&str, &str); 3] = [TABLES, IS_OFF, lease::MAP];
-/// Growing past a capacity means loading the programs again, so it starts with room to spare.
+/// Growing past a capacity means loading the programs again, so the block starts with room to spare.
 const MIN_CAPACITY: usize = 256 << 10;
 
 pub struct Programs {
@@ -30,8 +30,8 @@ pub struct Programs {
 }
 
 impl Programs {
-    /// Goes on with the pinned programs, if they are this release's and have room for `block`.
-    /// The verifier sees any other program when it is first asked for.
+    /// Reuses the pinned programs, if they are this release's and have room for `block`. Any other program
+    /// goes to the verifier when it is first asked for.
     pub fn load(pins: &Pins, block: Vec<u64>) -> Result<Self> {
         let (size, digest) = (size_of_val(&block[..]), digest(&block));
         let made_of = || kept::digest(pins, kernel::object(), pinned_maps().map(|(_, pin)| pin));
@@ -66,7 +66,7 @@ impl Programs {
         size_of_val(block) <= self.capacity
     }
 
-    /// When it returns, no packet is using the block before.
+    /// Puts `block` in force. When this returns, no packet is using the previous block.
     pub fn switch(&mut self, block: Vec<u64>) -> Result<()> {
         let digest = digest(&block);
         if digest != self.digest {
@@ -133,7 +133,7 @@ fn start_afresh(pins: &Pins, block: &Cell) -> Result<Cell> {
 }
 
 /// Makes the programs on all hooks pass everything, in one step and whichever agents loaded them. They are
-/// detached one by one, and either direction's would drop answers without the other's.
+/// detached one by one, and either direction's program would drop answers without the other's.
 pub fn switch_off(pins: &Pins) -> Result<()> {
     pins.open_word(IS_OFF.1)?
         .map_or(Ok(()), |mut switch| switch.set(0, 1, 0).context("cannot switch the programs off"))
@@ -164,7 +164,8 @@ fn upload(block: Vec<u64>, capacity: usize) -> Result<Cell> {
     cell.with_context(|| format!("cannot create a table of {} KiB; {NEEDS}", capacity >> 10))
 }
 
-/// Each store returns once the packets that began before it are done.
+/// Points each slot of `tables` at a block. Each store returns once the packets that began
+/// before it are done.
 fn point(tables: &Cell, at: &Cell) -> Result<()> {
     let store = |slot| tables.store(slot, &at.fd.as_raw_fd().to_ne_bytes());
     (0..kernel::table_slots()).try_for_each(store).context("cannot switch to the new tables")

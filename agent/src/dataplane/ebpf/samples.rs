@@ -12,7 +12,7 @@ pub const MAP: (&str, &str) = ("SAMPLES", "samples_v1");
 
 pub struct Ring {
     pins: Pins,
-    /// With its pin's inode, since a change of backend makes it anew.
+    /// The open ring and its pin's inode, which shows when a change of backend has made the ring anew.
     open: Option<(u64, RingBuf<MapData>)>,
 }
 

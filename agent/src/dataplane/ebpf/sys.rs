@@ -61,8 +61,9 @@ pub struct Cell {
 }
 
 impl Cell {
-    /// It has `count` values of `size` bytes, which is a multiple of 8. The first ones begin with `starts`,
-    /// and the rest is zeros. They are written through a mapping, since `store` takes two more copies.
+    /// Makes an array of `count` values of `size` bytes, which is a multiple of 8. The first
+    /// values begin with `starts`, and the rest is zeros. They are written through a mapping,
+    /// since `store` takes two more copies.
     pub fn of_values(count: u32, size: usize, starts: &[&[u8]]) -> io::Result<Self> {
         assert!(starts.len() <= count as usize && size.is_multiple_of(8));
         let cell = Self::create(MAP_TYPE_ARRAY, count, size, F_MMAPABLE, 0)?;
@@ -85,12 +86,12 @@ impl Cell {
         Ok(cell)
     }
 
-    /// It can hold `count` cells of the same shape as `like`.
+    /// Makes an array that can hold `count` cells of the same shape as `like`.
     pub fn of_cells(count: u32, like: &Self) -> io::Result<Self> {
         Self::create(MAP_TYPE_ARRAY_OF_MAPS, count, size_of::<u32>(), 0, like.fd.as_raw_fd() as u32)
     }
 
-    /// One that [`Self::of_cells`] has made.
+    /// Opens a pinned array that [`Self::of_cells`] has made.
     pub fn pinned_at(path: &Path) -> io::Result<Self> {
         Ok(Self { fd: open_pin(path)?, size: size_of::<u32>() })
     }
@@ -175,7 +176,7 @@ pub fn link_ends(link: BorrowedFd<'_>) -> io::Result<(u32, u32)> {
     Ok((program, interface))
 }
 
-/// Removing a link's pin detaches it too, but only some time later.
+/// Detaches a link at once. Removing its pin detaches it too, but only some time later.
 pub fn detach(link: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: there are no addresses.
     unsafe { bpf(LINK_DETACH, &mut attributes(&[pair(number(link), 0)])) }.map(drop)

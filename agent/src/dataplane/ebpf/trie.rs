@@ -15,7 +15,7 @@ const MAX_CACHED_RUNS: usize = 1 << 15;
 /// Where a run of keys starts, and what they lead to. It lasts until the next one starts.
 pub type Run = (u64, Entry);
 
-/// In words, which keeps every record aligned.
+/// A block that is being written. It is held in 64-bit words, which keeps every record aligned.
 #[derive(Default)]
 pub struct Writer(pub Vec<u64>);
 
@@ -32,7 +32,7 @@ impl Writer {
         bytemuck::cast_slice_mut(&mut self.0)[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(value));
     }
 
-    /// A trie of the keys up to `last`. The first run starts at 0.
+    /// Writes a trie of the keys up to `last`. The first run starts at 0.
     pub fn trie(&mut self, runs: impl IntoIterator<Item = Run>, last: u64) -> Entry {
         self.trie_with_root(runs, last, MIN_ROOT_BITS)
     }
@@ -61,7 +61,7 @@ impl Writer {
         AddressTrie { ipv4: self.trie(ipv4, u32::MAX.into()), ipv6: self.ipv6_trie(&ipv6) }
     }
 
-    /// A trie of high halves. A /64 that is not all alike has a trie of low halves.
+    /// Writes a trie of the addresses' high halves. A /64 that is not all alike gets a trie of low halves.
     fn ipv6_trie(&mut self, runs: &[(u128, Entry)]) -> Entry {
         let high_half = |&(first, _): &(u128, Entry)| (first >> 64) as u64;
         let (mut by_high_half, mut carried) = (Vec::new(), Entry::NO);
@@ -80,7 +80,7 @@ impl Writer {
         self.trie(by_high_half, u64::MAX)
     }
 
-    /// `runs` are those that overlap `window`.
+    /// Writes the subtree for the keys in `window`. `runs` are the runs that overlap it.
     fn node(&mut self, runs: &[Run], window: Range<u64>, depth: u32, least_bits: u32) -> Entry {
         let [head, .., tail] = *runs else { return runs[0].1 };
         let outside = if runs[1].0 - window.first > window.last - tail.0 { head.1 } else { tail.1 };
