@@ -1,5 +1,5 @@
-//! The nftables backend. It is the whole firewall where eBPF cannot be, and beside eBPF it guards
-//! every link that eBPF does not cover.
+//! The nftables backend. It is the whole firewall where eBPF cannot run, and beside eBPF it filters every
+//! link and packet that eBPF does not cover.
 
 mod expressions;
 mod lifecycle;

@@ -21,7 +21,7 @@ pub enum Source {
         header: u32,
         offset: u32,
     },
-    /// What the routing tables take an address for. The flags say which, as in `fib daddr . iif type`.
+    /// The type that the routing tables give an address. `flags` select it, as in `fib daddr . iif type`.
     AddressType {
         flags: u32,
     },
@@ -75,30 +75,31 @@ const NFT_META_OIFKIND: i32 = 27;
 pub const IN_LINK: Field = meta(libc::NFT_META_IIF, 4, data_type::LINK_INDEX);
 pub const IN_LINK_NAME: Field = meta(libc::NFT_META_IIFNAME, 16, data_type::LINK_NAME);
 pub const IN_LINK_TYPE: Field = meta(libc::NFT_META_IIFTYPE, 2, data_type::INTEGER);
-/// A rule that loads it fails on a link that has no kind, which is a physical one.
+/// `meta iifkind`. A rule that loads it fails on a physical link, which has no kind.
 pub const IN_LINK_KIND: Field = meta(NFT_META_IIFKIND, 16, data_type::LINK_NAME);
 pub const OUT_LINK: Field = meta(libc::NFT_META_OIF, 4, data_type::LINK_INDEX);
 pub const OUT_LINK_NAME: Field = meta(libc::NFT_META_OIFNAME, 16, data_type::LINK_NAME);
 pub const OUT_LINK_KIND: Field = meta(NFT_META_OIFKIND, 16, data_type::LINK_NAME);
 pub const MARK: Field = meta(libc::NFT_META_MARK, 4, data_type::INTEGER);
+/// `meta ipsec`, which is 1 for a packet that IPsec has decrypted.
 pub const WAS_DECRYPTED: Field = meta(NFT_META_SECPATH, 1, data_type::INTEGER);
 pub const FAMILY: Field = meta(libc::NFT_META_NFPROTO, 1, data_type::INTEGER);
 pub const PROTOCOL: Field = meta(libc::NFT_META_L4PROTO, 1, data_type::PROTOCOL);
 pub const DESTINATION_MAC: Field = payload(libc::NFT_PAYLOAD_LL_HEADER, 0, 6, data_type::MAC);
 pub const SOURCE_TYPE: Field = address_type(NFTA_FIB_F_SADDR);
 pub const DESTINATION_TYPE: Field = address_type(NFTA_FIB_F_DADDR);
-/// It is only [`LOCAL`] for an address of the link that the packet came by.
+/// `fib daddr . iif type`, which is [`LOCAL`] only for an address of the link that the packet came by.
 pub const DESTINATION_TYPE_ON_LINK: Field = address_type(NFTA_FIB_F_DADDR | NFTA_FIB_F_IIF);
 pub const SOURCE_PORT: Field = Field { data_type: data_type::PORT, ..transport(0, 2) };
 pub const DESTINATION_PORT: Field = Field { data_type: data_type::PORT, ..transport(2, 2) };
 pub const PORTS_WORD: Field = transport(0, 4);
 pub const TCP_FLAGS_WORD: Field = transport(12, 4);
 pub const CT_STATE: Field = conntrack(libc::NFT_CT_STATE, 4);
-/// A rule that loads either of these fails on a packet that conntrack has no entry for.
+/// A rule that loads `ct status` or `ct direction` fails on a packet that conntrack has no entry for.
 pub const CT_STATUS: Field = conntrack(libc::NFT_CT_STATUS, 4);
 pub const CT_DIRECTION: Field = conntrack(libc::NFT_CT_DIRECTION, 1);
 
-/// Where the node's own packets come in by.
+/// The input link's index for a packet that the node itself sends.
 pub const NO_LINK: u32 = 0;
 pub const LOOPBACK: u32 = 1;
 pub const LOCAL: [u8; 4] = (libc::RTN_LOCAL as u32).to_ne_bytes();
@@ -113,7 +114,7 @@ pub const STATUS_CONFIRMED: [u8; 4] = 8u32.to_ne_bytes();
 pub const STATUS_SNAT: [u8; 4] = 16u32.to_ne_bytes();
 pub const STATUS_DNAT: [u8; 4] = 32u32.to_ne_bytes();
 
-/// What differs between IPv4 and IPv6.
+/// The fields and numbers that differ between IPv4 and IPv6.
 pub struct Family {
     pub version: u8,
     pub number: u8,
@@ -161,7 +162,7 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
     }
 }
 
-/// A link's name or kind, as the kernel holds it.
+/// Pads a link's name or kind with zeros, as the kernel holds it.
 pub fn padded(name: &str) -> Vec<u8> {
     let mut bytes = name.as_bytes().to_vec();
     bytes.resize(libc::IFNAMSIZ, 0);

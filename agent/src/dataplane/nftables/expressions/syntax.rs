@@ -1,6 +1,6 @@
 //! nftables as plain data, with builders that read like `nft`'s own language.
 //!
-//! Rules keep to forms that `nft` can list, if only as raw bits: it aborts on others.
+//! Rules keep to forms that `nft` can list, if only as raw bits, because `nft` aborts on any other form.
 //!
 //! The kernel tests an aligned word of the packet in line, by a mask and `==`. Every other expression
 //! costs it a call, so rules that most packets meet have few of those, and have them last.
@@ -13,10 +13,10 @@ use smallvec::SmallVec;
 use super::fields::{FAMILY, Family, Field, IN_LINK_TYPE, PORTS_WORD, PROTOCOL, TCP_FLAGS_WORD};
 
 pub type Name = Rc<str>;
-/// An address fits in it without an allocation.
+/// The bytes of a set's key. An address fits without an allocation.
 pub type Key = SmallVec<[u8; 16]>;
 
-/// A set's key. Where it has several parts, each fills whole registers.
+/// Joins `parts` into a set's key. Where there are several, each is padded to whole registers.
 pub fn key(parts: &[&[u8]]) -> Key {
     let mut key = Key::new();
     for part in parts {
@@ -55,7 +55,7 @@ pub enum Expr {
 }
 
 impl Expr {
-    /// The same expression, on the set that `rename` gives for its own.
+    /// Returns the same expression, with the name of its set passed through `rename`.
     pub fn with_set(mut self, rename: impl FnOnce(&Name) -> Name) -> Self {
         if let Self::Lookup { set, .. } | Self::Update { set, .. } | Self::Delete(set) = &mut self {
             *set = rename(set);
@@ -105,7 +105,7 @@ impl NftRule {
         self.is(PROTOCOL, [protocol])
     }
 
-    /// It does not test that the packet is TCP.
+    /// Tests `tcp flags & MASK == VALUE`, but does not test that the packet is TCP.
     pub fn flags(self, mask: u8, value: u8) -> Self {
         self.masked(TCP_FLAGS_WORD, [0, mask, 0, 0], [0, value, 0, 0])
     }
@@ -114,7 +114,7 @@ impl NftRule {
         self.masked_not(TCP_FLAGS_WORD, [0, mask, 0, 0], [0, value, 0, 0])
     }
 
-    /// The destination port is below [`FIRST_TRANSLATED_PORT`].
+    /// Tests that the destination port is below [`FIRST_TRANSLATED_PORT`], by its top bit.
     pub fn to_low_port(self) -> Self {
         const { assert!(FIRST_TRANSLATED_PORT == 0x8000) };
         self.masked(PORTS_WORD, [0, 0, 0x80, 0], [0; 4])
@@ -124,7 +124,7 @@ impl NftRule {
         self.is(IN_LINK_TYPE, libc::ARPHRD_ETHER.to_ne_bytes())
     }
 
-    /// A value shorter than the field is a prefix.
+    /// Tests that `field` equals `value`. A value shorter than the field matches as a prefix.
     pub fn is(self, field: Field, value: impl AsRef<[u8]>) -> Self {
         self.load(&[field]).compare(libc::NFT_CMP_EQ, value)
     }
@@ -153,7 +153,7 @@ impl NftRule {
         self.load(&[field]).with(Expr::Mask(mask.into())).compare(libc::NFT_CMP_NEQ, value)
     }
 
-    /// Any of `bits` is set.
+    /// Tests that any of `bits` is set in `field`.
     pub fn has<const N: usize>(self, field: Field, bits: [u8; N]) -> Self {
         self.masked_not(field, bits, [0; N])
     }
@@ -179,7 +179,7 @@ impl NftRule {
         self.with(Expr::Count(counter.clone()))
     }
 
-    /// The rule fails if the map does not hold the key.
+    /// Counts in the counter that `map` gives for `field`. The rule fails if the map does not hold the key.
     pub fn count_by(self, field: Field, map: &Name) -> Self {
         self.load(&[field]).with(Expr::CountByMap(map.clone()))
     }
@@ -232,7 +232,7 @@ pub struct Set {
 pub enum SetKind {
     Exact,
     Intervals,
-    /// Rules fill it with keys that expire.
+    /// A set that rules fill with keys that expire.
     Dynamic {
         capacity: u32,
     },

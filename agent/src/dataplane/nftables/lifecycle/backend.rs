@@ -30,7 +30,7 @@ const UNREADABLE: &str = "cannot read our nftables table";
 pub struct Nftables {
     table: Table,
     reader: CounterReader,
-    /// `None` until we have read the table.
+    /// The salt of our names, which is `None` until we have read the table.
     salt: Option<Salt>,
     /// The decision in force, which a change of links alone can keep.
     decision: Option<Rc<Decision>>,
@@ -41,21 +41,21 @@ pub struct Nftables {
     gc: Gc,
 }
 
-/// What the last switch has left in the table, and need not be read or written again.
+/// What the last switch has left in the table, which need not be read or written again.
 #[derive(Default)]
 struct Written {
     counters: HashSet<Name>,
-    /// By their digests.
+    /// The digests of the chains.
     chains: HashSet<u128>,
 }
 
 struct Decision {
     plan: Arc<Plan>,
-    /// One for each of its stages.
+    /// The first chain of each of the plan's stages.
     chains: Vec<Name>,
-    /// One for each of its series.
+    /// The counter of each of the plan's outcomes.
     counters: Vec<Name>,
-    /// Of its chains, sets and counters.
+    /// The names of all the decision's chains, sets and counters.
     names: Vec<Name>,
     digests: Vec<u128>,
     lengths: Vec<(Name, usize)>,
@@ -100,7 +100,7 @@ impl Nftables {
         self.table.has_rules_in(&in_mode(PREROUTING, mode)).with_context(|| format!("{UNREADABLE}; {NEEDS}"))
     }
 
-    /// Whether the rules in force bear `digest`.
+    /// Whether the rules in force have the fingerprint `digest`.
     pub fn has_fingerprint(&self, digest: &str) -> Result<bool> {
         self.table.has_rules_in(&fingerprint_chain(digest)).context(UNREADABLE)
     }
@@ -123,11 +123,11 @@ impl Nftables {
     /// Starts tracking flows, and builds the plan's chains and maps beside those in force.
     pub fn prepare(&mut self, desired: &Desired) -> Result<Prepared> {
         self.gc.hold();
-        // Only a switch that succeeds says again what is written.
+        // The record of what is written is cleared here, and only a switch that succeeds restores it.
         let mut written = std::mem::take(&mut self.written);
         if !self.is_intact()? {
-            // With a new salt, nothing is shared with what was damaged. A repair that fails keeps its salt, so
-            // that the next try uses what this one has built.
+            // With a new salt, nothing is shared with what was damaged. A repair that fails keeps its salt,
+            // so that the next try uses what this one has built.
             if !self.is_repairing {
                 self.salt = Some(Salt::random());
             }
@@ -170,7 +170,7 @@ impl Nftables {
         let mut chains = Vec::new();
         for stage in &plan.stages {
             chains.push(lower(&mut ruleset, stage, &plan.outcomes, &counters));
-            // One stage's elements are enough to hold at a time.
+            // Each stage is installed at once, so that memory holds only one stage's elements at a time.
             self.install(&ruleset, present)?;
             ruleset.sets.clear();
         }
@@ -212,8 +212,8 @@ impl Nftables {
         transaction.dry_run().with_context(refusal)
     }
 
-    /// Their sets need a transaction of their own: some kernels fill a new set of ranges only after they
-    /// have put that transaction's rules in force.
+    /// Builds the base chains, and declares them without their rules. Their sets need a transaction of their
+    /// own: some kernels fill a new set of ranges only after they have put that transaction's rules in force.
     fn declare_base_chains(
         &self,
         prepared: &mut Prepared,
@@ -262,8 +262,8 @@ impl Nftables {
         self.gc.note_switch(keep);
         self.decision = Some(decision);
         self.is_repairing = false;
-        // The first inspection takes note of our rules, so it must come before anyone can change them.
-        // If it fails, the next one does that.
+        // The first drift check records our rules, so it must come before anyone can change them. If it
+        // fails, the next check records them.
         let _ = self.is_intact();
         Ok(())
     }
@@ -286,7 +286,7 @@ fn policy_name_digest(policy: &str) -> String {
     format!("enforcing_{:016x}", xxhash_rust::xxh3::xxh3_64(policy.as_bytes()))
 }
 
-/// No packet enters it.
+/// Names the chain that records `digest` in the table. No packet enters that chain.
 fn fingerprint_chain(digest: &str) -> String {
     format!("holds_{digest}")
 }

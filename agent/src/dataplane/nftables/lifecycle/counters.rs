@@ -10,12 +10,12 @@ use crate::dataplane::counts::{Counts, losses};
 use crate::dataplane::nftables::ruleset::loss_counter;
 use crate::dataplane::nftables::transport::Table;
 
-/// It remembers each reading, so that counts go on from there if our table is deleted.
+/// Reads the counters, and remembers each reading, so that counts go on from there if our table is deleted.
 #[derive(Clone, Default)]
 pub struct CounterReader(Arc<Mutex<HashMap<u64, Counter>>>);
 
 impl CounterReader {
-    /// `keys` are those of series.
+    /// Reads the counts of the outcomes that have these `keys`, and of lost samples.
     pub fn read(&self, keys: &[u64]) -> Result<Counts> {
         let found = Table::open().and_then(|table| table.counters(|name, count| (key_of(name), count)));
         let found: HashMap<_, _> = found.context("cannot read the nftables counters")?.into_iter().collect();
@@ -39,7 +39,7 @@ impl CounterReader {
     }
 }
 
-/// The name of a series' counter ends in its key.
+/// Returns the key that an outcome's counter has at the end of its name. Any other name is hashed.
 fn key_of(name: &str) -> u64 {
     let written = name.rsplit_once('_').and_then(|(_, key)| u64::from_str_radix(key, 16).ok());
     written.unwrap_or_else(|| xxhash_rust::xxh3::xxh3_64(name.as_bytes()))

@@ -10,9 +10,9 @@ pub struct DriftCheck {
     /// The chains in force, and how many rules each should have.
     chains: Vec<Name>,
     lengths: Vec<usize>,
-    /// Of those chains, as the first inspection found them.
+    /// The digest of the chains in force, as the first check found them.
     digest: Option<u64>,
-    /// The version of the ruleset when they were last whole.
+    /// The version of the kernel's ruleset when the chains were last intact.
     version: Vec<u8>,
 }
 
@@ -22,12 +22,12 @@ impl DriftCheck {
         Self { chains, lengths, ..Self::default() }
     }
 
-    /// To be called before we write some of the chains again, as the kernel then numbers their rules anew.
+    /// Call this before writing some of the chains again, as the kernel then numbers their rules anew.
     pub fn forget_digest(&mut self) {
         self.digest = None;
     }
 
-    /// The rules are only read when some table has changed.
+    /// Whether the chains are as we wrote them. Their rules are only read when some table has changed.
     pub fn is_intact(&mut self, table: &Table) -> io::Result<bool> {
         let version = table.ruleset_version()?;
         if version != self.version {

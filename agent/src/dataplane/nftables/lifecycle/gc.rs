@@ -1,4 +1,4 @@
-//! Deleting earlier generations. It comes a while after a switch, because the kernel empties a deleted
+//! Deleting earlier generations. Deletion comes a while after a switch, because the kernel empties a deleted
 //! map at once, under any packet that is still in the old rules.
 
 use std::collections::HashSet;
@@ -8,21 +8,21 @@ use std::time::{Duration, Instant};
 use crate::dataplane::nftables::expressions::Name;
 use crate::dataplane::nftables::transport::{Contents, Table};
 
-/// Far longer than a packet stays in the rules.
+/// The wait between a switch and a sweep, which is far longer than a packet stays in the rules.
 const GRACE: Duration = Duration::from_millis(100);
-/// Under a stream of changes, we stop and wait for a sweep after this many.
+/// Under a stream of changes, we stop and wait for a sweep after this many switches.
 const MAX_UNSWEPT: usize = 8;
 
 #[derive(Default)]
 pub struct Gc {
-    /// The chains, sets and counters in force, while there may be others.
+    /// The chains, sets and counters in force. It is `None` when no sweep is due.
     keep: Option<HashSet<Name>>,
     /// When each switch since the last sweep was made.
     switches: Vec<Instant>,
 }
 
 impl Gc {
-    /// Nothing is deleted until the next switch.
+    /// Stops all deletion until the next switch.
     pub fn hold(&mut self) {
         self.keep = None;
     }

@@ -1,4 +1,4 @@
-//! Writing what the table lacks of a section.
+//! Writing to the table what it lacks of a ruleset.
 
 use std::io;
 
@@ -9,14 +9,15 @@ use crate::dataplane::nftables::expressions::{Chain, Name, NftRule, Set, SetKind
 use crate::dataplane::nftables::ruleset::Ruleset;
 use crate::dataplane::nftables::transport::{Contents, Declaration, Elements, Table, ffi};
 
-/// A transaction is held in memory several times over, here and in the kernel.
+/// Sets are committed in steps, because a transaction is held in memory several times over, here and in the
+/// kernel.
 const MAX_ELEMENTS_IN_A_STEP: usize = 50_000;
 
 /// Changes that are not committed yet.
 pub struct Transaction<'a> {
     table: &'a Table,
     batch: Batch,
-    /// What the table will then hold.
+    /// What the table will hold once the batch is committed.
     contents: &'a mut Contents,
 }
 
@@ -25,8 +26,8 @@ impl<'a> Transaction<'a> {
         Self { table, batch: table.new_batch(), contents }
     }
 
-    /// Makes the missing counters, chains and sets, which changes no verdict. So large sets are committed
-    /// on the way. A new counter starts at its last reading.
+    /// Makes the missing counters, chains and sets. That changes no verdict, so large sets are committed on
+    /// the way. A new counter starts at its last reading.
     pub fn declare(&mut self, ruleset: &Ruleset, reader: &CounterReader) -> io::Result<()> {
         for name in ruleset.counters.iter().filter(|&name| self.contents.counters.insert(name.clone())) {
             self.batch.add(&ffi::Counter(name, Some(reader.last_count(name))), MsgType::Add);
@@ -114,7 +115,7 @@ impl<'a> Transaction<'a> {
         self.table.commit(std::mem::replace(&mut self.batch, self.table.new_batch()))
     }
 
-    /// Says whether the kernel would take it, and changes nothing.
+    /// Says whether the kernel would take the transaction, and changes nothing.
     pub fn dry_run(self) -> io::Result<()> {
         self.table.dry_run(self.batch)
     }

@@ -1,4 +1,5 @@
-//! Telling the node's answers from its requests. Each chain accepts an answer, and returns for the rest.
+//! Telling the node's answers from its requests on egress. Each chain accepts an answer, and returns for any
+//! other packet.
 
 use rolewall_datapath::packet::{ACK, SYN};
 
@@ -15,17 +16,23 @@ fn is_untracked() -> NftRule {
 }
 
 pub fn tcp() -> Vec<NftRule> {
+    // nft: tcp flags & (syn | ack) == syn return
     let mut chain = vec![rule().flags(SYN | ACK, SYN).then(Verdict::Return)];
     chain.extend(per_family(KeyFields::sending, |flow| {
+        // nft: FLOW @settled|@opened return
         [SETTLED, OPENED].map(|own| flow.is_in(own).then(Verdict::Return))
     }));
-    // The two sets hold every untracked connection that the node has opened.
+    // `settled` and `opened` hold every untracked connection that the node has opened, so any other untracked
+    // segment is an answer.
+    // nft: ct direction reply accept
+    // nft: ct state untracked accept
     chain.extend([is_reply().accept(), is_untracked().accept()]);
+    // nft: ip saddr . th sport @served accept
     chain.extend(per_family(KeyFields::sending, |flow| [flow.is_in(SERVED).accept()]));
     chain
 }
 
-/// For UDP or SCTP.
+/// Returns the rules that accept an answer in UDP or SCTP.
 pub fn datagrams() -> Vec<NftRule> {
     unless_opened(OPENED, ADMITTED)
 }
@@ -36,6 +43,8 @@ pub fn portless() -> Vec<NftRule> {
 
 fn unless_opened(opened: FlowSet, admitted: FlowSet) -> Vec<NftRule> {
     let mut chain = per_family(KeyFields::sending, |flow| {
+        // nft: FLOW @OPENED return
+        // nft: FLOW @ADMITTED accept
         [flow.is_in(opened).then(Verdict::Return), flow.is_in(admitted).accept()]
     });
     chain.push(is_reply().accept());
@@ -43,6 +52,9 @@ fn unless_opened(opened: FlowSet, admitted: FlowSet) -> Vec<NftRule> {
 }
 
 pub fn icmp_messages(family: &Family) -> Vec<NftRule> {
+    // nft: icmp type ERROR ct state related|untracked accept
+    // nft: icmp type ANSWER ct direction reply accept
+    // nft: icmp type ANSWER ct state untracked accept
     let errors = icmp_errors(family).into_iter().map(|error| (error, rule().has(CT_STATE, STATE_RELATED)));
     let answers =
         queries(family).iter().map(|&(_, answer)| (icmp(family).is(family.icmp_type, [answer]), is_reply()));

@@ -1,5 +1,6 @@
-//! Where packets are judged: an uplink's before NAT, any other link's on delivery to the node, and
-//! what leaves by an uplink after NAT. Each stage has base chains of its own, the audited ones later.
+//! The base chains, which choose where a packet is filtered: an uplink's before NAT, any other link's on
+//! delivery to the node, and what leaves by an uplink after NAT. Each stage has base chains of its own, and
+//! those of an Audit stage run later.
 
 use std::net::IpAddr;
 
@@ -27,13 +28,13 @@ pub const PREROUTING: &str = "prerouting";
 const ADMIT: &str = "admit";
 const ADMIT_OUT: &str = "admit_out";
 
-/// After conntrack (-200), and before mangling (-150) and destination NAT (-100).
+/// This priority comes after conntrack (-200), and before mangling (-150) and destination NAT (-100).
 const BEFORE_NAT: i32 = -175;
 const AFTER_NAT: i32 = -95;
 /// IPVS translates on the way in to the node, at 99, and takes away what is for a Service's pods.
 const AFTER_IPVS: i32 = 105;
 const BEFORE_SOCKETS: i32 = 110;
-/// After source NAT, and before anything records the flow.
+/// This priority comes after source NAT, and before anything records the flow.
 const BEFORE_TRACKING: i32 = POSTROUTING_PRIORITY - 10;
 
 /// The chain that a packet which passes `hook` jumps to before it is counted.
@@ -52,10 +53,12 @@ pub struct BaseChains<'a> {
 }
 
 impl<'a> BaseChains<'a> {
-    /// `decisions` has a chain for each of the plan's stages.
+    /// Builds the base chains and their helpers. `decisions` has a chain for each of the plan's stages.
     pub fn ruleset(desired: &'a Desired, coverage: &'a Coverage, decisions: &[Name], salt: Salt) -> Ruleset {
         let mut base_chains = Self { desired, coverage, ruleset: Ruleset::new(salt) };
         for (stage, decision) in desired.plan.stages.iter().zip(decisions) {
+            // nft: jump preliminaries_in|preliminaries_out
+            // nft: goto DECISION
             let filter = [rule().jump(&base_chains.preliminaries(stage)), rule().goto(decision)];
             match stage.hook {
                 Hook::Ingress => base_chains.ingress(stage.mode, &filter),
@@ -71,13 +74,14 @@ impl<'a> BaseChains<'a> {
         Tracking(&self.desired.timeouts)
     }
 
-    /// Also adds the chains that the stage's packets end in.
+    /// Adds the stage's chain of preliminaries, and also the chains that its packets end in.
     fn preliminaries(&mut self, stage: &Stage) -> Name {
         let (outcomes, tracking) = (&self.desired.plan.outcomes, self.tracking());
         for id in stage.rules.outcomes() {
             ending(&mut self.ruleset, self.desired, &outcomes[id]);
         }
         let malformed = &outcomes[stage.malformed];
+        // nft: counter name MALFORMED goto ENDING
         let malformed =
             rule().count(&counter_name(malformed)).then(ending(&mut self.ruleset, self.desired, malformed));
         preliminaries(&mut self.ruleset, &tracking, stage, &malformed)
@@ -91,10 +95,12 @@ impl<'a> BaseChains<'a> {
         let (links, tracking, ruleset) =
             (LinkTests(&self.desired.uplinks), self.tracking(), &mut self.ruleset);
         let covered = self.coverage.covered(ruleset);
-        // eBPF has counted what it passed.
+        // nft: meta l4proto != tcp jump note_admitted
         let mut admit = vec![
             rule().is_not(PROTOCOL, [TCP]).jump(&ruleset.chain("note_admitted", tracking.note_admitted())),
         ];
+        // eBPF has counted what it passed, so such a packet must not reach our counter.
+        // nft: COVERED accept
         admit.extend(covered.iter().cloned().map(NftRule::accept));
         ruleset.chain(ADMIT, admit);
 
@@ -106,13 +112,15 @@ impl<'a> BaseChains<'a> {
             }
             Mode::Audit => Verdict::Accept,
         };
+        // nft: COVERED jump unless_deferred_… (in Audit: COVERED accept)
         let mut prerouting: Vec<_> = covered.into_iter().map(|test| test.then(after_ebpf.clone())).collect();
         prerouting.extend(links.sort(ruleset, ChainHook::Prerouting));
         let mut input = links.sort(ruleset, ChainHook::Input);
         input.push(for_transparent_proxy().accept());
 
-        // With br_netfilter, a frame for a guest becomes the node's if one of its NAT rules takes it.
+        // With br_netfilter, a frame for a guest becomes the node's if one of the node's NAT rules takes it.
         if let Some(foreign) = links.foreign_bridged_frame(ruleset) {
+            // nft: iif @bridges ether daddr != @bridge_macs ct status dnat ct direction original goto …
             let taken = foreign.has(CT_STATUS, STATUS_DNAT).is(CT_DIRECTION, ORIGINAL);
             let rules = vec![taken.goto(&ruleset.chain(&in_mode("judge", mode), filter.into()))];
             self.base_chain("bridged_nat", mode, PreRouting, AFTER_NAT, rules);
@@ -135,14 +143,18 @@ impl<'a> BaseChains<'a> {
         let filter = self.ruleset.chain(&in_mode("judge_for_sockets", stage.mode), filter);
         let guarded = self.ruleset.among(|family| family.destination, &guarded_addresses(stage));
         let from_loopback = rule().is(IN_LINK, LOOPBACK.to_ne_bytes());
+        // nft: iif lo accept
+        // nft: ip daddr GUARDED goto FILTER
         let rules =
             [from_loopback.accept()].into_iter().chain(guarded.into_iter().map(|test| test.goto(&filter)));
         self.base_chain("sockets", stage.mode, In, BEFORE_SOCKETS, rules.collect());
     }
 
-    /// Where eBPF will judge each packet, we still judge a flow's first, before conntrack keeps it.
+    /// Adds the egress chain. Where eBPF will filter each packet, this chain still filters a flow's first, so
+    /// that conntrack keeps nothing of a flow that is dropped.
     fn egress(&mut self, mode: Mode, filter: &[NftRule]) {
         let covered = self.coverage.will_cover(&mut self.ruleset);
+        // nft: oif @ebpf_exits accept
         self.ruleset.chain(ADMIT_OUT, covered.iter().cloned().map(NftRule::accept).collect());
         let is_settled = match mode {
             Mode::Enforce => {
@@ -153,6 +165,8 @@ impl<'a> BaseChains<'a> {
                     &own,
                     Verdict::Accept,
                 );
+                // nft: oif @ebpf_exits ct status confirmed jump unless_deferred_…
+                // nft: oif @ebpf_exits ct state untracked jump unless_deferred_…
                 let tests = [rule().has(CT_STATUS, STATUS_CONFIRMED), rule().has(CT_STATE, STATE_UNTRACKED)];
                 tests.map(|test| test.jump(&accept)).into()
             }
@@ -178,8 +192,10 @@ fn guarded_addresses(Stage { rules, .. }: &Stage) -> RangeSet<IpAddr> {
     decisions.filter(|&(outcome, _)| outcome != Outcome::UNCOUNTED).flat_map(ranges).collect()
 }
 
-/// What a CNI has marked and steered to its proxy is delivered here, but is not addressed to the node.
+/// Tests for a packet that a CNI has marked and steered to its proxy. Such a packet is delivered locally, but
+/// is not addressed to the node.
 fn for_transparent_proxy() -> NftRule {
     // A VRF's addresses are in a table of their own, where the last test does not look.
+    // nft: meta mark != 0 meta iifkind != "vrf" fib daddr type unicast
     rule().is_not(MARK, [0; 4]).is_not(IN_LINK_KIND, padded("vrf")).is(DESTINATION_TYPE, UNICAST)
 }

@@ -1,4 +1,4 @@
-//! A part of our table that is written as a whole.
+//! Collecting and naming the chains, sets and counters of a part of our table that is written as a whole.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -11,13 +11,13 @@ use crate::dataplane::nftables::expressions::{
     Chain, Element, FAMILIES, Family, Field, Key, Name, NftRule, Set, SetKind, Value, bits, key, rule,
 };
 
-/// The kernel makes a set of single ports a bitmap of 32 KiB. More than these are made of ranges.
+/// The kernel makes a set of single ports a bitmap of 32 KiB, so sets past this many are made of ranges.
 const MAX_PORT_BITMAPS: usize = 256;
 
 /// A range of a field's values, both ends included.
 pub type Interval = (u128, u128);
 
-/// Keys the digests in names, since a kubelet chooses some of what goes into a set.
+/// The seed of the digests in names. It is random because a kubelet chooses some of what goes into a set.
 #[derive(Clone, Copy, Default)]
 pub struct Salt(u64);
 
@@ -28,13 +28,13 @@ impl Salt {
         Self(RandomState::new().hash_one(()))
     }
 
-    /// The one that a table with these chains was built with, unless there is doubt.
+    /// Finds the salt that a table with these chains was built with, if they record exactly one.
     pub fn among(chains: &HashSet<Name>) -> Option<Self> {
         let mut salts = chains.iter().filter_map(|name| name.strip_prefix(Self::PREFIX)?.parse().ok());
         salts.next().filter(|_| salts.next().is_none()).map(Self)
     }
 
-    /// An empty chain of this name records it.
+    /// Returns the name of the empty chain that records the salt in the table.
     pub fn chain_name(self) -> String {
         format!("{}{}", Self::PREFIX, self.0)
     }
@@ -46,23 +46,26 @@ impl Salt {
     }
 }
 
-/// Its sets, and the chains from [`Self::new_chain`], are named by a digest of what they hold. So a new
-/// generation is built beside the one in force, and shares all that is the same. A release that
-/// hands the kernel the same [`Set`] in another form must change [`Salt::PREFIX`].
+/// Chains, sets and counters that are installed together.
+///
+/// The constant sets, and the chains from [`Self::new_chain`], are named by a digest of what they hold. So a
+/// new generation is built beside the one in force, and shares all that is the same. A release that hands the
+/// kernel the same [`Set`] in another form must change [`Salt::PREFIX`].
 #[derive(Default)]
 pub struct Ruleset {
     salt: Salt,
     pub chains: Vec<Chain>,
-    /// Those that are not in the kernel yet.
+    /// The constant sets that are not in the kernel yet.
     pub sets: Vec<(Name, Set)>,
-    /// The names that are digests. What is asked for twice is made once.
+    /// The names that are digests, kept so that a chain or set that is asked for twice is made once.
     parts: HashSet<Name>,
     sets_in_kernel: HashSet<Name>,
     port_bitmaps: usize,
     /// Sets that the kernel fills, and that outlive every generation.
     pub lasting_sets: Vec<(Name, Set)>,
-    /// Counters that its rules refer to, and chains of a later section that they do.
+    /// The counters that the rules refer to.
     pub counters: HashSet<Name>,
+    /// The chains that the rules refer to, and that a later ruleset fills.
     pub awaited_chains: HashSet<Name>,
 }
 
@@ -71,7 +74,7 @@ impl Ruleset {
         Self { salt, ..Self::default() }
     }
 
-    /// It will not hold the elements of these sets.
+    /// Names the sets that the kernel already has, so that the ruleset does not keep their elements.
     pub fn beside(self, sets_in_kernel: HashSet<Name>) -> Self {
         Self { sets_in_kernel, ..self }
     }
@@ -82,18 +85,18 @@ impl Ruleset {
         chains.chain(&self.parts).chain(lasting).chain(&self.counters).cloned()
     }
 
-    /// One for each chain, with its name and all its rules.
+    /// Returns a digest for each chain, which covers its name and all its rules.
     pub fn digests(&self) -> impl Iterator<Item = u128> {
         self.chains.iter().map(|chain| self.salt.digest(chain))
     }
 
-    /// How many rules each chain has.
+    /// Returns how many rules each chain has.
     pub fn lengths(&self) -> impl Iterator<Item = (Name, usize)> {
         self.chains.iter().map(|chain| (chain.name.clone(), chain.rules.len()))
     }
 
-    /// A chain that keeps its name: installing the section replaces its rules. One that is asked for
-    /// twice is made once.
+    /// Adds a chain with a fixed name, whose rules are replaced when the ruleset is installed. A chain that
+    /// is asked for twice is made once.
     pub fn chain(&mut self, name: &str, rules: Vec<NftRule>) -> Name {
         if !self.has_chain(name) {
             self.chains.push(Chain { name: name.into(), hook: None, rules });
@@ -115,6 +118,7 @@ impl Ruleset {
         self.chains.push(Chain { name: name.into(), hook: Some((hook, priority)), rules });
     }
 
+    /// Adds a chain that is named by `purpose` and a digest of its rules.
     pub fn new_chain(&mut self, purpose: &str, rules: Vec<NftRule>) -> Name {
         let name = self.name(purpose, &rules);
         if self.parts.insert(name.clone()) {
@@ -123,7 +127,8 @@ impl Ruleset {
         name
     }
 
-    /// The test that `fields` are one of `keys`, or `None` if nothing can pass it.
+    /// Returns the test that `fields` are one of `keys`, or `None` if there are no keys. A single key is
+    /// compared directly, with no set.
     pub fn one_of(&mut self, purpose: &str, fields: &[Field], keys: &[Vec<Vec<u8>>]) -> Option<NftRule> {
         match keys {
             [] => None,
@@ -142,8 +147,8 @@ impl Ruleset {
         self.set(purpose, Set { key: fields.into(), kind: SetKind::Exact, elements })
     }
 
-    /// The test that `field` lies in one of `intervals`, which are in order and not empty. Neighbours are not
-    /// joined, so that single keys stay in a hash table.
+    /// Returns the test that `field` lies in one of `intervals`, which are in order and not empty. Adjacent
+    /// intervals are not joined in a set, so that single keys stay in a hash table.
     pub fn within(&mut self, field: Field, intervals: &[Interval]) -> NftRule {
         match *intervals {
             [(first, last)] if first == last => rule().is(field, bytes(field, first)),
@@ -155,8 +160,8 @@ impl Ruleset {
         }
     }
 
-    /// Tests of which one passes if `addresses` hold one end of a packet. Those for single addresses come
-    /// first, as a hash table is quicker than a search among ranges.
+    /// Returns tests of which one passes if `addresses` hold the given `end` of a packet. The tests for
+    /// single addresses come first, as a hash table is quicker than a search among ranges.
     pub fn among(&mut self, end: fn(&Family) -> Field, addresses: &RangeSet<IpAddr>) -> Vec<NftRule> {
         let mut tests = Vec::new();
         for are_single in [true, false] {
@@ -173,7 +178,7 @@ impl Ruleset {
         tests
     }
 
-    /// A set or a map. It is a hash table if every range is a single key.
+    /// Adds a set or a map. It is a hash table if every range is a single key.
     pub fn intervals(
         &mut self,
         purpose: &str,

@@ -1,11 +1,12 @@
-//! A stage's rules as maps: by source, then by service, then, where it matters, by destination.
+//! Lowering a stage's rules to maps: by source, then by protocol and port, then, where it matters, by
+//! destination.
 //!
 //! The last step counts through a map of counters and not through a chain for each rule. Older
 //! kernels validate every path through verdict maps on each commit, and there would be one for each
 //! address times each port.
 //!
 //! A large map of addresses is cut into pieces. When a Node comes or goes, the next generation shares
-//! all the pieces but its own with the last.
+//! with the last one every piece but the one that holds that Node.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -25,13 +26,13 @@ use crate::dataplane::nftables::expressions::{
 
 /// Clauses are split into tiers, tried in turn, once their maps would hold more elements than this.
 const MAX_ELEMENTS_IN_A_TIER: usize = 50_000;
-/// Up to this many outcomes get a rule each, whose sets other chains can share.
+/// Up to this many counters or chains get a rule each, whose sets other chains can share.
 const MAX_SEPARATE_RULES: usize = 2;
 /// A search among ranges costs the kernel four times as much as a hash of one key. So narrow ranges are
 /// listed key by key, up to this many keys for each range of a map, or this many in all for sources.
 const KEYS_FOR_A_RANGE: usize = 4;
 const SOURCE_KEYS: usize = 1024;
-/// How many ranges a piece of a large map has. Most have two or three times the least.
+/// How many ranges a piece of a large map has. Most pieces have two or three times the minimum.
 const PIECE: RangeInclusive<usize> = 128..=1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -42,7 +43,7 @@ enum Target {
 
 type Run = (Interval, Target);
 
-/// Returns the chain that accepts or drops every packet. `counters` has one for each of `outcome`.
+/// Returns the chain that accepts or drops every packet. `counters` has a name for each of `outcomes`.
 pub fn lower(ruleset: &mut Ruleset, stage: &Stage, outcomes: &[Outcome], counters: &[Name]) -> Name {
     let (purpose, admit) = (stage.hook.direction().name(), admit_chain(stage.hook));
     ruleset.awaited_chains.extend(admit.clone());
@@ -57,17 +58,20 @@ pub fn lower(ruleset: &mut Ruleset, stage: &Stage, outcomes: &[Outcome], counter
     };
     let local = decide(ruleset, &stage.rules.for_delivery(Delivery::Local));
     let local = ruleset.new_chain("local", local);
+    // nft: ip daddr OWN goto local_…, and the same for the other tests of `is_local`
     let mut chain: Vec<_> = is_local(ruleset, own).into_iter().map(|test| test.goto(&local)).collect();
     chain.extend(decide(ruleset, &stage.rules.for_delivery(Delivery::Transit)));
     ruleset.new_chain(purpose, chain)
 }
 
-/// Tests of which one passes for a packet that is addressed to the node itself.
+/// Returns tests of which one passes for a packet that is addressed to the node itself.
 fn is_local(ruleset: &mut Ruleset, own: &RangeSet<IpAddr>) -> Vec<NftRule> {
     let mut tests = ruleset.among(|family| family.destination, own);
-    // fib daddr . iif type local: an address that came while no agent was looking.
+    // An address may have come while no agent was looking.
+    // nft: fib daddr . iif type local
     tests.push(rule().is(DESTINATION_TYPE_ON_LINK, LOCAL));
-    // ip daddr 127.0.0.0/8 ct status dnat: NAT may lead to loopback, and a neighbour may not dial it.
+    // NAT may lead to loopback, but a neighbour must not reach a loopback address directly.
+    // nft: ip daddr 127.0.0.0/8 ct status dnat
     let to_loopback = rule().family(&IPV4).masked(IPV4.destination, [0xff, 0, 0, 0], [127, 0, 0, 0]);
     tests.push(to_loopback.has(CT_STATUS, STATUS_DNAT));
     tests
@@ -78,7 +82,7 @@ struct Lowering<'a> {
     rules: &'a Rules,
     outcomes: &'a [Outcome],
     counters: &'a [Name],
-    /// What passes jumps there before it is counted.
+    /// The chain that a passing packet jumps to before it is counted.
     admit: Option<Name>,
     destination_chains: HashMap<Vec<usize>, Name>,
 }
@@ -95,6 +99,7 @@ impl Lowering<'_> {
         if !self.outcomes[rules.otherwise].drops() {
             chain.extend(self.admit.iter().map(|admit| rule().jump(admit)));
         }
+        // nft: counter name OTHERWISE accept|goto ENDING
         chain.push(rule().count(&self.counters[rules.otherwise]).then(self.ending(rules.otherwise)));
         chain
     }
@@ -125,7 +130,7 @@ impl Lowering<'_> {
         Some(Target::Chain(self.ruleset.new_chain("from", chain)))
     }
 
-    /// Decides between clauses that all hold the source and the service.
+    /// Decides between clauses that all match the source, the protocol and the port.
     fn first_match(&mut self, clauses: impl Iterator<Item = usize>) -> Option<Target> {
         let rules = self.rules;
         let mut candidates = Vec::new();
@@ -175,8 +180,8 @@ impl Lowering<'_> {
         chain
     }
 
-    /// Puts the runs in chains of their own, and returns the range of each. A piece ends where its
-    /// last address says so, so a new run moves no later piece's bounds.
+    /// Puts the runs in chains of their own, and returns the range of each. A hash of its last address
+    /// decides where a piece ends, so a new run moves no later piece's bounds.
     fn pieces(&mut self, guard: &NftRule, field: Field, runs: impl Iterator<Item = Run>) -> Vec<Run> {
         let (mut pieces, mut piece, mut runs) = (Vec::new(), Vec::<Run>::new(), runs.peekable());
         while let Some(run @ ((_, last), _)) = runs.next() {
@@ -215,7 +220,7 @@ impl Lowering<'_> {
         chain
     }
 
-    /// The same as [`Self::dispatch`], but the narrowest runs come first, key by key.
+    /// Works as [`Self::dispatch`] does, but lists the narrowest runs first, key by key.
     fn dispatch_by_key(
         &mut self,
         guard: &NftRule,
@@ -237,7 +242,7 @@ impl Lowering<'_> {
         [self.dispatch(guard, field, narrow), self.dispatch(guard, field, wide)].concat()
     }
 
-    /// Rules that send a packet which passes `guard` to the target for its value of `field`.
+    /// Returns rules that send a packet which passes `guard` to the target for its value of `field`.
     fn dispatch(&mut self, guard: &NftRule, field: Field, runs: Vec<Run>) -> Vec<NftRule> {
         let (mut passing, mut by_ending, mut passed_on) =
             (Vec::new(), BTreeMap::<_, Vec<_>>::new(), Vec::new());
@@ -252,12 +257,17 @@ impl Lowering<'_> {
         }
         let mut chain = Vec::new();
         if let Some(admit) = self.admit.as_ref().filter(|_| !passing.is_empty()) {
+            // nft: GUARD FIELD PASSING jump admit|admit_out
             chain.push(self.ruleset.within(field, &passing).jump(admit));
         }
         for (ending, counters) in by_ending {
+            // nft: GUARD FIELD VALUES counter name COUNTER accept|goto ENDING
+            // or:  GUARD counter name FIELD map @map_… accept|goto ENDING
             let counting = self.select(field, counters, NftRule::count, Value::Counter, NftRule::count_by);
             chain.extend(counting.into_iter().map(|rule| rule.then(ending.clone())));
         }
+        // nft: GUARD FIELD VALUES jump CHAIN
+        // or:  GUARD FIELD vmap @map_…
         chain.extend(self.select(field, passed_on, NftRule::jump, Value::Jump, NftRule::verdict_by));
         chain.iter().map(|rule| guard.clone().and(rule)).collect()
     }
@@ -300,7 +310,8 @@ impl Lowering<'_> {
     }
 }
 
-/// The greatest of `ranges` such that it and all lesser ones hold no more than `room` keys.
+/// Returns the greatest width in `ranges` such that all ranges up to that width hold at most `room` keys
+/// between them. A width is a range's last key minus its first.
 fn widest_that_fits(ranges: impl Iterator<Item = u128>, mut room: u128) -> Option<u128> {
     let mut ranges: Vec<_> = ranges.collect();
     ranges.sort_unstable();

@@ -18,26 +18,29 @@ pub struct FlowSet {
 
 #[derive(Clone, Copy)]
 enum Shape {
-    /// Local and remote address, protocol, local and remote port.
+    /// The key is the local and remote address, the protocol, and the local and remote port.
     Ports,
-    /// Local and remote address, protocol.
+    /// The key is the local and remote address, and the protocol.
     Peers,
-    /// Local address and port.
+    /// The key is the local address and port.
     Listener,
 }
 
-/// As in the eBPF flow tables: opened by the node, established TCP, and let in by a rule.
+/// Flows that the node has opened. This set and the next two mirror the eBPF flow tables of their names.
 pub const OPENED: FlowSet = FlowSet { name: "opened", shape: Shape::Ports, capacity: 262_144 };
+/// The node's established TCP connections.
 pub const SETTLED: FlowSet = FlowSet { name: "settled", ..OPENED };
+/// Inbound flows that a rule has let in.
 pub const ADMITTED: FlowSet = FlowSet { name: "admitted", shape: Shape::Ports, capacity: 65_536 };
 pub const OPENED_PEERS: FlowSet = FlowSet { name: "opened_peers", shape: Shape::Peers, capacity: 65_536 };
 pub const ADMITTED_PEERS: FlowSet = FlowSet { name: "admitted_peers", ..OPENED_PEERS };
 /// Datagram flows that left from a low port by source NAT, for as long as eBPF may remember them.
 pub const MASQUERADED: FlowSet = FlowSet { name: "masqueraded", ..ADMITTED };
-/// Where the node has accepted TCP connections. What arrives there is no reply, whatever conntrack says.
+/// The addresses and ports where the node has accepted TCP connections. A packet that arrives there is no
+/// reply, whatever conntrack says.
 pub const SERVED: FlowSet = FlowSet { name: "served", shape: Shape::Listener, capacity: 65_536 };
 
-/// Where to find a flow's ends in a packet.
+/// The fields in which a packet holds its flow's local and remote ends.
 #[derive(Clone, Copy)]
 pub struct KeyFields {
     version: u8,
@@ -72,7 +75,7 @@ impl KeyFields {
         }
     }
 
-    /// The packet that an ICMP error quotes, if it has no options or extension headers.
+    /// Returns the fields of the packet that an ICMP error quotes, if it has no options or extension headers.
     pub fn quoted(family: &Family) -> Self {
         let (local, protocol, ports) = if family.version == 4 { (12, 9, 20) } else { (8, 6, 40) };
         let (quoted, size) = (|offset, length| transport(8 + offset, length), family.source.length);
@@ -107,19 +110,22 @@ impl KeyFields {
     }
 
     pub fn add(self, set: FlowSet, seconds: u32) -> NftRule {
+        // nft: update @SET { FLOW timeout SECONDS }
         rule().update(&self.key(set), &self.set(set), seconds)
     }
 
     pub fn renew(self, set: FlowSet, seconds: u32) -> NftRule {
+        // nft: FLOW @SET update @SET { FLOW timeout SECONDS }
         self.is_in(set).and(&self.add(set, seconds))
     }
 
     pub fn shift(self, from: FlowSet, to: FlowSet, seconds: u32) -> NftRule {
+        // nft: FLOW @FROM update @TO { FLOW timeout SECONDS } delete @FROM { FLOW }
         self.is_in(from).and(&self.add(to, seconds)).delete(&self.key(from), &self.set(from))
     }
 }
 
-/// Each of `rules`, once for each family.
+/// Returns each of `rules` once for each family, behind a test of `meta nfproto`.
 pub fn per_family<const N: usize>(
     view: fn(&Family) -> KeyFields,
     rules: impl Fn(KeyFields) -> [NftRule; N],
@@ -128,7 +134,8 @@ pub fn per_family<const N: usize>(
     FAMILIES.into_iter().flat_map(guarded).collect()
 }
 
-/// The same, in a chain for each family, which spares each rule its test. They end the calling chain.
+/// Puts `rules` in a chain for each family, which spares each rule its test of the family. The returned rules
+/// reach those chains by `goto`, so they end the calling chain.
 pub fn by_family<R: Into<Vec<NftRule>>>(
     ruleset: &mut Ruleset,
     name: &str,
@@ -137,12 +144,13 @@ pub fn by_family<R: Into<Vec<NftRule>>>(
 ) -> Vec<NftRule> {
     let branch = |family: &Family| {
         let chain = ruleset.chain(&format!("{name}{}", family.version), rules(view(family)).into());
+        // nft: meta nfproto ipv4 goto NAME4
         rule().family(family).goto(&chain)
     };
     FAMILIES.map(branch).into()
 }
 
-/// As conntrack sees it.
+/// Tests `ct direction reply`: conntrack takes the packet for a reply.
 pub fn is_reply() -> NftRule {
     rule().is(CT_DIRECTION, REPLY)
 }
@@ -159,7 +167,7 @@ pub fn icmp(family: &Family) -> NftRule {
     rule().family(family).protocol(family.icmp)
 }
 
-/// The tests for an ICMP error.
+/// Returns tests of which one passes for an ICMP error.
 pub fn icmp_errors(family: &Family) -> Vec<NftRule> {
     match family.version {
         4 => ICMP_ERRORS.map(|error| icmp(family).is(family.icmp_type, [error])).into(),

@@ -17,8 +17,8 @@ pub enum ChainHook {
 pub struct LinkTests<'a>(pub &'a Uplinks);
 
 impl LinkTests<'_> {
-    /// Rules that accept the packets that are not judged at `hook`. Prerouting and input ask the same
-    /// questions, so each packet is judged at one of them.
+    /// Returns rules that accept the packets that are not filtered at `hook`. Prerouting and input ask the
+    /// same questions, so each packet is filtered at one of them.
     pub fn sort(&self, ruleset: &mut Ruleset, hook: ChainHook) -> Vec<NftRule> {
         let sort = rule().jump(&self.sorting_chain(ruleset, hook));
         let link = if hook == ChainHook::Postrouting { OUT_LINK } else { IN_LINK };
@@ -26,12 +26,16 @@ impl LinkTests<'_> {
         let first = self.0.filtered.iter().find(|link| link.is_up && !link.is("bridge"));
         match (first.map(|link| link.index.to_ne_bytes()), hook) {
             (None, _) => vec![sort],
+            // nft: iif FIRST accept
+            // nft: jump only_other_links
             (Some(first), ChainHook::Input) => vec![rule().is(link, first).accept(), sort],
+            // nft: iif != FIRST jump only_uplinks (on egress: oif != FIRST jump only_uplinks_out)
             (Some(first), _) => vec![rule().is_not(link, first).and(&sort)],
         }
     }
 
-    /// It returns for the packets that are judged at `hook`, and accepts the others.
+    /// Adds a chain that returns for the packets that are filtered at `hook`, and accepts the others. The
+    /// `nft:` comments show prerouting's rules.
     fn sorting_chain(&self, ruleset: &mut Ruleset, hook: ChainHook) -> Name {
         let (name, mut uplink, other) = match hook {
             ChainHook::Prerouting => ("only_uplinks", Verdict::Return, Verdict::Accept),
@@ -44,12 +48,17 @@ impl LinkTests<'_> {
         };
         if let Some(macs) = self.bridge_macs(ruleset) {
             let on_bridge = rule().is(link_kind, padded("bridge"));
+            // nft: meta iifkind "bridge" ether daddr != @bridge_macs
             let foreign = on_bridge.clone().ethernet().is_not_in(&[DESTINATION_MAC], &macs);
             let guest = match hook {
-                // The bridge's address may have changed since we looked. After NAT this would prove nothing.
+                // The bridge's hardware address may have changed since we looked, so the IP address is tested
+                // too. After NAT that test would prove nothing.
+                // nft: … fib daddr type != local accept
                 ChainHook::Prerouting => foreign.is_not(DESTINATION_TYPE, LOCAL),
                 ChainHook::Input => foreign,
-                // br_netfilter names no link that it came by, as for the node's own, and unlike a routed pod's.
+                // A guest's frame under br_netfilter has no input link. The node's own packets have none
+                // either, but a routed pod's packets have one.
+                // nft: meta oifkind "bridge" iif 0 fib saddr type != local accept
                 ChainHook::Postrouting => {
                     on_bridge.is(IN_LINK, NO_LINK.to_ne_bytes()).is_not(SOURCE_TYPE, LOCAL)
                 }
@@ -62,12 +71,18 @@ impl LinkTests<'_> {
         let indices: Vec<_> =
             self.0.filtered.iter().map(|link| vec![link.index.to_ne_bytes().into()]).collect();
         let lookalikes: Vec<_> = lookalikes.iter().map(|index| vec![index.to_ne_bytes().into()]).collect();
+        // nft: iif lo accept
+        // nft: iif @uplinks return (with a bridge: goto only_uplinks_unless_guest, here and below)
+        // nft: iif @not_uplinks accept
         let mut chain = vec![rule().is(link, LOOPBACK.to_ne_bytes()).accept()];
         chain.extend(ruleset.one_of("uplinks", &[link], &indices).map(|rule| rule.then(uplink.clone())));
         chain
             .extend(ruleset.one_of("not_uplinks", &[link], &lookalikes).map(|rule| rule.then(other.clone())));
 
-        // The rest is for links that appear while the agent is not looking.
+        // The remaining rules are for links that appear while the agent is not looking.
+        // nft: iifname @uplink_names return
+        // nft: iifname "PREFIX*" return
+        // nft: meta iifkind { "bond", "team", "vlan" } return
         let names: Vec<_> = self.0.names.iter().map(|name| vec![padded(name)]).collect();
         let mut likely: Vec<_> = ruleset.one_of("uplink_names", &[link_name], &names).into_iter().collect();
         likely.extend(name_prefixes.iter().map(|prefix| match prefix.as_str() {
@@ -83,6 +98,8 @@ impl LinkTests<'_> {
         }
         chain.extend(likely.into_iter().map(|rule| rule.then(uplink.clone())));
         if *by_default {
+            // A physical link has no kind, so it fails this rule and the next one takes it for an uplink.
+            // nft: meta iifkind != "none" accept
             chain.push(rule().is_not(link_kind, padded("none")).then(other));
             chain.push(rule().then(uplink));
         } else {
@@ -100,6 +117,7 @@ impl LinkTests<'_> {
         let bridges = self.0.filtered.iter().filter(|link| link.is("bridge"));
         let bridges: Vec<_> = bridges.map(|link| vec![link.index.to_ne_bytes().into()]).collect();
         let on_bridge = ruleset.one_of("bridges", &[IN_LINK], &bridges)?;
+        // nft: iif @bridges ether daddr != @bridge_macs
         Some(on_bridge.ethernet().is_not_in(&[DESTINATION_MAC], &self.bridge_macs(ruleset)?))
     }
 }

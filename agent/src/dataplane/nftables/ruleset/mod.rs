@@ -1,4 +1,34 @@
 //! Turning a desired state into chains and sets. Nothing here does I/O.
+//!
+//! A packet crosses those of these base chains that lie on its path, in this order:
+//!
+//! | chain         | hook and priority | job                                                          |
+//! |---------------|-------------------|--------------------------------------------------------------|
+//! | `prerouting`  | prerouting, -175  | filters what arrives by an uplink, before destination NAT    |
+//! | `bridged_nat` | prerouting, -95   | filters a bridged guest's frames that NAT has redirected     |
+//! | `forward`     | forward, -175     | drops neighbour discovery that would be routed on            |
+//! | `input`       | input, 105        | filters what reaches the node by other links, bar loopback   |
+//! | `sockets`     | input, 110        | keeps what a `forwardOnly` rule let in from the sockets      |
+//! | `egress`      | postrouting, 290  | filters what leaves by an uplink, after source NAT           |
+//! | `postrouting` | postrouting, 300  | records the flows that conntrack cannot be trusted with      |
+//!
+//! A chain that filters exists only if the plan has a stage for it. An Audit stage has its own, with the
+//! suffix `_audit`, one priority later. From `prerouting`, a packet goes through:
+//!
+//! 1. `unless_deferred_…` and `second_look`, which accept what eBPF has settled (`beside_ebpf.rs`).
+//! 2. `only_uplinks`, which accepts the packets of other links (`links.rs`).
+//! 3. `preliminaries_in`, which drops malformed packets and accepts replies and link control
+//!    (`preliminaries.rs`, with `tracking.rs` for ingress and `answers.rs` for egress).
+//! 4. `ingress_…`, `from_…` and `to_…`, which find the policy's winning rule and count the packet
+//!    (`decision.rs`). A packet that passes visits `admit` before it is counted.
+//! 5. `dropped`, `audited` or `allowed_logged`, which sample it and give the verdict (`sampling.rs`).
+//!
+//! The other chains that filter end in the same way, from step 3 on.
+//!
+//! An `nft:` comment gives a rule's meaning in `nft`'s language, though `nft list` may spell it otherwise.
+//! CAPITALS and `…` stand for parts that vary, and `a|b` for alternatives. A rule that is made for both
+//! families is shown once. `FLOW` is the key of a flow set, whose name really ends in 4 or 6, and timeouts
+//! are left out.
 
 mod answers;
 mod base_chains;

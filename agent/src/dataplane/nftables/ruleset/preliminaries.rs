@@ -1,4 +1,4 @@
-//! The steps that come before the rules: malformed packets, replies and link upkeep.
+//! The steps that come before the policy's rules: malformed packets, replies and link control.
 
 use rolewall_datapath::link_control::{
     DHCP_CLIENT, DHCP_SERVER, DHCPV6_CLIENT, DHCPV6_SERVER, DISCOVERY_TYPES, MLD_TYPES, ROUTER_TYPES,
@@ -20,7 +20,7 @@ use crate::dataplane::nftables::expressions::{
 const TCP_HEADER_WORDS: Field = transport(12, 1);
 const DHCP_COOKIE: (Field, [u8; 4]) = (transport(8 + 236, 4), [99, 130, 83, 99]);
 const DHCPV6_TYPE: Field = transport(8, 1);
-/// Advertise, reply and reconfigure.
+/// The DHCPv6 messages that a server sends: advertise, reply and reconfigure.
 const DHCPV6_SERVER_TYPES: [u8; 3] = [2, 7, 10];
 
 /// Returns a chain that accepts or drops what needs no rule, and returns for the rest. `malformed`
@@ -48,6 +48,8 @@ pub fn preliminaries(
     let name = |stem| in_mode(&format!("{stem}_{side}"), stage.mode);
     // Loading a header's last byte fails if the packet is too short to hold it.
     let whole = |protocol, length: u32| rule().protocol(protocol).at_least(transport(length - 1, 1), [0]);
+    // nft: meta l4proto tcp @th,152,8 >= 0 tcp doff >= 5 goto tcp_in|tcp_out
+    // nft: meta l4proto udp @th,56,8 >= 0 goto udp_in|udp_out, and likewise for the others
     let mut chain = vec![
         whole(TCP, 20).at_least(TCP_HEADER_WORDS, [5 << 4]).goto(&ruleset.chain(&name("tcp"), tcp)),
         whole(UDP, 8).goto(&ruleset.chain(&name("udp"), udp)),
@@ -55,16 +57,20 @@ pub fn preliminaries(
         whole(IPV4.icmp, 8).goto(&ruleset.chain(&name("icmp4"), icmp4)),
         whole(IPV6.icmp, 8).goto(&ruleset.chain(&name("icmp6"), [ipv6_link_control(), icmp6].concat())),
     ];
+    // A packet of these protocols that is still here has a short or invalid header.
+    // nft: meta l4proto tcp|udp|sctp|icmp|icmpv6 counter name MALFORMED goto ENDING
     chain.extend([TCP, UDP, SCTP, IPV4.icmp, IPV6.icmp].map(|p| rule().protocol(p).and(malformed)));
     let multicast = rule().masked(IPV4.destination, [0xf0, 0, 0, 0], [0xe0, 0, 0, 0]);
+    // nft: meta l4proto igmp ip ttl 1 ip daddr 224.0.0.0/4 accept
     chain.push(rule().family(&IPV4).protocol(IGMP).is(IPV4.hop_limit, [1]).and(&multicast).accept());
     chain.extend(portless);
     ruleset.chain(&name("preliminaries"), chain)
 }
 
-/// For TCP, UDP, SCTP, ICMP, ICMPv6 and the other protocols.
+/// Returns the rules that accept replies in TCP, UDP, SCTP, ICMP, ICMPv6 and other protocols, in that order.
 fn received_replies(ruleset: &mut Ruleset, tracking: &Tracking<'_>, mode: Mode) -> [Vec<NftRule>; 6] {
     let dhcp = ruleset.chain(&in_mode("dhcp_in", mode), dhcp(mode));
+    // nft: udp dport 68|546 jump dhcp_in
     let to_dhcp =
         [DHCP_CLIENT, DHCPV6_CLIENT].map(|port| rule().is(DESTINATION_PORT, port.to_be_bytes()).jump(&dhcp));
     let udp = |flow| [&tracking.datagram_replies(flow, UDP)[..], &to_dhcp].concat();
@@ -78,12 +84,14 @@ fn received_replies(ruleset: &mut Ruleset, tracking: &Tracking<'_>, mode: Mode) 
     ]
 }
 
-/// The name of a chain that each mode has its own of.
+/// Returns the name of `mode`'s copy of a chain.
 pub fn in_mode(name: &str, mode: Mode) -> String {
     format!("{name}{}", if mode == Mode::Audit { "_audit" } else { "" })
 }
 
 fn sent_dhcp() -> Vec<NftRule> {
+    // nft: meta nfproto ipv4 iif 0 udp sport 68 udp dport 67 accept
+    // nft: meta nfproto ipv6 iif 0 udp sport 546 udp dport 547 accept
     let request = |(family, client, server): (_, u16, u16)| {
         let own = rule().family(family).protocol(UDP).is(IN_LINK, NO_LINK.to_ne_bytes());
         own.is(SOURCE_PORT, client.to_be_bytes()).is(DESTINATION_PORT, server.to_be_bytes()).accept()
@@ -92,6 +100,7 @@ fn sent_dhcp() -> Vec<NftRule> {
 }
 
 pub fn to_dhcp_client() -> NftRule {
+    // nft: meta nfproto ipv4 udp dport 68 udp sport 67
     rule()
         .family(&IPV4)
         .protocol(UDP)
@@ -100,6 +109,7 @@ pub fn to_dhcp_client() -> NftRule {
 }
 
 pub fn to_dhcpv6_client() -> NftRule {
+    // nft: udp dport 546 ip6 daddr fe80::/10
     let port = rule().family(&IPV6).protocol(UDP).is(DESTINATION_PORT, DHCPV6_CLIENT.to_be_bytes());
     port.and(&link_local(IPV6.destination))
 }
@@ -107,13 +117,18 @@ pub fn to_dhcpv6_client() -> NftRule {
 fn dhcp(mode: Mode) -> Vec<NftRule> {
     let stop = if mode == Mode::Enforce { Verdict::Drop } else { Verdict::Accept };
     let mut chain = vec![
+        // nft: udp dport 68 udp sport 67 fib daddr type local|broadcast accept
         to_dhcp_client().is(DESTINATION_TYPE, LOCAL).accept(),
         to_dhcp_client().is(DESTINATION_TYPE, BROADCAST).accept(),
-        // An offer of an address that is not ours yet. The client's packet socket has had its copy.
+        // Any other DHCP message offers an address that is not ours yet. It need go no further, because the
+        // client's packet socket has had its copy.
+        // nft: udp dport 68 udp sport 67 @th,1952,32 0x63825363 drop (in Audit: accept)
         to_dhcp_client().is(DHCP_COOKIE.0, DHCP_COOKIE.1).then(stop),
+        // nft: udp dport 546 ip6 daddr fe80::/10 udp sport 547 accept
         to_dhcpv6_client().is(SOURCE_PORT, DHCPV6_SERVER.to_be_bytes()).accept(),
     ];
     // Some servers and relays answer from any port.
+    // nft: udp dport 546 ip6 daddr fe80::/10 ip6 saddr fe80::/10 @th,64,8 2|7|10 accept
     let on_link = to_dhcpv6_client().and(&link_local(IPV6.source));
     chain.extend(DHCPV6_SERVER_TYPES.map(|message| on_link.clone().is(DHCPV6_TYPE, [message]).accept()));
     chain
@@ -127,17 +142,22 @@ fn ipv6_link_control() -> Vec<NftRule> {
             .is(IPV6.icmp_type, [message_type])
             .is(IPV6.hop_limit, [hop_limit])
     };
+    // nft: icmpv6 type 133|135|136 ip6 hoplimit 255 accept
     let discovery = DISCOVERY_TYPES.map(|discovery| message(discovery, 255));
+    // nft: icmpv6 type 134|137 ip6 hoplimit 255 ip6 saddr fe80::/10 accept
     let router = ROUTER_TYPES.map(|router| message(router, 255).and(&link_local(IPV6.source)));
+    // nft: icmpv6 type 130|131|132|143 ip6 hoplimit 1 ip6 saddr fe80::/10|:: accept
     let mld = MLD_TYPES.map(|mld| message(mld, 1).and(&link_local(IPV6.source)));
     let mld_without_address = MLD_TYPES.map(|mld| message(mld, 1).is(IPV6.source, [0; 16]));
     discovery.into_iter().chain(router).chain(mld).chain(mld_without_address).map(NftRule::accept).collect()
 }
 
-/// It came in as link upkeep, and the kernel would now route it on. Prerouting cannot tell, because
-/// the node may be a proxy for the address.
+/// Tests for neighbour discovery that came in as link control, and that the kernel would now route on.
+/// Prerouting cannot tell, because the node may be a proxy for the address.
 pub fn routed_discovery() -> NftRule {
     let [first, .., last] = DISCOVERY_TYPES;
+    // Forwarding has already taken one from the hop limit of 255.
+    // nft: icmpv6 type 133-136 ip6 hoplimit 254
     rule()
         .protocol(IPV6.icmp)
         .family(&IPV6)

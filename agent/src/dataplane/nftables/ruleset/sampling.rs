@@ -12,7 +12,8 @@ use crate::dataplane::nftables::expressions::{
 };
 use crate::model::Desired;
 
-/// `None` for what is only accepted. A drop always has one, so that `monitor` changes nothing else.
+/// Names the chain that the packets of `outcome` end in, or `None` if they are only accepted. A drop always
+/// has such a chain, so that `monitor` changes nothing else.
 pub fn ending_chain(outcome: &Outcome) -> Option<Name> {
     let verdict = match (outcome.allows(), outcome.is_audited) {
         (true, _) if !outcome.logs => return None,
@@ -31,6 +32,7 @@ pub fn loss_counter(topic: Topic, loss: Loss) -> Name {
 pub fn ending(ruleset: &mut Ruleset, desired: &Desired, outcome: &Outcome) -> Verdict {
     let Some(name) = ending_chain(outcome) else { return Verdict::Accept };
     if !ruleset.has_chain(&name) {
+        // nft: jump sample_TOPIC
         let mut chain: Vec<_> =
             desired.topics(outcome).map(|topic| rule().jump(&sampler(ruleset, topic))).collect();
         chain.push(rule().then(if outcome.drops() { Verdict::Drop } else { Verdict::Accept }));
@@ -45,11 +47,18 @@ fn sampler(ruleset: &mut Ruleset, topic: Topic) -> Name {
         return name.into();
     }
     let memories = memories(ruleset, topic);
+    // nft: TEST update @sampled_… { KEY }
     let mut send: Vec<_> =
         memories.iter().map(|(test, key, set)| test.clone().update(key, set, MEMORY_SECONDS)).collect();
+    // nft: log prefix "TOPIC" group 9790
     send.push(rule().log(GROUP, topic_name(topic)));
     let send = ruleset.chain(&format!("{name}_send"), send);
 
+    // The first rate is for any packet. The second is kept for packets unlike those lately sampled.
+    // nft: limit rate ANY/second burst … packets goto sample_TOPIC_send
+    // nft: TEST KEY @sampled_… counter name REPEAT return
+    // nft: limit rate NEW/second burst … packets goto sample_TOPIC_send
+    // nft: counter name OVERFLOW
     let [any, new] = topic.rates().map(|rate: Rate| rule().limit(rate.0, rate.burst() as u32).goto(&send));
     let repeat = rule().count(&loss_counter(topic, Loss::Repeat)).then(Verdict::Return);
     let mut chain = vec![any];
@@ -58,7 +67,7 @@ fn sampler(ruleset: &mut Ruleset, topic: Topic) -> Name {
     ruleset.chain(&name, chain)
 }
 
-/// The sets of what was lately sampled, each with the test for its packets, and its key.
+/// Adds the sets of what was lately sampled. Returns each as the test for its packets, its key and its name.
 fn memories(ruleset: &mut Ruleset, topic: Topic) -> Vec<(NftRule, Vec<Field>, Name)> {
     let mut memories = Vec::new();
     for family in FAMILIES {
@@ -79,10 +88,11 @@ fn memories(ruleset: &mut Ruleset, topic: Topic) -> Vec<(NftRule, Vec<Field>, Na
     memories
 }
 
-/// Like the port of our metrics, since a group has one listener.
+/// Our nflog group. A group has only one listener, so ours takes the number of our metrics port.
 pub const GROUP: u16 = 9790;
 
-/// Readable in `nft list`, and the same for a series in every generation, so that it keeps its count.
+/// Names an outcome's counter. The name is readable in `nft list`, and is the same in every generation, so
+/// that the counter keeps its count.
 pub fn counter_name(outcome: &Outcome) -> Name {
     let verdict =
         if outcome.is_audited { "audited" } else { outcome.reason.map_or("allowed", |reason| reason.name()) };

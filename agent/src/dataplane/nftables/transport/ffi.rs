@@ -39,7 +39,7 @@ fn text(attribute: u32, value: &str) -> Attribute {
     (attribute, c_string(value).into_bytes_with_nul())
 }
 
-/// Our names are made of letters, digits and underscores.
+/// Converts a name for libnftnl. Our names are made of letters, digits and underscores, so none holds a NUL.
 pub fn c_string(name: &str) -> CString {
     CString::new(name).unwrap_or_default()
 }
@@ -47,7 +47,7 @@ pub fn c_string(name: &str) -> CString {
 /// Allocates a libnftnl object and sets its attributes, which copies them.
 macro_rules! object {
     ($allocation:expr, $set:path, $attributes:expr) => {{
-        // SAFETY: it takes nothing but constant strings.
+        // SAFETY: the allocating function takes nothing but constant strings.
         let object = NonNull::new(unsafe { $allocation }).unwrap_or_else(|| std::process::abort());
         for (attribute, value) in $attributes {
             // SAFETY: the object is live, and the value is as long as we say.
@@ -270,7 +270,7 @@ fn definition(set: &Set) -> Vec<Attribute> {
     let key_type = set.key.iter().fold(0, |packed, part| packed << DATA_TYPE_BITS | part.data_type);
     let mut attributes =
         vec![number(sys::NFTNL_SET_KEY_LEN, key_length), number(sys::NFTNL_SET_KEY_TYPE, key_type)];
-    // Knowing its size lets the kernel pick a plain hash table. Nobody can change a constant set in use.
+    // A known size lets the kernel pick a plain hash table. Nobody can change a constant set in use.
     let (mut flags, size) = match set.kind {
         SetKind::Exact => (libc::NFT_SET_CONSTANT, Some(set.elements.len() as u32)),
         SetKind::Intervals => (libc::NFT_SET_CONSTANT | libc::NFT_SET_INTERVAL, None),
@@ -292,11 +292,11 @@ fn definition(set: &Set) -> Vec<Attribute> {
     attributes
 }
 
-/// As many of a set's elements as are sure to fit in one message.
+/// A message with as many of a set's elements as are sure to fit in it.
 pub struct Elements<'a>(&'a str, &'a [Element]);
 
 impl<'a> Elements<'a> {
-    /// A key has at most 48 bytes and our names fewer than 100, so each takes under 200 bytes.
+    /// A key has at most 48 bytes and our names fewer than 100, so an element takes under 200 bytes.
     const MOST: usize = 256;
 
     pub fn messages(set: &'a str, elements: &'a [Element]) -> impl Iterator<Item = Self> {
@@ -304,7 +304,7 @@ impl<'a> Elements<'a> {
     }
 }
 
-// SAFETY: `messages` keeps each one under 64 KiB.
+// SAFETY: `messages` keeps each message under 64 KiB.
 unsafe impl NlMsg for Elements<'_> {
     unsafe fn write(&self, buffer: *mut c_void, sequence: u32, action: MsgType) {
         let set = object!(sys::nftnl_set_alloc(), sys::nftnl_set_set_data, set_name(self.0)).as_ptr();
@@ -325,7 +325,7 @@ unsafe impl NlMsg for Elements<'_> {
                 ]),
             }
             let element = object!(sys::nftnl_set_elem_alloc(), sys::nftnl_set_elem_set, attributes);
-            // SAFETY: both are live, and the set takes the element over.
+            // SAFETY: the set and the element are live, and the set takes the element over.
             unsafe { sys::nftnl_set_elem_add(set, element.as_ptr()) };
         }
         // SAFETY: the caller vouches for the buffer, and the object is not used after it is freed.

@@ -15,9 +15,9 @@ use crate::dataplane::counts::topic_name;
 use crate::dataplane::nftables::ruleset::GROUP;
 use crate::host::Netlink;
 
-/// Enough for the headers.
+/// The kernel copies this much of each packet, which is enough for the headers.
 const COPIED_BYTES: u32 = 256;
-/// Room for every allowance's burst at once.
+/// The socket's buffer has room for the bursts of all sampling rates at once.
 const BUFFER_BYTES: usize = 4 << 20;
 
 pub struct Log {
@@ -26,13 +26,13 @@ pub struct Log {
 }
 
 impl Log {
-    /// Only one socket in a network namespace can listen, and only with CAP_NET_ADMIN.
+    /// Binds our nflog group. Only one socket in a network namespace can, and only with CAP_NET_ADMIN.
     pub fn open() -> io::Result<Self> {
         let settings = vec![
             ConfigCmd::Bind.into(),
             ConfigFlags::SEQ.into(),
             ConfigMode::new_packet(COPIED_BYTES).into(),
-            // In hundredths of a second. The kernel batches until then.
+            // The kernel batches packets until this timeout, which is in hundredths of a second.
             Timeout::new(1).into(),
         ];
         let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, GROUP);
@@ -42,7 +42,7 @@ impl Log {
         Ok(Self { netlink, next_number: 0 })
     }
 
-    /// Returns how many were lost on the way.
+    /// Appends the waiting samples to `samples`, and returns how many were lost on the way.
     pub fn drain(&mut self, samples: &mut Vec<Sample>) -> Result<u64> {
         let mut lost = 0;
         for message in self.netlink.notifications::<NetfilterMessage>().context("cannot read nflog")? {

@@ -29,7 +29,7 @@ const NFTA_OBJ_NAME: u16 = 2;
 const NFTA_OBJ_DATA: u16 = 4;
 const NFTA_COUNTER_BYTES: u16 = 1;
 const NFTA_COUNTER_PACKETS: u16 = 2;
-/// Family, version and resource id.
+/// The header of each request (`nfgenmsg`): family, version and resource id.
 const GENERIC_HEADER: [u8; 4] = [libc::NFPROTO_INET as u8, 0, 0, 0];
 
 /// The names of what the table holds.
@@ -67,7 +67,7 @@ impl Table {
         Ok(Self { netlink: Netlink::open(libc::NETLINK_NETFILTER)?, table })
     }
 
-    /// Without the counters, which are many.
+    /// Reads what the table holds, but leaves out the counters, which are many.
     pub fn contents(&self) -> io::Result<Contents> {
         let (chains, sets) = (self.dump(libc::NFT_MSG_GETCHAIN, &[])?, self.dump(libc::NFT_MSG_GETSET, &[])?);
         let base_chain = |chain: &Vec<u8>| {
@@ -87,7 +87,7 @@ impl Table {
         })
     }
 
-    /// What `read` makes of each counter's name and count.
+    /// Returns what `read` makes of each counter's name and count.
     pub fn counters<T>(&self, read: impl Fn(&str, Counter) -> T) -> io::Result<Vec<T>> {
         self.dump_with(libc::NFT_MSG_GETOBJ, &[], |object| {
             let data = attribute(object, NFTA_OBJ_DATA)?;
@@ -102,7 +102,7 @@ impl Table {
         Ok(self.counters(|name, _| name.into())?.into_iter().collect())
     }
 
-    /// It changes with each commit to any table.
+    /// Returns the kernel's generation number, which changes with each commit to any table.
     pub fn ruleset_version(&self) -> io::Result<Vec<u8>> {
         let answer = self.netlink.ask(message_type(libc::NFT_MSG_GETGEN), &GENERIC_HEADER)?;
         let version =
@@ -110,7 +110,7 @@ impl Table {
         Ok(version.ok_or(io::ErrorKind::InvalidData)?.into())
     }
 
-    /// How many rules each of `chains` has, and a digest of all that decides what they do.
+    /// Returns how many rules each of `chains` has, and a digest of all that decides what they do.
     pub fn inspect(&self, chains: &[Name]) -> io::Result<(Vec<usize>, u64)> {
         let (mut lengths, mut digest) = (vec![0; chains.len()], DefaultHasher::new());
         let places: HashMap<_, _> = chains.iter().zip(0..).collect();
@@ -144,8 +144,8 @@ impl Table {
         self.commit(batch)
     }
 
-    /// In three transactions, because older kernels only let go of what a rule or a map refers to
-    /// once its own deletion is committed.
+    /// Deletes `unused` in three transactions, because older kernels only let go of what a rule or a map
+    /// refers to once its own deletion is committed.
     pub fn delete(&self, unused: &Contents) -> io::Result<()> {
         let chains: Vec<_> = unused.chains.iter().map(|name| self.chain(name)).collect();
         let [mut rules, mut sets, mut rest] = [Batch::new(), Batch::new(), Batch::new()];
@@ -162,7 +162,7 @@ impl Table {
         self.commit(batch)
     }
 
-    /// It starts by making the table, if there is none.
+    /// Starts a batch that first makes the table, if there is none.
     pub fn new_batch(&self) -> Batch {
         let mut batch = Batch::new();
         batch.add(&self.table, MsgType::Add);
@@ -177,14 +177,14 @@ impl Table {
         self.netlink.transact(batch.finalize().iter().collect::<Vec<_>>().concat())
     }
 
-    /// The kernel checks a batch that has no end, and then undoes it.
+    /// Sends `batch` without its end message. The kernel checks such a batch, and then undoes it.
     pub fn dry_run(&self, batch: Batch) -> io::Result<()> {
         let mut messages = batch.finalize().iter().collect::<Vec<_>>().concat();
         messages.truncate(messages.len() - size_of::<libc::nlmsghdr>() - GENERIC_HEADER.len());
         self.netlink.transact(messages)
     }
 
-    /// The attributes of each object of one kind in our table.
+    /// Returns the attributes of each object of one kind in our table.
     fn dump(&self, message: i32, filters: &[(u16, &str)]) -> io::Result<Vec<Vec<u8>>> {
         self.dump_with(message, filters, |attributes| Some(attributes.into()))
     }
