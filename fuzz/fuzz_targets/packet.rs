@@ -4,10 +4,10 @@
 
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use libfuzzer_sys::fuzz_target;
-use rolewall_datapath::frame::{self, MacField, Frame, Payload};
+use rolewall_datapath::frame::{self, Frame, MacField, Payload};
 use rolewall_datapath::layout::{Address, Link};
-use rolewall_datapath::packet::{Kind, Packet, Parsed};
 use rolewall_datapath::link_control::is_link_control;
+use rolewall_datapath::packet::{Kind, Packet, Parsed};
 
 const ETHERNET: Link = Link { mac: [0; 3], flags: 0, header_length: 14 };
 const AUTHENTICATION: u8 = 51;

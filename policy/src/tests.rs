@@ -71,7 +71,8 @@ fn the_lower_priority_wins_and_a_deny_wins_a_tie() {
 
 #[test]
 fn a_rule_that_has_expired_opens_nothing() {
-    let until = |time| with_rule(&format!("name: debug, from: [any], ports: [7000/tcp], expires: \"{time}\""));
+    let until =
+        |time| with_rule(&format!("name: debug, from: [any], ports: [7000/tcp], expires: \"{time}\""));
     assert_eq!(outcome(&until("2030-01-01T00:00:00Z"), OUTSIDER, CONTROLLER, "7000/tcp"), "debug allowed");
     assert_eq!(outcome(&until("2020-01-01T00:00:00Z"), OUTSIDER, CONTROLLER, "7000/tcp"), "default no-rule");
 }

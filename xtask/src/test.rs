@@ -10,8 +10,14 @@ use crate::artifacts::{Artifacts, executables};
 use crate::{dist, hosts, manifests, setup, vm};
 
 /// The crates that the binary is made of.
-const CRATES: [&str; 6] =
-    ["rolewall", "rolewall-analysis", "rolewall-cli", "rolewall-datapath", "rolewall-policy", "rolewall-sources"];
+const CRATES: [&str; 6] = [
+    "rolewall",
+    "rolewall-analysis",
+    "rolewall-cli",
+    "rolewall-datapath",
+    "rolewall-policy",
+    "rolewall-sources",
+];
 
 /// Each of the `hosts` suite's tests boots a VM, so only this one runs unless more are asked for.
 const USUAL_HOST_TEST: &str = "boot::the_deb_covers_a_boot";
@@ -55,7 +61,8 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
     )?;
     let installed = tiers.contains(&Tier::Tools).then(|| install_from_git(sh)).transpose()?;
     // With xtask, the packages have the features of a build already made, and so share its dependencies.
-    let suites = executables(cmd!(sh, "cargo test --release --locked --no-run -p xtask -p rolewall-lab --test *"))?;
+    let suites =
+        executables(cmd!(sh, "cargo test --release --locked --no-run -p xtask -p rolewall-lab --test *"))?;
     let suite =
         |name: &str| suites.get(name).cloned().with_context(|| format!("cargo built no suite {name}"));
     // Every tier takes the installed binary if there is one, which spares building it twice.
@@ -112,7 +119,8 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
 fn unit_tests(sh: &Shell, filters: &[String]) -> Result<()> {
     let unoptimised = CRATES.map(|name| format!("--config=profile.release.package.{name}.opt-level=0"));
     let packages = ["--package=rolewall", "--package=rolewall-analysis", "--package=rolewall-policy"];
-    let build = cmd!(sh, "cargo test --release --locked --no-run --lib --bins {packages...} {unoptimised...}");
+    let build =
+        cmd!(sh, "cargo test --release --locked --no-run --lib --bins {packages...} {unoptimised...}");
     executables(build)?.values().try_for_each(|suite| Ok(sh.cmd(suite).args(filters).run()?))
 }
 

@@ -70,9 +70,9 @@ impl Enforcer {
         self.ebpf.has_programs()
     }
 
-    /// Whether what is in force was applied with `stamp` as one part of its fingerprint.
-    pub fn has_fingerprint(&self, stamp: &str) -> Result<bool> {
-        self.nftables.has_fingerprint(stamp)
+    /// Whether what is in force was applied with `part` as one part of its fingerprint.
+    pub fn has_fingerprint(&self, part: &str) -> Result<bool> {
+        self.nftables.has_fingerprint(part)
     }
 
     /// eBPF and nftables each switch in one step. Between the two, a packet passes if both states

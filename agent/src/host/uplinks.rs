@@ -207,7 +207,7 @@ mod tests {
     }
 
     #[test]
-    fn a_synthetic_link_is_the_one_entrance_for_its_function() {
+    fn a_synthetic_link_is_the_one_attach_point_for_its_function() {
         let found = attach_points([link(2, None, None, 1), link(3, None, Some(2), 1)].into(), 2);
         let [synthetic] = &found[..] else { panic!("{found:?}") };
         assert_eq!((synthetic.link.index, &synthetic.members[..], synthetic.is_shared), (2, &[3][..], false));

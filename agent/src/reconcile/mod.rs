@@ -13,6 +13,8 @@ mod probe;
 mod revisions;
 mod schedule;
 mod sinks;
+#[cfg(test)]
+mod tests;
 
 pub use self::driver::{Driver, Message};
 pub use self::guard::Guard;

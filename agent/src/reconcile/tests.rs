@@ -33,7 +33,8 @@ fn compile(revision: &str) -> Compiled {
     let text = format!(
         "{{apiVersion: rolewall.dev/v1alpha1, kind: RolePolicy, metadata: {{name: {name}}}, spec: {{mode: {mode}}}}}"
     );
-    let sources: Vec<_> = (revision != "none").then(|| Source { name: name.into(), text }).into_iter().collect();
+    let sources: Vec<_> =
+        (revision != "none").then(|| Source { name: name.into(), text }).into_iter().collect();
     let policies = Policies { revision: revision.into(), ..Policies::parse(sources).unwrap() };
     Compiled::new(&policies.into(), &Arc::from([]), &Identity::default()).unwrap()
 }

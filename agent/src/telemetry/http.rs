@@ -98,7 +98,7 @@ async fn accept(listener: std::net::TcpListener, routes: Router) -> Result<()> {
         let (stream, peer) = Listener::accept(&mut listener).await;
         open.retain(|connection| !connection.task.is_finished());
         if open.len() == MAX_CONNECTIONS {
-            let Connection { task, .. } = open.remove(least_deserving(&open));
+            let Connection { task, .. } = open.remove(first_to_evict(&open));
             task.abort();
             // An aborted task holds its descriptor until it has ended.
             let _ = task.await;
@@ -110,7 +110,7 @@ async fn accept(listener: std::net::TcpListener, routes: Router) -> Result<()> {
 
 /// Picks the connection to close: the oldest of the peer that has the most. Loopback goes last, since the
 /// kubelet probes from there.
-fn least_deserving(open: &[Connection]) -> usize {
+fn first_to_evict(open: &[Connection]) -> usize {
     let claim = |&index: &usize| {
         let peer = open[index].peer;
         (peer.is_loopback(), Reverse(open.iter().filter(|other| other.peer == peer).count()))

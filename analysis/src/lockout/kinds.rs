@@ -20,19 +20,19 @@ pub struct Duties {
 
 /// The position of the first Node of each kind that has an address.
 pub fn one_of_each(
-    books: &mut [RulesByRole<'_>],
+    indexes: &mut [RulesByRole<'_>],
     nodes: &[Node],
     ports: &[ProtoPort],
     duties: impl Fn(&Node) -> Duties,
 ) -> Vec<usize> {
-    let numbers: Vec<_> = books.iter().map(|book| number_alike(book.view, ports)).collect();
+    let numbers: Vec<_> = indexes.iter().map(|by_role| number_alike(by_role.view, ports)).collect();
     let (mut by_roles, mut by_effects, mut firsts) = (HashSet::new(), HashSet::new(), Vec::new());
     for (position, node) in nodes.iter().enumerate().filter(|(_, node)| !node.addresses.is_empty()) {
-        let roles: Vec<_> = books.iter().map(|book| book.roles_of[position].clone()).collect();
+        let roles: Vec<_> = indexes.iter().map(|by_role| by_role.roles_of[position].clone()).collect();
         if by_roles.insert((duties(node), roles)) {
-            let books = books.iter_mut().zip(&numbers);
+            let indexes = indexes.iter_mut().zip(&numbers);
             let effects: Vec<_> =
-                books.map(|(book, numbers)| effects(book, numbers, position, node)).collect();
+                indexes.map(|(by_role, numbers)| effects(by_role, numbers, position, node)).collect();
             let families: Vec<_> = node.addresses.iter().map(IpAddr::is_ipv4).collect();
             firsts.extend(by_effects.insert((duties(node), families, effects)).then_some(position));
         }
@@ -69,10 +69,15 @@ struct Effect {
     is_through_pods: bool,
 }
 
-fn effects(book: &mut RulesByRole<'_>, numbers: &[usize], position: usize, node: &Node) -> BTreeSet<Effect> {
+fn effects(
+    by_role: &mut RulesByRole<'_>,
+    numbers: &[usize],
+    position: usize,
+    node: &Node,
+) -> BTreeSet<Effect> {
     let mut effects = BTreeSet::new();
-    for index in book.rules_of(position) {
-        let (rule, rule_number) = (&book.view.rules[index], numbers[index]);
+    for index in by_role.rules_of(position) {
+        let (rule, rule_number) = (&by_role.view.rules[index], numbers[index]);
         let (_, own) = rule.direction.peer_and_own(&rule.from, &rule.to);
         // A rule that is the same on every node tells no two Nodes apart.
         if rule.roles.is_none() && (own.contains(&Peer::Any) || own.contains(&Peer::Local)) {
@@ -80,7 +85,7 @@ fn effects(book: &mut RulesByRole<'_>, numbers: &[usize], position: usize, node:
         }
         for &peer in own {
             let (addresses, is_through_pods) =
-                (book.membership.addresses(PeerGroup::Peer(peer)), peer == Peer::Pods);
+                (by_role.membership.addresses(PeerGroup::Peer(peer)), peer == Peer::Pods);
             let held = (0..node.addresses.len()).filter(|&at| addresses.contains(node.addresses[at]));
             effects.extend(held.map(|address| Effect { rule_number, address, is_through_pods }));
         }

@@ -77,11 +77,11 @@ impl<'a> OfflineCheck<'a> {
             has_etcd: node.labels.contains_key(etcd_label),
         };
 
-        let mut books = self.books(nodes, &nodes.iter().map(Identity::from).collect::<Vec<_>>());
-        for position in kinds::one_of_each(&mut books, nodes, &self.ports, duties) {
+        let mut indexes = self.indexes(nodes, &nodes.iter().map(Identity::from).collect::<Vec<_>>());
+        for position in kinds::one_of_each(&mut indexes, nodes, &self.ports, duties) {
             let node = &nodes[position];
             let Duties { has_api, has_etcd } = duties(node);
-            let Some(plan) = rules_by_role::plan(&mut books, position, &node.addresses, self.now) else {
+            let Some(plan) = rules_by_role::plan(&mut indexes, position, &node.addresses, self.now) else {
                 continue;
             };
             let own = endpoints.iter().find(|endpoint| node.addresses.contains(&endpoint.ip()));
@@ -99,11 +99,12 @@ impl<'a> OfflineCheck<'a> {
     /// port that is closed to all.
     fn try_roles(&mut self) {
         let synthetic = SyntheticNodes::new(&[self.policies]);
-        let (names, machines): (Vec<_>, Vec<_>) = stand_ins(self.policies, &synthetic).into_iter().unzip();
-        let mut books = self.books(&synthetic.nodes, &machines);
+        let (names, machines): (Vec<_>, Vec<_>) = one_per_role(self.policies, &synthetic).into_iter().unzip();
+        let mut indexes = self.indexes(&synthetic.nodes, &machines);
         let except = requirements::no_sources().without(&synthetic.addresses().map(Range::one).collect());
         for (position, (whom, identity)) in names.iter().zip(&machines).enumerate() {
-            let Some(plan) = rules_by_role::plan(&mut books, position, &identity.addresses, self.now) else {
+            let Some(plan) = rules_by_role::plan(&mut indexes, position, &identity.addresses, self.now)
+            else {
                 continue;
             };
             let mut ports = vec![(Lifeline::Ssh, SSH_PORT)];
@@ -120,12 +121,12 @@ impl<'a> OfflineCheck<'a> {
         }
     }
 
-    fn books<'n>(&self, nodes: &'n [Node], machines: &[Identity]) -> Vec<RulesByRole<'n>>
+    fn indexes<'n>(&self, nodes: &'n [Node], machines: &[Identity]) -> Vec<RulesByRole<'n>>
     where
         'a: 'n,
     {
-        let book = |view| RulesByRole::new(view, nodes, machines, &self.ports, self.now);
-        self.policies.views.iter().map(book).collect()
+        let by_role = |view| RulesByRole::new(view, nodes, machines, &self.ports, self.now);
+        self.policies.views.iter().map(by_role).collect()
     }
 
     fn find_violations(&mut self, whom: &str, requirements: &[Requirement<'_>], plan: &Plan) {
@@ -166,8 +167,8 @@ fn usual_facts(node: &Node, api_port: Option<u16>, has_etcd: bool) -> Facts {
 
 /// A made-up machine for each role. A role with no selector and no rules is left out, as it may well be
 /// outside the cluster.
-fn stand_ins(policies: &PolicySet, synthetic: &SyntheticNodes) -> BTreeMap<String, Identity> {
-    let (mut stand_ins, mut first_cidrs) = (BTreeMap::new(), HashMap::new());
+fn one_per_role(policies: &PolicySet, synthetic: &SyntheticNodes) -> BTreeMap<String, Identity> {
+    let (mut one_per_role, mut first_cidrs) = (BTreeMap::new(), HashMap::new());
     for view in &policies.views {
         let (enforcing, node_index) =
             (view.roles_with_rules(), NodeIndex::new(&view.definitions.roles, &synthetic.nodes));
@@ -183,15 +184,15 @@ fn stand_ins(policies: &PolicySet, synthetic: &SyntheticNodes) -> BTreeMap<Strin
                     roles: vec![role.name.clone()],
                     ..Identity::default()
                 };
-                stand_ins.insert(format!("on role {:?}", role.name), identity);
+                one_per_role.insert(format!("on role {:?}", role.name), identity);
             }
         }
     }
-    if stand_ins.is_empty() {
+    if one_per_role.is_empty() {
         let identity = Identity { addresses: SOMEWHERE.into(), ..Identity::default() };
-        stand_ins.insert("on every node".into(), identity);
+        one_per_role.insert("on every node".into(), identity);
     }
-    stand_ins
+    one_per_role
 }
 
 /// An address of each group that a rule is for. A machine whose address is unknown may have any of them.

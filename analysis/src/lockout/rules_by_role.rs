@@ -55,16 +55,16 @@ impl<'a> RulesByRole<'a> {
 /// A plan that stops the same packets as the machine's real one, on the ports that the rules were filed for.
 /// It is `None` past the limit of rules, where the policies are refused in any case.
 pub fn plan(
-    books: &mut [RulesByRole<'_>],
+    indexes: &mut [RulesByRole<'_>],
     machine: usize,
     addresses: &[IpAddr],
     now: Timestamp,
 ) -> Option<Plan> {
     let local = addresses.iter().copied().map(Range::one).collect();
     let mut builder = PlanBuilder::new(&local, now);
-    for book in books {
-        let rules = book.rules_of(machine).into_iter().map(|rule| &book.view.rules[rule]).collect();
-        builder.add_view(book.view.mode, rules, &mut book.membership).ok()?;
+    for by_role in indexes {
+        let rules = by_role.rules_of(machine).into_iter().map(|rule| &by_role.view.rules[rule]).collect();
+        builder.add_view(by_role.view.mode, rules, &mut by_role.membership).ok()?;
     }
     Some(builder.finish())
 }

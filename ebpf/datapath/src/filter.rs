@@ -232,7 +232,7 @@ where
     let beside_foreign_nat = tables.header().beside_foreign_nat != 0;
     let is_high = packet.destination_port >= FIRST_TRANSLATED_PORT;
     // A datagram could also open a flow, to a high hostPort, so one of its ends must always be known.
-    let needs_witness = match packet.kind {
+    let needs_known_end = match packet.kind {
         Kind::Answer | Kind::Error => !beside_foreign_nat,
         Kind::Segment | Kind::Fin | Kind::Reset if is_high => !beside_foreign_nat,
         Kind::Segment | Kind::Fin | Kind::Reset
@@ -243,5 +243,5 @@ where
         Kind::Datagram if is_high => true,
         _ => return false,
     };
-    (!needs_witness || flows.knows_either_end(packet)) && tables.is_own(packet.destination, packet.is_ipv6)
+    (!needs_known_end || flows.knows_either_end(packet)) && tables.is_own(packet.destination, packet.is_ipv6)
 }

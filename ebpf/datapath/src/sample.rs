@@ -115,7 +115,7 @@ pub type TokenBucket = [u64; 2];
 /// cost no more than a sample each.
 pub trait Sampler {
     fn nanoseconds(&self) -> u64;
-    fn with_books<R>(
+    fn with_state<R>(
         &self,
         topic: Topic,
         place: u32,
@@ -142,7 +142,7 @@ fn take_for(topic: Topic, packet: &Packet, outcome: PackedOutcome, flags: u8, sa
     let (sample, now) = (Sample::new(packet, topic, flags), sampler.nanoseconds());
     let likeness = sample.likeness();
     let place = (likeness >> (u64::BITS - MEMORY_SIZE.ilog2())) as u32;
-    let loss = sampler.with_books(topic, place, |[any, new], memory| {
+    let loss = sampler.with_state(topic, place, |[any, new], memory| {
         let ([any_rate, new_rate], is_recent) = (topic.rates(), memory[0] == likeness && now < memory[1]);
         if (spend(any, any_rate, now) || !is_recent && spend(new, new_rate, now)) && sampler.send(&sample) {
             *memory = [likeness, now + u64::from(MEMORY_SECONDS) * SECOND];

@@ -18,7 +18,7 @@ static COUNTERS: PerCpuArray<Counter, COUNTER_SLOTS> = PerCpuArray::new();
 #[btf_map]
 static SAMPLES: RingBuf<Sample, RING_BYTES> = RingBuf::new();
 #[btf_map]
-static DEBTS: Array<TokenBucket, { Topic::ALL.len() }> = Array::new();
+static BUCKETS: Array<TokenBucket, { Topic::ALL.len() }> = Array::new();
 #[btf_map]
 static MEMORIES: Array<Memory, MEMORY_SIZE> = Array::new();
 
@@ -62,15 +62,15 @@ impl Sampler for Maps {
     }
 
     #[inline(always)]
-    fn with_books<R>(
+    fn with_state<R>(
         &self,
         topic: Topic,
         place: u32,
         act: impl FnOnce(&mut TokenBucket, &mut Memory) -> R,
     ) -> Option<R> {
-        let (debts, memory) = (DEBTS.get_ptr_mut(topic as u32)?, MEMORIES.get_ptr_mut(place)?);
+        let (buckets, memory) = (BUCKETS.get_ptr_mut(topic as u32)?, MEMORIES.get_ptr_mut(place)?);
         // SAFETY: both values stay mapped while the program runs, and any bytes are valid in them.
-        Some(unsafe { act(&mut *debts, &mut *memory) })
+        Some(unsafe { act(&mut *buckets, &mut *memory) })
     }
 
     /// The agent looks ten times a second, so a sample wakes nobody.

@@ -97,12 +97,12 @@ pub fn correction(object: &PolicyObject, review: &Result<Review<'_>, &Diagnostic
             new.errors = messages_about(name, found.of(Severity::Error));
             new.warnings = messages_about(name, found.of(Severity::Warning));
             new.last_accepted.clone_from(&old.last_accepted);
-            let culprit = found.of(Severity::Error).next()?;
+            let first_error = found.of(Severity::Error).next()?;
             match new.errors.first() {
                 Some(first) => ("Invalid", first.clone()),
                 // An unchanged policy that was accepted is still in force, so its status stays.
                 None if old.observed_generation == generation && old.is_accepted() => return None,
-                None => ("Blocked", format!("{} has errors; mend or delete it", culprit.file)),
+                None => ("Blocked", format!("{} has errors; mend or delete it", first_error.file)),
             }
         }
     };

@@ -25,7 +25,8 @@ fn a_log_that_nobody_reads_stops_no_edit_and_no_repair() {
     let mut launch = scene.node.agent(Backend::Auto);
     let script = "#!/bin/sh\nmkfifo pipe\nexec 2<>pipe\nhead -c 65536 /dev/zero >&2\n";
     let wrapper = scene.node.folder.join("with-a-full-pipe");
-    fs::write(scene.node.folder.join("script"), format!("{script}exec {} \"$@\"\n", launch.binary.display())).unwrap();
+    fs::write(scene.node.folder.join("script"), format!("{script}exec {} \"$@\"\n", launch.binary.display()))
+        .unwrap();
     scene.node.sh("install script with-a-full-pipe");
     launch.binary = wrapper;
     let agent = launch.start();

@@ -15,6 +15,8 @@ mod pins;
 mod programs;
 mod samples;
 mod sys;
+#[cfg(test)]
+mod tests;
 mod trie;
 
 pub use self::access::explain_refusal;

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use etherparse::{PacketBuilder, PacketBuilderStep, IpHeaders};
+use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep};
 use rolewall_datapath::filter::{self, Stats};
 use rolewall_datapath::flow::{FlowTable, State};
 use rolewall_datapath::layout::{Flow, FlowKey, PackedOutcome, Timeouts};
@@ -21,7 +21,8 @@ use crate::model::{AttachPoint, Compiled, Desired, Link, Turn, Uplinks};
 
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const LINK_INDEX: u32 = 2;
-const TIMEOUTS: Timeouts = Timeouts { tcp: 1000, tcp_transient: 100, udp: 100, sctp: 100, icmp: 30, other: 100 };
+const TIMEOUTS: Timeouts =
+    Timeouts { tcp: 1000, tcp_transient: 100, udp: 100, sctp: 100, icmp: 30, other: 100 };
 const CONTROLLER: [&str; 2] = ["10.20.0.1", "fd20::1"];
 const OUTSIDER: [&str; 2] = ["10.20.99.1", "fd20::99:1"];
 
@@ -47,7 +48,12 @@ impl State for Maps {
         self.now.get().into()
     }
 
-    fn with<R>(&self, table: FlowTable, key: &FlowKey, change: impl FnOnce(&mut Flow) -> Option<R>) -> Option<R> {
+    fn with<R>(
+        &self,
+        table: FlowTable,
+        key: &FlowKey,
+        change: impl FnOnce(&mut Flow) -> Option<R>,
+    ) -> Option<R> {
         self.flows.borrow_mut().get_mut(&flow_key(table, key)).and_then(change)
     }
 
@@ -98,7 +104,8 @@ impl Node {
         let policies = Policies::parse([source(include_str!("../../../../examples/policy.yaml"))]).unwrap();
         let (nodes, _) = parse_nodes(&source(include_str!("../../../../examples/nodes.yaml"))).unwrap();
         let identity = Identity::from(&nodes[0]);
-        let Compiled { plan, fingerprint, .. } = Compiled::new(&policies.into(), &nodes.into(), &identity).unwrap();
+        let Compiled { plan, fingerprint, .. } =
+            Compiled::new(&policies.into(), &nodes.into(), &identity).unwrap();
         let attach_point = AttachPoint {
             link: Link { index: LINK_INDEX, is_up: true, ..Link::default() },
             mac: Some(MAC),
@@ -177,7 +184,8 @@ fn each_packet_has_the_outcome_that_the_plan_gives_it() {
     for (from, to) in sources.into_iter().flat_map(|source| source.into_iter().zip(CONTROLLER)) {
         for port in [0, 22, 80, 2378, 2379, 2380, 2381, 6443, 10250, 10255, 65535] {
             let proto_port = ProtoPort { protocol: TCP, port };
-            let expected = node.plan.evaluate(Hook::Ingress, from.parse().ok(), to.parse().ok(), proto_port)[0];
+            let expected =
+                node.plan.evaluate(Hook::Ingress, from.parse().ok(), to.parse().ok(), proto_port)[0];
             assert_eq!(node.admits(&syn(from, to, port)), expected.allows(), "{from} to {port}");
             assert_eq!(node.take_outcome(), Some(expected), "{from} to {port}");
         }

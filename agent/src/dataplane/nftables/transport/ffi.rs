@@ -297,10 +297,10 @@ pub struct Elements<'a>(&'a str, &'a [Element]);
 
 impl<'a> Elements<'a> {
     /// A key has at most 48 bytes and our names fewer than 100, so an element takes under 200 bytes.
-    const MOST: usize = 256;
+    const MAX_PER_MESSAGE: usize = 256;
 
     pub fn messages(set: &'a str, elements: &'a [Element]) -> impl Iterator<Item = Self> {
-        elements.chunks(Self::MOST).map(move |elements| Self(set, elements))
+        elements.chunks(Self::MAX_PER_MESSAGE).map(move |elements| Self(set, elements))
     }
 }
 
