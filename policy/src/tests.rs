@@ -36,7 +36,7 @@ fn outcome(policy: &str, from: &str, to: &str, port: &str) -> String {
 }
 
 fn error(policy: &str) -> String {
-    PolicySet::parse(&[source(policy)]).err().expect("it is refused").to_string()
+    PolicySet::parse(&[source(policy)]).unwrap_err().to_string()
 }
 
 #[test]
@@ -93,6 +93,6 @@ fn an_error_names_its_line_and_the_nearest_known_name() {
 #[test]
 fn characters_that_reorder_or_break_a_line_are_escaped() {
     assert_eq!(printable("a\u{202e}b\u{2028}\x1b\"é"), r#"a\u{202e}b\u{2028}\u{1b}"é"#);
-    let error = error(&with_rule("name: \"a\u{202e}b\", from: [any], ports: [80/tcp]"));
-    assert!(!error.contains('\u{202e}'), "{error:?}");
+    let error = error(&with_rule("name: new, from: [\"a\u{202e}b\"], ports: [80/tcp]"));
+    assert!(error.contains(r"a\u{202e}b"), "{error:?}");
 }

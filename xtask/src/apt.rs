@@ -7,7 +7,6 @@ use anyhow::Result;
 use xshell::{Cmd, Shell};
 
 use crate::architecture::Architecture;
-use crate::setup;
 
 pub const DEBIAN_11: &str = "bullseye";
 pub const DEBIAN_12: &str = "bookworm";
@@ -21,7 +20,6 @@ pub struct Apt<'a> {
 
 impl<'a> Apt<'a> {
     pub fn open(sh: &'a Shell, release: &str, architecture: Architecture) -> Result<Self> {
-        setup::packages(sh, &["debian-archive-keyring"])?;
         let home = sh.current_dir().join(format!("target/debian/apt/{release}-{}", architecture.name));
         let (sources, downloads) = (home.join("sources.list"), home.join("downloads"));
         let source = "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org";

@@ -4,7 +4,7 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::artifacts::for_ebpf;
-use crate::setup;
+use crate::{imports, setup};
 
 const SCRIPTS: [&str; 8] = [
     ".ci/run",
@@ -19,7 +19,7 @@ const SCRIPTS: [&str; 8] = [
 
 pub fn run(sh: &Shell) -> Result<()> {
     setup::for_building(sh)?;
-    setup::packages(sh, &["shellcheck"])?;
+    setup::packages(sh, &["git", "shellcheck"])?;
     if !setup::succeeds(cmd!(sh, "cargo clippy --version"))
         || !setup::succeeds(cmd!(sh, "cargo fmt --version"))
     {
@@ -27,6 +27,7 @@ pub fn run(sh: &Shell) -> Result<()> {
     }
     let strictly = ["--", "--deny=warnings"];
     cmd!(sh, "shellcheck {SCRIPTS...}").run()?;
+    imports::check(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "rustfmt --edition 2024 --check fuzz/fuzz_targets/packet.rs fuzz/fuzz_targets/policy.rs")
         .run()?;

@@ -4,9 +4,11 @@ mod apt;
 mod architecture;
 mod artifacts;
 mod bench;
+mod cross_compiler;
 mod demo;
 mod dist;
 mod hosts;
+mod imports;
 mod lint;
 mod manifests;
 mod setup;
@@ -40,7 +42,7 @@ enum Task {
     Demo,
     /// Run the tests, on this kernel and in virtual machines
     Test(test::Arguments),
-    /// Run rustfmt, clippy and shellcheck
+    /// Run rustfmt, clippy and shellcheck, and look for import cycles
     Lint,
     /// Time each backend beside other firewalls, and the agent and the commands on a large cluster
     Bench(bench::Arguments),

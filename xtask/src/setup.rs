@@ -65,10 +65,15 @@ pub fn unpack(sh: &Shell, package: &str) -> Result<PathBuf> {
 pub fn unpack_from(sh: &Shell, release: &str, architecture: Architecture, package: &str) -> Result<PathBuf> {
     let name = if release == DEBIAN_12 { package.into() } else { format!("{release}-{package}") };
     unpacked(sh, &name, |files| {
-        let apt = Apt::open(sh, release, architecture)?;
+        let apt = open_apt(sh, release, architecture)?;
         let archives = apt.download(&apt.kernel_behind(package)?.unwrap_or_else(|| package.into()))?;
         Ok(cmd!(sh, "dpkg-deb --extract {archives...} {files}").quiet().run()?)
     })
+}
+
+pub fn open_apt<'a>(sh: &'a Shell, release: &str, architecture: Architecture) -> Result<Apt<'a>> {
+    packages(sh, &["debian-archive-keyring"])?;
+    Apt::open(sh, release, architecture)
 }
 
 /// The folder `name` under `target/debian`. If it is not there, `fill` makes it, and it appears whole.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::apt::{Apt, DEBIAN_12};
+use crate::apt::DEBIAN_12;
 use crate::architecture::{Architecture, NATIVE};
 use crate::setup;
 
@@ -35,7 +35,7 @@ impl Sysroot {
     pub fn unpack(sh: &Shell, architecture: Architecture, name: &str, packages: &[&str]) -> Result<Self> {
         let folder = setup::unpacked(sh, &format!("{}-{name}", architecture.name), |files| {
             let archives = sh.create_dir(files.join(ARCHIVES))?;
-            for archive in Apt::open(sh, DEBIAN_12, architecture)?.download_with_needs(packages)? {
+            for archive in setup::open_apt(sh, DEBIAN_12, architecture)?.download_with_needs(packages)? {
                 cmd!(sh, "dpkg-deb --extract {archive} {files}").quiet().run()?;
                 sh.copy_file(archive, &archives)?;
             }

@@ -9,9 +9,10 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::apt::{Apt, DEBIAN_11, DEBIAN_12};
-use crate::architecture::{AMD64, ARM64, Architecture, CrossCompiler, NATIVE};
+use crate::apt::{DEBIAN_11, DEBIAN_12};
+use crate::architecture::{AMD64, ARM64, Architecture, NATIVE};
 use crate::artifacts::Artifacts;
+use crate::cross_compiler::CrossCompiler;
 use crate::sysroot::{self, Sysroot};
 use crate::{dist, setup};
 
@@ -121,7 +122,8 @@ fn unpack_image(sh: &Shell, image: &Path, architecture: Architecture, root: &Pat
 
 /// Its files, and those of the packages that apt would install for it.
 fn unpack_deb(sh: &Shell, deb: &Path, architecture: Architecture, root: &Path) -> Result<()> {
-    let needs = Apt::open(sh, DEBIAN_12, architecture)?.download_with_needs(&[&deb.to_string_lossy()])?;
+    let needs =
+        setup::open_apt(sh, DEBIAN_12, architecture)?.download_with_needs(&[&deb.to_string_lossy()])?;
     for archive in needs.into_iter().chain([deb.into()]) {
         cmd!(sh, "dpkg-deb --extract {archive} {root}").quiet().run()?;
     }

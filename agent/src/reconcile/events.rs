@@ -59,7 +59,7 @@ pub enum Action {
 pub enum ApplyKind {
     /// This agent's first plan. If it fails, the kernel goes back to `saved`, or to having no policy.
     First {
-        saved: Option<Compiled>,
+        saved: Option<Box<Compiled>>,
     },
     /// Only if the kernel should now hold something else than it was last given.
     IfChanged,

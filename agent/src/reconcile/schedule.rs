@@ -79,7 +79,7 @@ impl Schedule {
     pub fn start(&mut self, target: Option<Compiled>, saved: Option<&Compiled>, now: Instant) -> Action {
         let has_policy = target.as_ref().is_some_and(|target| !target.policies.is_empty());
         let kind = if has_policy && !self.has_started {
-            ApplyKind::First { saved: saved.cloned() }
+            ApplyKind::First { saved: saved.cloned().map(Box::new) }
         } else if self.is_repair_due(now) {
             ApplyKind::Repair
         } else {

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use crate::layout::{Address, Link};
-use crate::packet::{self, Packet, Parsed};
+use crate::packet::{self, Bytes, Packet, Parsed};
 
 pub const IPV4: u16 = 0x0800;
 pub const IPV6: u16 = 0x86dd;
@@ -12,14 +12,9 @@ const SERVICE_VLAN: u16 = 0x88a8;
 /// The kernel strips any number of priority tags, so a longer stack cannot be passed unread.
 const MAX_TAGS: usize = 8;
 
-pub trait Frame {
-    fn read<T: Pod>(&self, offset: u32) -> Option<T>;
-
+pub trait Frame: Bytes {
     /// The ethertype, on a link that has no header to read it from.
     fn bare_ethertype(&self) -> u16;
-
-    /// The frame's length if the kernel has coalesced it, when an IP length of 0 means "over 64 KiB".
-    fn coalesced_length(&self) -> Option<u32>;
 
     /// Whether IPsec has decrypted the frame. That is slow to find out, so unless it `must_know`, a program
     /// may say no for as long as it has seen no IPsec.
@@ -49,18 +44,20 @@ pub trait Frame {
     }
 }
 
-impl Frame for [u8] {
+impl Bytes for [u8] {
     fn read<T: Pod>(&self, offset: u32) -> Option<T> {
         let bytes = self.get(offset as usize..)?.get(..size_of::<T>())?;
         Some(bytemuck::pod_read_unaligned(bytes))
     }
 
-    fn bare_ethertype(&self) -> u16 {
-        if self.first().is_some_and(|byte| byte >> 4 == 6) { IPV6 } else { IPV4 }
-    }
-
     fn coalesced_length(&self) -> Option<u32> {
         None
+    }
+}
+
+impl Frame for [u8] {
+    fn bare_ethertype(&self) -> u16 {
+        if self.first().is_some_and(|byte| byte >> 4 == 6) { IPV6 } else { IPV4 }
     }
 }
 

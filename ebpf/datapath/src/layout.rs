@@ -7,8 +7,6 @@ use core::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::sample::Topic;
-
 /// There are counters for two generations at the limit of rules, so a new one never borrows a live one.
 pub const COUNTER_SLOTS: usize = 12_600;
 /// The block is this much longer than its capacity, so that a record fits at any masked offset.
@@ -294,4 +292,14 @@ mod user {
     unsafe impl aya::Pod for super::Flow {}
     // SAFETY: as above.
     unsafe impl aya::Pod for super::Counter {}
+}
+
+/// What a packet is sampled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Topic {
+    /// A match of a rule that has `log`.
+    Log,
+    Audit,
+    /// A dropped packet. These are sampled only while someone is watching.
+    Drop,
 }

@@ -2,7 +2,6 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::frame::Frame;
 use crate::layout::Address;
 
 pub const ICMP: u8 = 1;
@@ -33,6 +32,14 @@ pub const ICMP_QUERIES: [(u8, u8); 2] = [(8, 0), (13, 14)];
 pub const ICMPV6_QUERIES: [(u8, u8); 1] = [(128, 129)];
 /// The ICMP types that quote a packet. In ICMPv6, all below 128 do.
 pub const ICMP_ERRORS: [u8; 5] = [3, 4, 5, 11, 12];
+
+/// What the parser needs of a frame.
+pub trait Bytes {
+    fn read<T: Pod>(&self, offset: u32) -> Option<T>;
+
+    /// The frame's length if the kernel has coalesced it, when an IP length of 0 means "over 64 KiB".
+    fn coalesced_length(&self) -> Option<u32>;
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Packet {
@@ -107,10 +114,10 @@ struct Ipv6Header {
     destination: [u64; 2],
 }
 
-/// Fills in `packet`, which must be blank, from the IP header at `offset`. Call it by [`Frame::parse`].
+/// Fills in `packet`, which must be blank, from the IP header at `offset`. Call it by `Frame::parse`.
 #[inline(always)]
 pub fn parse(
-    frame: &(impl Frame + ?Sized),
+    frame: &(impl Bytes + ?Sized),
     offset: u32,
     is_ipv6: bool,
     is_quoted: bool,
@@ -131,7 +138,7 @@ pub fn parse(
 
 /// Reads the destination address, however malformed the rest of the packet is.
 #[inline(always)]
-pub fn destination(frame: &(impl Frame + ?Sized), offset: u32, is_ipv6: bool) -> Option<Address> {
+pub fn destination(frame: &(impl Bytes + ?Sized), offset: u32, is_ipv6: bool) -> Option<Address> {
     Some(match is_ipv6 {
         true => ipv6_address(frame.read::<Ipv6Header>(offset)?.destination),
         false => ipv4_address(frame.read::<Ipv4Header>(offset)?.destination),
@@ -140,7 +147,7 @@ pub fn destination(frame: &(impl Frame + ?Sized), offset: u32, is_ipv6: bool) ->
 
 /// The IP packet's whole length. `header` is how much of it the stated length leaves out.
 #[inline(always)]
-fn ip_length(frame: &(impl Frame + ?Sized), offset: u32, stated: u16, header: u32) -> u32 {
+fn ip_length(frame: &(impl Bytes + ?Sized), offset: u32, stated: u16, header: u32) -> u32 {
     match stated {
         0 => frame.coalesced_length().map_or(header, |whole| whole.wrapping_sub(offset)),
         _ => u32::from(u16::from_be(stated)) + header,
@@ -164,7 +171,7 @@ struct Fragment {
 }
 
 #[inline(always)]
-fn ipv4(frame: &(impl Frame + ?Sized), offset: u32, packet: &mut Packet) -> Option<Fragment> {
+fn ipv4(frame: &(impl Bytes + ?Sized), offset: u32, packet: &mut Packet) -> Option<Fragment> {
     let header: Ipv4Header = frame.read(offset)?;
     packet.length = ip_length(frame, offset, header.length, 0);
     if !(0x45..=0x4f).contains(&header.version_and_words) {
@@ -178,7 +185,7 @@ fn ipv4(frame: &(impl Frame + ?Sized), offset: u32, packet: &mut Packet) -> Opti
 }
 
 #[inline(always)]
-fn ipv6(frame: &(impl Frame + ?Sized), offset: u32, packet: &mut Packet) -> Option<Fragment> {
+fn ipv6(frame: &(impl Bytes + ?Sized), offset: u32, packet: &mut Packet) -> Option<Fragment> {
     let header: Ipv6Header = frame.read(offset)?;
     packet.length = ip_length(frame, offset, header.length, size_of::<Ipv6Header>() as u32);
     if header.version >> 4 != 6 {
@@ -215,7 +222,7 @@ fn ipv6(frame: &(impl Frame + ?Sized), offset: u32, packet: &mut Packet) -> Opti
 
 #[inline(always)]
 fn transport(
-    frame: &(impl Frame + ?Sized),
+    frame: &(impl Bytes + ?Sized),
     packet: &mut Packet,
     room: u32,
     is_quoted: bool,

@@ -5,6 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+pub use crate::layout::Topic;
 use crate::layout::{Address, PackedOutcome, digest};
 use crate::packet::Packet;
 
@@ -15,15 +16,6 @@ pub const MEMORY_SIZE: usize = 16_384;
 /// The size of the ring of samples, which has room for every allowance's burst at once.
 pub const RING_BYTES: usize = 512 << 10;
 const SECOND: u64 = 1_000_000_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Topic {
-    /// A match of a rule that has `log`.
-    Log,
-    Audit,
-    /// A dropped packet. These are sampled only while someone is watching.
-    Drop,
-}
 
 /// Why a packet gave no sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,7 +12,7 @@ use core::hint::black_box;
 use core::mem::MaybeUninit;
 use rolewall_datapath::frame::Frame;
 use rolewall_datapath::layout::Address;
-use rolewall_datapath::packet::{self, Packet, Parsed, TCP, UDP};
+use rolewall_datapath::packet::{self, Bytes, Packet, Parsed, TCP, UDP};
 
 use crate::{Argument, pass_mut, receive_mut};
 
@@ -32,6 +32,21 @@ impl<'a, const MULTI_BUFFER: bool> XdpFrame<'a, MULTI_BUFFER> {
     }
 }
 
+impl<const MULTI_BUFFER: bool> Bytes for XdpFrame<'_, MULTI_BUFFER> {
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
+        self.1.read(offset, |to, length| match MULTI_BUFFER {
+            // SAFETY: `to` has room for `length` bytes.
+            true => unsafe { bpf_xdp_load_bytes(self.0.ctx, offset, to, length) },
+            false => -1,
+        })
+    }
+
+    fn coalesced_length(&self) -> Option<u32> {
+        None
+    }
+}
+
 impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
     #[inline(always)]
     fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
@@ -45,15 +60,6 @@ impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
     }
 
     #[inline(always)]
-    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
-        self.1.read(offset, |to, length| match MULTI_BUFFER {
-            // SAFETY: `to` has room for `length` bytes.
-            true => unsafe { bpf_xdp_load_bytes(self.0.ctx, offset, to, length) },
-            false => -1,
-        })
-    }
-
-    #[inline(always)]
     fn is_routed_on(&self, address: Address, is_ipv6: bool) -> bool {
         // SAFETY: the context is the running program's.
         unsafe { crate::routes::is_routed_xdp(self.0.ctx, address.high, address.low, is_ipv6) }
@@ -62,10 +68,6 @@ impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
     /// XDP is only attached to Ethernet links.
     fn bare_ethertype(&self) -> u16 {
         0
-    }
-
-    fn coalesced_length(&self) -> Option<u32> {
-        None
     }
 }
 
@@ -111,6 +113,20 @@ impl<'a> TcFrame<'a> {
     }
 }
 
+impl Bytes for TcFrame<'_> {
+    #[inline(always)]
+    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
+        // SAFETY: `to` has room for `length` bytes.
+        let copy = |to, length| unsafe { bpf_skb_load_bytes(self.0.skb.skb.cast(), offset, to, length) };
+        self.1.read(offset, copy)
+    }
+
+    #[inline(always)]
+    fn coalesced_length(&self) -> Option<u32> {
+        (self.fields().gso_size != 0).then_some(self.fields().len)
+    }
+}
+
 impl Frame for TcFrame<'_> {
     #[inline(always)]
     fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
@@ -137,20 +153,8 @@ impl Frame for TcFrame<'_> {
     }
 
     #[inline(always)]
-    fn read<T: Pod>(&self, offset: u32) -> Option<T> {
-        // SAFETY: `to` has room for `length` bytes.
-        let copy = |to, length| unsafe { bpf_skb_load_bytes(self.0.skb.skb.cast(), offset, to, length) };
-        self.1.read(offset, copy)
-    }
-
-    #[inline(always)]
     fn bare_ethertype(&self) -> u16 {
         u16::from_be(self.fields().protocol as u16)
-    }
-
-    #[inline(always)]
-    fn coalesced_length(&self) -> Option<u32> {
-        (self.fields().gso_size != 0).then_some(self.fields().len)
     }
 
     #[inline(always)]
@@ -265,16 +269,12 @@ impl<const IS_IPV6: bool> Start<IS_IPV6> {
     const LENGTH: usize = IP as usize + if IS_IPV6 { 60 } else { 40 };
 }
 
-impl<const IS_IPV6: bool> Frame for Start<IS_IPV6> {
+impl<const IS_IPV6: bool> Bytes for Start<IS_IPV6> {
     #[inline(always)]
     fn read<T: Pod>(&self, offset: u32) -> Option<T> {
         // SAFETY: the value lies within the packet, and is loaded as in `FirstBuffer::read`.
         let read = || unsafe { self.0.add(offset as usize).cast::<T>().read() };
         (offset as usize + size_of::<T>() <= Self::LENGTH).then(read)
-    }
-
-    fn bare_ethertype(&self) -> u16 {
-        0
     }
 
     fn coalesced_length(&self) -> Option<u32> {

@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::architecture::{self, Architecture, CrossCompiler, NATIVE};
+use crate::architecture::{self, Architecture, NATIVE};
+use crate::cross_compiler::CrossCompiler;
 use crate::sysroot::Sysroot;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -10,9 +10,10 @@ use aya::programs::{LinkOrder, ProgramError, SchedClassifier, Xdp, XdpMode};
 
 use super::clsact::Clsact;
 use super::hook::{BpfHook, Occupancy, Side};
-use super::pins::{Pins, unless_missing};
+use super::pins::Pins;
 use super::programs::Programs;
 use super::sys;
+use super::sys::unless_missing;
 use crate::host::links;
 use crate::model::Link;
 

@@ -1,7 +1,6 @@
 //! Our folder in bpffs, which keeps hooks and maps alive while no agent runs.
 
 use std::fs::{self, DirBuilder};
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -10,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, Map, MapData};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use super::sys;
+use super::sys::{self, unless_missing};
 
 /// Every name that we pin starts with this prefix, since the folder may be shared.
 const PREFIX: &str = "rolewall_";
@@ -112,11 +111,4 @@ impl OpenPins {
 fn remove(path: &Path) -> Result<()> {
     let removed = if path.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) };
     unless_missing(removed).map(drop).with_context(|| format!("cannot remove {path:?}"))
-}
-
-pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
 }

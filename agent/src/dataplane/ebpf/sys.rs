@@ -11,8 +11,6 @@ use std::{io, ptr};
 use aya::maps::{MapData, MapType};
 use bytemuck::Pod;
 
-use super::pins::unless_missing;
-
 const MAP_CREATE: i32 = 0;
 const MAP_UPDATE_ELEM: i32 = 2;
 const OBJ_PIN: i32 = 6;
@@ -192,4 +190,11 @@ pub fn tcx_programs(interface: u32, hook: u32) -> io::Result<Vec<u32>> {
     let [count, _]: [u32; 2] = bytemuck::cast(attributes[3]);
     ids.truncate(count as usize);
     Ok(ids)
+}
+
+pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
 }
