@@ -56,7 +56,7 @@ pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
     let agents = workers.each_ref().map(Worker::join_cluster);
     agents.iter().for_each(wait_until_watching);
     at_rest(&api, &agents, table)?;
-    relists(&api, &agents, table)?;
+    memory(&api, &agents, table)?;
     drop((agents, api));
     workers.iter().try_for_each(|worker| from_files(worker, &mut serial, table))
 }
@@ -161,11 +161,11 @@ fn at_rest(api: &Api, agents: &[Agent; 2], table: &mut Table) -> Result<()> {
     Ok(())
 }
 
-fn relists(api: &Api, agents: &[Agent; 2], table: &mut Table) -> Result<()> {
-    let memory = || Ok::<_, anyhow::Error>([resident(&agents[0].process)?, resident(&agents[1].process)?]);
+fn memory(api: &Api, agents: &[Agent; 2], table: &mut Table) -> Result<()> {
+    let sizes = || Ok::<_, anyhow::Error>([resident(&agents[0].process)?, resident(&agents[1].process)?]);
     let [xdp, xdp_peak, nftables, nftables_peak] = repeated(3, || {
-        let before = memory()?;
-        // An agent's acknowledgement of the next event is answered with a reset, and it lists again.
+        let before = sizes()?;
+        // An agent's acknowledgement of the next event is answered with a reset, which breaks its watch.
         let reset = "iifname eth0 tcp dport 6443 reject with tcp reset";
         api.host.nft(&format!(
             "table ip cut {{ chain input {{ type filter hook input priority 0; {reset}; }}; }}"
@@ -174,7 +174,7 @@ fn relists(api: &Api, agents: &[Agent; 2], table: &mut Table) -> Result<()> {
         agents.iter().for_each(|agent| wait_until("the watch is lost", || !is_watching(agent)));
         api.host.nft("delete table ip cut");
         agents.iter().for_each(wait_until_watching);
-        let after = memory()?;
+        let after = sizes()?;
         Ok([before[0][0], after[0][1], before[1][0], after[1][1]])
     })?;
     let maps = kernel_maps(&agents[0])?;
@@ -184,7 +184,7 @@ fn relists(api: &Api, agents: &[Agent; 2], table: &mut Table) -> Result<()> {
         ("`xdp`, with its kernel maps", with_maps, 64.0),
         ("`nftables`, resident", [nftables, nftables_peak], 32.0),
     ] {
-        table.row(&format!("{what}, at rest / peak in a relist, MiB"), figures).print(Target::Under(limit));
+        table.row(&format!("{what}, at rest / peak, MiB"), figures).print(Target::Under(limit));
     }
     Ok(())
 }
