@@ -638,7 +638,7 @@ spec:
             - {name: ROLEWALL_BOOT_OUTCOME, value: /boot-unit/outcome}
             - {name: ROLEWALL_LISTEN, value: ":9790"}
           ports: [{name: metrics, containerPort: 9790}]
-          # No policy judges loopback.
+          # No policy filters loopback.
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
             timeoutSeconds: 5

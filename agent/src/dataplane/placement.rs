@@ -173,7 +173,7 @@ impl BackendSelector {
         }
         if backend != Backend::Nftables && ebpf.foreign_programs.on_egress {
             let sharing =
-                "another tool's tc program may translate addresses, so nftables judges possible replies";
+                "another tool's tc program may translate addresses, so nftables filters possible replies";
             reasons.push(sharing.into());
         }
         let blind = backend == Backend::Nftables && attach_point.is_switch_port;

@@ -3,6 +3,8 @@
 mod backend;
 mod compiled;
 mod desired;
+#[cfg(test)]
+pub mod example;
 mod link;
 mod rejection;
 mod report;

@@ -101,7 +101,7 @@ impl Kernel {
             }
         }
         if placements.is_empty() && (self.applied.is_none() || !self.placements.is_empty()) {
-            warn!("no uplink was found, so only what is addressed to the node is judged; see --interface");
+            warn!("no uplink was found, so only what is addressed to the node is filtered; see --interface");
         }
         self.placements = placements;
         self.is_intact = true;

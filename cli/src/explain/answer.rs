@@ -103,7 +103,7 @@ impl Answer {
             add("note:", format!("{} is forwardOnly: {effect}", called(policy, rule)));
         }
         match self.note {
-            Some(Note::OwnTraffic) => add("note:", "what a node sends to itself is never judged".into()),
+            Some(Note::OwnTraffic) => add("note:", "what a node sends to itself is never filtered".into()),
             Some(Note::MayBeOwnAddress) => {
                 let (to, effect) =
                     (self.to.address_in_words(), "\"pods\" leaves it out, and the agent drops the packet");

@@ -19,14 +19,14 @@ use self::answer::Answer;
 use crate::output::Output;
 
 #[derive(Debug, clap::Args)]
-#[command(group(clap::ArgGroup::new("judge").required(true).args(["node", "roles"])))]
+#[command(group(clap::ArgGroup::new("filtering_node").required(true).args(["node", "roles"])))]
 pub struct Arguments {
     #[command(flatten)]
     files: Files,
-    /// The Node that judges the packet
+    /// The Node that filters the packet
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// The role of the node that judges the packet; may be repeated
+    /// The role of the node that filters the packet; may be repeated
     #[arg(long = "role", value_name = "ROLE", value_delimiter = ',')]
     roles: Vec<String>,
     /// The packet leaves the node, for --to

@@ -54,7 +54,7 @@ spec:
             - {name: ROLEWALL_INTERFACE, value: {{ join "," . | quote }}}
             {{- end }}
           ports: [{name: metrics, containerPort: {{ $agent.port }}}]
-          # No policy judges loopback.
+          # No policy filters loopback.
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
             timeoutSeconds: 5

@@ -146,6 +146,7 @@ impl<R: Resource> Watcher<R> {
             Err(error) if error.is::<NoSuchResource>() => (Objects::<R>::new(), Err(error)),
             Err(error) => return Err(error),
         };
+        tracing::info!("listed the cluster's {}: there are {}", R::PLURAL, listed.len());
         if self.objects.as_ref() != Some(&listed) {
             on_change(self.objects.insert(listed));
         }

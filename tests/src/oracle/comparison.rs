@@ -63,7 +63,7 @@ impl World {
                 rule.roles.take().is_none_or(|names| names.iter().any(|name| self.has_role(receiver, name)))
             });
         }
-        move |probe| world.judge(probe).reason.is_none()
+        move |probe| world.evaluate(probe).reason.is_none()
     }
 
     fn all_roles(&self) -> impl Iterator<Item = &Role> {

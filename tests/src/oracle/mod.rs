@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use crate::Counts;
 use crate::packets::{ICMP, ICMPV6, SCTP, TCP, UDP};
 
-/// Policies and Nodes. The first Node is the one that judges.
+/// Policies and Nodes. The first Node is the one that filters.
 #[derive(Clone, Debug, Default)]
 pub struct World {
     pub nodes: Vec<Node>,
@@ -131,8 +131,8 @@ impl World {
         }
         let (has_enforce, has_audit) = (!self.is_audit_only, self.is_audit_only || self.has_third_policy());
         move |probe| Fate {
-            enforced: has_enforce.then(|| enforced.judge(probe)),
-            audited: has_audit.then(|| audited.judge(probe)),
+            enforced: has_enforce.then(|| enforced.evaluate(probe)),
+            audited: has_audit.then(|| audited.evaluate(probe)),
         }
     }
 
@@ -160,7 +160,7 @@ impl World {
     }
 
     /// As if every rule were enforced.
-    pub fn judge(&self, probe: &Probe) -> Verdict {
+    pub fn evaluate(&self, probe: &Probe) -> Verdict {
         let verdict = |policy: &str, rule: &str, reason: Option<&str>| Verdict {
             policy: policy.into(),
             rule: rule.into(),

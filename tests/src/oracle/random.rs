@@ -62,7 +62,7 @@ fn ports(rng: &mut Rng) -> Ports {
 }
 
 impl World {
-    /// `own` are the addresses of the Node that judges. It has from half of `most` rules to `most`.
+    /// `own` are the addresses of the Node that filters. It has from half of `most` rules to `most`.
     pub fn random(rng: &mut Rng, own: &[IpAddr], most: usize) -> Self {
         let mut world = Self::default();
         let node = |rng: &mut Rng| Node {

@@ -18,7 +18,7 @@ pub const FAR_POD: Addresses = ["10.244.2.9", "fd44:0:0:2::9"];
 
 pub struct Case {
     pub is_egress: bool,
-    /// The node that judges: `CONTROLLER`, `WORKER` or `BOOTSTRAP`.
+    /// The node that filters: `CONTROLLER`, `WORKER` or `BOOTSTRAP`.
     pub node: Addresses,
     pub from: Addresses,
     pub to: Addresses,

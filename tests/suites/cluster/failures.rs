@@ -50,6 +50,32 @@ pub fn a_bad_object_leaves_the_last_good_policy(site: &mut Site) {
     site.wait_for_metric(REJECTED, 0.0);
 }
 
+pub fn a_broken_watch_resumes_without_a_list(site: &mut Site) {
+    const IS_WATCHING: &str = "rolewall_api_up{resource=\"nodes\"}";
+    let cluster = &site.cluster;
+    let lists = || {
+        let log = cluster.run("kubectl -n kube-system logs -l app.kubernetes.io/component=agent --tail=-1");
+        log.matches("listed the cluster's nodes").count()
+    };
+    let before = lists();
+    assert_ne!(before, 0);
+
+    // The worker's acknowledgement of the next event is answered with a reset.
+    let reset = format!("ip saddr {} tcp dport 6443 reject with tcp reset", cluster.worker.address());
+    let host = &cluster.controller.host;
+    host.nft(&format!("table ip cut {{ chain input {{ type filter hook input priority 0; {reset}; }}; }}"));
+    cluster.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "first"}}).to_string());
+    wait_until("the watch is lost", || cluster.worker.metric(IS_WATCHING) == Some(0.0));
+    cluster.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "missed"}}).to_string());
+    host.nft("delete table ip cut");
+
+    site.wait_for_metric("rolewall_role_members{role=\"worker\"}", 3.0);
+    site.wait_for_metric(IS_WATCHING, 1.0);
+    assert_eq!(lists(), before);
+    cluster.run("kubectl delete nodes first missed");
+    site.wait_for_metric("rolewall_role_members{role=\"worker\"}", 1.0);
+}
+
 pub fn an_outage_leaves_the_last_good_policy(site: &mut Site) {
     // More than a page of them, for the list that follows the outage.
     let nodes: Vec<_> = (0..120)

@@ -84,6 +84,7 @@ fn the_chart_protects_a_real_cluster() {
         lifecycle::an_upgrade_neither_leaks_nor_loses,
         lifecycle::the_boot_unit_and_seccomp_follow_their_values,
         backends::labelled_nodes_take_turns_at_xdp,
+        failures::a_broken_watch_resumes_without_a_list,
         failures::an_outage_leaves_the_last_good_policy,
         failures::a_deleted_policy_or_crd_stays_in_force,
         lifecycle::audit_mode_ends_enforcement,

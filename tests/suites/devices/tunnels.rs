@@ -4,7 +4,7 @@ use rolewall_lab::packets::{SCTP, TCP, UDP};
 use rolewall_lab::*;
 
 on_backends!(wireguard_as_the_uplink: auto = Auto, tc = Tc, nftables = Nftables);
-on_each_backend!(tunnels_are_no_way_around, ipsec_is_no_way_around, sctp_is_judged_and_tracked);
+on_each_backend!(tunnels_are_no_way_around, ipsec_is_no_way_around, sctp_is_filtered_and_tracked);
 
 /// The node's and the stranger's, inside a tunnel.
 const INNER: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
@@ -33,7 +33,7 @@ fn add_ipip(scene: &Scene) {
     }
 }
 
-fn assert_judged_inside(scene: &Scene, agent: &Agent, [own, outside]: [&str; 2]) {
+fn assert_filtered_inside(scene: &Scene, agent: &Agent, [own, outside]: [&str; 2]) {
     let Scene { node, stranger, .. } = scene;
     let before = agent.counts();
     stranger.dial(node, own, 6443).from(outside, 0).open();
@@ -54,7 +54,7 @@ fn wireguard_as_the_uplink(backend: Backend) {
     let agent =
         scene.node.agent(backend).with_rules(&[TUNNELS]).with_arguments(&["--interface=tunnel"]).start();
     agent.wait_for_backend("tunnel", if backend == Backend::Auto { Backend::Tc } else { backend });
-    assert_judged_inside(&scene, &agent, INNER);
+    assert_filtered_inside(&scene, &agent, INNER);
 }
 
 fn tunnels_are_no_way_around(backend: Backend) {
@@ -62,7 +62,7 @@ fn tunnels_are_no_way_around(backend: Backend) {
     let agent = scene.node.agent(backend).with_rules(&[TUNNELS]).start();
     for add in [add_wireguard, add_ipip] {
         add(&scene);
-        assert_judged_inside(&scene, &agent, INNER);
+        assert_filtered_inside(&scene, &agent, INNER);
         for host in [&scene.node, &scene.stranger] {
             host.sh("ip link del tunnel");
         }
@@ -77,7 +77,7 @@ fn nftables_takes_over_beside_an_uplink_that_ebpf_cannot_read() {
     let agent = scene.node.agent(Backend::Auto).with_rules(&[TUNNELS]).start();
     let (backend, reason) = agent.placement("eth0").unwrap();
     assert!(backend == "nftables" && reason.contains("cannot read the frames"), "{backend}: {reason}");
-    assert_judged_inside(&scene, &agent, INNER);
+    assert_filtered_inside(&scene, &agent, INNER);
 }
 
 fn ipsec_is_no_way_around(backend: Backend) {
@@ -105,12 +105,12 @@ fn ipsec_is_no_way_around(backend: Backend) {
             }
         }
         let encrypted = agent.counts().packets("tunnels");
-        assert_judged_inside(&scene, &agent, inner);
+        assert_filtered_inside(&scene, &agent, inner);
         assert!(agent.counts().packets("tunnels") > encrypted, "{mode}: nothing was encrypted");
     }
 }
 
-fn sctp_is_judged_and_tracked(backend: Backend) {
+fn sctp_is_filtered_and_tracked(backend: Backend) {
     let Scene { node, friend, stranger, .. } = &Scene::new();
     let agent =
         node.agent(backend).with_rules(&["name: signalling, from: [controller], ports: [9899/sctp]"]).start();

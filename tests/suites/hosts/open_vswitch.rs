@@ -17,7 +17,7 @@ const RULES: [&str; 2] = [
 const GUEST: &str = "10.20.99.2";
 
 #[test]
-fn steered_packets_are_judged_and_counted_once() {
+fn steered_packets_are_filtered_and_counted_once() {
     let site = Site::new();
     let Site { vm, friend, stranger, .. } = &site;
     build_bridge(&site);

@@ -6,22 +6,22 @@ use rolewall_lab::traffic::{at, carries, ip};
 use rolewall_lab::*;
 
 on_each_backend!(
-    answers_pass_and_requests_are_judged,
+    answers_pass_and_requests_are_filtered,
     revoking_egress_cuts_open_flows_and_spares_inbound_ones,
-    pods_are_judged_after_source_nat,
+    pods_are_filtered_after_source_nat,
     what_poses_as_an_answer_is_stopped,
-    untracked_answers_pass_and_untracked_requests_are_judged,
+    untracked_answers_pass_and_untracked_requests_are_filtered,
 );
-on_backends!(what_skips_netfilter_is_judged: xdp = Xdp, tc = Tc);
+on_backends!(what_skips_netfilter_is_filtered: xdp = Xdp, tc = Tc);
 
 pub const DENY: &str = "name: no-egress, action: deny, priority: 65535, to: [any], ports: [any]";
 const APP: &str = "name: app, from: [any], ports: [7000/tcp, 7000/udp, 30080/tcp, ping, gre]";
 
-fn answers_pass_and_requests_are_judged(backend: Backend) {
+fn answers_pass_and_requests_are_filtered(backend: Backend) {
     let Scene { node, friend, stranger, .. } = &Scene::new();
     let policy = egress_policy(&[APP], &[DENY, "name: out, to: [nodes], ports: [443/tcp, 53/udp, ping]"]);
     let agent = node.agent(backend).with_policy(&policy).start();
-    // Link upkeep must leave, too.
+    // Link control must leave, too.
     [node, friend, stranger].into_iter().for_each(Host::forget_neighbours);
     for family in 0..2 {
         let (own, inside, outside) = (CONTROLLER[family], JOINER[family], OUTSIDER[family]);
@@ -80,7 +80,7 @@ fn revoking_egress_cuts_open_flows_and_spares_inbound_ones(backend: Backend) {
     client.assert_reaches(&resolver, at(OUTSIDER[0], 53));
 }
 
-fn pods_are_judged_after_source_nat(backend: Backend) {
+fn pods_are_filtered_after_source_nat(backend: Backend) {
     let scene = Scene::new();
     let (Scene { node, stranger, .. }, pod) = (&scene, scene.masqueraded_pod());
     node.nft(NODE_PORT);
@@ -123,7 +123,7 @@ fn what_poses_as_an_answer_is_stopped(backend: Backend) {
     agent.assert_drops(&[("no-egress/denied", 6)]);
 }
 
-fn untracked_answers_pass_and_untracked_requests_are_judged(backend: Backend) {
+fn untracked_answers_pass_and_untracked_requests_are_filtered(backend: Backend) {
     let Scene { node, stranger, .. } = &Scene::new();
     node.nft(
         "table inet other {
@@ -142,7 +142,7 @@ fn untracked_answers_pass_and_untracked_requests_are_judged(backend: Backend) {
 }
 
 /// As a pod's packets do where a CNI's program sends them straight to the uplink.
-fn what_skips_netfilter_is_judged(backend: Backend) {
+fn what_skips_netfilter_is_filtered(backend: Backend) {
     let Scene { node, stranger, .. } = &Scene::new();
     let policy = egress_policy(&[], &[DENY, "name: dns, to: [any], ports: [53/udp]"]);
     let agent = node.agent(backend).with_policy(&policy).start();

@@ -74,15 +74,15 @@ pub fn encodings(packet: &Packet, mac: [u8; 6], id: u16) -> Vec<(&'static str, V
 fn each_encoding_has_the_same_verdict(backend: Backend) {
     let scene = Scene::new();
     let agent = scene.node.agent(backend).start();
-    assert_encodings_are_judged(&scene, 7000, 0);
+    assert_encodings_are_filtered(&scene, 7000, 0);
     // There, eBPF passes some packets to high ports as possible replies.
     let launch = agent.kill();
     let _neighbour = Neighbour::bystander(&scene.node);
     let _agent = launch.start();
-    assert_encodings_are_judged(&scene, 50_000, 10);
+    assert_encodings_are_filtered(&scene, 50_000, 10);
 }
 
-fn assert_encodings_are_judged(Scene { node, friend, .. }: &Scene, closed_port: u16, first_id: u16) {
+fn assert_encodings_are_filtered(Scene { node, friend, .. }: &Scene, closed_port: u16, first_id: u16) {
     let (wire, mac) = (friend.wire("eth0"), node.mac("eth0"));
     for (own, peer) in CONTROLLER.into_iter().zip(JOINER) {
         let (from, to) = (ip(peer), ip(own));

@@ -92,7 +92,7 @@ fn mutate_and_send(backend: Backend, company: Company) {
         }
         for (own, protocol, receiver) in &receivers {
             for probe in received(own, *protocol, receiver) {
-                let verdict = world.judge(&probe);
+                let verdict = world.evaluate(&probe);
                 assert_eq!(
                     verdict.reason,
                     None,

@@ -7,9 +7,9 @@ use rolewall_lab::*;
 on_each_backend!(
     a_rule_for_pods_opens_no_address_that_the_node_shares,
     a_masqueraded_pod_gets_its_replies,
-    node_ports_are_judged_before_translation,
+    node_ports_are_filtered_before_translation,
     neither_a_pod_nor_the_overlay_is_a_way_around,
-    a_pod_is_judged_on_the_port_after_translation,
+    a_pod_is_filtered_on_the_port_after_translation,
     a_transparent_proxy_gets_what_is_not_for_the_node,
 );
 
@@ -34,7 +34,7 @@ fn a_masqueraded_pod_gets_its_replies(backend: Backend) {
     assert_eq!(agent.counts(), Counts::default());
 }
 
-fn node_ports_are_judged_before_translation(backend: Backend) {
+fn node_ports_are_filtered_before_translation(backend: Backend) {
     let scene = Scene::new();
     let Scene { lab, node, stranger, .. } = &scene;
     let (local, remote, office) =
@@ -108,7 +108,7 @@ fn neither_a_pod_nor_the_overlay_is_a_way_around(backend: Backend) {
     agent.assert_drops(&[("etcd/source-not-allowed", 12)]);
 }
 
-fn a_pod_is_judged_on_the_port_after_translation(backend: Backend) {
+fn a_pod_is_filtered_on_the_port_after_translation(backend: Backend) {
     let Scene { lab, node, .. } = &Scene::new();
     let pod = lab.pod(node, POD, POD_GATEWAY);
     node.nft(

@@ -48,7 +48,7 @@ fn beside_a_translator_that_ends_the_chain(backend: Backend) {
             agent.placement("eth0").unwrap().1.contains("may translate") && has_settled(&agent)
         });
         assert_masqueraded_replies_arrive(&scene, &pod, &agent, &mut translator);
-        assert_redirected_ports_are_judged(&scene, &pod, &agent, &mut translator);
+        assert_redirected_ports_are_filtered(&scene, &pod, &agent, &mut translator);
 
         let Scene { node, friend, stranger, .. } = &scene;
         let seen = translator.seen();
@@ -90,7 +90,12 @@ fn assert_masqueraded_replies_arrive(scene: &Scene, pod: &Host, agent: &Agent, t
     agent.assert_drops(&[("default/no-rule", 4)]);
 }
 
-fn assert_redirected_ports_are_judged(scene: &Scene, pod: &Host, agent: &Agent, translator: &mut Neighbour) {
+fn assert_redirected_ports_are_filtered(
+    scene: &Scene,
+    pod: &Host,
+    agent: &Agent,
+    translator: &mut Neighbour,
+) {
     let before = agent.counts();
     // The second is a hostPort in the range that the translator's replies come to.
     for (outside, inside) in [(30080, 80), (51820, 81)] {

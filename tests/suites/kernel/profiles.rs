@@ -43,7 +43,7 @@ fn run(profile: &str, backend: Backend) {
             host
         });
     }
-    // One agent at a time, so that no case is judged at both ends.
+    // One agent at a time, so that no case is filtered at both ends.
     for node in table.cases.iter().map(|case| case.node).collect::<BTreeSet<_>>() {
         let launch =
             hosts[&node].agent(backend).with_policy(&policy).with_arguments(&["--listen=127.0.0.1:9790"]);

@@ -82,7 +82,7 @@ fn an_uninstall_that_misses_the_agent_is_undone(backend: Backend) {
 
     agent.process.signal(Signal::SIGCONT);
     wait_for_repair(&agent, 1);
-    // Only eBPF judges what goes on to a pod.
+    // Only eBPF filters what goes on to a pod.
     stranger.dial(&pod, POD[0], 80).assert_closed();
     scene.assert_protected();
 }

@@ -66,7 +66,7 @@ fn the_nodes_own_addresses_get_a_note() {
         ),
     );
     let (own, gateway) =
-        (Some(("own-traffic", "never judged")), Some(("may-be-own-address", "own address on")));
+        (Some(("own-traffic", "never filtered")), Some(("may-be-own-address", "own address on")));
     for (question, note) in [
         ("--node worker-a --from worker-a --port 10255/tcp", own),
         ("--role worker --from 127.0.0.1 --port 2379/tcp", own),

@@ -152,11 +152,11 @@ fn a_matrix_holds_exactly_the_packets_that_pass() {
         for role in &world.roles {
             let receiver = Receiver::Told(role.name.clone());
             let here: Vec<_> = found.iter().filter(|row| row["on"]["include"][0] == role.name).collect();
-            let (passes, judges_egress) =
+            let (passes, filters_egress) =
                 (shown.passes_at(&receiver), here.iter().any(|r| r["direction"] == "egress"));
             for probe in probes(&[&world]) {
                 let said = here.iter().filter(|row| meanings.holds_probe(row, &probe)).count()
-                    + usize::from(probe.is_egress && !judges_egress);
+                    + usize::from(probe.is_egress && !filters_egress);
                 let expected = usize::from(passes(&probe));
                 assert_eq!(said, expected, "round {round}: {probe:?} at {receiver:?} in {world:?}: {here:?}");
                 outcomes[expected] += usize::from(!probe.is_egress);

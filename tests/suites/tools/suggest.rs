@@ -112,7 +112,7 @@ fn the_result_admits_what_was_seen_and_no_more() {
     let (desk, mut random) = (Desk::new(), fastrand::Rng::with_seed(seed()));
     let mut cases = Vec::new();
     for (name, node) in [("controller-a", CONTROLLER), ("worker-a", WORKER)] {
-        // Other machines than the two that judge.
+        // Other machines than the two that filter.
         for peer in [("10.20.0.2", CONTROLLER.1), ("10.20.1.2", WORKER.1), POD, OFFICE] {
             cases.extend((7000..7005).map(|port| (name, node, peer, port, random.bool())));
         }

@@ -70,7 +70,7 @@ fn two_cores(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
     Ok(())
 }
 
-/// Every backend judges a pod's link in nftables.
+/// Every backend filters a pod's link in nftables.
 fn from_a_pod(lab: &Lab, table: &mut Table) -> Result<()> {
     let node = || Contender::new(lab, Way::Pod);
     let (ours, theirs) = (node().rolewall(Backend::Xdp, EXAMPLE_POLICY), node().nftables(EXAMPLE_NFTABLES));

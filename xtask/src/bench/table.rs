@@ -57,7 +57,7 @@ impl Row<'_> {
             || self.ours.iter().zip(&self.theirs).map(|(ours, theirs)| (ours.median(), theirs.median()));
         // Noise can put a peer at or below its floor.
         let ratios = || pairs().map(|(ours, theirs)| (theirs > 0.0).then(|| ours / theirs));
-        let judged = |sign: &str, limit: f64, is_met: bool| {
+        let marked = |sign: &str, limit: f64, is_met: bool| {
             format!(
                 "{sign} {}: {}",
                 (limit * 100.0).round() / 100.0,
@@ -66,11 +66,11 @@ impl Row<'_> {
         };
         let verdict = match target {
             Target::None => String::new(),
-            Target::AtMost(limit) => judged("≤", limit, pairs().all(|(ours, theirs)| ours <= limit * theirs)),
+            Target::AtMost(limit) => marked("≤", limit, pairs().all(|(ours, theirs)| ours <= limit * theirs)),
             Target::AtLeast(limit) => {
-                judged("≥", limit, pairs().all(|(ours, theirs)| ours >= limit * theirs))
+                marked("≥", limit, pairs().all(|(ours, theirs)| ours >= limit * theirs))
             }
-            Target::Under(limit) => judged("<", limit, self.ours.iter().all(|ours| ours.median() < limit)),
+            Target::Under(limit) => marked("<", limit, self.ours.iter().all(|ours| ours.median() < limit)),
         };
         let cells = [
             self.what.clone(),

@@ -8,21 +8,14 @@ use std::sync::Arc;
 use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep};
 use rolewall_datapath::filter::{self, Stats};
 use rolewall_datapath::flow::{FlowTable, State};
-use rolewall_datapath::layout::{Flow, FlowKey, PackedOutcome, Timeouts};
+use rolewall_datapath::layout::{Flow, FlowKey, PackedOutcome};
 use rolewall_datapath::packet::Packet;
-use rolewall_policy::cluster::{Identity, parse_nodes};
-use rolewall_policy::diagnostic::Source;
 use rolewall_policy::net::{ProtoPort, TCP};
 use rolewall_policy::plan::{Hook, Outcome, Plan, Reason};
-use rolewall_sources::policies::Policies;
 
 use super::block::{self, Settings};
-use crate::model::{AttachPoint, Compiled, Desired, Link, Turn, Uplinks};
+use crate::model::example::{self, LINK_INDEX, MAC, TIMEOUTS};
 
-const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
-const LINK_INDEX: u32 = 2;
-const TIMEOUTS: Timeouts =
-    Timeouts { tcp: 1000, tcp_transient: 100, udp: 100, sctp: 100, icmp: 30, other: 100 };
 const CONTROLLER: [&str; 2] = ["10.20.0.1", "fd20::1"];
 const OUTSIDER: [&str; 2] = ["10.20.99.1", "fd20::99:1"];
 
@@ -100,32 +93,8 @@ struct Node {
 
 impl Node {
     fn new() -> Self {
-        let source = |text: &str| Source { name: "example".into(), text: text.into() };
-        let policies = Policies::parse([source(include_str!("../../../../examples/policy.yaml"))]).unwrap();
-        let (nodes, _) = parse_nodes(&source(include_str!("../../../../examples/nodes.yaml"))).unwrap();
-        let identity = Identity::from(&nodes[0]);
-        let Compiled { plan, fingerprint, .. } =
-            Compiled::new(&policies.into(), &nodes.into(), &identity).unwrap();
-        let attach_point = AttachPoint {
-            link: Link { index: LINK_INDEX, is_up: true, ..Link::default() },
-            mac: Some(MAC),
-            members: Vec::new(),
-            uppers: Vec::new(),
-            vlans: Vec::new(),
-            is_shared: false,
-            is_switch_port: false,
-        };
-        let desired = Desired {
-            plan: plan.clone(),
-            enforcing: Vec::new(),
-            uplinks: Uplinks { attach_points: vec![attach_point], ..Uplinks::default() },
-            own_addresses: identity.addresses,
-            timeouts: TIMEOUTS,
-            labelled_backend: None,
-            turn: Turn::AtOnce,
-            is_monitored: false,
-            fingerprint,
-        };
+        let desired = example::desired();
+        let plan = desired.plan.clone();
         let settings = Settings {
             slots: (0..plan.outcomes.len() as u32).collect(),
             beside_foreign_nat: false,

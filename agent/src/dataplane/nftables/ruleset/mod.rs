@@ -39,6 +39,8 @@ mod flow_sets;
 mod links;
 mod preliminaries;
 mod sampling;
+#[cfg(test)]
+mod tests;
 mod tracking;
 
 pub use self::base_chains::{BaseChains, PREROUTING};
