@@ -23,15 +23,7 @@ pub fn a_profile_goes_from_audit_to_enforce(site: &mut Site) {
     let run = |script: &str| {
         cluster.run(&format!("cd {folder}; rolewall() {{ {} \"$@\"; }}\n{script}", rolewall.display()))
     };
-    let total = |metric: &str| -> f64 {
-        let metrics = cluster.nodes().map(|node| node.metrics().unwrap().0);
-        metrics
-            .iter()
-            .flatten()
-            .filter(|(series, _)| series.starts_with(metric))
-            .map(|(_, value)| value)
-            .sum()
-    };
+    let counts = || cluster.nodes().map(|node| node.metrics().unwrap().counts());
     let uid = || cluster.get("rolepolicy cluster")["metadata"]["uid"].clone();
 
     cluster.run(&format!("{HELM} install rolewall deploy/chart {VALUES} --wait --timeout 90s"));
@@ -44,7 +36,7 @@ pub fn a_profile_goes_from_audit_to_enforce(site: &mut Site) {
     );
     assert!(site.reaches_etcd(&site.outsider), "Audit drops nothing");
     use_the_cluster(site);
-    assert!(total("rolewall_audited_packets_total") > 0.0);
+    assert!(counts().iter().any(|counts| !counts.audits().is_empty()));
 
     let overlay = "    - {name: udp-8472";
     wait_until("both nodes have seen the overlay", || {
@@ -73,12 +65,18 @@ pub fn a_profile_goes_from_audit_to_enforce(site: &mut Site) {
         assert_eq!(reach_of_a_neighbour(site, node), ONLY_THE_NODE, "{}", node.host.name);
     }
 
-    let dropped = total("rolewall_dropped_packets_total");
+    // A connection that was cut as the policy came into force would go on sending.
+    site.outsider
+        .nft("table inet mute { chain output { type filter hook output priority 0; policy drop; }; }");
+    let before = counts();
     // The profile must let a controller scrape a worker.
     drop(start_prometheus(site));
     use_the_cluster(site);
     cluster.run("kubectl wait --for condition=Ready --timeout 30s nodes --all");
-    assert_eq!(total("rolewall_dropped_packets_total"), dropped);
+    for (after, before) in counts().iter().zip(&before) {
+        assert_eq!(after.drops(), before.drops());
+    }
+    site.outsider.nft("delete table inet mute");
 
     cluster.run(&format!("{HELM} uninstall rolewall --timeout 90s"));
     assert_eq!(cluster.nodes().map(|node| node.traces()), ["", ""]);

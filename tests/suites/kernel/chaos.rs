@@ -81,7 +81,8 @@ impl Chaos<'_> {
             self.node.sh("cat state/state.json").contains(&mark) && self.agent.is_ready()
         });
         let ruleset = || self.node.sh("nft --terse list ruleset");
-        wait_until("the sweep is over", || ruleset().matches("chain holds_").count() == 2);
+        // The fingerprint has two chains, and the enforcing policy's name has one.
+        wait_until("the sweep is over", || ruleset().matches("chain holds_").count() == 3);
         std::thread::sleep(traffic::SILENCE);
         let process = format!("/proc/{}", self.agent.process.id());
         let status = std::fs::read_to_string(format!("{process}/status")).unwrap();
@@ -96,7 +97,7 @@ impl Chaos<'_> {
                 .node
                 .sh("find /run/bpf -type f ! -name '*counters*' ! -name '*slots*' | sort; ls state"),
             nftables_objects: ruleset().lines().filter(|line| line.ends_with('{')).count(),
-            descriptors: (0..3).map(count_descriptors).min().unwrap(),
+            descriptors: (0..10).map(count_descriptors).min().unwrap(),
             kibibytes: memory.trim().trim_end_matches(" kB").parse().unwrap(),
         }
     }

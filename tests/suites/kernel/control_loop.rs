@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,10 @@ fn assert_edit_lands(Scene { node, stranger, .. }: &Scene, agent: &Agent) {
     stranger.dial(node, CONTROLLER[0], 7000).assert_open();
 }
 
+fn control_socket(node: &Host) -> PathBuf {
+    node.folder.join(node.sh("find state -type s").trim())
+}
+
 fn wait_for_table(node: &Host) {
     wait_until("the table is back", || node.sh("nft list chains").contains("chain input"));
 }
@@ -22,7 +27,7 @@ fn wait_for_table(node: &Host) {
 #[test]
 fn a_log_that_nobody_reads_stops_no_edit_and_no_repair() {
     let scene = Scene::new();
-    let mut launch = scene.node.agent(Backend::Auto);
+    let mut launch = scene.node.agent(Backend::Auto).with_arguments(&["--log-level=debug"]);
     let script = "#!/bin/sh\nmkfifo pipe\nexec 2<>pipe\nhead -c 65536 /dev/zero >&2\n";
     let wrapper = scene.node.folder.join("with-a-full-pipe");
     fs::write(scene.node.folder.join("script"), format!("{script}exec {} \"$@\"\n", launch.binary.display()))
@@ -31,15 +36,10 @@ fn a_log_that_nobody_reads_stops_no_edit_and_no_repair() {
     launch.binary = wrapper;
     let agent = launch.start();
 
-    // Each rule that has expired is a warning, and so a line.
-    let mut port = 0;
+    // Each client that leaves without asking anything is a line.
+    let socket = control_socket(&scene.node);
     wait_until("lines are lost", || {
-        let expired = |_| {
-            port += 1;
-            format!("name: r{port}, from: [any], ports: [{port}/udp], expires: \"2020-01-01T00:00:00Z\"")
-        };
-        let rules: Vec<_> = (0..50).map(expired).collect();
-        agent.set_policy(&policy(&rules.iter().map(String::as_str).collect::<Vec<_>>()));
+        (0..1000).for_each(|_| drop(UnixStream::connect(&socket).unwrap()));
         agent.metrics().get("rolewall_lost_log_lines_total") > 0.0
     });
     assert_edit_lands(&scene, &agent);
@@ -98,7 +98,7 @@ fn a_state_folder_that_is_read_only_is_reported_and_the_policy_enforced() {
 fn idle_clients_of_the_control_socket_are_bounded() {
     let scene = Scene::new();
     let agent = scene.node.agent(Backend::Auto).start();
-    let socket = scene.node.folder.join(scene.node.sh("find state -type s").trim());
+    let socket = control_socket(&scene.node);
     let _clients: Vec<_> = (0..500).map(|_| UnixStream::connect(&socket).unwrap()).collect();
     let threads = || fs::read_dir(format!("/proc/{}/task", agent.process.id())).unwrap().count();
     agent.launch.run("status", &[]);

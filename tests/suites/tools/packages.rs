@@ -40,7 +40,7 @@ fn the_deb_installs_enforces_and_leaves_nothing() {
         node.spawn(format!("env {} {}", setting("Environment"), setting("ExecStart")).split_whitespace());
     wait_until("it is ready", || node.http_get(9790, "/readyz").is_some_and(|(status, _)| status == 200));
     scene.assert_protected();
-    assert!(node.sh("rolewall status").contains("xdp"));
+    assert!(node.sh("rolewall status").split_whitespace().any(|word| word == "tc"));
 
     drop(agent);
     node.sh("dpkg --remove rolewall");

@@ -7,7 +7,7 @@ use super::builder::{Ruleset, Salt};
 use super::decision::lower;
 use super::sampling::counter_name;
 use super::tracking::Tracking;
-use crate::dataplane::Coverage;
+use crate::dataplane::coverage::Coverage;
 use crate::dataplane::nftables::expressions::{Expr, Field, Source};
 use crate::model::example;
 
