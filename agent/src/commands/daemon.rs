@@ -1,6 +1,9 @@
 //! What the commands that keep running share: a log, and stopping on a signal.
 
 use std::process::ExitCode;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 use rolewall_cli::output::Format;
@@ -9,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Level, error, info};
 
 use crate::host::heap;
-use crate::telemetry::{lost_log_lines, start_logging};
+use crate::telemetry::start_logging;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Daemon {
@@ -39,10 +42,10 @@ impl Daemon {
         if let Err(error) = &result {
             format!("{error:#}").lines().for_each(|line| error!("{line}"));
         }
-        // With a full queue, the library complains on standard output, which may be the same blocked pipe.
-        if lost_log_lines() > 0 {
-            std::mem::forget(log);
-        }
+        // The last lines are written on another thread, since a pipe that nobody reads must not prevent the exit.
+        let (written, waiting) = mpsc::channel::<()>();
+        thread::spawn(move || drop((log, written)));
+        let _ = waiting.recv_timeout(Duration::from_secs(1));
         Ok(if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }

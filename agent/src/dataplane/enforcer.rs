@@ -34,7 +34,7 @@ impl Enforcer {
     pub fn open(meter: &Meter, choice: Choice) -> Result<Self> {
         let ebpf = Ebpf::open(meter.pins.clone())?;
         let nftables = Nftables::open(meter.nftables.clone())?;
-        let selector = BackendSelector::new(choice, ebpf.has_programs());
+        let selector = BackendSelector::new(choice);
         Ok(Self { nftables, ebpf, selector })
     }
 

@@ -19,19 +19,16 @@ pub struct BackendSelector {
     waiting_since: Option<(Instant, Choice)>,
     /// When this node's turn comes. Until then, its links keep XDP or stay without it.
     waiting_until: Option<Instant>,
-    /// Whether eBPF programs were in force before this apply.
-    has_programs: bool,
     pub temporary_failure: Option<anyhow::Error>,
 }
 
 impl BackendSelector {
-    pub fn new(option: Choice, has_programs: bool) -> Self {
+    pub fn new(option: Choice) -> Self {
         Self {
             option,
             xdp_refusals: HashMap::new(),
             waiting_since: None,
             waiting_until: None,
-            has_programs,
             temporary_failure: None,
         }
     }
@@ -54,7 +51,7 @@ impl BackendSelector {
         self.temporary_failure = None;
         let prepared = match self.prepare(ebpf, desired) {
             Ok(()) => Ok(()),
-            Err(error) => Err(self.reason_to_fall_back(error)?),
+            Err(error) => Err(self.reason_to_fall_back(ebpf, desired, error)?),
         };
         let mut coverage = Coverage {
             beside_ingress_program: ebpf.foreign_programs.on_ingress,
@@ -82,8 +79,7 @@ impl BackendSelector {
             }
             placements.insert(link.index, placement);
         }
-        self.has_programs = placements.values().any(|placement| placement.backend != Backend::Nftables);
-        if !self.has_programs {
+        if placements.values().all(|placement| placement.backend == Backend::Nftables) {
             ebpf.stand_down();
             coverage = Coverage::default();
         }
@@ -97,11 +93,19 @@ impl BackendSelector {
         Ok((uplinks.filtered.iter().map(placement).collect(), coverage))
     }
 
-    /// Programs that are in force are not given up for a failure that may pass: the apply fails instead.
-    fn reason_to_fall_back(&mut self, error: anyhow::Error) -> Result<String> {
+    /// Programs that are on every uplink are not given up for a failure that may pass: the apply fails instead.
+    fn reason_to_fall_back(
+        &mut self,
+        ebpf: &Ebpf,
+        desired: &Desired,
+        error: anyhow::Error,
+    ) -> Result<String> {
+        let has_program = |AttachPoint { link, .. }: &AttachPoint| {
+            ebpf.is_attached(link, BpfHook::Xdp) || ebpf.is_attached(link, BpfHook::Tc(Side::Ingress))
+        };
         match Failure::from(error) {
             Failure::Unsupported(error) => Ok(format!("{error:#}")),
-            Failure::Temporary(error) if self.has_programs => Err(error),
+            Failure::Temporary(error) if desired.uplinks.attach_points.iter().all(has_program) => Err(error),
             Failure::Temporary(error) => Ok(format!("{:#}", self.temporary_failure.insert(error))),
         }
     }
@@ -211,14 +215,14 @@ impl BackendSelector {
                 Ok(()) if attach_point.is_switch_port => backend = Backend::Xdp,
                 Ok(()) => return Ok((Backend::Xdp, reasons)),
                 Err(error) if ebpf.is_attached(link, BpfHook::Xdp) => {
-                    reasons.push(format!("not xdp: {}", self.reason_to_fall_back(error)?));
+                    reasons.push(format!("not xdp: {}", self.reason_to_fall_back(ebpf, desired, error)?));
                 }
                 // A driver that has too few queues for XDP says that it has too little memory.
                 Err(error) => reasons.push(format!("not xdp: {error:#}")),
             }
         }
         if let Err(error) = ebpf.attach(link, BpfHook::Tc(Side::Ingress)) {
-            reasons.push(format!("not tc: {}", self.reason_to_fall_back(error)?));
+            reasons.push(format!("not tc: {}", self.reason_to_fall_back(ebpf, desired, error)?));
             backend = Backend::Nftables;
         }
         Ok((backend, reasons))

@@ -222,7 +222,10 @@ impl Machine {
                     self.active = Some(Active { compiled, rejection, is_stale: false, ..active });
                 }
                 self.schedule.is_stale = true;
-                self.start_next(now);
+                match self.state() {
+                    Some(State::RollingBack(..)) => self.roll_back(now),
+                    _ => self.start_next(now),
+                }
             }
         }
     }
@@ -235,8 +238,10 @@ impl Machine {
     }
 
     fn on_server_found(&mut self, server: Option<SocketAddr>, now: Instant) {
-        if let Some(State::FindingServer(compiled)) = self.state() {
-            self.apply_candidate(compiled, server, now);
+        match (self.state(), server) {
+            (Some(State::FindingServer(compiled)), None) => self.go_on_without_probe(compiled, now),
+            (Some(State::FindingServer(compiled)), server) => self.apply_candidate(compiled, server, now),
+            _ => {}
         }
     }
 
@@ -275,7 +280,7 @@ impl Machine {
             }
             (Some(State::RollingBack(_, server)), Some(rejection)) => {
                 self.actions.push(Action::Announce(rejection));
-                self.reject(cut_off(server), |wait| State::RolledBack(now + wait));
+                self.note_rollback(server, now);
             }
             (_, Some(rejection)) => self.actions.push(Action::Announce(rejection)),
             (_, None) => {
@@ -292,19 +297,48 @@ impl Machine {
             (Some(State::Probing(compiled, server)), false) => {
                 self.fall_back_on_saved();
                 self.set_state(State::RollingBack(compiled, server));
-                return self.apply(self.active_plan(), now);
+                return self.roll_back(now);
             }
             (Some(State::ProbingAgain(_, server)), true) => {
                 self.schedule.is_stale = true;
-                self.reject(cut_off(server), |wait| State::RolledBack(now + wait));
+                self.note_rollback(server, now);
             }
             // The API server is out of reach under the active revision too, so the candidate is not at fault.
             (Some(State::ProbingAgain(compiled, _)), false) => {
-                return self.apply_candidate(compiled, None, now);
+                return self.go_on_without_probe(compiled, now);
             }
             _ => {}
         }
         self.start_next(now);
+    }
+
+    /// The active revision is compiled first if the Nodes have changed while the candidate was tried.
+    fn roll_back(&mut self, now: Instant) {
+        match self.active.as_ref().filter(|active| active.is_stale) {
+            Some(active) => {
+                let policies = active.compiled.policies.clone();
+                self.actions.push(Action::Compile { policies, active: self.active_plan() });
+            }
+            None => self.apply(self.active_plan(), now),
+        }
+    }
+
+    fn note_rollback(&mut self, server: SocketAddr, now: Instant) {
+        self.reject(cut_off(server), |wait| State::RolledBack(now + wait));
+        self.candidate.iter_mut().for_each(|candidate| candidate.was_rolled_back = true);
+    }
+
+    /// A candidate that was once rolled back must pass a probe. Otherwise an outage of the API server would
+    /// let it in, and the node could never fetch the fix.
+    fn go_on_without_probe(&mut self, compiled: Compiled, now: Instant) {
+        match self.candidate.as_mut().filter(|candidate| candidate.was_rolled_back) {
+            Some(candidate) => {
+                candidate.state = State::RolledBack(now + candidate.retry.fail());
+                self.schedule.is_stale = true;
+                self.start_next(now);
+            }
+            None => self.apply_candidate(compiled, None, now),
+        }
     }
 
     fn apply_candidate(&mut self, compiled: Compiled, server: Option<SocketAddr>, now: Instant) {

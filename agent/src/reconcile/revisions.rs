@@ -46,11 +46,12 @@ pub struct Candidate {
     /// Why its last try failed. This stays during the next try, so that `status` does not flicker.
     pub rejection: Option<Rejection>,
     pub retry: Backoff,
+    pub was_rolled_back: bool,
 }
 
 impl Candidate {
     pub fn new(policies: Arc<Policies>, state: State) -> Self {
-        Self { policies, state, rejection: None, retry: RETRY }
+        Self { policies, state, rejection: None, retry: RETRY, was_rolled_back: false }
     }
 
     pub fn is_due(&self, now: Instant) -> bool {

@@ -54,6 +54,7 @@ struct Simulation {
     kernel: Option<String>,
     saved: Option<String>,
     is_kernel_failing: bool,
+    is_server_found: bool,
     /// The answers to the next probes, whatever the kernel holds.
     probe_answers: VecDeque<bool>,
     has_exited: bool,
@@ -69,6 +70,7 @@ impl Simulation {
             kernel: None,
             saved: None,
             is_kernel_failing: false,
+            is_server_found: true,
             probe_answers: VecDeque::new(),
             has_exited: false,
             work: Vec::new(),
@@ -119,7 +121,8 @@ impl Simulation {
                 }));
             }
             Action::FindServer { .. } => {
-                return Some(Event::ServerFound(Some(SocketAddr::from(([192, 0, 2, 1], 6443)))));
+                let server = SocketAddr::from(([192, 0, 2, 1], 6443));
+                return Some(Event::ServerFound(self.is_server_found.then_some(server)));
             }
             Action::Apply(target, kind) => return Some(Event::Applied(self.apply(target, &kind))),
             Action::Probe(_) => {
@@ -217,6 +220,30 @@ fn a_revision_that_cuts_the_api_server_is_rolled_back_and_tried_ever_more_seldom
     (0..3600).for_each(|_| agent.wait(SECOND));
     assert!((10..20).contains(&agent.count("apply cuts-api")), "{:?}", agent.work);
     agent.assert_active("first");
+}
+
+#[test]
+fn an_outage_does_not_let_in_a_revision_that_was_rolled_back() {
+    let mut agent = Simulation::running();
+    agent.offer("cuts-api");
+    agent.probe_answers = [false, false].into();
+    agent.wait(300 * SECOND);
+    agent.assert_active("first");
+    agent.is_server_found = false;
+    agent.wait(300 * SECOND);
+    agent.assert_active("first");
+    assert_eq!(agent.count("apply cuts-api"), 2);
+}
+
+#[test]
+fn a_rollback_is_to_the_newest_nodes() {
+    let mut agent = Simulation::running();
+    agent.machine.step(Event::MembershipChanged, agent.now);
+    agent.offer("cuts-api");
+    assert_eq!(
+        agent.take_work(),
+        "compile cuts-api, apply cuts-api, probe, compile first, apply first, probe"
+    );
 }
 
 #[test]

@@ -11,7 +11,7 @@ mod scrape;
 mod status_store;
 
 pub use self::http::Endpoint;
-pub use self::logging::{lost_log_lines, start_logging};
+pub use self::logging::start_logging;
 pub use self::observer::Observer;
 pub use self::record::{Record, Verdict};
 pub use self::status_store::StatusStore;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use kube::{Client, Config};
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 
 /// Every API server's certificate holds this name, whatever its address.
 const SERVICE_NAME: &str = "kubernetes.default.svc";
@@ -87,16 +87,6 @@ impl Api {
     /// The client that last got an answer.
     pub fn client(&self) -> &Client {
         &self.clients[self.address.current.load(Ordering::Relaxed)]
-    }
-
-    /// If there are several addresses, makes [`Self::client`] use one that answers.
-    pub async fn find_server(&self) {
-        if self.clients.len() > 1
-            && let Ok(request) = http::Request::get("/version").body(Vec::new())
-        {
-            // The result is ignored, as the caller's own request will show if no server answers.
-            let _ = self.request::<IgnoredAny>(request).await;
-        }
     }
 
     /// Tries each address in turn until one works, even if it refuses the request.

@@ -11,6 +11,7 @@ use futures_util::StreamExt;
 use kube::core::WatchEvent;
 use kube::core::params::{ListParams, WatchParams};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::api::{Api, is_not_found};
 use super::objects::Resource;
@@ -116,11 +117,13 @@ impl<R: Resource> Watcher<R> {
         on_change: &impl Fn(&Objects<R>),
         on_contact: &impl Fn(bool),
     ) -> Result<Infallible> {
+        if let Some(version) = &self.version
+            && !can_resume::<R>(api, version).await?
+        {
+            self.version = None;
+        }
         let mut version = match self.version.take() {
-            Some(version) => {
-                api.find_server().await;
-                version
-            }
+            Some(version) => version,
             None => self.list(api, on_change).await.inspect(|_| on_contact(true))?,
         };
         let objects = self.objects.get_or_insert_default();
@@ -129,12 +132,14 @@ impl<R: Resource> Watcher<R> {
                 break error;
             }
         };
-        // 410 is a version that has expired, and 404 a resource whose CRD is gone.
-        let code = match error.downcast_ref() {
-            Some(kube::Error::Api(status)) => status.code,
-            _ => 0,
+        let must_list = match error.downcast_ref() {
+            // 404 is a resource whose CRD is gone, 410 a version that has expired, and 504 one that is too new.
+            Some(kube::Error::Api(status)) => matches!(status.code, 404 | 410 | 504),
+            // A watch from the same version would bring the same event again.
+            Some(kube::Error::SerdeError(_)) => true,
+            _ => false,
         };
-        self.version = (!matches!(code, 404 | 410)).then_some(version);
+        self.version = (!must_list).then_some(version);
         Err(error.context(format!("lost the watch on {}", R::PLURAL)))
     }
 
@@ -151,6 +156,17 @@ impl<R: Resource> Watcher<R> {
             on_change(self.objects.insert(listed));
         }
         version
+    }
+}
+
+/// Whether the server has come as far as `version`. After etcd is restored from a backup it has not, and a
+/// watch from there would stay silent.
+async fn can_resume<R: Resource>(api: &Api, version: &str) -> Result<bool> {
+    let request = R::requests().list(&ListParams::default().limit(1))?;
+    match api.request::<Page<IgnoredAny>>(request).await {
+        Ok(page) => Ok(page.metadata.resource_version.parse::<u128>().ok() >= version.parse().ok()),
+        Err(error) if is_not_found(&error) => Ok(false),
+        Err(error) => Err(list_error::<R>(error)),
     }
 }
 
