@@ -89,10 +89,13 @@ impl Host {
         socket.set_mark(DEAD_END)?;
         if started.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EINPROGRESS)) {
             std::thread::sleep(SILENCE);
+            // A second SYN that has met the dead end shows only that the first got no answer.
+            let refusal =
+                socket.take_error()?.filter(|error| error.kind() != io::ErrorKind::PermissionDenied);
             return socket
                 .peer_addr()
                 .map(drop)
-                .or_else(|_| Err(socket.take_error()?.unwrap_or(io::ErrorKind::TimedOut.into())));
+                .map_err(|_| refusal.unwrap_or(io::ErrorKind::TimedOut.into()));
         }
         started
     }

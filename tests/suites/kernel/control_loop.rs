@@ -21,7 +21,9 @@ fn control_socket(node: &Host) -> PathBuf {
 }
 
 fn wait_for_table(node: &Host) {
-    wait_until("the table is back", || node.sh("nft list chains").contains("chain input"));
+    wait_until("the table is back", || {
+        node.sh("nft list chain inet rolewall input 2>&1 || true").contains("goto")
+    });
 }
 
 #[test]
