@@ -1,5 +1,6 @@
 //! Tagged VLANs on an uplink.
 
+use nix::sys::signal::Signal;
 use rolewall_lab::packets::UDP;
 use rolewall_lab::*;
 
@@ -46,7 +47,10 @@ fn vlans_have_the_same_verdicts_and_count_once(backend: Backend) {
         match id {
             10 => probe(id),
             20 => {
+                // The agent then finds the link and its addresses together, so one wait covers both.
+                agent.process.signal(Signal::SIGSTOP);
                 add_vlan(&scene, id);
+                agent.process.signal(Signal::SIGCONT);
                 agent.wait_for_backend("vlan20", backend);
                 probe(id);
             }

@@ -62,6 +62,11 @@ fn jumbo_frames_pass(backend: Backend) {
     let scene = Scene::new();
     use_jumbo_frames(&scene);
     scene.node.sh("ip link set eth0 mtu 9000");
+    if backend == Backend::Xdp && kernel_is_before([5, 18]) {
+        let mut refused = scene.node.agent(backend).spawn();
+        assert!(!refused.wait().success() && refused.log().contains("not xdp"));
+        return;
+    }
     assert_jumbo_frames_pass(&scene, &scene.node.agent(backend).start());
 }
 
