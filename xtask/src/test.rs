@@ -19,15 +19,12 @@ const CRATES: [&str; 6] = [
     "rolewall-sources",
 ];
 
-/// Each of the `hosts` suite's tests boots a VM, so only this one runs unless more are asked for.
-const USUAL_HOST_TEST: &str = "boot::the_deb_covers_a_boot";
-
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Run only these tiers
     #[arg(long = "tier", value_delimiter = ',', default_values = ["unit", "kernel", "tools", "cluster", "vm"])]
     tiers: Vec<Tier>,
-    /// In the VMs, run each case on every x86-64 kernel and backend, and all the whole hosts. Also build and
+    /// In the VMs, run each case on every x86-64 kernel and backend, and the whole hosts. Also build and
     /// run for arm64. It takes about an hour
     #[arg(long)]
     thorough: bool,
@@ -70,8 +67,8 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
         installed.as_ref().map_or_else(|| Artifacts::binary(sh), |binary| Ok(Artifacts::of(binary)))?;
     let artifacts = artifacts.with_programs(sh)?.with("PATH", &path);
     let is_thorough = *thorough || !filters.is_empty();
-    let host_filters = if is_thorough { filters.clone() } else { vec![USUAL_HOST_TEST.into()] };
-    let wants_hosts = tiers.contains(&Tier::Vm) && has_tests(sh, &[suite("hosts")?], &host_filters)?;
+    // Each of the `hosts` suite's tests boots a VM, which is too slow for every run.
+    let wants_hosts = tiers.contains(&Tier::Vm) && is_thorough && has_tests(sh, &[suite("hosts")?], filters)?;
     let wants_packages = tiers.contains(&Tier::Tools) || tiers.contains(&Tier::Cluster) || wants_hosts;
     let packaged = if wants_packages {
         with_packages(sh, artifacts.clone(), &path, *thorough)?
@@ -96,7 +93,7 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
         // Each test has a VM, which keeps a core busy.
         let threads = format!("--test-threads={}", std::thread::available_parallelism()?);
         let artifacts = hosts::prepare(sh, packaged.clone())?;
-        Ok(artifacts.as_root(sh, &suite("hosts")?).arg(threads).args(&host_filters).run()?)
+        Ok(artifacts.as_root(sh, &suite("hosts")?).arg(threads).args(filters).run()?)
     };
     let run = |tier: &Tier| match tier {
         Tier::Unit => unit_tests(sh, filters),
