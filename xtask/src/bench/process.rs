@@ -32,7 +32,8 @@ pub fn kernel_maps(agent: &Agent) -> Result<f64> {
     let open = paths(format!("/proc/{}/fdinfo", agent.process.id()).into());
     let mut ids: BTreeSet<_> =
         open.filter_map(|file| Some(field(&fs::read_to_string(file).ok()?, "map_id:")? as u32)).collect();
-    let pins = paths(agent.launch.pin_dir.clone()).filter(|pin| !pin.to_string_lossy().contains("_link_"));
+    let is_of_a_map = |name: &str| !name.contains("_link_") && !name.contains("_program_");
+    let pins = paths(agent.launch.pin_dir.clone()).filter(|pin| is_of_a_map(&pin.to_string_lossy()));
     ids.extend(pins.filter_map(|pin| Some(MapInfo::from_pin(pin).ok()?.id())));
     for link in ["xdp", "in", "out"].into_iter().filter_map(|hook| agent.pinned_link("eth0", hook)) {
         let program = loaded_programs().flatten().find(|program| program.id() == link.program_id());
