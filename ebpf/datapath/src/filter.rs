@@ -44,12 +44,12 @@ where
         Payload::TooManyTags if has_own_mac => Parsed::Malformed,
         _ => return true,
     };
-    let verdict = Verdict::new(state, frame, link, has_own_mac, 0);
+    let recorder = Recorder::new(state, frame, link, has_own_mac, 0);
     match parsed {
         Parsed::Complete => {}
         Parsed::LaterFragment => return true,
         Parsed::Malformed => {
-            return frame.was_decrypted(true) || verdict.on_malformed(&packet, header.ingress.malformed);
+            return frame.was_decrypted(true) || recorder.record_malformed(&packet, header.ingress.malformed);
         }
     }
 
@@ -72,15 +72,16 @@ where
         && !tables.is_known(packet.destination, packet.is_ipv6)
         && defers(link, state)
         && !frame.is_routed_on(packet.destination, packet.is_ipv6);
-    if !is_left_to_nftables && !verdict.on(&packet, outcome) {
+    if !is_left_to_nftables && !recorder.record(&packet, outcome) {
         return false;
     }
     flows.note_admitted(&packet);
     if header.beside_foreign_nat != 0 && header.egress.stages != 0 {
         flows.note_admitted_remote_end(&packet);
     }
-    if header.ingress.stages > 1 && !may_be_translated_reply(&packet, tables, &flows) {
-        verdict.on(&packet, tables.outcome(&header.ingress.second, &packet));
+    if header.ingress.stages > 1 && !is_left_to_nftables && !may_be_translated_reply(&packet, tables, &flows)
+    {
+        recorder.record(&packet, tables.outcome(&header.ingress.second, &packet));
     }
     true
 }
@@ -102,9 +103,10 @@ where
     if parsed == Parsed::LaterFragment || !has_own_mac && !is_own() {
         return true;
     }
-    let (hook, verdict) = (&header.egress, Verdict::new(state, frame, link, has_own_mac, Sample::IS_EGRESS));
+    let (hook, recorder) =
+        (&header.egress, Recorder::new(state, frame, link, has_own_mac, Sample::IS_EGRESS));
     if parsed == Parsed::Malformed {
-        return hook.stages == 0 || verdict.on_malformed(&packet, hook.malformed);
+        return hook.stages == 0 || recorder.record_malformed(&packet, hook.malformed);
     }
 
     let flows = Flows { state, timeouts: &header.timeouts };
@@ -118,9 +120,9 @@ where
             && defers(link, state)
             && !is_own()
             && !frame.is_routed_on(packet.source, is_ipv6);
-        passes = is_left_to_nftables || verdict.on(&packet, outcome);
-        if passes && hook.stages > 1 {
-            verdict.on(&packet, tables.outcome(&hook.second, &packet));
+        passes = is_left_to_nftables || recorder.record(&packet, outcome);
+        if passes && !is_left_to_nftables && hook.stages > 1 {
+            recorder.record(&packet, tables.outcome(&hook.second, &packet));
         }
     }
     // A connection that has been cut is still forgotten when the node closes it.
@@ -135,14 +137,15 @@ fn defers(link: &Link, state: &impl State) -> bool {
     link.flags & Link::DEFERS != 0 && state.is_unattended()
 }
 
-struct Verdict<'a, L> {
+/// Counts and samples the outcomes of one frame.
+struct Recorder<'a, L> {
     stats: &'a L,
     /// False if nftables, or the program on another link, also filters the packet and counts it.
     counts_what_passes: bool,
     flags: u8,
 }
 
-impl<'a, L: Stats> Verdict<'a, L> {
+impl<'a, L: Stats> Recorder<'a, L> {
     #[inline(always)]
     fn new(stats: &'a L, frame: &(impl Frame + ?Sized), link: &Link, has_own_mac: bool, flags: u8) -> Self {
         let is_arriving = flags & Sample::IS_EGRESS == 0;
@@ -154,7 +157,7 @@ impl<'a, L: Stats> Verdict<'a, L> {
 
     /// Counts and samples the packet, and returns whether it passes.
     #[inline(always)]
-    fn on(&self, packet: &Packet, outcome: PackedOutcome) -> bool {
+    fn record(&self, packet: &Packet, outcome: PackedOutcome) -> bool {
         if self.counts_what_passes || !outcome.passes() {
             self.stats.count(outcome.slot(), packet.length);
             if outcome.is_sampled() {
@@ -165,8 +168,8 @@ impl<'a, L: Stats> Verdict<'a, L> {
     }
 
     #[inline(always)]
-    fn on_malformed(self, packet: &Packet, outcome: PackedOutcome) -> bool {
-        Self { flags: self.flags | Sample::IS_MALFORMED, ..self }.on(packet, outcome)
+    fn record_malformed(self, packet: &Packet, outcome: PackedOutcome) -> bool {
+        Self { flags: self.flags | Sample::IS_MALFORMED, ..self }.record(packet, outcome)
     }
 }
 

@@ -3,6 +3,7 @@
 //! One generation of tables is one block of memory: a [`Header`], then records that refer to each
 //! other by byte offset.
 
+use core::net::IpAddr;
 use core::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
@@ -24,6 +25,9 @@ pub const COLLISION_PORTS: Range<u16> = 20000..30000;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
+    /// The node's first IPv4 address and its first IPv6 address. Most packets that arrive are for one of
+    /// them, and their destination then takes no search.
+    pub primary_addresses: [Address; 2],
     /// Most nodes have one uplink, which is then found with no search.
     pub first_link: Link,
     pub first_link_index: u32,
@@ -37,8 +41,6 @@ pub struct Header {
     pub own: AddressTrie,
     /// The node's own addresses, and all that allow rules name in `to`. See [`Link::DEFERS`].
     pub known: AddressTrie,
-    /// One of the node's IPv4 addresses. Most packets are for it, and are then known with no search.
-    pub usual_address: u32,
     pub timeouts: Timeouts,
     /// eBPF has no instruction that finds a word's lowest set bit. See [`lowest_bit_hash`].
     pub lowest_bit: [u8; 64],
@@ -69,6 +71,8 @@ pub struct Rules {
     /// Tries from address to [`Class`].
     pub sources: AddressTrie,
     pub destinations: AddressTrie,
+    /// What `destinations` gives for each of [`Header::primary_addresses`].
+    pub primary_destinations: [Entry; 2],
     /// The offset of one [`PackedOutcome`] for each clause.
     pub outcomes: u32,
     /// For each protocol, a trie from port to [`Class`].
@@ -221,6 +225,16 @@ pub struct Timeouts {
 pub struct Address {
     pub high: u64,
     pub low: u64,
+}
+
+impl From<IpAddr> for Address {
+    fn from(address: IpAddr) -> Self {
+        let bits = match address {
+            IpAddr::V4(address) => address.to_bits().into(),
+            IpAddr::V6(address) => address.to_bits(),
+        };
+        Self { high: (bits >> 64) as u64, low: bits as u64 }
+    }
 }
 
 /// Hashes two addresses and two words. The result's high bits are the best mixed.

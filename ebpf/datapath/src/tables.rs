@@ -22,21 +22,33 @@ pub trait Tables {
         }
     }
 
-    /// Searches a trie that is only a set.
     #[inline(always)]
-    fn holds(&self, set: &AddressTrie, address: Address, is_ipv6: bool) -> bool {
-        search_address(self, set, address, is_ipv6) == Entry::YES
+    fn find(&self, trie: &AddressTrie, address: Address, is_ipv6: bool) -> Entry {
+        let mut entry = trie.ipv4;
+        if is_ipv6 {
+            entry = search::<64>(self, trie.ipv6, address.high);
+            if entry.0 & Entry::LOW_HALF == 0 {
+                return entry;
+            }
+            entry.0 ^= Entry::LOW_HALF | Entry::NODE;
+        }
+        search::<64>(self, entry, address.low)
+    }
+
+    #[inline(always)]
+    fn is_primary(&self, address: Address, is_ipv6: bool) -> bool {
+        let primary = &self.header().primary_addresses[usize::from(is_ipv6)];
+        (address.high ^ primary.high) | (address.low ^ primary.low) == 0
     }
 
     #[inline(always)]
     fn is_own(&self, address: Address, is_ipv6: bool) -> bool {
-        self.holds(&self.header().own, address, is_ipv6)
+        self.find(&self.header().own, address, is_ipv6) == Entry::YES
     }
 
     #[inline(always)]
     fn is_known(&self, address: Address, is_ipv6: bool) -> bool {
-        let header = self.header();
-        !is_ipv6 && address.low == header.usual_address.into() || self.holds(&header.known, address, is_ipv6)
+        self.is_primary(address, is_ipv6) || self.find(&self.header().known, address, is_ipv6) == Entry::YES
     }
 
     /// The outcome of the first clause that matches the packet's protocol, port, source and destination.
@@ -48,10 +60,13 @@ pub trait Tables {
         if class.summary == 0 {
             return class.fallback;
         }
-        let source = search_address(self, &rules.sources, packet.source, packet.is_ipv6).0;
-        let destination = match class.needs_destination {
-            0 => port_class,
-            _ => search_address(self, &rules.destinations, packet.destination, packet.is_ipv6).0,
+        let source = self.find(&rules.sources, packet.source, packet.is_ipv6).0;
+        let destination = if class.needs_destination == 0 {
+            port_class
+        } else if self.is_primary(packet.destination, packet.is_ipv6) {
+            rules.primary_destinations[usize::from(packet.is_ipv6)].0
+        } else {
+            self.find(&rules.destinations, packet.destination, packet.is_ipv6).0
         };
 
         let lowest_bit = |word| u32::from(self.header().lowest_bit[lowest_bit_hash(word)]);
@@ -74,24 +89,6 @@ pub trait Tables {
         }
         class.fallback
     }
-}
-
-#[inline(always)]
-fn search_address(
-    tables: &(impl Tables + ?Sized),
-    trie: &AddressTrie,
-    address: Address,
-    is_ipv6: bool,
-) -> Entry {
-    let mut entry = trie.ipv4;
-    if is_ipv6 {
-        entry = search::<64>(tables, trie.ipv6, address.high);
-        if entry.0 & Entry::LOW_HALF == 0 {
-            return entry;
-        }
-        entry.0 ^= Entry::LOW_HALF | Entry::NODE;
-    }
-    search::<64>(tables, entry, address.low)
 }
 
 #[inline(always)]

@@ -10,7 +10,7 @@ use aya_ebpf::btf_maps::{Array, ArrayOfMaps};
 use aya_ebpf::macros::btf_map;
 use bytemuck::{Pod, Zeroable};
 use rolewall_datapath::layout::{
-    Address, AddressTrie, BLOCK_MARGIN, BLOCK_PAGE, Header, PAGED_BLOCK_SLOTS, PackedOutcome, Rules,
+    Address, AddressTrie, BLOCK_MARGIN, BLOCK_PAGE, Entry, Header, PAGED_BLOCK_SLOTS, PackedOutcome, Rules,
 };
 use rolewall_datapath::packet::Packet;
 use rolewall_datapath::tables::Tables;
@@ -48,8 +48,8 @@ impl Tables for Block {
     }
 
     #[inline(always)]
-    fn holds(&self, set: &AddressTrie, address: Address, is_ipv6: bool) -> bool {
-        search_set(self.header().digest, bytemuck::cast(*set), address.high, address.low, is_ipv6) != 0
+    fn find(&self, trie: &AddressTrie, address: Address, is_ipv6: bool) -> Entry {
+        Entry(search_trie(self.header().digest, bytemuck::cast(*trie), address.high, address.low, is_ipv6))
     }
 
     #[inline(always)]
@@ -61,12 +61,12 @@ impl Tables for Block {
     }
 }
 
-/// Returns 1 if `set`, which is an [`AddressTrie`], holds the address.
+/// Searches `trie`, which is an [`AddressTrie`], for the address, and returns an [`Entry`].
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn search_set(digest: u32, set: u64, high: u64, low: u64, is_ipv6: bool) -> u32 {
-    let (set, address) = (bytemuck::cast(set), Address { high, low });
-    Pages::with_digest(digest).is_some_and(|pages| pages.holds(&set, address, is_ipv6)).into()
+pub extern "C" fn search_trie(digest: u32, trie: u64, high: u64, low: u64, is_ipv6: bool) -> u32 {
+    let (trie, address) = (bytemuck::cast(trie), Address { high, low });
+    Pages::with_digest(digest).map_or(Entry::NO, |pages| pages.find(&trie, address, is_ipv6)).0
 }
 
 /// Searches the rules for the packet, and returns a [`PackedOutcome`].

@@ -33,13 +33,17 @@ fn transfers_cross_a_narrow_hop(backend: Backend) {
     }
 
     let agent = node.agent(backend).start();
+    // The connections stay open to the end, as a segment still on its way to a closed one would be dropped.
+    let mut connections = Vec::new();
     for (own, remote) in CONTROLLER.into_iter().zip(FAR) {
         for dial in [far.dial(node, own, 6443), node.dial(&far, remote, 443), pod.dial(&far, remote, 443)] {
             // Each must learn the path's MTU for itself.
             for host in [node, &far] {
                 host.sh("ip route flush cache; ip -6 route flush cache");
             }
-            dial.open().assert_transfers(1 << 20);
+            let connection = dial.open();
+            connection.assert_transfers(1 << 20);
+            connections.push(connection);
         }
         assert!(pod.sh(&format!("ip route get {remote}")).contains("mtu 1280"));
     }

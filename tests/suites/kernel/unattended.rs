@@ -9,6 +9,7 @@ use crate::egress::DENY;
 
 on_each_backend!(a_floating_address_opens_and_nothing_else_does, a_link_that_is_moved_into_a_pod_is_the_pods);
 on_backends!(what_is_routed_on_stays_closed_with_no_table: xdp = Xdp, tc = Tc);
+on_backends!(what_is_left_to_nftables_is_not_audited_by_stale_tables: xdp = Xdp, tc = Tc);
 on_backends!(nothing_is_left_to_nftables_beside_a_program_that_may_skip_it: xdp = Xdp, tc = Tc);
 
 const FLOATING: Addresses = ["10.20.7.1", "fd20::7:1"];
@@ -59,6 +60,25 @@ fn what_is_routed_on_stays_closed_with_no_table(backend: Backend) {
         stranger.dial(node, CONTROLLER[family], 2379).assert_closed();
     }
     assert_eq!(launch.start().counts().packets("etcd/source-not-allowed"), 2);
+}
+
+fn what_is_left_to_nftables_is_not_audited_by_stale_tables(backend: Backend) {
+    const AUDITED: &str = "
+---
+apiVersion: rolewall.dev/v1alpha1
+kind: RolePolicy
+metadata: {name: trial}
+spec: {mode: Audit, egress: [{name: no-smtp, action: deny, to: [any], ports: [25/tcp]}]}
+";
+    let scene = Scene::new();
+    let Scene { node, stranger, .. } = &scene;
+    let policies = egress_policy(&[WEB], &[DENY]) + AUDITED;
+    let launch = node.agent(backend).with_policy(&policies).start().kill();
+    float(&scene);
+    stranger.dial(node, FLOATING[0], 443).assert_open();
+    stranger.dial(node, FLOATING[0], 2379).assert_closed();
+    node.dial(stranger, OUTSIDER[0], 53).from(FLOATING[0], 0).over(UDP).assert_closed();
+    assert_eq!(launch.start().counts().audits(), []);
 }
 
 /// As the SR-IOV and host-device plugins do. The link keeps its XDP and tcx programs.

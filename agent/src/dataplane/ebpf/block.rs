@@ -1,10 +1,13 @@
 //! Lowering the desired state to one generation of tables.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use bytemuck::Zeroable;
-use rolewall_datapath::layout::{self, AddressTrie, Class, Entry, Header, PackedOutcome, lowest_bit_hash};
+use rolewall_datapath::layout::{
+    self, Address, AddressTrie, Class, Entry, Header, PackedOutcome, lowest_bit_hash,
+};
+use rolewall_datapath::tables::Tables;
 use rolewall_policy::net::{Partition, ProtoPort, RangeSet};
 use rolewall_policy::plan::{Addresses, Clause, ClauseSet, Hook, Outcome, Plan, Rules};
 
@@ -39,7 +42,9 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     let attach_points = &desired.uplinks.attach_points;
     let first = attach_points.iter().find(|attach_point| attach_point.link.is_up);
     let own = desired.own_ranges();
+    let primary_addresses = primary_addresses(attach_points);
     let mut header = Header {
+        primary_addresses,
         first_link: first.map_or(Zeroable::zeroed(), |attach_point| link(attach_point, deferring)),
         first_link_index: first.map_or(0, |attach_point| attach_point.link.index),
         links: links(&mut writer, attach_points, deferring),
@@ -47,7 +52,6 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
         adopts_until,
         own: address_set(&mut writer, &own),
         known: address_set(&mut writer, &own.union(&desired.plan.named_destinations())),
-        usual_address: usual_address(attach_points).map_or(0, Ipv4Addr::to_bits),
         timeouts: desired.timeouts,
         lowest_bit,
         ingress: hook(&mut writer, &desired.plan, Hook::Ingress, &outcomes),
@@ -57,17 +61,24 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     if !filters_egress {
         header.egress.stages = 0;
     }
+    for hook in [&mut header.ingress, &mut header.egress] {
+        for rules in [&mut hook.first, &mut hook.second] {
+            let [ipv4, ipv6] = primary_addresses;
+            let find = |address, is_ipv6| writer.0.find(&rules.destinations, address, is_ipv6);
+            rules.primary_destinations = [find(ipv4, false), find(ipv6, true)];
+        }
+    }
     writer.overwrite_start(&header);
     header.digest = xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&writer.0)) as u32;
     writer.overwrite_start(&header);
     writer.0
 }
 
-fn usual_address(attach_points: &[AttachPoint]) -> Option<Ipv4Addr> {
-    let mut addresses = attach_points.iter().flat_map(|attach_point| attach_point.link.routable_addresses());
-    addresses.find_map(|address| match address {
-        IpAddr::V4(address) => Some(address),
-        IpAddr::V6(_) => None,
+/// A family in which the uplinks have no address gets the unspecified one.
+fn primary_addresses(attach_points: &[AttachPoint]) -> [Address; 2] {
+    [IpAddr::is_ipv4, IpAddr::is_ipv6].map(|is_of_family| {
+        let mut addresses = attach_points.iter().flat_map(|point| point.link.routable_addresses());
+        addresses.find(is_of_family).map_or_else(Address::default, Address::from)
     })
 }
 
@@ -147,6 +158,7 @@ fn rules(writer: &mut Writer, rules: &Rules, outcomes: &[PackedOutcome]) -> layo
     layout::Rules {
         sources: addresses(writer, rules, |clause| &clause.from),
         destinations: addresses(writer, rules, |clause| &clause.to),
+        primary_destinations: Zeroable::zeroed(),
         outcomes: writer.push(&by_clause).0,
         ports,
     }

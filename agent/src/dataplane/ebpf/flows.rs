@@ -1,12 +1,11 @@
 //! The agent's part in the flow tables: adopting older flows, and clearing out dead ones.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::maps::{Array, HashMap, IterableMap, Map, MapData};
 use nix::time::{ClockId, clock_gettime};
-use rolewall_datapath::layout::{Address, Flow, FlowKey, PortMarks, Timeouts, ticks};
+use rolewall_datapath::layout::{Flow, FlowKey, PortMarks, Timeouts, ticks};
 use rolewall_datapath::packet::{ICMP, ICMPV6, TCP};
 
 use super::pins::Pins;
@@ -119,15 +118,9 @@ pub fn now() -> Result<u32> {
 }
 
 fn key(flow: &ExistingFlow) -> FlowKey {
-    let address = |address| match address {
-        IpAddr::V4(address) => Address { high: 0, low: address.to_bits().into() },
-        IpAddr::V6(address) => {
-            Address { high: (address.to_bits() >> 64) as u64, low: address.to_bits() as u64 }
-        }
-    };
     FlowKey {
-        local: address(flow.local.ip()),
-        remote: address(flow.remote.ip()),
+        local: flow.local.ip().into(),
+        remote: flow.remote.ip().into(),
         local_port: flow.local.port(),
         remote_port: flow.remote.port(),
         protocol: flow.protocol.into(),
