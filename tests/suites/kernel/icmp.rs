@@ -43,7 +43,7 @@ fn transfers_cross_a_narrow_hop(backend: Backend) {
             }
             let connection = dial.open();
             connection.assert_transfers(1 << 20);
-            connections.push(connection);
+            connections.push((connection.client, connection.server));
         }
         assert!(pod.sh(&format!("ip route get {remote}")).contains("mtu 1280"));
     }
