@@ -1,18 +1,17 @@
 //! Made-up Nodes for when there is no list of real ones, so that selectors still have members.
 
-use std::collections::HashSet;
 use std::iter;
 use std::net::IpAddr;
 
 use rolewall_policy::api::{NodeLabels, Selector};
-use rolewall_policy::cluster::{Identity, Node, NodeFields, roles_held};
+use rolewall_policy::cluster::{Identity, Node, NodeFields, Snapshot, group_by_roles};
 use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Key, Partition, Range};
 use rolewall_policy::resolve::PolicySet;
 
 #[derive(Default)]
 pub struct SyntheticNodes {
     /// Each Node is named by its labels, and no two match the same selectors.
-    pub nodes: Vec<Node>,
+    pub cluster: Snapshot,
     /// In each family, an address that no rule or name tells from those around the made-up ones.
     pub surroundings: Vec<IpAddr>,
 }
@@ -25,9 +24,9 @@ impl SyntheticNodes {
             iter::once(NodeLabels::default()).chain(selectors.flat_map(Selector::borderline_labels));
         let candidates: Vec<_> =
             labellings.map(|labels| Identity { labels: Some(labels), ..Identity::default() }).collect();
-        let (held, mut seen) = (roles_held(&roles, &candidates), HashSet::new());
-        let mut nodes: Vec<_> = iter::zip(candidates, &held)
-            .filter_map(|(candidate, held)| candidate.labels.filter(|_| seen.insert(held)))
+        let mut nodes: Vec<_> = group_by_roles(&roles, &candidates)
+            .values()
+            .filter_map(|alike| candidates[alike[0]].labels.clone())
             .map(|labels| NodeFields { name: name(&labels), labels, ..NodeFields::default() })
             .collect();
 
@@ -37,7 +36,8 @@ impl SyntheticNodes {
             nodes[0].pod_cidrs.extend(free.next().map(ipnet::IpNet::from));
             nodes.iter_mut().for_each(|node| node.addresses.extend(free.next()));
         }
-        Self { nodes: nodes.into_iter().map(Node::from).collect(), surroundings }
+        let cluster = Snapshot::of_nodes(nodes.into_iter().map(Node::from).collect::<Vec<_>>());
+        Self { cluster, surroundings }
     }
 
     /// Every made-up address.
@@ -56,8 +56,9 @@ impl SyntheticNodes {
     }
 
     fn owners(&self) -> impl Iterator<Item = (&str, Vec<IpAddr>)> {
-        let pods = self.nodes.first().map(|node| node.pod_cidrs.iter().map(|cidr| cidr.addr()).collect());
-        let nodes = self.nodes.iter().map(|node| (node.name.as_str(), node.addresses.clone()));
+        let pods =
+            self.cluster.nodes().first().map(|node| node.pod_cidrs.iter().map(|cidr| cidr.addr()).collect());
+        let nodes = self.cluster.nodes().iter().map(|node| (node.name.as_str(), node.addresses.clone()));
         nodes.chain(pods.map(|pods| ("the Nodes' podCIDRs", pods))).filter(|(_, own)| !own.is_empty())
     }
 }

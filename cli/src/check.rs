@@ -6,7 +6,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use jiff::Timestamp;
 use rolewall_analysis::lint;
+use rolewall_policy::cluster::Snapshot;
 use rolewall_policy::diagnostic::{Diagnostic, Diagnostics, Severity};
+use rolewall_policy::plan::Compiler;
 use rolewall_sources::cluster;
 use rolewall_sources::files::Files;
 use rolewall_sources::once::read_once;
@@ -49,10 +51,14 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (policies, nodes) = read_once(&files)?;
     if let Ok(policies) = &policies {
         (report.policies, report.rules) = (policies.set.policy_names().into(), policies.set.rule_count());
-        let nodes = nodes.as_ref().and_then(|nodes| Some(&nodes.as_ref().ok()?.list[..]));
-        let api_servers =
-            if files.policies.is_empty() { block_on(cluster::api_servers())? } else { Vec::new() };
-        report.warnings = lint::warnings(&policies.set, nodes, &api_servers, Timestamp::now());
+        let nodes = nodes.as_ref().and_then(|nodes| Some(nodes.as_ref().ok()?.list.clone()));
+        let are_nodes_known = nodes.is_some();
+        let mut snapshot = Snapshot::of_nodes(nodes.unwrap_or_default());
+        if files.policies.is_empty() {
+            snapshot.api_servers = block_on(cluster::api_servers())?;
+        }
+        let compiler = Compiler::new(&policies.set, &snapshot, Timestamp::now());
+        report.warnings = lint::warnings(&compiler, are_nodes_known);
     }
     let of_nodes = nodes.map(|nodes| nodes.map(|nodes| nodes.warnings));
     for found in [policies.map(|policies| policies.warnings)].into_iter().chain(of_nodes) {

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use rolewall_analysis::reach::{Change, diff};
+use rolewall_policy::cluster::Snapshot;
 use rolewall_sources::files::Files;
 use rolewall_sources::once::read_once;
 
@@ -35,9 +36,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let old = Files { policies: arguments.old.into_iter().collect(), nodes: arguments.nodes };
     let new = Files { policies: vec![arguments.new], ..old.clone() }.read_policies()?;
     let (old, nodes) = read_once(&old)?;
-    let (old, nodes) = (old?, nodes.transpose()?.map(|nodes| nodes.list));
+    let (old, cluster) = (old?, nodes.transpose()?.map(|nodes| Snapshot::of_nodes(nodes.list)));
 
-    let rows = diff(&old.set, &new.set, nodes.as_deref(), jiff::Timestamp::now())?;
+    let rows = diff(&old.set, &new.set, cluster.as_ref(), jiff::Timestamp::now())?;
     let note = match rows.last().and_then(|row| row.change) {
         None => Some("Nothing opens or closes."),
         Some(Change::WouldOpen | Change::WouldClose) => {

@@ -19,13 +19,13 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let (policies, nodes) = read_some_policies(&arguments.files)?;
+    let (policies, cluster) = read_some_policies(&arguments.files)?;
     let note = match (policies.has(Mode::Enforce), policies.has(Mode::Audit)) {
         (false, _) => Some("Every policy is in Audit mode and drops nothing. They are shown as if enforced."),
         (true, true) => Some("The Audit policies are left out, since they open and close nothing."),
         (true, false) => None,
     };
-    let rows = matrix(&policies, nodes.as_deref(), jiff::Timestamp::now())?;
+    let rows = matrix(&policies, cluster.as_ref(), jiff::Timestamp::now())?;
     arguments.output.print(&Review { rows, note })?;
     Ok(ExitCode::SUCCESS)
 }

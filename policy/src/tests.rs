@@ -2,10 +2,10 @@
 
 use jiff::Timestamp;
 
-use crate::cluster::{Identity, parse_nodes};
+use crate::cluster::{Identity, Snapshot, parse_nodes};
 use crate::diagnostic::{Source, printable};
-use crate::net::ProtoPort;
-use crate::plan::{Hook, compile};
+use crate::net::{Direction, ProtoPort};
+use crate::plan::{Delivery, compile};
 use crate::resolve::PolicySet;
 
 const POLICY: &str = include_str!("../../examples/policy.yaml");
@@ -28,9 +28,11 @@ fn outcome(policy: &str, from: &str, to: &str, port: &str) -> String {
     let (policies, _) = PolicySet::parse(&[source(policy)]).unwrap();
     let (nodes, _) = parse_nodes(&source(NODES)).unwrap();
     let now = Timestamp::constant(1_800_000_000, 0);
-    let plan = compile(&policies, &nodes, &Identity::from(&nodes[0]), now).unwrap();
+    let plan =
+        compile(&policies, &Snapshot::of_nodes(nodes.clone()), &Identity::from(&nodes[0]), now).unwrap();
     let port = ProtoPort::parse_one(port, false).unwrap();
-    let outcome = plan.evaluate(Hook::Ingress, from.parse().ok(), to.parse().ok(), port)[0];
+    let ends = [from.parse().ok(), to.parse().ok()];
+    let (_, outcome) = plan.evaluate(Direction::Ingress, Delivery::Local, ends, port)[0];
     let reason = outcome.reason.map_or("allowed", |reason| reason.name());
     format!("{} {reason}{}", outcome.rule, if outcome.is_audited { " audited" } else { "" })
 }
@@ -95,4 +97,24 @@ fn characters_that_reorder_or_break_a_line_are_escaped() {
     assert_eq!(printable("a\u{202e}b\u{2028}\x1b\"é"), r#"a\u{202e}b\u{2028}\u{1b}"é"#);
     let error = error(&with_rule("name: new, from: [\"a\u{202e}b\"], ports: [80/tcp]"));
     assert!(error.contains(r"a\u{202e}b"), "{error:?}");
+}
+
+#[test]
+fn the_index_gives_each_node_the_roles_that_it_finds_for_itself() {
+    let roles = "  roles:
+    all: {nodeSelector: {}}
+    blank: {nodeSelector: {matchLabels: {node-role.kubernetes.io/control-plane: ''}}}
+    listed: {nodeSelector: {matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: In, values: [x, '']}]}}
+    unlisted: {nodeSelector: {matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: NotIn, values: ['']}]}}
+    far: {cidrs: [10.20.5.0/24]}
+";
+    let (policies, _) = PolicySet::parse(&[source(&POLICY.replace("  roles:\n", roles))]).unwrap();
+    let cluster = Snapshot::of_nodes(parse_nodes(&source(NODES)).unwrap().0);
+    let mut member_counts = Vec::new();
+    for (_, role, nodes) in policies.memberships(&cluster)[0].own_roles() {
+        let held: Vec<_> = cluster.nodes().iter().map(|node| role.is_held_by(&node.into())).collect();
+        assert_eq!(held, [0, 1, 2].map(|position| nodes.members()[position]), "{}", role.name);
+        member_counts.push(nodes.members().count_ones(..));
+    }
+    assert_eq!(member_counts, [3, 1, 1, 2, 1, 1, 2]);
 }

@@ -4,12 +4,11 @@ use std::cell::Cell;
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
+use rolewall_policy::cluster::NodeObject;
 use rolewall_policy::limits::MAX_NODES;
 use tokio::sync::Notify;
 
-use crate::kubernetes::{
-    Access, Api, NodeObject, Objects, PolicyObject, PolicyText, Resource, endpoints, watch,
-};
+use crate::kubernetes::{Access, Api, Objects, PolicyObject, PolicyText, Resource, endpoints, watch};
 use crate::policies::{Policies, revision};
 use crate::update::{Nodes, Update};
 

@@ -1,7 +1,7 @@
 //! Reading the policies and the Nodes once, for a command.
 
 use anyhow::{Result, ensure};
-use rolewall_policy::cluster::Node;
+use rolewall_policy::cluster::Snapshot;
 use rolewall_policy::resolve::PolicySet;
 
 use crate::cluster;
@@ -21,12 +21,12 @@ pub fn read_once(files: &Files) -> Result<(Result<Policies>, Option<Result<Nodes
 
 /// Reads for a command that has nothing to say without a policy, and fails if there is none. The Nodes are
 /// `None` if only policy files are named.
-pub fn read_some_policies(files: &Files) -> Result<(PolicySet, Option<Vec<Node>>)> {
+pub fn read_some_policies(files: &Files) -> Result<(PolicySet, Option<Snapshot>)> {
     let (policies, nodes) = read_once(files)?;
     let (policies, nodes) = (policies?, nodes.transpose()?);
     ensure!(
         !policies.is_empty(),
         "the cluster has no policy, so nothing is dropped; apply one, or use --policy"
     );
-    Ok((policies.set, nodes.map(|nodes| nodes.list)))
+    Ok((policies.set, nodes.map(|nodes| Snapshot::of_nodes(nodes.list))))
 }

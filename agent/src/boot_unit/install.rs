@@ -1,7 +1,7 @@
 //! Installing and removing the boot unit. It runs a copy of this program, and is skipped if that is gone.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::host::Host;
+use crate::host::unless_missing;
 
 pub const NAME: &str = "rolewall-restore.service";
 const PACKAGED_UNIT: &str = include_str!("../../../deploy/debian/rolewall-restore.service");
@@ -60,12 +61,12 @@ pub fn install(state_dir: &Path, unit_dir: &Path, init: &Path) -> Result<()> {
 pub fn remove(state_dir: &Path, unit_dir: &Path) -> Result<()> {
     let (unit, link, copies) = (unit_dir.join(NAME), unit_dir.join(WANTS).join(NAME), state_dir.join(COPIES));
     // The link goes first, so that the unit never finds half a copy.
-    let removed = if_present(fs::remove_file(copies.join(CURRENT)));
+    let removed = unless_missing(fs::remove_file(copies.join(CURRENT)));
     removed
-        .and_then(|()| if_present(fs::remove_dir_all(&copies)))
+        .and_then(|_| unless_missing(fs::remove_dir_all(&copies)))
         .with_context(|| format!("cannot remove {copies:?}"))?;
     if is_ours(&unit) {
-        let removed = if_present(fs::remove_file(link)).and_then(|()| fs::remove_file(&unit));
+        let removed = unless_missing(fs::remove_file(link)).and_then(|_| fs::remove_file(&unit));
         removed.with_context(|| format!("cannot remove {unit:?}"))?;
     }
     Ok(())
@@ -111,7 +112,7 @@ fn copy(files: &[(String, PathBuf)], copies: &Path) -> io::Result<()> {
     let uses_second = fs::read_link(&current).is_ok_and(|slot| slot == Path::new(second));
     let (old, new) = if uses_second { (second, first) } else { (first, second) };
     let folder = copies.join(new);
-    if_present(fs::remove_dir_all(&folder))?;
+    unless_missing(fs::remove_dir_all(&folder))?;
     if files.iter().all(is_copied) {
         return Ok(());
     }
@@ -121,7 +122,7 @@ fn copy(files: &[(String, PathBuf)], copies: &Path) -> io::Result<()> {
         return Err(error);
     }
     replace(&current, |draft| symlink(new, draft))?;
-    if_present(fs::remove_dir_all(copies.join(old)))
+    unless_missing(fs::remove_dir_all(copies.join(old))).map(drop)
 }
 
 fn fill(folder: &Path, files: &[(String, PathBuf)]) -> io::Result<()> {
@@ -156,7 +157,7 @@ fn enable(unit_dir: &Path) -> io::Result<()> {
 /// After a crash, `path` is either as it was or as `make` left it.
 fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     let draft = path.with_extension("new");
-    if_present(fs::remove_file(&draft))?;
+    unless_missing(fs::remove_file(&draft))?;
     make(&draft)?;
     fs::rename(&draft, path)?;
     path.parent().map_or(Ok(()), sync)
@@ -164,8 +165,4 @@ fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Resul
 
 fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
-}
-
-fn if_present(removal: io::Result<()>) -> io::Result<()> {
-    removal.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

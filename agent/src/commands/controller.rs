@@ -1,16 +1,13 @@
 //! `rolewall controller`: keeps each policy's status up to date. Enforcement does not depend on it.
 
 use std::cell::RefCell;
-use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 use kube::core::params::{Patch, PatchParams};
-use rolewall_policy::cluster::Node;
-use rolewall_sources::kubernetes::{
-    Access, Api, Metadata, NodeObject, PolicyObject, Resource, endpoints, status, watch,
-};
+use rolewall_policy::cluster::{NodeObject, Snapshot};
+use rolewall_sources::kubernetes::{Access, Api, PolicyObject, Resource, endpoints, status, watch};
 use rolewall_sources::policies::Policies;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -41,8 +38,8 @@ impl Resource for PolicyWithStatus {
     const PLURAL: &str = PolicyObject::PLURAL;
     type Kept = PolicyObject;
 
-    fn metadata(&self) -> &Metadata {
-        &self.0.metadata
+    fn name_and_version(&self) -> (&str, &str) {
+        self.0.name_and_version()
     }
 
     fn keep(self) -> PolicyObject {
@@ -71,7 +68,9 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
                     continue;
                 };
                 api_servers = endpoints::api_servers(&api).await.unwrap_or(api_servers);
-                if let Err(error) = write_statuses(&api, &policies, &nodes, &api_servers).await {
+                let mut cluster = Snapshot::of_nodes(nodes);
+                cluster.api_servers.clone_from(&api_servers);
+                if let Err(error) = write_statuses(&api, &policies, &cluster).await {
                     tracing::warn!("cannot write a policy's status: {error:#}");
                     changed.notify_one();
                 }
@@ -88,14 +87,9 @@ pub fn run(Arguments { access, daemon }: Arguments) -> Result<ExitCode> {
 }
 
 /// Writes each status that is out of date. It goes on after an error, and returns the first.
-async fn write_statuses(
-    api: &Api,
-    policies: &[PolicyObject],
-    nodes: &[Node],
-    api_servers: &[SocketAddr],
-) -> Result<()> {
+async fn write_statuses(api: &Api, policies: &[PolicyObject], cluster: &Snapshot) -> Result<()> {
     let merged = Policies::parse(policies.iter().map(PolicyObject::source).collect::<Vec<_>>());
-    let review = merged.as_ref().map(|merged| status::Review::new(merged, nodes, api_servers));
+    let review = merged.as_ref().map(|merged| status::Review::new(merged, cluster));
     let mut result = Ok(());
     for policy in policies {
         let Some(status) = status::correction(policy, &review) else { continue };

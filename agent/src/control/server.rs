@@ -51,7 +51,7 @@ pub fn answer(client: &UnixStream, request: Request, handlers: &Handlers) -> Res
 }
 
 fn stream(client: &UnixStream, handlers: &Handlers) -> Result<()> {
-    let (records, _lease) = handlers.observer.monitor();
+    let (records, _hold) = handlers.observer.monitor();
     handlers.tell(Message::Monitors)?;
     let mut known = missed(&handlers.status)?;
     reply(client, Ok(()))?;

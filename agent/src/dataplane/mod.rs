@@ -15,4 +15,4 @@ pub use self::counts::{loss_name, topic_name};
 pub use self::enforcer::{Attempt, Enforcer};
 pub use self::health::Health;
 pub use self::meter::Meter;
-pub use self::samples::Samples;
+pub use self::samples::{Sampled, Samples};

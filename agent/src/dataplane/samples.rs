@@ -1,20 +1,32 @@
 //! The packets that eBPF and nftables have sampled.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
 use anyhow::Result;
 use rolewall_datapath::layout::Address;
 use rolewall_datapath::packet::{ICMP, ICMPV6, Kind};
 use rolewall_datapath::sample::{Sample, Topic};
 use rolewall_policy::net::{Direction, Part, ProtoPort, SampledPacket};
+use rolewall_policy::plan::{Outcome, Plan};
 
 use super::ebpf::Ring;
 use super::meter::Meter;
 use super::nftables::{Log, Nftables};
+use crate::model::has_topic;
+
+/// A packet, what became of it, and what it was sampled for.
+pub struct Sampled {
+    pub topic: Topic,
+    pub packet: SampledPacket,
+    pub outcome: Outcome,
+}
 
 pub struct Samples {
     ring: Ring,
     log: Option<Log>,
+    /// The plan that was in force at the last reading, which may have sampled some of the next one's packets.
+    earlier: Option<Arc<Plan>>,
 }
 
 impl Samples {
@@ -29,17 +41,46 @@ impl Samples {
                 tracing::warn!("nftables can give no samples; load nfnetlink_log: {error}")
             }),
         };
-        Ok(Some(Self { ring: Ring::new(meter.pins.clone()), log: log.ok() }))
+        Ok(Some(Self { ring: Ring::new(meter.pins.clone()), log: log.ok(), earlier: None }))
     }
 
-    /// Returns the samples since the last call, and how many did not fit in the socket meanwhile.
-    pub fn drain(&mut self) -> Result<(Vec<(Topic, SampledPacket)>, u64)> {
-        let mut samples = Vec::new();
-        self.ring.drain(&mut samples)?;
-        let lost = self.log.as_mut().map_or(Ok(0), |log| log.drain(&mut samples))?;
-        let read = |sample: Sample| Some((*Topic::ALL.get(usize::from(sample.topic))?, packet(&sample)));
-        Ok((samples.into_iter().filter_map(read).collect(), lost))
+    /// Returns the samples since the last call, and how many were lost or are of an outcome that `plan` lacks.
+    pub fn drain(&mut self, plan: &Arc<Plan>) -> Result<(Vec<Sampled>, u64)> {
+        let earlier = self.earlier.replace(plan.clone());
+        let mut samples = self.ring.drain(plan)?;
+        let mut logged = Vec::new();
+        let lost = self.log.as_mut().map_or(Ok(0), |log| log.drain(&mut logged))?;
+        for alike in logged.chunk_by(|one, next| bytemuck::bytes_of(one) == bytemuck::bytes_of(next)) {
+            for (turn, sample) in alike.iter().enumerate() {
+                let mut plans = [plan].into_iter().chain(&earlier);
+                samples.push((*sample, plans.find_map(|plan| logged_outcome(plan, sample, turn))));
+            }
+        }
+        let read = |(sample, outcome): &(Sample, Option<&Outcome>)| {
+            let topic = topic(sample)?;
+            let outcome = outcome.filter(|outcome| has_topic(outcome, topic))?.clone();
+            Some(Sampled { topic, packet: packet(sample), outcome })
+        };
+        let known: Vec<_> = samples.iter().filter_map(read).collect();
+        let unknown = (samples.len() - known.len()) as u64;
+        Ok((known, lost + unknown))
     }
+}
+
+/// nflog cannot name an outcome, as that would take a chain for each, so its packet is evaluated again. A packet
+/// that two stages log is sampled twice in a row, and `turn` tells those apart.
+fn logged_outcome<'a>(plan: &'a Plan, sample: &Sample, turn: usize) -> Option<&'a Outcome> {
+    let (topic, outcomes) = (topic(sample)?, plan.outcomes_of(&packet(sample)));
+    outcomes
+        .into_iter()
+        .map(|(_, outcome)| outcome)
+        .filter(|outcome| has_topic(outcome, topic))
+        .cycle()
+        .nth(turn % 2)
+}
+
+fn topic(sample: &Sample) -> Option<Topic> {
+    Topic::ALL.get(usize::from(sample.topic)).copied()
 }
 
 fn packet(sample: &Sample) -> SampledPacket {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::cluster::{Identity, Node, Snapshot};
 
 use crate::model::{Address, Link, Links, Routes, Uplinks};
 
@@ -45,11 +45,16 @@ impl IdentityOptions {
         })
     }
 
-    pub fn identity(&self, node: Option<&Node>, nodes: &[Node], links: &Links, routes: &Routes) -> Identity {
+    pub fn identity(
+        &self,
+        node: Option<&Node>,
+        cluster: &Snapshot,
+        links: &Links,
+        routes: &Routes,
+    ) -> Identity {
         let claims = node.map_or(&[][..], |node| &node.addresses);
         // Claiming another Node's address must not bring its roles.
-        let is_undisputed =
-            |claim: &IpAddr| nodes.iter().filter(|node| node.addresses.contains(claim)).count() <= 1;
+        let is_undisputed = |&claim: &IpAddr| cluster.claimants(claim).count() <= 1;
         let mut fixed: BTreeSet<_> = claims.iter().copied().filter(is_undisputed).collect();
         let mut others = BTreeSet::new();
         for link in own_links(links) {

@@ -8,6 +8,7 @@ use netlink_packet_sock_diag::SockDiagMessage;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, StateFlags};
 use rolewall_datapath::packet::{TCP, UDP};
 
+use super::missing::unless_missing;
 use super::netlink::Netlink;
 
 /// The local and remote end of each TCP socket. A listener's remote port is 0.
@@ -17,13 +18,7 @@ pub fn tcp_sockets() -> Result<Vec<(SocketAddr, SocketAddr)>> {
 
 /// Some kernels are built without udp_diag. Conntrack then has to tell which UDP flows are open.
 pub fn udp_sockets() -> Result<Vec<(SocketAddr, SocketAddr)>> {
-    match sockets(UDP) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-            tracing::debug!("the kernel has no udp_diag, so only conntrack's UDP flows are adopted");
-            Ok(Vec::new())
-        }
-        found => found.context("cannot list the open UDP sockets"),
-    }
+    Ok(unless_missing(sockets(UDP)).context("cannot list the open UDP sockets")?.unwrap_or_default())
 }
 
 pub fn ephemeral_ports() -> RangeInclusive<u16> {

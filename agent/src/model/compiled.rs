@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::cluster::{Identity, Snapshot};
 use rolewall_policy::plan::{Plan, compile};
 use rolewall_sources::policies::Policies;
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
@@ -15,32 +15,32 @@ use super::desired::Fingerprint;
 #[derive(Clone)]
 pub struct Compiled {
     pub policies: Arc<Policies>,
-    pub nodes: Arc<[Node]>,
+    pub cluster: Arc<Snapshot>,
     pub identity: Identity,
     pub plan: Arc<Plan>,
     pub fingerprint: Fingerprint,
 }
 
 impl Compiled {
-    pub fn new(policies: &Arc<Policies>, nodes: &Arc<[Node]>, identity: &Identity) -> Result<Self> {
+    pub fn new(policies: &Arc<Policies>, cluster: &Arc<Snapshot>, identity: &Identity) -> Result<Self> {
         // With no policy there are no roles either, whatever `--role` says.
         let identity = if policies.is_empty() { Identity::default() } else { identity.clone() };
-        let plan = compile(&policies.set, nodes, &identity, Timestamp::now())?;
+        let plan = compile(&policies.set, cluster, &identity, Timestamp::now())?;
         let fingerprint = Fingerprint::new(&policies.revision, Xxh3DefaultBuilder.hash_one(&plan));
         Ok(Self {
             policies: policies.clone(),
-            nodes: nodes.clone(),
+            cluster: cluster.clone(),
             identity,
             plan: plan.into(),
             fingerprint,
         })
     }
 
-    /// Compiles the same policies for these Nodes and the present time, unless neither makes a difference.
-    pub fn among(&self, nodes: &Arc<[Node]>) -> Result<Self> {
-        match Arc::ptr_eq(&self.nodes, nodes) && !self.has_expired() {
+    /// Compiles the same policies for this snapshot and the present time, unless neither makes a difference.
+    pub fn among(&self, cluster: &Arc<Snapshot>) -> Result<Self> {
+        match Arc::ptr_eq(&self.cluster, cluster) && !self.has_expired() {
             true => Ok(self.clone()),
-            false => Self::new(&self.policies, nodes, &self.identity),
+            false => Self::new(&self.policies, cluster, &self.identity),
         }
     }
 

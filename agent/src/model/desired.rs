@@ -70,8 +70,16 @@ impl Desired {
     }
 
     /// What the packets of `outcome` are sampled for.
-    pub fn topics(&self, outcome: &Outcome) -> impl Iterator<Item = Topic> + use<> {
-        let is_wanted = [outcome.logs, outcome.is_audited, outcome.drops() && self.is_monitored];
-        Topic::ALL.into_iter().filter(move |&topic| is_wanted[topic as usize])
+    pub fn topics(&self, outcome: &Outcome) -> impl Iterator<Item = Topic> {
+        let wanted = Topic::ALL.into_iter().filter(|&topic| topic != Topic::Drop || self.is_monitored);
+        wanted.filter(|&topic| has_topic(outcome, topic))
+    }
+}
+
+pub fn has_topic(outcome: &Outcome, topic: Topic) -> bool {
+    match topic {
+        Topic::Log => outcome.logs,
+        Topic::Audit => outcome.is_audited,
+        Topic::Drop => outcome.drops(),
     }
 }

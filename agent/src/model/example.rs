@@ -1,7 +1,7 @@
 //! The desired state of the example's controller, for tests.
 
 use rolewall_datapath::layout::Timeouts;
-use rolewall_policy::cluster::{Identity, parse_nodes};
+use rolewall_policy::cluster::{Identity, Snapshot, parse_nodes};
 use rolewall_policy::diagnostic::Source;
 use rolewall_sources::policies::Policies;
 
@@ -22,7 +22,7 @@ pub fn desired() -> Desired {
     let (nodes, _) = parse_nodes(&source(include_str!("../../../examples/nodes.yaml"))).unwrap();
     let identity = Identity::from(&nodes[0]);
     let Compiled { plan, fingerprint, .. } =
-        Compiled::new(&policies.into(), &nodes.into(), &identity).unwrap();
+        Compiled::new(&policies.into(), &Snapshot::of_nodes(nodes).into(), &identity).unwrap();
     let link = Link { index: LINK_INDEX, name: "eth0".into(), is_up: true, ..Link::default() };
     let attach_point = AttachPoint {
         link: link.clone(),

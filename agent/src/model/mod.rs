@@ -13,7 +13,7 @@ mod uplinks;
 
 pub use self::backend::{Backend, Choice, LABEL, Placement};
 pub use self::compiled::Compiled;
-pub use self::desired::{Desired, Fingerprint};
+pub use self::desired::{Desired, Fingerprint, has_topic};
 pub use self::link::{Address, Framing, Link, Links, Routes};
 pub use self::rejection::Rejection;
 pub use self::report::{

@@ -115,7 +115,7 @@ impl Driver {
             Origin::SavedAndOutdated
         };
         self.planner.guard.remember(saved.refusal);
-        self.planner.resume(compiled.nodes.clone(), saved.node);
+        self.planner.resume(compiled.cluster.clone(), saved.node);
         self.machine.resume(compiled, origin);
         if has_current_nodes {
             self.dispatch(Event::MembershipChanged)?;
@@ -155,7 +155,7 @@ impl Driver {
 
     fn take(&mut self, update: Update) -> Result<()> {
         self.sinks.report.updates += 1;
-        update.api_servers.into_iter().for_each(|servers| self.planner.guard.set_api_servers(servers));
+        update.api_servers.into_iter().for_each(|servers| self.planner.set_api_servers(servers));
         match update.policies.map(|policies| self.keep_unknown_policy(policies?)) {
             Some(Ok(policies)) => {
                 policies.warnings.iter().for_each(|warning| warn!("{warning}"));

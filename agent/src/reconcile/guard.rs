@@ -1,6 +1,6 @@
 //! Putting a change to the lock-out guard, with what this machine knows of itself.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,8 +15,8 @@ use crate::store::LockoutRefusal;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Guard {
-    /// The endpoints of the `kubernetes` Service, or `None` if the policies come from files.
-    api_servers: Option<Vec<SocketAddr>>,
+    /// Whether the policies come from an API server, and not from files.
+    pub reads_cluster: bool,
     /// What the guard found in the last change that it let through.
     pub findings: Findings,
     /// The last refusal, and when its reason was last seen to hold.
@@ -25,15 +25,7 @@ pub struct Guard {
 
 impl Guard {
     pub fn new(reads_cluster: bool) -> Self {
-        Self { api_servers: reads_cluster.then(Vec::new), findings: Findings::default(), refusal: None }
-    }
-
-    pub fn reads_cluster(&self) -> bool {
-        self.api_servers.is_some()
-    }
-
-    pub fn set_api_servers(&mut self, api_servers: Vec<SocketAddr>) {
-        self.api_servers = Some(api_servers);
+        Self { reads_cluster, findings: Findings::default(), refusal: None }
     }
 
     pub fn refusal(&self) -> Option<&LockoutRefusal> {
@@ -70,12 +62,13 @@ impl Guard {
             addresses,
             listeners: listeners.into_iter().map(|(local, _)| local).collect(),
             connections,
-            api_servers: self.api_servers.clone().unwrap_or_default(),
-            reads_cluster: self.reads_cluster(),
+            api_servers: new.cluster.api_servers.clone(),
+            reads_cluster: self.reads_cluster,
         };
-        let before = active.and_then(|active| active.among(&new.nodes).ok());
+        let before = active.and_then(|active| active.among(&new.cluster).ok());
         let before = before.as_ref().map(|before| (&before.policies.set, &*before.plan));
-        let find = |facts: &Facts| lockout::guard((&new.policies.set, &new.plan), before, &new.nodes, facts);
+        let find =
+            |facts: &Facts| lockout::guard((&new.policies.set, &new.plan), before, &new.cluster, facts);
 
         let (mut findings, revision) = (find(&facts), new.policies.revision.clone());
         self.refusal.take_if(|(_, seen)| seen.elapsed() > REFUSAL_TIMEOUT);

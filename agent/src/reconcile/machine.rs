@@ -186,11 +186,18 @@ impl Machine {
             if !current.may_be_applied() {
                 current.origin = Origin::Saved;
             }
-            if current.is_stale {
-                self.actions.push(Action::Compile { policies: current.compiled.policies.clone(), active });
-            } else {
-                self.apply(active, now);
+            self.apply_active(now);
+        }
+    }
+
+    /// The active revision is compiled first if the Nodes have changed since it last was.
+    fn apply_active(&mut self, now: Instant) {
+        match self.active.as_ref().filter(|active| active.is_stale) {
+            Some(active) => {
+                let policies = active.compiled.policies.clone();
+                self.actions.push(Action::Compile { policies, active: self.active_plan() });
             }
+            None => self.apply(self.active_plan(), now),
         }
     }
 
@@ -223,7 +230,7 @@ impl Machine {
                 }
                 self.schedule.is_stale = true;
                 match self.state() {
-                    Some(State::RollingBack(..)) => self.roll_back(now),
+                    Some(State::RollingBack(..)) => self.apply_active(now),
                     _ => self.start_next(now),
                 }
             }
@@ -297,7 +304,7 @@ impl Machine {
             (Some(State::Probing(compiled, server)), false) => {
                 self.fall_back_on_saved();
                 self.set_state(State::RollingBack(compiled, server));
-                return self.roll_back(now);
+                return self.apply_active(now);
             }
             (Some(State::ProbingAgain(_, server)), true) => {
                 self.schedule.is_stale = true;
@@ -310,17 +317,6 @@ impl Machine {
             _ => {}
         }
         self.start_next(now);
-    }
-
-    /// The active revision is compiled first if the Nodes have changed while the candidate was tried.
-    fn roll_back(&mut self, now: Instant) {
-        match self.active.as_ref().filter(|active| active.is_stale) {
-            Some(active) => {
-                let policies = active.compiled.policies.clone();
-                self.actions.push(Action::Compile { policies, active: self.active_plan() });
-            }
-            None => self.apply(self.active_plan(), now),
-        }
     }
 
     fn note_rollback(&mut self, server: SocketAddr, now: Instant) {

@@ -1,10 +1,11 @@
 //! Compiling policies for this machine, among the Nodes as they are now.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rolewall_analysis::lint;
-use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::cluster::{Identity, Node, Snapshot};
 use rolewall_sources::policies::Policies;
 use tracing::warn;
 
@@ -17,7 +18,7 @@ pub struct Planner {
     pub network: Network,
     pub guard: Guard,
     options: IdentityOptions,
-    nodes: Arc<[Node]>,
+    cluster: Arc<Snapshot>,
     /// This machine's Node as it last was. Deleting it must not close the ports of a running etcd.
     node: Option<Node>,
     identity: Identity,
@@ -31,7 +32,7 @@ impl Planner {
             network,
             guard,
             options,
-            nodes: Arc::default(),
+            cluster: Arc::default(),
             node: None,
             identity: Identity::default(),
             warnings: BTreeSet::new(),
@@ -39,17 +40,25 @@ impl Planner {
     }
 
     /// Starts from a saved state's Nodes. `node` was this machine's.
-    pub fn resume(&mut self, nodes: Arc<[Node]>, node: Option<Node>) {
-        self.nodes = nodes;
+    pub fn resume(&mut self, cluster: Arc<Snapshot>, node: Option<Node>) {
+        self.cluster = cluster;
         self.node = node.filter(|node| self.options.may_be(node));
     }
 
     pub fn set_nodes(&mut self, nodes: Vec<Node>) {
-        self.nodes = nodes.into();
+        let mut cluster = Snapshot::of_nodes(nodes);
+        cluster.api_servers.clone_from(&self.cluster.api_servers);
+        self.cluster = cluster.into();
+    }
+
+    pub fn set_api_servers(&mut self, api_servers: Vec<SocketAddr>) {
+        if api_servers != self.cluster.api_servers {
+            Arc::make_mut(&mut self.cluster).api_servers = api_servers;
+        }
     }
 
     pub fn has_nodes(&self) -> bool {
-        !self.nodes.is_empty()
+        !self.cluster.nodes().is_empty()
     }
 
     pub fn node(&self) -> Option<&Node> {
@@ -63,8 +72,8 @@ impl Planner {
     /// Works out again which Node and which addresses are this machine's. Returns whether that has changed.
     pub fn update_identity(&mut self) -> bool {
         let Network { links, routes, .. } = &self.network;
-        self.node = self.options.node(&self.nodes, links).cloned().or(self.node.take());
-        let identity = self.options.identity(self.node.as_ref(), &self.nodes, links, routes);
+        self.node = self.options.node(self.cluster.nodes(), links).cloned().or(self.node.take());
+        let identity = self.options.identity(self.node.as_ref(), &self.cluster, links, routes);
         std::mem::replace(&mut self.identity, identity) != self.identity
     }
 
@@ -89,7 +98,7 @@ impl Planner {
         policies: &Arc<Policies>,
         active: Option<&Compiled>,
     ) -> Result<Compiled, Rejection> {
-        let compiled = Compiled::new(policies, &self.nodes, identity)
+        let compiled = Compiled::new(policies, &self.cluster, identity)
             .map_err(|error| Rejection::new(ErrorSource::Policy, &error))?;
         self.guard.check(&compiled, active, self.node.as_ref(), machine_addresses(&self.network.links))?;
         self.update_warnings(policies);
@@ -99,13 +108,13 @@ impl Planner {
     pub fn desired(&mut self, compiled: &Compiled) -> Desired {
         let desired = self.network.desired(compiled, self.node.as_ref());
         // With files and no label, whoever starts the agent has chosen the moment.
-        let takes_turns = self.guard.reads_cluster() || desired.labelled_backend.is_some();
+        let takes_turns = self.guard.reads_cluster || desired.labelled_backend.is_some();
         let own = self.node.as_ref().filter(|_| takes_turns);
-        Desired { turn: own.map_or(Turn::AtOnce, |own| Turn::of(own, &compiled.nodes)), ..desired }
+        Desired { turn: own.map_or(Turn::AtOnce, |own| Turn::of(own, compiled.cluster.nodes())), ..desired }
     }
 
     fn update_warnings(&mut self, policies: &Policies) {
-        let of_members = lint::warnings_of_no_members(&policies.set, Some(&self.nodes));
+        let of_members = lint::membership_warnings(&policies.set.memberships(&self.cluster), true);
         let mut warnings: BTreeSet<_> = of_members.iter().map(ToString::to_string).collect();
         if self.has_nodes() && self.node.is_none() {
             warnings.insert(

@@ -36,7 +36,7 @@ fn compile(revision: &str) -> Compiled {
     let sources: Vec<_> =
         (revision != "none").then(|| Source { name: name.into(), text }).into_iter().collect();
     let policies = Policies { revision: revision.into(), ..Policies::parse(sources).unwrap() };
-    Compiled::new(&policies.into(), &Arc::from([]), &Identity::default()).unwrap()
+    Compiled::new(&policies.into(), &Arc::default(), &Identity::default()).unwrap()
 }
 
 fn revision(compiled: &Compiled) -> String {

@@ -1,7 +1,7 @@
 //! Files in the state folder. Each is replaced in one step, and says which format it has.
 
 use std::fs::{self, File};
-use std::io::{BufWriter, ErrorKind};
+use std::io::BufWriter;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::saved::{Audited, Saved, Stored};
+use crate::host::unless_missing;
 
 const VERSION: u64 = 1;
 /// This file exists while a new policy is in force that may yet be rolled back.
@@ -35,10 +36,8 @@ impl Store {
     /// Reads a file, if it exists, and returns what `check` makes of it.
     pub fn read<T: Stored, R>(&self, check: impl FnOnce(T) -> Result<R>) -> Result<Option<R>> {
         let path = self.0.join(T::FILE);
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            bytes => bytes.with_context(|| format!("cannot read {path:?}"))?,
-        };
+        let bytes = unless_missing(fs::read(&path)).with_context(|| format!("cannot read {path:?}"))?;
+        let Some(bytes) = bytes else { return Ok(None) };
         let parse = || {
             let Header { version } = serde_json::from_slice(&bytes).context("it is corrupt")?;
             ensure!(

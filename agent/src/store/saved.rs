@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::cluster::{Identity, Node, Snapshot};
 use rolewall_policy::diagnostic::Source;
 use rolewall_policy::net::SampledPacket;
 use rolewall_sources::policies::Policies;
@@ -57,7 +57,7 @@ impl Saved {
     pub fn new(compiled: &Compiled, node: Option<&Node>, applied: &Desired, options: &Options) -> Self {
         Self {
             policies: compiled.policies.sources.clone(),
-            nodes: compiled.nodes.clone(),
+            nodes: compiled.cluster.nodes().clone(),
             node: node.cloned(),
             identity: compiled.identity.clone(),
             fingerprint: applied.fingerprint.clone(),
@@ -74,7 +74,8 @@ impl Saved {
         let policies = Policies::parse(self.policies.clone()).context("its policies are not valid")?;
         // A cluster's revision leaves out the objects' labels, so the text alone does not give it.
         let revision = self.fingerprint.revision().into();
-        Compiled::new(&Policies { revision, ..policies }.into(), &self.nodes, &self.identity)
+        let cluster = Snapshot::of_nodes(self.nodes.clone());
+        Compiled::new(&Policies { revision, ..policies }.into(), &cluster.into(), &self.identity)
     }
 }
 

@@ -31,8 +31,8 @@ struct Shared {
     status: StatusStore,
     store: Store,
     reader: Mutex<Reader>,
-    monitors: Leases,
-    holds: Leases,
+    monitors: Holders,
+    holds: Holders,
     window: Mutex<Option<Window>>,
 }
 
@@ -45,17 +45,17 @@ struct Window {
     forgotten: u64,
 }
 
-/// A source of leases, which tells whether any that it has given out is still alive.
+/// Gives out holds, and tells whether any is still alive.
 #[derive(Default)]
-struct Leases(Arc<()>);
+struct Holders(Arc<()>);
 
-pub struct Lease {
+pub struct Hold {
     _counted: Arc<()>,
 }
 
-impl Leases {
-    fn take(&self) -> Lease {
-        Lease { _counted: self.0.clone() }
+impl Holders {
+    fn take(&self) -> Hold {
+        Hold { _counted: self.0.clone() }
     }
 
     fn any(&self) -> bool {
@@ -71,8 +71,8 @@ impl Observer {
             status,
             store,
             reader: Reader::new(samples, saved).into(),
-            monitors: Leases::default(),
-            holds: Leases::default(),
+            monitors: Holders::default(),
+            holds: Holders::default(),
             window: Mutex::default(),
         }))
     }
@@ -100,8 +100,8 @@ impl Observer {
         }
     }
 
-    /// Samples stay unread while this lease lives, since the kernel may be ahead of the [`StatusStore`].
-    pub fn hold(&self) -> Lease {
+    /// Samples stay unread while this hold lives, since the kernel may be ahead of the [`StatusStore`].
+    pub fn hold(&self) -> Hold {
         self.0.holds.take()
     }
 
@@ -110,14 +110,14 @@ impl Observer {
     }
 
     /// Subscribes to the drops and audited packets from now on.
-    pub fn monitor(&self) -> (Receiver<Record>, Lease) {
+    pub fn monitor(&self) -> (Receiver<Record>, Hold) {
         let (sender, records) = mpsc::sync_channel(BACKLOG);
         self.read().monitors.push(sender);
         (records, self.0.monitors.take())
     }
 
     pub fn evidence(&self) -> Result<Evidence> {
-        let Compiled { policies, nodes, identity, plan, .. } =
+        let Compiled { policies, cluster, identity, plan, .. } =
             self.0.status.in_force().context("no policy is in force")?;
         let (samples, overflow): (Vec<_>, _) = {
             let audit_store = &self.read().audit_store;
@@ -129,7 +129,7 @@ impl Observer {
             missed: overflow + missed_lately,
             node: report.node,
             policies: policies.sources.to_vec(),
-            observations: observe(samples, &policies.set, &nodes, &identity, &plan),
+            observations: observe(samples, &policies.set, &cluster, &identity, &plan),
         })
     }
 

@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use rolewall_datapath::sample::Topic;
 use rolewall_policy::cluster::Whois;
-use rolewall_policy::net::{Direction, SampledPacket};
-use rolewall_policy::plan::{Outcome, Reason};
+use rolewall_policy::net::Direction;
+use rolewall_policy::plan::Reason;
 use serde::{Deserialize, Serialize};
 
+use crate::dataplane::Sampled;
 use crate::model::Compiled;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,16 +50,8 @@ impl Verdict {
 }
 
 impl Record {
-    /// The kernel names no rule, so the packet is evaluated again. Returns `None` if this plan would not have
-    /// sampled it. A packet that two stages log is sampled twice in a row, and `turn` tells those apart.
-    pub fn new(topic: Topic, packet: &SampledPacket, turn: usize, compiled: &Compiled) -> Option<Self> {
-        let is_meant = |outcome: &&Outcome| match topic {
-            Topic::Log => outcome.logs,
-            Topic::Audit => outcome.is_audited,
-            Topic::Drop => outcome.drops(),
-        };
-        let outcome = compiled.plan.outcomes_of(packet).into_iter().filter(is_meant).cycle().nth(turn % 2)?;
-        Some(Self {
+    pub fn new(Sampled { packet, outcome, .. }: &Sampled, compiled: &Compiled) -> Self {
+        Self {
             time: Timestamp::now(),
             verdict: match (outcome.allows(), outcome.is_audited) {
                 (true, _) => Verdict::Allow,
@@ -74,8 +66,8 @@ impl Record {
             source_port: packet.source_port,
             destination: packet.destination,
             port: packet.proto_port.to_string(),
-            peer: compiled.policies.set.whois(packet.peer(), &compiled.nodes),
-        })
+            peer: compiled.policies.set.whois(packet.peer(), &compiled.cluster),
+        }
     }
 
     pub fn log(&self) {

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::cluster::{Identity, Node, Snapshot};
 use rolewall_policy::net::{Direction, Key};
-use rolewall_policy::plan::{CompileError, Compiler, Hook, Outcome};
+use rolewall_policy::plan::{CompileError, Compiler, Delivery, Outcome};
 use rolewall_policy::resolve::{Peer, PolicySet};
 use serde::Serialize;
 
@@ -40,7 +40,7 @@ pub enum Note {
 
 pub fn explain(
     policies: &PolicySet,
-    nodes: &[Node],
+    cluster: &Snapshot,
     node: &Identity,
     packet: Packet,
     now: Timestamp,
@@ -50,19 +50,15 @@ pub fn explain(
         node.shared_addresses.extend(packet.to);
     }
     let node = &node;
-    let mut compiler = Compiler::new(policies, nodes, now);
+    let compiler = Compiler::new(policies, cluster, now);
     let plan = compiler.compile(node)?;
     let (peer, _) = packet.direction.peer_and_own(packet.from, packet.to);
     let is_own_traffic = peer.is_some_and(|peer| peer.is_loopback() || node.addresses.contains(&peer));
-    let hooks: &[Hook] = match packet.direction {
-        _ if is_own_traffic => &[],
-        Direction::Egress => &[Hook::Egress],
-        Direction::Ingress if packet.is_for_the_node => &[Hook::Ingress, Hook::Sockets],
-        Direction::Ingress => &[Hook::Ingress],
+    let delivery = if packet.is_for_the_node { Delivery::Local } else { Delivery::Transit };
+    let outcomes = match is_own_traffic {
+        true => Vec::new(),
+        false => plan.evaluate(packet.direction, delivery, [packet.from, packet.to], packet.proto_port),
     };
-    let evaluate =
-        |&hook| plan.stages_at(hook).zip(plan.evaluate(hook, packet.from, packet.to, packet.proto_port));
-    let outcomes: Vec<_> = hooks.iter().flat_map(evaluate).collect();
     let dropped = outcomes.iter().find(|(_, outcome)| outcome.drops());
     let audited = outcomes.iter().find(|(_, outcome)| outcome.is_audited && dropped.is_none());
     let outcome =
@@ -71,10 +67,10 @@ pub fn explain(
     // The details come from the view that stops the packet, or would, or else from the first view to see it.
     let stop = dropped.or(audited);
     let mode = stop.or(outcomes.first()).map(|(stage, _)| stage.mode);
-    let mut views = policies.views.iter().zip(&mut compiler.memberships);
-    let matches = views
-        .find(|(view, _)| !is_own_traffic && mode.is_none_or(|mode| mode == view.mode))
-        .map(|(view, membership)| RuleMatches::new(view, membership, node, packet, now));
+    let mut memberships = compiler.memberships.iter();
+    let matches = memberships
+        .find(|membership| !is_own_traffic && mode.is_none_or(|mode| mode == membership.view.mode))
+        .map(|membership| RuleMatches::new(membership, node, packet, now));
     let winner = matches.as_ref().and_then(RuleMatches::winner);
     let opposite = if stop.is_some() { Action::Allow } else { Action::Deny };
     let mut note = is_own_traffic.then_some(Note::OwnTraffic);
@@ -82,9 +78,9 @@ pub fn explain(
         && packet.direction == Direction::Ingress
         && winner.is_some_and(|rule| rule.to.contains(&Peer::Pods))
         && !packet.is_for_the_node
-        && packet.to.is_some_and(|to| may_be_gateway(policies, to, node, nodes))
+        && packet.to.is_some_and(|to| may_be_gateway(policies, to, node, cluster.nodes()))
     {
-        let if_own = explain(policies, nodes, node, Packet { is_for_the_node: true, ..packet }, now)?;
+        let if_own = explain(policies, cluster, node, Packet { is_for_the_node: true, ..packet }, now)?;
         note = (if_own.outcome.drops() || if_own.audit.is_some()).then_some(Note::MayBeOwnAddress);
     }
     Ok(Explanation {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Endpoint, Identity, Matcher, Membership};
 use rolewall_policy::net::{ProtoPort, covers_all_tcp_or_udp, protocol, width};
-use rolewall_policy::resolve::{Peer, Rule, SELF, View};
+use rolewall_policy::resolve::{Peer, Rule, View};
 use serde::Serialize;
 
 use super::packet::Packet;
@@ -42,15 +42,10 @@ pub struct RuleMatches<'a> {
 }
 
 impl<'a> RuleMatches<'a> {
-    pub fn new(
-        view: &'a View,
-        membership: &mut Membership<'_>,
-        node: &Identity,
-        packet: Packet,
-        now: Timestamp,
-    ) -> Self {
+    pub fn new(membership: &Membership<'a>, node: &Identity, packet: Packet, now: Timestamp) -> Self {
+        let view = membership.view;
         let held = view.held_by(node);
-        let mut matcher = Matcher::new(membership, node);
+        let matcher = Matcher::new(membership, node);
         let [from, to] =
             [packet.from, packet.to].map(|address| address.map_or(Endpoint::Own, Endpoint::Address));
         let (mut misses, mut is_decided) = (Vec::new(), false);
@@ -126,16 +121,11 @@ impl<'a> RuleMatches<'a> {
 
     fn names(&self, peers: impl Iterator<Item = Peer>) -> String {
         let definitions = &self.view.definitions;
-        let name = |peer| match peer {
-            Peer::Any => "any".into(),
-            Peer::Nodes => "nodes".into(),
-            Peer::Pods => "pods".into(),
-            Peer::Local => SELF.into(),
-            Peer::Role(role) => definitions.roles[role].name.clone(),
-            Peer::Network(network) => {
-                let network = &definitions.networks[network];
-                network.name.clone().unwrap_or_else(|| format!("the addresses at {}", network.place))
+        let name = |peer| match (definitions.name_of(peer), peer) {
+            (None, Peer::Network(network)) => {
+                format!("the addresses at {}", definitions.networks[network].place)
             }
+            (name, _) => name.unwrap_or_default().into(),
         };
         let names: Vec<String> = peers.map(name).collect();
         if names.is_empty() { "its list is empty".into() } else { names.join(", ") }

@@ -1,33 +1,28 @@
 //! Running every check.
 
-use std::net::SocketAddr;
-
-use jiff::Timestamp;
-use rolewall_policy::cluster::Node;
+use rolewall_policy::cluster::{Membership, claims};
 use rolewall_policy::diagnostic::{Diagnostic, Diagnostics};
+use rolewall_policy::plan::Compiler;
 use rolewall_policy::resolve::PolicySet;
 
 use super::{joining, labels, members, rules};
 use crate::lockout::lifeline_warnings;
 
-/// Every warning, in the order of the files. Some need the `nodes`, and are left out while those are unknown.
-pub fn warnings(
-    policies: &PolicySet,
-    nodes: Option<&[Node]>,
-    api_servers: &[SocketAddr],
-    now: Timestamp,
-) -> Vec<Diagnostic> {
-    let mut found = warnings_of_no_members(policies, nodes);
-    found.extend(mixed_modes(policies));
-    found.extend(lifeline_warnings(policies, nodes, api_servers, now));
-    for view in &policies.views {
-        found.extend(first_few(rules::exposing(view, now)));
+/// Every warning, in the order of the files. Some need the Nodes, and are left out unless `are_nodes_known`.
+pub fn warnings(compiler: &Compiler<'_>, are_nodes_known: bool) -> Vec<Diagnostic> {
+    let now = compiler.now;
+    let mut found = membership_warnings(&compiler.memberships, are_nodes_known);
+    found.extend(mixed_modes(compiler.policies));
+    found.extend(lifeline_warnings(compiler));
+    for membership in &compiler.memberships {
+        let view = membership.view;
+        found.extend(first_few(rules::exposing(membership, now)));
         found.extend(first_few(rules::expired(view, now)));
         found.extend(first_few(rules::never_winning(view, now)));
         found.extend(first_few(labels::self_assignable(view)));
-        found.extend(first_few(joining::without_cidrs(view, nodes, now)));
-        found.extend(first_few(members::against_the_selector(view, nodes.unwrap_or_default())));
-        found.extend(members::pods_among_nodes(view, nodes.unwrap_or_default()));
+        found.extend(first_few(joining::without_cidrs(membership, are_nodes_known, now)));
+        found.extend(first_few(members::against_the_selector(membership)));
+        found.extend(members::pods_among_nodes(membership));
     }
     found.sort_by(|a, b| {
         (&a.file, a.line, a.column, &a.message).cmp(&(&b.file, b.line, b.column, &b.message))
@@ -37,15 +32,19 @@ pub fn warnings(
 }
 
 /// The part of the warnings that is cheap enough to work out whenever a Node changes.
-pub fn warnings_of_no_members(policies: &PolicySet, nodes: Option<&[Node]>) -> Vec<Diagnostic> {
-    let (mut found, known) = (Vec::new(), nodes.unwrap_or_default());
-    for view in &policies.views {
-        found.extend(first_few(members::empty_roles(view, nodes)));
-        found.extend(members::empty_pods(view, nodes));
-        found.extend(first_few(members::disputed_claims(view, known)));
+pub fn membership_warnings(memberships: &[Membership<'_>], are_nodes_known: bool) -> Vec<Diagnostic> {
+    let mut found = Vec::new();
+    for membership in memberships {
+        found.extend(first_few(members::empty_roles(membership, are_nodes_known)));
+        found.extend(members::empty_pods(membership).filter(|_| are_nodes_known));
+        found.extend(first_few(members::disputed_claims(membership)));
     }
-    let by_pod_cidrs = policies.views.iter().find(|view| view.definitions.pods.is_none());
-    found.extend(by_pod_cidrs.into_iter().flat_map(|view| members::ignored_pod_cidrs(view, known)));
+    if let Some(Membership { view, cluster, .. }) =
+        memberships.iter().find(|of| of.view.definitions.pods.is_none())
+    {
+        found
+            .extend(first_few(claims::ignored_pod_cidrs(cluster).map(|message| view.place.warning(message))));
+    }
     found
 }
 

@@ -10,7 +10,7 @@ use rolewall_policy::limits::MAX_RULES_PER_NODE;
 use rolewall_policy::net::{ProtoPort, Range};
 use rolewall_policy::resolve::Rule;
 
-use super::symbol::{self, Peers, Set, Symbol, families, set};
+use super::symbol::{self, PeerSets, Set, Symbol, families, set};
 
 const PORTS: usize = 0;
 const FROM: usize = 1;
@@ -33,7 +33,7 @@ pub struct Shape<'a> {
 }
 
 impl<'a> Shape<'a> {
-    pub fn of(rule: &'a Rule, peers: &mut Peers<'_>) -> Self {
+    pub fn of(rule: &'a Rule, peers: &mut PeerSets<'_>) -> Self {
         let roles = match &rule.roles {
             Some(roles) => set(roles.iter().map(|&role| Range::one(Symbol::role(role)))),
             None => set([Range::ALL]),
@@ -93,7 +93,7 @@ impl<'a> Shape<'a> {
 }
 
 /// The rules that may do the covering.
-pub struct Cover<'a> {
+pub struct CoverSearch<'a> {
     shapes: Vec<Shape<'a>>,
     /// This and `by_role` hold indices into `shapes`, so that a search meets only the rules of one node.
     everywhere: Vec<usize>,
@@ -101,7 +101,7 @@ pub struct Cover<'a> {
     effort: usize,
 }
 
-impl<'a> Cover<'a> {
+impl<'a> CoverSearch<'a> {
     pub fn new() -> Self {
         Self { shapes: Vec::new(), everywhere: Vec::new(), by_role: HashMap::new(), effort: EFFORT_AT_FIRST }
     }

@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 
 use fixedbitset::FixedBitSet;
 use jiff::Timestamp;
-use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Node, NodeIndex};
+use rolewall_policy::cluster::{Membership, Node};
 use rolewall_policy::diagnostic::Diagnostic;
 use rolewall_policy::net::{
-    API_PORT, Direction, ETCD_CLIENT_PORT, ETCD_PEER_PORT, HTTPS_PORT, ProtoPort, RangeSet, TCP,
-    covers_all_ports,
+    API_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, HTTPS_PORT, ProtoPort, RangeSet, TCP, covers_all_ports,
 };
 use rolewall_policy::resolve::{Peer, Role, Rule, View};
 
-use super::cover::{Cover, Shape};
-use super::symbol::{Peers, families};
+use super::cover::{CoverSearch, Shape};
+use super::symbol::{PeerSets, families};
 
 /// The ports of the API server and of etcd.
 const JOINING_PORTS: [u16; 4] = [API_PORT, HTTPS_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT];
@@ -24,29 +22,26 @@ const CONTROLLER: &str = "controller";
 /// A rule that admits only some sources to a port that a joining machine needs.
 type Gate<'a> = (&'a Rule, ProtoPort);
 
-pub fn without_cidrs<'a>(
-    view: &'a View,
-    nodes: Option<&'a [Node]>,
+pub fn without_cidrs(
+    membership: &Membership<'_>,
+    are_nodes_known: bool,
     now: Timestamp,
 ) -> impl Iterator<Item = Diagnostic> {
+    let (view, nodes) = (membership.view, membership.cluster.nodes());
     let roles = &view.definitions.roles;
     let lacks_cidrs = |role: &Role| role.selector.is_some() && role.cidrs.is_empty();
     let gates = if roles.iter().any(lacks_cidrs) { gates(view, now) } else { BTreeMap::new() };
     let all_cidrs: RangeSet<_> = roles.iter().flat_map(|role| role.cidrs.iter()).collect();
     // A Node outside all `cidrs` was not in the group `nodes` before it registered.
     let is_outside = |node: &Node| !node.addresses.iter().any(|&address| all_cidrs.contains(address));
-    let outsiders: Option<FixedBitSet> =
-        nodes.map(|nodes| (0..nodes.len()).filter(|&at| is_outside(&nodes[at])).collect());
-    let node_index = NodeIndex::new(roles, nodes.unwrap_or_default());
+    let outsiders: FixedBitSet = (0..nodes.len()).filter(|&at| is_outside(&nodes[at])).collect();
 
     roles.iter().enumerate().filter(move |(_, role)| lacks_cidrs(role)).filter_map(move |(index, role)| {
         let gate = |key| {
             let wide = gates.get(&(key, true)).filter(|_| role.name == CONTROLLER);
             gates.get(&(key, false)).or(wide)
         };
-        let has_outsiders = || {
-            outsiders.as_ref().is_none_or(|outsiders| !outsiders.is_disjoint(&node_index.selected_by(role)))
-        };
+        let has_outsiders = || !are_nodes_known || !outsiders.is_disjoint(&membership.roles[index].selected);
         let (rule, port) = gate(Some(index)).or_else(|| gate(None).filter(|_| has_outsiders()))?;
         Some(role.place.warning(format!(
             "role {:?} has no cidrs, so rule {:?} keeps a joining machine from {port} until it has a Node; \
@@ -61,15 +56,14 @@ pub fn without_cidrs<'a>(
 fn gates(view: &View, now: Timestamp) -> BTreeMap<(Option<usize>, bool), Gate<'_>> {
     let ports = JOINING_PORTS.map(|port| ProtoPort { protocol: TCP, port });
     let admits = |rule: &&Rule| {
-        (rule.direction, rule.action) == (Direction::Ingress, Action::Allow)
+        rule.may_open_a_socket()
             && !rule.has_expired(now)
-            && !rule.is_forward_only
             && ports.iter().any(|&port| rule.ports.contains(port))
     };
-    let mut peers = Peers::new(&view.definitions);
+    let mut peers = PeerSets::new(&view.definitions);
     let shapes = view.rules.iter().filter(admits).map(|rule| (rule, Shape::of(rule, &mut peers)));
     let (closed, open): (Vec<_>, Vec<_>) = shapes.partition(|(_, shape)| shape.open_families().is_empty());
-    let mut to_any = Cover::new();
+    let mut to_any = CoverSearch::new();
     open.into_iter().for_each(|(_, shape)| to_any.add(shape));
 
     let mut gates = BTreeMap::new();

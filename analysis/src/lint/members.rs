@@ -3,33 +3,32 @@
 use std::collections::HashSet;
 
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Membership, Node, NodeIndex, PeerGroup, claims};
-use rolewall_policy::diagnostic::{Diagnostic, Diagnostics};
+use rolewall_policy::cluster::{Membership, Node, PeerGroup};
+use rolewall_policy::diagnostic::Diagnostic;
 use rolewall_policy::resolve::{Peer, Rule, View};
 
-pub fn empty_roles<'a>(view: &'a View, nodes: Option<&'a [Node]>) -> impl Iterator<Item = Diagnostic> {
-    let enforcing = view.roles_with_rules();
-    let own = view.definitions.roles.iter().enumerate().filter(|(_, role)| role.mode == view.mode);
-    let node_index = NodeIndex::new(&view.definitions.roles, nodes.unwrap_or_default());
-    own.filter_map(move |(index, role)| {
+pub fn empty_roles(membership: &Membership<'_>, are_nodes_known: bool) -> impl Iterator<Item = Diagnostic> {
+    let enforcing = membership.view.roles_with_rules();
+    membership.own_roles().filter_map(move |(index, role, nodes)| {
         let name = &role.name;
         let message = if role.selector.is_some() {
-            let is_unmatched = nodes.is_some() && node_index.selected_by(role).is_clear();
+            let is_unmatched = are_nodes_known && nodes.selected.is_clear();
             is_unmatched.then(|| format!("the selector of role {name:?} matches no Node; check its labels"))
         } else if role.cidrs.is_empty() {
             Some(format!("role {name:?} has no members: its cidrs are empty; list its addresses"))
         } else {
             // A role that is only a peer may well stand for machines outside the cluster.
-            nodes.filter(|nodes| !nodes.is_empty() && enforcing.contains(&index))?;
-            let is_empty = node_index.covered_by(role).is_clear();
+            let has_nodes = !membership.cluster.nodes().is_empty();
+            let is_empty = has_nodes && enforcing.contains(&index) && nodes.covered.is_clear();
             is_empty.then(|| format!("role {name:?} has rules, but no Node lies in its cidrs; check them"))
         };
         Some(role.place.warning(message?))
     })
 }
 
-pub fn empty_pods(view: &View, nodes: Option<&[Node]>) -> Option<Diagnostic> {
-    let is_empty = view.definitions.pods.is_none() && nodes?.iter().all(|node| node.pod_cidrs.is_empty());
+pub fn empty_pods(Membership { view, cluster, .. }: &Membership<'_>) -> Option<Diagnostic> {
+    let is_empty =
+        view.definitions.pods.is_none() && cluster.nodes().iter().all(|node| node.pod_cidrs.is_empty());
     let rule = first_with_pods(view).filter(|_| is_empty)?;
     Some(rule.place.warning(format!(
         "rule {:?} names \"pods\", which has no members: no Node has podCIDRs; define spec.networks.pods",
@@ -37,20 +36,14 @@ pub fn empty_pods(view: &View, nodes: Option<&[Node]>) -> Option<Diagnostic> {
     )))
 }
 
-pub fn ignored_pod_cidrs(view: &View, nodes: &[Node]) -> Vec<Diagnostic> {
-    let node_index = NodeIndex::new([], nodes);
-    let messages = claims::ignored_pod_cidrs(&node_index).take(Diagnostics::MAX_OF_A_KIND);
-    messages.map(|message| view.place.warning(message)).collect()
-}
-
 /// Warns of a deny rule that misses a Node, because someone else holds an address that the Node claims.
-pub fn disputed_claims<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<Item = Diagnostic> {
+pub fn disputed_claims(membership: &Membership<'_>) -> impl Iterator<Item = Diagnostic> {
+    let (view, nodes) = (membership.view, membership.cluster.nodes());
     let denies = view.own_rules().filter(|rule| rule.action == Action::Deny);
     let peers = denies.flat_map(|rule| rule.from.iter().chain(&rule.to).map(move |&peer| (rule, peer)));
-    let (mut membership, mut seen) = (None, HashSet::new());
+    let mut seen = HashSet::new();
     let by_claims = peers.filter(|&(_, peer)| PeerGroup::of(peer, Action::Deny) != PeerGroup::Peer(peer));
     by_claims.filter(move |&(_, peer)| seen.insert(peer)).filter_map(move |(rule, peer)| {
-        let membership = membership.get_or_insert_with(|| Membership::new(&view.definitions, nodes));
         let claimed = membership.addresses(PeerGroup::Peer(peer));
         let missed = claimed.without(&membership.addresses(PeerGroup::Undisputed(peer))).iter().next()?.first;
         let claims_it = |node: &&Node| {
@@ -67,13 +60,11 @@ pub fn disputed_claims<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<I
     })
 }
 
-pub fn against_the_selector<'a>(view: &'a View, nodes: &'a [Node]) -> impl Iterator<Item = Diagnostic> {
-    let node_index = NodeIndex::new(view.own_roles(), nodes);
-    let with_both = view.own_roles().filter(|role| role.selector.is_some() && !role.cidrs.is_empty());
-    with_both.filter_map(move |role| {
-        let (covered, selected) = (node_index.covered_by(role), node_index.selected_by(role));
-        let mut rejected = covered.difference(&selected);
-        let first = &nodes[rejected.next()?].name;
+pub fn against_the_selector(membership: &Membership<'_>) -> impl Iterator<Item = Diagnostic> {
+    let with_selectors = membership.own_roles().filter(|(_, role, _)| role.selector.is_some());
+    with_selectors.filter_map(|(_, role, nodes)| {
+        let mut rejected = nodes.covered.difference(&nodes.selected);
+        let first = &membership.cluster.nodes()[rejected.next()?].name;
         let more = match rejected.count() {
             0 => String::new(),
             count => format!(" and {count} more"),
@@ -86,9 +77,8 @@ pub fn against_the_selector<'a>(view: &'a View, nodes: &'a [Node]) -> impl Itera
     })
 }
 
-pub fn pods_among_nodes(view: &View, nodes: &[Node]) -> Option<Diagnostic> {
-    let definitions = &view.definitions;
-    let mut membership = Membership::new(definitions, nodes);
+pub fn pods_among_nodes(membership: &Membership<'_>) -> Option<Diagnostic> {
+    let (view, definitions) = (membership.view, &membership.view.definitions);
     let [pods, machines] = [Peer::Pods, Peer::Nodes].map(|peer| membership.addresses(PeerGroup::Peer(peer)));
     let shared = pods.iter().find_map(|range| machines.within(range).next())?.first;
     let role = definitions.roles.iter().find(|role| role.cidrs.contains(shared));

@@ -8,4 +8,4 @@ mod members;
 mod rules;
 mod symbol;
 
-pub use self::all::{warnings, warnings_of_no_members};
+pub use self::all::{membership_warnings, warnings};

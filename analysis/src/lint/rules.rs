@@ -10,13 +10,14 @@ use rolewall_policy::diagnostic::Diagnostic;
 use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, RangeSet, WellKnownPort, sensitive_ports};
 use rolewall_policy::resolve::{Peer, Rule, View};
 
-use super::cover::{Cover, Shape};
-use super::symbol::{Peers, fixed_addresses};
+use super::cover::{CoverSearch, Shape};
+use super::symbol::{PeerSets, fixed_addresses};
 use crate::exposure::{THE_INTERNET, anyone_in, breadth};
 
-pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
-    let (mut peers, mut denies) = (Peers::new(&view.definitions), Cover::new());
-    let mut strangers_of = strangers(view);
+pub fn exposing(membership: &Membership<'_>, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
+    let view = membership.view;
+    let (mut peers, mut denies) = (PeerSets::new(&view.definitions), CoverSearch::new());
+    let mut strangers_of = strangers(membership);
     let matters = move |rule: &&Rule| {
         rule.direction == Direction::Ingress
             && !rule.has_expired(now)
@@ -58,8 +59,8 @@ pub fn exposing(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic>
 }
 
 /// Returns a function that gives a rule's sources, in each family where they are as good as anyone.
-fn strangers(view: &View) -> impl FnMut(&Rule) -> Option<RangeSet<IpAddr>> {
-    let (mut membership, mut breadths) = (Membership::new(&view.definitions, &[]), HashMap::new());
+fn strangers(membership: &Membership<'_>) -> impl FnMut(&Rule) -> Option<RangeSet<IpAddr>> {
+    let mut breadths = HashMap::new();
     move |rule| {
         let groups: Vec<_> =
             rule.from.iter().map(|&peer| (peer, membership.addresses(PeerGroup::Peer(peer)))).collect();
@@ -82,7 +83,7 @@ fn may_reach_the_node(view: &View, rule: &Rule) -> bool {
         Peer::Network(network) => !view.definitions.networks[network].addresses.is_empty(),
         _ => true,
     };
-    !rule.is_forward_only && rule.to.iter().any(may_hold_it)
+    rule.may_open_a_socket() && rule.to.iter().any(may_hold_it)
 }
 
 pub fn expired(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
@@ -93,7 +94,8 @@ pub fn expired(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> 
 }
 
 pub fn never_winning(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
-    let (mut peers, mut ingress, mut egress) = (Peers::new(&view.definitions), Cover::new(), Cover::new());
+    let (mut peers, mut ingress, mut egress) =
+        (PeerSets::new(&view.definitions), CoverSearch::new(), CoverSearch::new());
     view.own_rules().filter(move |rule| !rule.has_expired(now)).filter_map(move |rule| {
         let warn = |why| Some(rule.place.warning(format!("rule {:?} can never win: {why}", rule.name)));
         if let Some(key) = empty_list(rule) {

@@ -75,12 +75,12 @@ pub fn fixed_addresses(ranges: &RangeSet<IpAddr>) -> impl Iterator<Item = Range<
 }
 
 /// Works out each peer's set once, so that rules share a long list and do not copy it.
-pub struct Peers<'a> {
+pub struct PeerSets<'a> {
     definitions: &'a Definitions,
     known: HashMap<(Peer, bool), Set>,
 }
 
-impl<'a> Peers<'a> {
+impl<'a> PeerSets<'a> {
     pub fn new(definitions: &'a Definitions) -> Self {
         Self { definitions, known: HashMap::new() }
     }

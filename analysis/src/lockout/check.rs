@@ -7,7 +7,7 @@ use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, Part, RangeSet, Sample
 use rolewall_policy::plan::{Clause, Hook, Outcome, Plan};
 
 use super::machines::Machine;
-use super::requirements::{Peers, Requirement};
+use super::requirements::{RemoteEnd, Requirement};
 
 /// Sources that stand for anyone. They are from the ranges for documentation.
 const STRANGERS: [IpAddr; 2] =
@@ -37,7 +37,7 @@ impl<'a> PortCheck<'a> {
         let is_new = |blocked_peer: &BlockedPeer<'a>| {
             mode == Mode::Enforce || self.blocked_peer(blocked_peer.machine, Mode::Enforce).is_none()
         };
-        let anyone = matches!(self.requirement.peers, Peers::Anyone { .. }).then_some(None);
+        let anyone = matches!(self.requirement.peers, RemoteEnd::Anyone { .. }).then_some(None);
         let peers = self.requirement.machines().iter().map(Some).chain(anyone);
         peers.filter_map(|machine| self.blocked_peer(machine, mode)).filter(is_new).collect()
     }
@@ -48,7 +48,7 @@ impl<'a> PortCheck<'a> {
         for &peer in machine.map_or(&examples[..], |machine| &machine.addresses) {
             for &local in self.requirement.local.iter().filter(|local| local.is_ipv4() == peer.is_ipv4()) {
                 let packet = self.packet(local, peer);
-                first.get_or_insert((packet, self.stop(&packet, mode)?));
+                first.get_or_insert((packet, self.blocking_outcome(&packet, mode)?));
             }
         }
         // This test comes last, because it looks at every address, and an example nearly always gets through.
@@ -67,13 +67,17 @@ impl<'a> PortCheck<'a> {
     }
 
     /// The outcome that keeps `packet` from getting through, if the policies up to `mode` are enforced.
-    pub fn stop(&self, packet: &SampledPacket, mode: Mode) -> Option<&Outcome> {
-        self.plan.outcomes_of(packet).into_iter().find(|outcome| stops(outcome, mode))
+    pub fn blocking_outcome(&self, packet: &SampledPacket, mode: Mode) -> Option<&Outcome> {
+        self.plan
+            .outcomes_of(packet)
+            .into_iter()
+            .map(|(_, outcome)| outcome)
+            .find(|outcome| stops(outcome, mode))
     }
 
     /// Sources to try. The first is one that a rule means to let in, as what stops it is the likeliest fault.
     fn example_sources(&self) -> Vec<IpAddr> {
-        let Peers::Anyone { except } = &self.requirement.peers else { return Vec::new() };
+        let RemoteEnd::Anyone { except } = &self.requirement.peers else { return Vec::new() };
         let allows = |clause: &Clause| self.plan.outcomes[clause.outcome].allows();
         let stages = self.plan.stages.iter().rev().filter(|stage| stage.hook == Hook::Ingress);
         let meant = stages
@@ -85,7 +89,7 @@ impl<'a> PortCheck<'a> {
     }
 
     fn admits_anyone(&self, local: IpAddr, mode: Mode) -> bool {
-        let Peers::Anyone { except } = &self.requirement.peers else { return false };
+        let RemoteEnd::Anyone { except } = &self.requirement.peers else { return false };
         let family = if local.is_ipv4() { ALL_IPV4 } else { ALL_IPV6 };
         let mut stopped: Vec<_> = except.iter().collect();
         for rules in self.plan.stages.iter().map(|stage| &stage.rules) {

@@ -10,7 +10,7 @@ use rolewall_policy::plan::Plan;
 
 use super::check::PortCheck;
 use super::facts::Facts;
-use super::requirements::{Peers, Requirement};
+use super::requirements::{RemoteEnd, Requirement};
 
 const MAX_NAMED: usize = 8;
 
@@ -40,17 +40,20 @@ pub fn warnings(
             .map(|(local, remote)| (local.ip(), remote.ip()))
             .collect();
         let requirement =
-            Requirement { lifeline, direction, port, local: Vec::new(), peers: Peers::Each(Vec::new()) };
+            Requirement { lifeline, direction, port, local: Vec::new(), peers: RemoteEnd::Each(Vec::new()) };
         let (check, earlier) =
             (PortCheck::new(&requirement, plan), before.map(|plan| PortCheck::new(&requirement, plan)));
         let (mut dropped, mut audited) = (BTreeSet::new(), BTreeSet::new());
         for packet in ends.into_iter().map(|(local, peer)| check.packet(local, peer)) {
-            if earlier.as_ref().is_some_and(|earlier| earlier.stop(&packet, Mode::Enforce).is_some()) {
+            if earlier
+                .as_ref()
+                .is_some_and(|earlier| earlier.blocking_outcome(&packet, Mode::Enforce).is_some())
+            {
                 continue;
             }
-            if check.stop(&packet, Mode::Enforce).is_some() {
+            if check.blocking_outcome(&packet, Mode::Enforce).is_some() {
                 dropped.insert(packet.peer());
-            } else if check.stop(&packet, Mode::Audit).is_some() {
+            } else if check.blocking_outcome(&packet, Mode::Audit).is_some() {
                 audited.insert(packet.peer());
             }
         }

@@ -1,7 +1,7 @@
 //! Deciding whether a change of policy is refused.
 
 use rolewall_policy::api::{Lifeline, Mode};
-use rolewall_policy::cluster::Node;
+use rolewall_policy::cluster::Snapshot;
 use rolewall_policy::net::API_PORT;
 use rolewall_policy::plan::Plan;
 use rolewall_policy::resolve::PolicySet;
@@ -9,7 +9,7 @@ use rolewall_policy::resolve::PolicySet;
 use super::check::PortCheck;
 use super::connections;
 use super::facts::Facts;
-use super::machines::Cluster;
+use super::machines::Machines;
 use super::requirements::{self, Requirement};
 use super::violation::Violation;
 
@@ -39,10 +39,10 @@ pub struct Findings {
 pub fn guard(
     (policies, plan): (&PolicySet, &Plan),
     before: Option<(&PolicySet, &Plan)>,
-    nodes: &[Node],
+    cluster: &Snapshot,
     facts: &Facts,
 ) -> Findings {
-    let requirements = requirements::of(facts, &Cluster::new(nodes, &facts.api_servers, API_PORT));
+    let requirements = requirements::of(facts, &Machines::new(cluster, API_PORT));
     let mut findings = Findings::default();
     for view in &policies.views {
         let cuts =

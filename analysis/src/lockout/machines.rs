@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
-use rolewall_policy::cluster::{CONTROL_PLANE, Node};
+use rolewall_policy::cluster::{CONTROL_PLANE, Node, Snapshot};
 
 pub const ETCD: &str = "node-role.kubernetes.io/etcd";
 
@@ -54,14 +54,15 @@ impl<'a> ApiServer<'a> {
     }
 }
 
-pub struct Cluster<'a> {
+pub struct Machines<'a> {
     pub nodes: &'a [Node],
     pub api_servers: Vec<ApiServer<'a>>,
 }
 
-impl<'a> Cluster<'a> {
-    /// With no `endpoints`, the control-plane Nodes are taken to serve on `usual_port`.
-    pub fn new(nodes: &'a [Node], endpoints: &[SocketAddr], usual_port: u16) -> Self {
+impl<'a> Machines<'a> {
+    /// With no endpoints, the control-plane Nodes are taken to serve on `usual_port`.
+    pub fn new(cluster: &'a Snapshot, usual_port: u16) -> Self {
+        let (nodes, endpoints) = (&cluster.nodes()[..], &cluster.api_servers);
         // Only control-plane Nodes own endpoints. A kubelet can claim any address, but cannot set that label.
         let control_plane: Vec<_> = labelled(nodes, CONTROL_PLANE).collect();
         let mut api_servers = Vec::new();

@@ -7,11 +7,9 @@ mod check;
 mod connections;
 mod facts;
 mod guard;
-mod kinds;
 mod machines;
 mod offline;
 mod requirements;
-mod rules_by_role;
 mod violation;
 
 pub use self::facts::Facts;

@@ -2,24 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 
-use jiff::Timestamp;
+use fixedbitset::FixedBitSet;
 use rolewall_policy::api::{Lifeline, Mode};
-use rolewall_policy::cluster::{CONTROL_PLANE, Identity, Node, NodeIndex};
+use rolewall_policy::cluster::{CONTROL_PLANE, Identity, Membership, Node, PeerGroup, group_by_roles};
 use rolewall_policy::diagnostic::Diagnostic;
 use rolewall_policy::net::{
     ALL_IPV4, ALL_IPV6, API_PORT, Direction, ETCD_CLIENT_PORT, ETCD_PEER_PORT, HTTP_PORT, HTTPS_PORT,
-    KUBELET_PORT, ProtoPort, Range, SSH_PORT,
+    IndexSet, KUBELET_PORT, Partition, ProtoPort, Range, SSH_PORT,
 };
-use rolewall_policy::plan::Plan;
-use rolewall_policy::resolve::PolicySet;
+use rolewall_policy::plan::{Compiler, Plan};
+use rolewall_policy::resolve::{PolicySet, Rule};
 
 use super::check::PortCheck;
 use super::facts::Facts;
-use super::kinds::{self, Duties};
-use super::machines::{Cluster, ETCD, labelled};
-use super::requirements::{self, Peers, Requirement, tcp};
-use super::rules_by_role::{self, RulesByRole};
+use super::machines::{ETCD, Machines, labelled};
+use super::requirements::{self, RemoteEnd, Requirement, tcp};
 use super::violation::Violation;
 use crate::synthetic_nodes::SyntheticNodes;
 
@@ -28,19 +27,14 @@ const SOMEWHERE: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)), IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 1))];
 
 /// What agents are likely to refuse: for each port and direction, the first machine that loses it.
-/// `api_servers` are the endpoints of the `kubernetes` Service, if they are known.
-pub fn lifeline_warnings(
-    policies: &PolicySet,
-    nodes: Option<&[Node]>,
-    api_servers: &[SocketAddr],
-    now: Timestamp,
-) -> Vec<Diagnostic> {
+pub fn lifeline_warnings(compiler: &Compiler<'_>) -> Vec<Diagnostic> {
     let usual = [SSH_PORT, HTTPS_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, API_PORT, KUBELET_PORT];
-    let ports: Vec<_> = api_servers.iter().map(SocketAddr::port).chain(usual).map(tcp).collect();
-    let mut check = OfflineCheck { policies, ports, now, reported: HashSet::new(), found: Vec::new() };
-    match nodes.filter(|nodes| !nodes.is_empty()) {
-        Some(nodes) => check.try_nodes(nodes, api_servers),
-        None => check.try_roles(),
+    let ports = compiler.cluster.api_servers.iter().map(SocketAddr::port).chain(usual).map(tcp).collect();
+    let mut check = OfflineCheck { compiler, ports, reported: HashSet::new(), found: Vec::new() };
+    if compiler.cluster.nodes().is_empty() {
+        check.try_roles()
+    } else {
+        check.try_nodes()
     }
     check.found
 }
@@ -56,81 +50,94 @@ fn likely_api_port(policies: &PolicySet, node: &Identity) -> u16 {
     if !has_rule(API_PORT) && has_rule(HTTPS_PORT) { HTTPS_PORT } else { API_PORT }
 }
 
-struct OfflineCheck<'a> {
-    policies: &'a PolicySet,
+struct OfflineCheck<'c, 'a> {
+    compiler: &'c Compiler<'a>,
     /// The ports that a lifeline may be on.
     ports: Vec<ProtoPort>,
-    now: Timestamp,
     reported: HashSet<(Mode, Direction, u16)>,
     found: Vec<Diagnostic>,
 }
 
-impl<'a> OfflineCheck<'a> {
-    /// Checks one Node of each kind.
-    fn try_nodes(&mut self, nodes: &[Node], endpoints: &[SocketAddr]) {
+impl OfflineCheck<'_, '_> {
+    /// Checks one Node of each kind: with the same roles and duties, and addresses that the same rules name.
+    fn try_nodes(&mut self) {
+        let Compiler { policies, cluster, .. } = *self.compiler;
+        let nodes = cluster.nodes();
         let first = labelled(nodes, CONTROL_PLANE).next();
-        let api_port = first.map_or(API_PORT, |node| likely_api_port(self.policies, &node.into()));
-        let cluster = Cluster::new(nodes, endpoints, api_port);
+        let api_port = first.map_or(API_PORT, |node| likely_api_port(policies, &node.into()));
+        let machines = Machines::new(cluster, api_port);
         let etcd_label = if labelled(nodes, ETCD).next().is_some() { ETCD } else { CONTROL_PLANE };
-        let duties = |node: &Node| Duties {
-            has_api: node.labels.contains_key(CONTROL_PLANE),
-            has_etcd: node.labels.contains_key(etcd_label),
-        };
+        let named = self.named_own_addresses();
 
-        let mut indexes = self.indexes(nodes, &nodes.iter().map(Identity::from).collect::<Vec<_>>());
-        for position in kinds::one_of_each(&mut indexes, nodes, &self.ports, duties) {
-            let node = &nodes[position];
-            let Duties { has_api, has_etcd } = duties(node);
-            let Some(plan) = rules_by_role::plan(&mut indexes, position, &node.addresses, self.now) else {
-                continue;
-            };
-            let own = endpoints.iter().find(|endpoint| node.addresses.contains(&endpoint.ip()));
-            let api_port = has_api.then(|| own.map_or(api_port, SocketAddr::port));
-            let facts = usual_facts(node, api_port, has_etcd);
-            self.find_violations(
-                &format!("on Node {:?}", node.name),
-                &requirements::of(&facts, &cluster),
-                &plan,
-            );
+        let identities: Vec<_> = nodes.iter().map(Identity::from).collect();
+        for group in group_by_roles(&policies.roles().collect::<Vec<_>>(), &identities).into_values() {
+            let mut kinds = HashSet::new();
+            for position in group {
+                let node = &nodes[position];
+                let [has_api, has_etcd] =
+                    [CONTROL_PLANE, etcd_label].map(|label| node.labels.contains_key(label));
+                let class = |&address: &IpAddr| (address.is_ipv4(), named.class_of(address));
+                if kinds.insert((has_api, has_etcd, node.addresses.iter().map(class).collect::<Vec<_>>()))
+                    && let Some(plan) = self.plan(self.compiler, &identities[position])
+                {
+                    let own =
+                        cluster.api_servers.iter().find(|endpoint| node.addresses.contains(&endpoint.ip()));
+                    let facts =
+                        usual_facts(node, has_api.then(|| own.map_or(api_port, SocketAddr::port)), has_etcd);
+                    let whom = format!("on Node {:?}", node.name);
+                    self.find_violations(&whom, &requirements::of(&facts, &machines), &plan);
+                }
+            }
         }
+    }
+
+    /// Classes addresses by which of the rules for a lifeline's port name them as the node's own end.
+    fn named_own_addresses(&self) -> Partition<IpAddr, FixedBitSet> {
+        let mut groups = IndexSet::default();
+        for membership in &self.compiler.memberships {
+            let rules = membership.view.rules.iter().filter(|rule| self.has_lifeline_port(rule));
+            let peers: IndexSet<_> =
+                rules.flat_map(|rule| rule.direction.peer_and_own(&rule.from, &rule.to).1).collect();
+            groups.extend(peers.into_iter().map(|&peer| membership.addresses(PeerGroup::Peer(peer))));
+        }
+        Partition::of_layers(groups.iter().map(Arc::as_ref))
     }
 
     /// Checks a machine of each role. With no Nodes, nobody is known to need a port, so this finds only a
     /// port that is closed to all.
     fn try_roles(&mut self) {
-        let synthetic = SyntheticNodes::new(&[self.policies]);
-        let (names, machines): (Vec<_>, Vec<_>) = one_per_role(self.policies, &synthetic).into_iter().unzip();
-        let mut indexes = self.indexes(&synthetic.nodes, &machines);
+        let Compiler { policies, now, .. } = *self.compiler;
+        let synthetic = SyntheticNodes::new(&[policies]);
+        let compiler = Compiler::new(policies, &synthetic.cluster, now);
         let except = requirements::no_sources().without(&synthetic.addresses().map(Range::one).collect());
-        for (position, (whom, identity)) in names.iter().zip(&machines).enumerate() {
-            let Some(plan) = rules_by_role::plan(&mut indexes, position, &identity.addresses, self.now)
-            else {
-                continue;
-            };
+        for (whom, identity) in one_per_role(&compiler) {
+            let Some(plan) = self.plan(&compiler, &identity) else { continue };
             let mut ports = vec![(Lifeline::Ssh, SSH_PORT)];
             ports.extend(identity.labels.is_some().then_some((Lifeline::Kubelet, KUBELET_PORT)));
             if identity.labels.as_ref().is_some_and(|labels| labels.contains_key(CONTROL_PLANE)) {
-                ports.push((Lifeline::Api, likely_api_port(self.policies, identity)));
+                ports.push((Lifeline::Api, likely_api_port(policies, &identity)));
             }
             let local: Vec<_> = identity.addresses.iter().copied().chain(destinations(&plan)).collect();
             let requirement = |(lifeline, port)| {
-                let peers = Peers::Anyone { except: except.clone() };
+                let peers = RemoteEnd::Anyone { except: except.clone() };
                 Requirement { lifeline, direction: Direction::Ingress, port, local: local.clone(), peers }
             };
-            self.find_violations(whom, &ports.into_iter().map(requirement).collect::<Vec<_>>(), &plan);
+            self.find_violations(&whom, &ports.into_iter().map(requirement).collect::<Vec<_>>(), &plan);
         }
     }
 
-    fn indexes<'n>(&self, nodes: &'n [Node], machines: &[Identity]) -> Vec<RulesByRole<'n>>
-    where
-        'a: 'n,
-    {
-        let by_role = |view| RulesByRole::new(view, nodes, machines, &self.ports, self.now);
-        self.policies.views.iter().map(by_role).collect()
+    /// The plan is `None` past the limit of rules, where the policies are refused in any case.
+    fn plan(&self, compiler: &Compiler<'_>, machine: &Identity) -> Option<Plan> {
+        let local = machine.addresses.iter().copied().map(Range::one).collect();
+        compiler.compile_rules(machine, &local, |rule| self.has_lifeline_port(rule)).ok()
+    }
+
+    fn has_lifeline_port(&self, rule: &Rule) -> bool {
+        self.ports.iter().any(|&port| rule.ports.contains(port))
     }
 
     fn find_violations(&mut self, whom: &str, requirements: &[Requirement<'_>], plan: &Plan) {
-        for view in &self.policies.views {
+        for view in &self.compiler.policies.views {
             for requirement in
                 requirements.iter().filter(|requirement| !view.may_cut.contains(&requirement.lifeline))
             {
@@ -167,14 +174,13 @@ fn usual_facts(node: &Node, api_port: Option<u16>, has_etcd: bool) -> Facts {
 
 /// A made-up machine for each role. A role with no selector and no rules is left out, as it may well be
 /// outside the cluster.
-fn one_per_role(policies: &PolicySet, synthetic: &SyntheticNodes) -> BTreeMap<String, Identity> {
+fn one_per_role(compiler: &Compiler<'_>) -> BTreeMap<String, Identity> {
     let (mut one_per_role, mut first_cidrs) = (BTreeMap::new(), HashMap::new());
-    for view in &policies.views {
-        let (enforcing, node_index) =
-            (view.roles_with_rules(), NodeIndex::new(&view.definitions.roles, &synthetic.nodes));
+    for Membership { view, cluster, roles, .. } in &compiler.memberships {
+        let enforcing = view.roles_with_rules();
         for (index, role) in view.definitions.roles.iter().enumerate() {
             let cidrs = *first_cidrs.entry(&role.name).or_insert(&role.cidrs);
-            let node = node_index.selected_by(role).minimum().map(|first| &synthetic.nodes[first]);
+            let node = roles[index].selected.minimum().map(|first| &cluster.nodes()[first]);
             if node.is_some() || enforcing.contains(&index) {
                 let first_in = |family| Some(cidrs.within(family).next()?.first);
                 let in_cidrs: Vec<_> = [ALL_IPV4, ALL_IPV6].into_iter().filter_map(first_in).collect();

@@ -11,7 +11,7 @@ use rolewall_policy::net::{
 };
 
 use super::facts::Facts;
-use super::machines::{Cluster, ETCD, Machine, labelled};
+use super::machines::{ETCD, Machine, Machines, labelled};
 
 pub fn tcp(port: u16) -> ProtoPort {
     ProtoPort { protocol: protocol::TCP, port }
@@ -30,10 +30,10 @@ pub struct Requirement<'a> {
     pub port: u16,
     /// The addresses of this machine's end. Any one of them will do.
     pub local: Vec<IpAddr>,
-    pub peers: Peers<'a>,
+    pub peers: RemoteEnd<'a>,
 }
 
-pub enum Peers<'a> {
+pub enum RemoteEnd<'a> {
     Each(Vec<Machine<'a>>),
     /// Any one source will do.
     Anyone {
@@ -55,14 +55,14 @@ impl Requirement<'_> {
 
     pub fn machines(&self) -> &[Machine<'_>] {
         match &self.peers {
-            Peers::Each(machines) => machines,
-            Peers::Anyone { .. } => &[],
+            RemoteEnd::Each(machines) => machines,
+            RemoteEnd::Anyone { .. } => &[],
         }
     }
 }
 
 /// The machine's requirements, in the order of the lifelines.
-pub fn of<'a>(facts: &Facts, cluster: &Cluster<'a>) -> Vec<Requirement<'a>> {
+pub fn of<'a>(facts: &Facts, cluster: &Machines<'a>) -> Vec<Requirement<'a>> {
     let mut collector = Collector { facts, cluster, requirements: Vec::new() };
     let is_api_server = collector.api();
     collector.kubelet(is_api_server);
@@ -73,7 +73,7 @@ pub fn of<'a>(facts: &Facts, cluster: &Cluster<'a>) -> Vec<Requirement<'a>> {
 
 struct Collector<'s, 'a> {
     facts: &'s Facts,
-    cluster: &'s Cluster<'a>,
+    cluster: &'s Machines<'a>,
     requirements: Vec<Requirement<'a>>,
 }
 
@@ -132,7 +132,7 @@ impl<'a> Collector<'_, 'a> {
             let claimed = self.facts.node.iter().flat_map(|node| &node.addresses);
             let own = self.facts.addresses.iter().chain(claimed).copied().map(Range::one);
             let except = no_sources().union(&own.collect());
-            let (lifeline, peers) = (Lifeline::Ssh, Peers::Anyone { except });
+            let (lifeline, peers) = (Lifeline::Ssh, RemoteEnd::Anyone { except });
             self.requirements.push(Requirement {
                 lifeline,
                 direction: Direction::Ingress,
@@ -173,7 +173,8 @@ impl<'a> Collector<'_, 'a> {
             _ => machine.addresses.iter().any(|address| self.facts.addresses.contains(address)),
         };
         if !local.is_empty() {
-            let peers = Peers::Each(machines.into_iter().filter(|machine| !is_this_one(machine)).collect());
+            let peers =
+                RemoteEnd::Each(machines.into_iter().filter(|machine| !is_this_one(machine)).collect());
             self.requirements.push(Requirement { lifeline, direction, port, local, peers });
         }
     }

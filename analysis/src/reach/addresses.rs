@@ -16,7 +16,7 @@ use rolewall_policy::resolve::{Peer, SELF};
 
 use super::atoms::{Atoms, Set, both, complement, without};
 use super::pairs::Block;
-use super::side::{Peers, Side, tagged};
+use super::side::{PeerAddresses, Side, tagged};
 use super::vocabulary::{NamedSet, Vocabulary, Word};
 use crate::synthetic_nodes::SyntheticNodes;
 
@@ -130,7 +130,7 @@ impl AddressAtoms {
             let chosen = groups().filter(|peers| is_wanted(peers.group.peer()));
             tagged(chosen.filter_map(|p| Some((p.name.as_deref()?, p.tag.as_str(), self.set(&p.addresses)))))
         };
-        let literal = |peers: &Peers| {
+        let literal = |peers: &PeerAddresses| {
             let words = || peers.addresses.iter().flat_map(cidrs).collect();
             let is_literal = peers.name.is_none() && matches!(peers.group, PeerGroup::Peer(_));
             is_literal.then(|| NamedSet { words: words(), set: self.set(&peers.addresses) })

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use jiff::Timestamp;
 use rolewall_policy::api::Mode;
-use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::cluster::Snapshot;
 use rolewall_policy::plan::{CompileError, Plan};
 use rolewall_policy::resolve::PolicySet;
 
@@ -21,20 +21,20 @@ use crate::synthetic_nodes::SyntheticNodes;
 pub fn diff(
     old: &PolicySet,
     new: &PolicySet,
-    nodes: Option<&[Node]>,
+    cluster: Option<&Snapshot>,
     now: Timestamp,
 ) -> Result<Vec<Reach>, CompileError> {
-    let synthetic =
-        if nodes.is_none() { SyntheticNodes::new(&[old, new]) } else { SyntheticNodes::default() };
-    let (are_made_up, nodes) = (nodes.is_none(), nodes.unwrap_or(&synthetic.nodes));
+    let are_made_up = cluster.is_none();
+    let synthetic = if are_made_up { SyntheticNodes::new(&[old, new]) } else { SyntheticNodes::default() };
+    let cluster = cluster.unwrap_or(&synthetic.cluster);
     // Where the sides have different names for one thing, the first is used.
-    let mut sides = [Side::new("new", new, nodes, now), Side::new("old", old, nodes, now)];
-    let receivers = Receivers::new(&sides, nodes, are_made_up);
+    let sides = [Side::new("new", new, cluster, now), Side::new("old", old, cluster, now)];
+    let receivers = Receivers::new(&sides, cluster.nodes(), are_made_up);
     let space = Space::new(&sides, synthetic.addresses());
 
     let mut by_port = IndexMap::<_, Set>::new();
     for (receiver, identity) in receivers.identities().enumerate() {
-        let plans = [plan(&mut sides[1], identity)?, plan(&mut sides[0], identity)?];
+        let plans = [sides[1].plan(identity)?, sides[0].plan(identity)?];
         for cell in changes(&plans, [old, new].map(|side| side.has(Mode::Audit)), &space) {
             by_port.entry(cell).or_insert_with(|| receivers.none()).insert(receiver);
         }
@@ -50,13 +50,6 @@ pub fn diff(
         writer.row(Some(*change), names.describe(on), *way, block, ports)
     });
     Ok(rows.collect())
-}
-
-/// A node that is told of a role which this side lacks has no role there.
-fn plan(side: &mut Side<'_>, identity: &Identity) -> Result<Plan, CompileError> {
-    let mut identity = identity.clone();
-    identity.roles.retain(|name| side.roles().any(|(role, _)| role.name == *name));
-    side.plan(&identity)
 }
 
 #[derive(PartialEq, Eq, Hash)]

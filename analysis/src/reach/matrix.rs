@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
-use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::cluster::{Identity, Snapshot};
 use rolewall_policy::net::Direction;
 use rolewall_policy::plan::CompileError;
 use rolewall_policy::resolve::PolicySet;
@@ -20,14 +20,14 @@ use crate::synthetic_nodes::SyntheticNodes;
 /// the Audit policies if there are no others. Egress has rows only where it has rules.
 pub fn matrix(
     policies: &PolicySet,
-    nodes: Option<&[Node]>,
+    cluster: Option<&Snapshot>,
     now: Timestamp,
 ) -> Result<Vec<Reach>, CompileError> {
     let policies = &PolicySet { views: policies.views.iter().take(1).cloned().collect(), ..policies.clone() };
     let Some(view) = policies.views.first() else { return Ok(Vec::new()) };
     let synthetic =
-        if nodes.is_none() { SyntheticNodes::new(&[policies]) } else { SyntheticNodes::default() };
-    let mut sides = [Side::new("", policies, nodes.unwrap_or(&synthetic.nodes), now)];
+        if cluster.is_none() { SyntheticNodes::new(&[policies]) } else { SyntheticNodes::default() };
+    let sides = [Side::new("", policies, cluster.unwrap_or(&synthetic.cluster), now)];
     let space = Space::new(&sides, synthetic.addresses());
     let mut writer = space.writer(&sides, &synthetic);
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use indexmap::{IndexMap, IndexSet};
-use rolewall_policy::cluster::{Identity, Node, roles_held};
+use rolewall_policy::cluster::{Identity, Node, group_by_roles};
 use rolewall_policy::net::{ALL_IPV4, Range, RangeSet};
 
 use super::addresses::cidrs;
@@ -23,6 +23,7 @@ struct Members {
     all: Vec<Member>,
 }
 
+#[derive(Clone)]
 enum Member {
     Named(String),
     MadeUp(String),
@@ -49,13 +50,12 @@ impl Receivers {
         }
 
         let (identities, members): (Vec<_>, Vec<_>) = all.into_iter().unzip();
-        let held = roles_held(&roles, &identities);
-        let mut groups = IndexMap::new();
-        for ((identity, member), held) in identities.into_iter().zip(members).zip(held) {
-            let group = groups.entry(held).or_insert(Members { identity, all: Vec::new() });
-            group.all.push(member);
-        }
-        Self { groups }
+        let of_positions = |alike: Vec<usize>| Members {
+            identity: identities[alike[0]].clone(),
+            all: alike.into_iter().map(|position| members[position].clone()).collect(),
+        };
+        let groups = group_by_roles(&roles, &identities).into_iter();
+        Self { groups: groups.map(|(held, alike)| (held, of_positions(alike))).collect() }
     }
 
     /// One identity for each group. Their positions are the atoms of the vocabulary.

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
-use rolewall_policy::cluster::{Identity, Node, PeerGroup};
+use rolewall_policy::api::Action;
+use rolewall_policy::cluster::{Identity, PeerGroup, Snapshot};
 use rolewall_policy::net::RangeSet;
 use rolewall_policy::plan::{CompileError, Compiler, Plan};
-use rolewall_policy::resolve::{Peer, PolicySet, Role, Rule};
+use rolewall_policy::resolve::{PolicySet, Role, Rule};
 
 use super::atoms::Set;
 use super::vocabulary::NamedSet;
@@ -18,11 +19,11 @@ pub struct Side<'a> {
     compiler: Compiler<'a>,
     /// For each view, the tag that tells its meaning of a name from other views' meanings.
     tags: [String; 2],
-    pub groups: Vec<Peers>,
+    pub groups: Vec<PeerAddresses>,
 }
 
 /// Addresses that a plan may refer to.
-pub struct Peers {
+pub struct PeerAddresses {
     pub group: PeerGroup,
     pub name: Option<String>,
     pub tag: String,
@@ -30,32 +31,27 @@ pub struct Peers {
 }
 
 impl<'a> Side<'a> {
-    pub fn new(tag: &str, policies: &'a PolicySet, nodes: &'a [Node], now: Timestamp) -> Self {
-        let (mut compiler, mut groups) = (Compiler::new(policies, nodes, now), Vec::new());
+    pub fn new(tag: &str, policies: &'a PolicySet, cluster: &'a Snapshot, now: Timestamp) -> Self {
+        let (compiler, mut groups) = (Compiler::new(policies, cluster, now), Vec::new());
         let tags = [tag.into(), format!("{tag} Audit")];
-        for ((view, membership), tag) in policies.views.iter().zip(&mut compiler.memberships).zip(&tags) {
+        for (membership, tag) in compiler.memberships.iter().zip(&tags) {
             let mut add = |group, name: Option<&str>| {
                 let (name, addresses) = (name.map(Into::into), membership.addresses(group));
-                groups.push(Peers { group, name, tag: String::clone(tag), addresses });
+                groups.push(PeerAddresses { group, name, tag: String::clone(tag), addresses });
             };
-            for (index, role) in view.definitions.roles.iter().enumerate() {
-                add(PeerGroup::Peer(Peer::Role(index)), Some(&role.name));
-                add(PeerGroup::Undisputed(Peer::Role(index)), None);
-            }
-            for (index, network) in view.definitions.networks.iter().enumerate() {
-                add(PeerGroup::Peer(Peer::Network(index)), network.name.as_deref());
-            }
-            for (peer, name) in [(Peer::Nodes, "nodes"), (Peer::Pods, "pods")] {
-                add(PeerGroup::Peer(peer), Some(name));
-                add(PeerGroup::Undisputed(peer), None);
+            for (peer, name) in membership.view.definitions.peers() {
+                add(PeerGroup::Peer(peer), name);
+                if let undisputed @ PeerGroup::Undisputed(_) = PeerGroup::of(peer, Action::Deny) {
+                    add(undisputed, None);
+                }
             }
         }
         Self { policies, compiler, tags, groups }
     }
 
     /// Compiles a plan that leaves the node's own addresses undecided, as any address may come to be one.
-    pub fn plan(&mut self, identity: &Identity) -> Result<Plan, CompileError> {
-        self.compiler.compile_at(identity, &RangeSet::default())
+    pub fn plan(&self, identity: &Identity) -> Result<Plan, CompileError> {
+        self.compiler.compile_rules(identity, &RangeSet::default(), |_| true)
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
 use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{CONTROL_PLANE, Identity, Membership, Node, NodeIndex, PeerGroup};
+use rolewall_policy::cluster::{CONTROL_PLANE, Identity, Membership, PeerGroup};
 use rolewall_policy::net::RangeSet;
-use rolewall_policy::resolve::{Peer, Role, View};
+use rolewall_policy::resolve::{Peer, View};
 use serde::{Deserialize, Serialize};
 
 use crate::exposure::{anyone_in, breadth};
@@ -40,31 +40,30 @@ pub(super) struct Directory {
 }
 
 impl Directory {
-    pub fn new(view: &View, membership: &mut Membership<'_>, nodes: &[Node], identity: &Identity) -> Self {
-        let (roles, networks) = (&view.definitions.roles, &view.definitions.networks);
-        let mut names = Vec::new();
-        for (index, (role, &members)) in roles.iter().zip(&membership.member_counts).enumerate() {
-            names.push((Rank::Role { members }, PeerName::Role(role.name.clone()), Peer::Role(index)));
-        }
-        names.extend([
-            (Rank::Nodes, PeerName::Nodes, Peer::Nodes),
-            (Rank::Network, PeerName::Pods, Peer::Pods),
-        ]);
-        for (index, network) in networks.iter().enumerate() {
-            names.extend(
-                network
-                    .name
-                    .clone()
-                    .map(|name| (Rank::Network, PeerName::Network(name), Peer::Network(index))),
-            );
-        }
-
-        let (blocklists, is_control_plane) = (blocklists(view), control_plane_test(roles, nodes));
+    pub fn new(membership: &Membership<'_>, identity: &Identity) -> Self {
+        let Membership { view, cluster, .. } = *membership;
+        let (roles, nodes, blocklists) = (&view.definitions.roles, cluster.nodes(), blocklists(view));
+        let control_plane: FixedBitSet =
+            (0..nodes.len()).filter(|&position| nodes[position].labels.contains_key(CONTROL_PLANE)).collect();
+        let is_control_plane = |role: usize| {
+            let members = membership.roles[role].members();
+            !members.is_clear() && members.is_subset(&control_plane)
+        };
         let mut ranked = Vec::new();
-        for (rank, name, peer) in names {
+        for (peer, name) in view.definitions.peers() {
+            let Some(name) = name else { continue };
+            let (rank, name) = match peer {
+                Peer::Role(role) => {
+                    let members = membership.roles[role].members().count_ones(..);
+                    (Rank::Role { members }, PeerName::Role(name.into()))
+                }
+                Peer::Nodes => (Rank::Nodes, PeerName::Nodes),
+                Peer::Pods => (Rank::Network, PeerName::Pods),
+                _ => (Rank::Network, PeerName::Network(name.into())),
+            };
             let addresses = membership.addresses(PeerGroup::Peer(peer));
             let may_use_etcd = matches!(peer, Peer::Role(role)
-                if roles[role].is_held_by(identity) || is_control_plane(&roles[role]));
+                if roles[role].is_held_by(identity) || is_control_plane(role));
             let entry =
                 Entry { name, peer, is_blocklist: blocklists.contains(&peer), may_use_etcd, addresses };
             ranked.push((rank, breadth(&entry.addresses), entry));
@@ -99,17 +98,6 @@ fn blocklists(view: &View) -> HashSet<Peer> {
         peers.filter(|peer| matches!(peer, Peer::Network(_))).collect::<HashSet<_>>()
     };
     &networks_in(Action::Deny) - &networks_in(Action::Allow)
-}
-
-/// Returns a test of whether a role has Nodes, and only those of the control plane.
-fn control_plane_test<'a>(roles: &'a [Role], nodes: &'a [Node]) -> impl Fn(&Role) -> bool {
-    let node_index = NodeIndex::new(roles, nodes);
-    let control_plane: FixedBitSet =
-        (0..nodes.len()).filter(|&position| nodes[position].labels.contains_key(CONTROL_PLANE)).collect();
-    move |role| {
-        let members = node_index.members(role);
-        !members.is_clear() && members.is_subset(&control_plane)
-    }
 }
 
 /// What a rule would call an address.

@@ -4,7 +4,7 @@ use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Endpoint, Identity, Matcher, Membership, PeerGroup};
 use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, SampledPacket};
 use rolewall_policy::plan::Plan;
-use rolewall_policy::resolve::{DEFAULT_PRIORITY, Rule, View};
+use rolewall_policy::resolve::{DEFAULT_PRIORITY, Rule};
 
 pub(super) struct ExistingRules<'m, 'a> {
     matcher: Matcher<'m, 'a>,
@@ -14,8 +14,8 @@ pub(super) struct ExistingRules<'m, 'a> {
 }
 
 impl<'m, 'a> ExistingRules<'m, 'a> {
-    pub fn new(view: &'a View, membership: &'m mut Membership<'a>, identity: &Identity, plan: &Plan) -> Self {
-        let own: Vec<_> = view.rules_for(identity).collect();
+    pub fn new(membership: &'m Membership<'a>, identity: &Identity, plan: &Plan) -> Self {
+        let own: Vec<_> = membership.view.rules_for(identity).collect();
         // The plan lasts until the first of the rules that it still has expires.
         let has_expired =
             |rule: &Rule| rule.expires.is_some_and(|end| plan.valid_until.is_none_or(|next| end < next));
@@ -31,35 +31,25 @@ impl<'m, 'a> ExistingRules<'m, 'a> {
 
     /// A deny that a new rule with these `ends` would lose to, or would take anything from. Only a
     /// catch-all is there to be outranked.
-    pub fn denying(&mut self, sample: &SampledPacket, ends: [Endpoint; 2]) -> Option<&'a Rule> {
-        (0..self.denies.len()).find_map(|position| {
-            let rule = self.denies[position];
-            let objects = match rule.priority <= DEFAULT_PRIORITY {
-                true => self.matches(rule, sample, ends_of(sample)),
-                false => self.matches(rule, sample, ends) && !self.is_catch_all(rule, sample),
-            };
-            objects.then_some(rule)
+    pub fn denying(&self, sample: &SampledPacket, ends: [Endpoint; 2]) -> Option<&'a Rule> {
+        self.denies.iter().copied().find(|rule| match rule.priority <= DEFAULT_PRIORITY {
+            true => self.matches(rule, sample, ends_of(sample)),
+            false => self.matches(rule, sample, ends) && !self.is_catch_all(rule, sample),
         })
     }
 
-    pub fn once_admitting(&mut self, sample: &SampledPacket) -> Option<&'a Rule> {
-        (0..self.expired_allows.len()).find_map(|position| {
-            let rule = self.expired_allows[position];
-            self.matches(rule, sample, ends_of(sample)).then_some(rule)
-        })
+    pub fn once_admitting(&self, sample: &SampledPacket) -> Option<&'a Rule> {
+        self.expired_allows.iter().copied().find(|rule| self.matches(rule, sample, ends_of(sample)))
     }
 
-    fn is_catch_all(&mut self, rule: &Rule, sample: &SampledPacket) -> bool {
+    fn is_catch_all(&self, rule: &Rule, sample: &SampledPacket) -> bool {
         let family = if sample.source.is_ipv4() { ALL_IPV4 } else { ALL_IPV6 };
-        let mut is_all = |&peer| self.matcher.membership.addresses(PeerGroup::Peer(peer)).covers(family);
-        rule.from.iter().any(&mut is_all) && rule.to.iter().any(is_all)
+        let is_all = |&peer| self.matcher.membership.addresses(PeerGroup::Peer(peer)).covers(family);
+        rule.from.iter().any(is_all) && rule.to.iter().any(is_all)
     }
 
-    fn matches(&mut self, rule: &Rule, sample: &SampledPacket, [from, to]: [Endpoint; 2]) -> bool {
-        rule.direction == sample.direction
-            && rule.ports.contains(sample.proto_port)
-            && self.matcher.matches_source(rule, from)
-            && self.matcher.matches_destination(rule, to)
+    fn matches(&self, rule: &Rule, sample: &SampledPacket, ends: [Endpoint; 2]) -> bool {
+        self.matcher.matches(rule, sample.direction, ends, sample.proto_port)
     }
 }
 

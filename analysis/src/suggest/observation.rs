@@ -1,6 +1,6 @@
 //! A node's samples, in the terms of its policies. Only the node has all that it takes to name them.
 
-use rolewall_policy::cluster::{Endpoint, Identity, Membership, Node};
+use rolewall_policy::cluster::{Endpoint, Identity, Membership, Snapshot};
 use rolewall_policy::diagnostic::Source;
 use rolewall_policy::net::{Direction, SampledPacket};
 use rolewall_policy::plan::{Hook, Plan};
@@ -51,32 +51,26 @@ pub struct Observation {
 pub fn observe(
     samples: impl IntoIterator<Item = (SampledPacket, u64)>,
     policies: &PolicySet,
-    nodes: &[Node],
+    cluster: &Snapshot,
     identity: &Identity,
     plan: &Plan,
 ) -> Vec<Observation> {
     let Some(view) = policies.views.last() else { return Vec::new() };
-    let mut membership = Membership::new(&view.definitions, nodes);
+    let membership = Membership::new(view, cluster);
     let local = identity.local_addresses();
-    let directory = Directory::new(view, &mut membership, nodes, identity);
-    let mut existing_rules = ExistingRules::new(view, &mut membership, identity, plan);
+    let directory = Directory::new(&membership, identity);
+    let existing_rules = ExistingRules::new(&membership, identity, plan);
     let observation = |(sample, packets): (SampledPacket, u64)| {
-        plan.outcomes_of(&sample).into_iter().find(|outcome| outcome.is_audited)?;
-        let SampledPacket { source, destination, proto_port, .. } = sample;
-        let is_ingress = sample.direction == Direction::Ingress;
-        let is_audited_at = |hook| {
-            plan.evaluate(hook, Some(source), Some(destination), proto_port)
-                .iter()
-                .any(|outcome| outcome.is_audited)
-        };
+        let (stage, _) = plan.outcomes_of(&sample).into_iter().find(|(_, outcome)| outcome.is_audited)?;
+        let (is_ingress, destination) = (sample.direction == Direction::Ingress, sample.destination);
         let peer = directory.peer(sample.peer());
         let is_passing_through = is_ingress && !local.contains(destination);
         let to = is_passing_through.then(|| match directory.destination(destination) {
-            Some(entry) => (entry.name.clone(), Endpoint::Named(entry.peer)),
+            Some(entry) => (entry.name.clone(), Endpoint::OneOf(entry.peer)),
             None => (PeerName::Address(destination), Endpoint::Address(destination)),
         });
-        let far = peer.map_or(Endpoint::Address(sample.peer()), |entry| Endpoint::Named(entry.peer));
-        let near = to.as_ref().map_or(Endpoint::Named(Peer::Any), |&(_, end)| end);
+        let far = peer.map_or(Endpoint::Address(sample.peer()), |entry| Endpoint::OneOf(entry.peer));
+        let near = to.as_ref().map_or(Endpoint::OneOf(Peer::Any), |&(_, end)| end);
         let called = |rule: &Rule| format!("{}/{}", rule.policy, rule.name);
         Some(Observation {
             sample,
@@ -88,7 +82,7 @@ pub fn observe(
                 .denying(&sample, if is_ingress { [far, near] } else { [near, far] })
                 .map(called),
             once_allowed_by: existing_rules.once_admitting(&sample).map(called),
-            is_forward_only: is_ingress && is_audited_at(Hook::Sockets) && !is_audited_at(Hook::Ingress),
+            is_forward_only: stage.hook == Hook::Sockets,
             is_blocklisted: peer.is_some_and(|entry| entry.is_blocklist),
             may_use_etcd: peer.is_some_and(|entry| entry.may_use_etcd),
         })
@@ -129,8 +123,8 @@ spec:
         let source = |text: &str| Source { name: "test".into(), text: text.into() };
         let policies = PolicySet::parse(&[source(POLICY)]).unwrap().0;
         let nodes = parse_nodes(&source(include_str!("../../../examples/nodes.yaml"))).unwrap().0;
-        let identity = Identity::from(&nodes[0]);
-        let plan = compile(&policies, &nodes, &identity, jiff::Timestamp::UNIX_EPOCH).unwrap();
+        let (identity, cluster) = (Identity::from(&nodes[0]), Snapshot::of_nodes(nodes));
+        let plan = compile(&policies, &cluster, &identity, jiff::Timestamp::UNIX_EPOCH).unwrap();
         let own = "10.20.0.1";
         for (from, to, port, expected) in [
             ("10.20.8.1", own, "22/tcp", None),
@@ -150,7 +144,7 @@ spec:
                 proto_port: ProtoPort::parse_one(port, false).unwrap(),
                 part: Part::Request,
             };
-            let names = observe([(sample, 1)], &policies, &nodes, &identity, &plan).first().map(|seen| {
+            let names = observe([(sample, 1)], &policies, &cluster, &identity, &plan).first().map(|seen| {
                 assert_eq!(seen.role.as_deref(), Some("controller"));
                 assert_eq!(seen.may_use_etcd, matches!(seen.peer, Some(PeerName::Role(_))));
                 let [peer, to] =

@@ -1,12 +1,13 @@
 //! The policies, with rules added for what the nodes have audited.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::error::Error;
 
-use rolewall_policy::api::{Action, Mode, Optional, Policy, RuleSpec, Text, parse_documents, to_yaml};
+use rolewall_policy::api::{Action, Mode, Policy, RuleSpec, parse_documents, to_yaml};
+use rolewall_policy::cluster::{Endpoint, Identity, Matcher, Membership, Snapshot};
 use rolewall_policy::diagnostic::Source;
-use rolewall_policy::net::{Direction, ProtoPort, parse_ports};
-use rolewall_policy::resolve::{DEFAULT_PRIORITY, PolicySet, SELF};
+use rolewall_policy::net::{Direction, ProtoPort};
+use rolewall_policy::resolve::{DEFAULT_PRIORITY, PolicySet, Rule};
 use serde::Serialize;
 
 use super::directory::PeerName;
@@ -43,7 +44,7 @@ impl Proposal {
     /// `policies` take the place of those that the nodes have.
     pub fn new(of_nodes: Vec<Evidence>, policies: Option<Vec<Source>>) -> Result<Self, Failure> {
         let (evidence, mut warnings) = merge(of_nodes, policies)?;
-        PolicySet::parse(&evidence.policies)?;
+        let (resolved, _) = PolicySet::parse(&evidence.policies)?;
         let mut policies = parse_documents(&evidence.policies)?;
 
         let screen = Screen::new(&evidence.observations, &policies);
@@ -54,7 +55,7 @@ impl Proposal {
                 None => drop(needs.insert(need(seen)?)),
             }
         }
-        let grants = grouping::fewest(&unmet(&needs, &policies));
+        let grants = grouping::fewest(&unmet(&needs, &resolved));
         let rejected = rejected::list(objections);
 
         let target = policies
@@ -115,40 +116,40 @@ fn need(seen: &Observation) -> Result<Grant<'_>, String> {
 }
 
 /// Leaves out what a wider need covers, and what the policies have gained since the nodes were asked.
-fn unmet<'a>(needs: &BTreeSet<Grant<'a>>, policies: &[Policy]) -> BTreeSet<Grant<'a>> {
+fn unmet<'a>(needs: &BTreeSet<Grant<'a>>, policies: &PolicySet) -> BTreeSet<Grant<'a>> {
+    let Some(view) = policies.views.last() else { return needs.clone() };
+    let no_nodes = Snapshot::default();
+    let membership = Membership::new(view, &no_nodes);
+    let matcher = Matcher::new(&membership, &Identity::default());
+    let by_name: HashMap<_, _> =
+        view.definitions.peers().filter_map(|(peer, name)| Some((name?, peer))).collect();
+    let endpoint = |word: &String| match word.parse() {
+        Ok(address) => Some(Endpoint::Address(address)),
+        Err(_) => by_name.get(word.as_str()).copied().map(Endpoint::AllOf),
+    };
+    let meeting_rule = |need: &Grant<'_>| {
+        let held = view.held_by(&Identity {
+            roles: need.roles.iter().flatten().map(|&role| role.into()).collect(),
+            ..Identity::default()
+        });
+        let (peer, own) =
+            (endpoint(need.peers.first()?)?, need.to.as_ref().map_or(Some(Endpoint::Own), endpoint)?);
+        let (ends, port) = (need.direction.peer_and_own(peer, own).into(), *need.ports.first()?);
+        let mut rules =
+            view.rules.iter().filter(|rule| is_as_strong_as_a_new_one(rule) && rule.applies_with(&held));
+        rules.find(|rule| matcher.matches(rule, need.direction, ends, port))
+    };
     let has_wider = |need: &Grant<'a>| {
         let on_every_node = Grant { roles: [None].into(), ..need.clone() };
         on_every_node != *need && needs.contains(&on_every_node)
     };
-    let rules = || policies.iter().flat_map(Policy::rules);
-    let is_met =
-        |need: &Grant<'_>| rules().any(|(way, rule)| way == need.direction && already_grants(rule, need));
-    needs.iter().filter(|need| !has_wider(need) && !is_met(need)).cloned().collect()
+    needs.iter().filter(|need| !has_wider(need) && meeting_rule(need).is_none()).cloned().collect()
 }
 
-/// Whether `rule` names all that a new rule for `need` would, and is as strong.
-fn already_grants(rule: &RuleSpec, need: &Grant<'_>) -> bool {
-    let names = |field: &Optional<Vec<Text>>, name: Option<&str>| {
-        let mut words = field.iter().filter_map(|field| field.value.as_ref()).flatten();
-        field.is_none() || words.any(|word| word.value == "any" || Some(word.value.as_str()) == name)
-    };
-    let (peers, own) = need.direction.peer_and_own(&rule.from, &rule.to);
-    let opens = |proto_port: &ProtoPort| {
-        let entries = rule.ports.iter().filter_map(|ports| ports.value.as_ref()).flatten();
-        let mut ranges = entries.flat_map(|entry| parse_ports(&entry.value)).flatten();
-        ranges.any(|range| (range.first..=range.last).contains(proto_port))
-    };
-    rule.action.as_ref().is_none_or(|action| action.value == Some(Action::Allow))
-        && rule.priority.as_ref().is_none_or(|priority| priority.value <= DEFAULT_PRIORITY.into())
-        && rule.expires.is_none()
-        && rule.forward_only != Some(true)
-        && need.roles.iter().all(|&role| names(&rule.roles, role))
-        && need.peers.iter().all(|peer| names(peers, Some(peer)))
-        && match &need.to {
-            Some(to) => own.is_some() && names(own, Some(to)),
-            None => names(own, Some(SELF)),
-        }
-        && need.ports.iter().all(opens)
+fn is_as_strong_as_a_new_one(rule: &Rule) -> bool {
+    let allows =
+        rule.may_open_a_socket() || (rule.direction, rule.action) == (Direction::Egress, Action::Allow);
+    allows && rule.priority <= DEFAULT_PRIORITY && rule.expires.is_none()
 }
 
 fn add(policy: &mut Policy, grants: &BTreeSet<Grant<'_>>) -> NewRules {

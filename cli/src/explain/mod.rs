@@ -8,10 +8,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use rolewall_analysis::explain::{Packet, explain};
-use rolewall_policy::cluster::{Identity, Node};
+use rolewall_policy::cluster::{Identity, Membership, Node, PeerGroup, Snapshot};
 use rolewall_policy::diagnostic::suggestion;
-use rolewall_policy::net::{Direction, ProtoPort, looks_like_address};
-use rolewall_policy::resolve::PolicySet;
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, ProtoPort, looks_like_address};
+use rolewall_policy::resolve::{Peer, PolicySet};
 use rolewall_sources::files::Files;
 use rolewall_sources::once::read_some_policies;
 
@@ -64,14 +64,14 @@ fn one_port(text: &str) -> Result<String, String> {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let (policies, nodes) = read_some_policies(&arguments.files)?;
-    let nodes = nodes.unwrap_or_default();
+    let (policies, cluster) = read_some_policies(&arguments.files)?;
+    let cluster = cluster.unwrap_or_default();
 
-    let (mut identity, own) = receiver(&arguments, &policies, &nodes)?;
-    let [from, to] = ends(&arguments, &own, &nodes)?;
+    let (mut identity, own) = receiver(&arguments, &policies, &cluster)?;
+    let [from, to] = ends(&arguments, &own, cluster.nodes())?;
     // A node that is known only by its roles may be at any of their addresses.
     let is_in_its_roles =
-        |&to: &IpAddr| policies.whois(to, &nodes).roles.iter().any(|role| arguments.roles.contains(role));
+        |&to: &IpAddr| policies.whois(to, &cluster).roles.iter().any(|role| arguments.roles.contains(role));
     identity.shared_addresses.extend(to.filter(is_in_its_roles));
     let is_ipv6 = from.or(to).is_some_and(|address| address.is_ipv6());
     let packet = Packet {
@@ -80,22 +80,37 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         to,
         proto_port: ProtoPort::parse_one(&arguments.port, is_ipv6).map_err(anyhow::Error::msg)?,
         is_for_the_node: arguments.to.is_none()
-            || to.is_some_and(|to| is_own(to, &identity, &policies, &nodes)),
+            || to.is_some_and(|to| is_own(to, &identity, &policies, &cluster)),
     };
-    let explanation = explain(&policies, &nodes, &identity, packet, Timestamp::now())?;
-    let whois = |address| policies.whois(address, &nodes);
+    let explanation = explain(&policies, &cluster, &identity, packet, Timestamp::now())?;
+    let whois = |address| policies.whois(address, &cluster);
     arguments.output.print(&Answer::new(explanation, packet, arguments.port, whois), Answer::in_words)?;
     Ok(ExitCode::SUCCESS)
 }
 
 /// The node that filters the packet, and addresses that it has, or might have.
-fn receiver(arguments: &Arguments, policies: &PolicySet, nodes: &[Node]) -> Result<(Identity, Vec<IpAddr>)> {
+fn receiver(
+    arguments: &Arguments,
+    policies: &PolicySet,
+    cluster: &Snapshot,
+) -> Result<(Identity, Vec<IpAddr>)> {
     let Some(name) = &arguments.node else {
-        let addresses = arguments.roles.iter().flat_map(|role| policies.sample_addresses(role, nodes));
+        let memberships = policies.memberships(cluster);
+        let addresses = arguments.roles.iter().flat_map(|role| sample_addresses(role, &memberships));
         return Ok((Identity { roles: arguments.roles.clone(), ..Identity::default() }, addresses.collect()));
     };
-    let node = named(name, nodes, "use --role")?;
+    let node = named(name, cluster.nodes(), "use --role")?;
     Ok((node.into(), node.addresses.clone()))
+}
+
+/// An address of each family that a node of `role` might have.
+fn sample_addresses(role: &str, memberships: &[Membership<'_>]) -> Vec<IpAddr> {
+    let addresses = memberships.iter().find_map(|membership| {
+        let (index, ..) = membership.own_roles().find(|(_, known, _)| known.name == role)?;
+        Some(membership.addresses(PeerGroup::Peer(Peer::Role(index))))
+    });
+    let first_in = |family| Some(addresses.as_ref()?.within(family).next()?.first);
+    [ALL_IPV4, ALL_IPV6].into_iter().filter_map(first_in).collect()
 }
 
 fn named<'a>(name: &str, nodes: &'a [Node], instead: &str) -> Result<&'a Node> {
@@ -128,8 +143,8 @@ fn ends(arguments: &Arguments, own: &[IpAddr], nodes: &[Node]) -> Result<[Option
 }
 
 /// A node that is known only by its roles stands for each Node that has one of them.
-fn is_own(address: IpAddr, node: &Identity, policies: &PolicySet, nodes: &[Node]) -> bool {
-    let whois = policies.whois(address, nodes);
+fn is_own(address: IpAddr, node: &Identity, policies: &PolicySet, cluster: &Snapshot) -> bool {
+    let whois = policies.whois(address, cluster);
     node.addresses.contains(&address)
         || whois.node.is_some() && whois.roles.iter().any(|role| node.roles.contains(role))
 }

@@ -68,6 +68,8 @@ pub struct Sample {
     /// A [`Topic`].
     pub topic: u8,
     pub flags: u8,
+    /// The slot of the counter of the packet's outcome.
+    pub slot: u64,
 }
 
 impl Sample {
@@ -76,7 +78,7 @@ impl Sample {
     pub const IS_MALFORMED: u8 = 4;
 
     #[inline(always)]
-    pub fn new(packet: &Packet, topic: Topic, flags: u8) -> Self {
+    pub fn new(packet: &Packet, topic: Topic, flags: u8, slot: u32) -> Self {
         Self {
             source: packet.source,
             destination: packet.destination,
@@ -86,6 +88,7 @@ impl Sample {
             kind: packet.kind as u8,
             topic: topic as u8,
             flags: flags | u8::from(packet.is_ipv6),
+            slot: slot.into(),
         }
     }
 
@@ -131,7 +134,7 @@ fn take_for(topic: Topic, packet: &Packet, outcome: PackedOutcome, flags: u8, sa
     if !outcome.is_sampled_for(topic) {
         return;
     }
-    let (sample, now) = (Sample::new(packet, topic, flags), sampler.nanoseconds());
+    let (sample, now) = (Sample::new(packet, topic, flags, outcome.slot()), sampler.nanoseconds());
     let likeness = sample.likeness();
     let place = (likeness >> (u64::BITS - MEMORY_SIZE.ilog2())) as u32;
     let loss = sampler.with_state(topic, place, |[any, new], memory| {

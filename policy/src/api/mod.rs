@@ -2,12 +2,12 @@
 
 mod bare_keys;
 mod document;
-mod extent;
 mod labels;
 mod patterns;
 mod reader;
 mod schema;
 mod selector;
+mod size;
 mod style;
 mod writer;
 pub mod yaml;
@@ -19,4 +19,4 @@ pub use self::reader::{parse_documents, parse_file};
 pub use self::schema::{editor_schema, spec_schema, structural_schema};
 pub use self::selector::Selector;
 pub use self::writer::to_yaml;
-pub use self::yaml::{Optional, Text, empty_if_null, made};
+pub use self::yaml::{Labels, Optional, Text, empty_if_null, made};

@@ -8,7 +8,7 @@ use serde_saphyr::Spanned;
 
 use super::bare_keys;
 use super::document::{API_VERSION, KIND, Policy, Spec};
-use super::extent::DocumentSize;
+use super::size::ExpandedSize;
 use super::yaml::{self, Labels, Text, empty_if_null};
 use crate::diagnostic::{Diagnostic, Diagnostics, Place, Source};
 use crate::limits::MAX_POLICY_BYTES;
@@ -81,7 +81,7 @@ fn collect(file: &Arc<str>, object: Spanned<Object>, policies: &mut Vec<Policy>)
 pub fn parse_documents(sources: &[Source]) -> Result<Vec<Policy>, Diagnostics> {
     let mut diagnostics = Diagnostics::default();
     let mut policies = Vec::new();
-    let (mut bytes, mut size) = (0, DocumentSize::default());
+    let (mut bytes, mut size) = (0, ExpandedSize::default());
     for source in sources {
         bytes += source.text.len();
         if bytes > MAX_POLICY_BYTES {

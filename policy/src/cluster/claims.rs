@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::node::Node;
-use super::node_index::NodeIndex;
+use super::role_index::RoleNodes;
+use super::snapshot::Snapshot;
 use crate::net::{Range, RangeSet};
 use crate::resolve::Definitions;
 
@@ -14,36 +14,35 @@ const SHORTEST_IPV4_PREFIX: u8 = 16;
 const SHORTEST_IPV6_PREFIX: u8 = 48;
 
 /// The podCIDRs that count, each with its Node's position.
-pub fn pod_cidrs(node_index: &NodeIndex<'_>) -> impl Iterator<Item = (IpNet, usize)> {
-    claimed_pod_cidrs(node_index).filter(|&(cidr, owner)| objection(node_index, cidr, owner).is_none())
+pub fn pod_cidrs(cluster: &Snapshot) -> impl Iterator<Item = (IpNet, usize)> {
+    claimed_pod_cidrs(cluster).filter(|&(cidr, owner)| objection(cluster, cidr, owner).is_none())
 }
 
 /// Whether a podCIDR that counts holds `address`.
-pub fn is_in_a_pod_cidr(address: IpAddr, nodes: &[Node]) -> bool {
-    let node_index = NodeIndex::new([], nodes);
-    let mut holding = claimed_pod_cidrs(&node_index).filter(|(cidr, _)| cidr.contains(&address));
-    holding.any(|(cidr, owner)| objection(&node_index, cidr, owner).is_none())
+pub fn is_in_a_pod_cidr(address: IpAddr, cluster: &Snapshot) -> bool {
+    let mut holding = claimed_pod_cidrs(cluster).filter(|(cidr, _)| cidr.contains(&address));
+    holding.any(|(cidr, owner)| objection(cluster, cidr, owner).is_none())
 }
 
 /// A warning for each podCIDR that does not count.
-pub fn ignored_pod_cidrs(node_index: &NodeIndex<'_>) -> impl Iterator<Item = String> {
-    claimed_pod_cidrs(node_index).filter_map(|(cidr, owner)| {
-        let why = match objection(node_index, cidr, owner)? {
+pub fn ignored_pod_cidrs(cluster: &Snapshot) -> impl Iterator<Item = String> {
+    claimed_pod_cidrs(cluster).filter_map(|(cidr, owner)| {
+        let why = match objection(cluster, cidr, owner)? {
             Objection::ShorterThan(shortest) => format!("it is shorter than /{shortest}"),
             Objection::Covers(address, other) => {
-                format!("it covers the address {address} of Node {:?}", node_index.nodes[other].name)
+                format!("it covers the address {address} of Node {:?}", cluster.nodes()[other].name)
             }
         };
         Some(format!(
             "the podCIDR {cidr} of Node {:?} is ignored, because {why}; mend or delete the Node at fault, or \
              define spec.networks.pods",
-            node_index.nodes[owner].name
+            cluster.nodes()[owner].name
         ))
     })
 }
 
-fn claimed_pod_cidrs(node_index: &NodeIndex<'_>) -> impl Iterator<Item = (IpNet, usize)> {
-    let nodes = node_index.nodes.iter().enumerate();
+fn claimed_pod_cidrs(cluster: &Snapshot) -> impl Iterator<Item = (IpNet, usize)> {
+    let nodes = cluster.nodes().iter().enumerate();
     nodes.flat_map(|(owner, node)| node.pod_cidrs.iter().map(move |&cidr| (cidr, owner)))
 }
 
@@ -53,13 +52,12 @@ enum Objection {
     Covers(IpAddr, usize),
 }
 
-fn objection(node_index: &NodeIndex<'_>, cidr: IpNet, owner: usize) -> Option<Objection> {
+fn objection(cluster: &Snapshot, cidr: IpNet, owner: usize) -> Option<Objection> {
     let shortest = if cidr.addr().is_ipv4() { SHORTEST_IPV4_PREFIX } else { SHORTEST_IPV6_PREFIX };
     if cidr.prefix_len() < shortest {
         return Some(Objection::ShorterThan(shortest));
     }
-    let &(address, other) =
-        node_index.claims_within(cidr.into()).iter().find(|&&(_, other)| other != owner)?;
+    let &(address, other) = cluster.claims_within(cidr.into()).iter().find(|&&(_, other)| other != owner)?;
     Some(Objection::Covers(address, other))
 }
 
@@ -79,17 +77,15 @@ pub struct Disputes {
 }
 
 impl Disputes {
-    pub fn new(definitions: &Definitions, node_index: &NodeIndex<'_>) -> Self {
+    pub fn new(definitions: &Definitions, cluster: &Snapshot, roles: &[RoleNodes]) -> Self {
         let mut addresses = Vec::new();
-        for role in definitions.roles.iter().filter(|role| !role.cidrs.is_empty()) {
-            let selected = node_index.selected_by(role);
-            let claims = role.cidrs.iter().flat_map(|range| node_index.claims_within(range));
+        for (role, RoleNodes { selected, .. }) in definitions.roles.iter().zip(roles) {
+            let claims = role.cidrs.iter().flat_map(|range| cluster.claims_within(range));
             let by_others = claims.filter(|&&(_, owner)| !selected[owner]);
             addresses.extend(by_others.map(|&(address, _)| Range::one(address)));
         }
 
-        let mut pod_cidrs: Vec<_> =
-            pod_cidrs(node_index).map(|(cidr, owner)| (cidr.network(), owner)).collect();
+        let mut pod_cidrs: Vec<_> = pod_cidrs(cluster).map(|(cidr, owner)| (cidr.network(), owner)).collect();
         pod_cidrs.sort_unstable();
         let pod_cidrs_within = |range: Range<IpAddr>| {
             let start = pod_cidrs.partition_point(|&(first, _)| first < range.first);
@@ -100,17 +96,17 @@ impl Disputes {
         for ranges in named.map(|network| &network.addresses) {
             let claims = ranges
                 .iter()
-                .flat_map(|range| node_index.claims_within(range).iter().chain(pod_cidrs_within(range)));
+                .flat_map(|range| cluster.claims_within(range).iter().chain(pod_cidrs_within(range)));
             let mut owners = claims.map(|&(_, owner)| owner);
             let first = owners.next();
             if owners.all(|owner| Some(owner) == first) {
                 networks_of_others.extend(ranges.iter());
             }
         }
-        let in_networks = networks_of_others.iter().flat_map(|&range| node_index.claims_within(range));
+        let in_networks = networks_of_others.iter().flat_map(|&range| cluster.claims_within(range));
         addresses.extend(in_networks.map(|&(address, _)| Range::one(address)));
 
-        let claimed_twice = node_index.claims().windows(2).filter(|pair| pair[0].0 == pair[1].0);
+        let claimed_twice = cluster.claims().windows(2).filter(|pair| pair[0].0 == pair[1].0);
         let for_nodes: RangeSet<_> = addresses.into_iter().collect();
         let role_cidrs = definitions.roles.iter().flat_map(|role| role.cidrs.iter());
         Self {

@@ -1,6 +1,6 @@
 //! Which addresses each role and each other peer stands for, among the cluster's Nodes.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,59 +8,21 @@ use std::sync::Arc;
 use fixedbitset::FixedBitSet;
 
 use super::claims::{self, Disputes};
-use super::node::Node;
-use super::node_index::NodeIndex;
+use super::role_index::{RoleNodes, index_roles};
+use super::snapshot::Snapshot;
 use crate::api::Action;
-use crate::net::{ALL_IPV4, ALL_IPV6, Range, RangeSet};
-use crate::resolve::{Definitions, Peer, PolicySet, Role};
-
-impl Role {
-    /// The role's `cidrs`, plus the addresses of the `selected` Nodes that are not `withheld`.
-    fn addresses(
-        &self,
-        nodes: &[Node],
-        selected: &FixedBitSet,
-        withheld: &RangeSet<IpAddr>,
-    ) -> RangeSet<IpAddr> {
-        let lent = selected.ones().flat_map(|position| &nodes[position].addresses);
-        let lent = lent.copied().filter(|&address| !withheld.contains(address)).map(Range::one);
-        self.cidrs.iter().chain(lent).collect()
-    }
-}
-
-/// How many Nodes have a role.
-pub struct RoleCount<'a> {
-    pub policy: &'a str,
-    pub role: &'a str,
-    pub members: usize,
-}
+use crate::net::{Range, RangeSet};
+use crate::resolve::{Peer, PolicySet, Role, View};
 
 impl PolicySet {
+    /// One membership for each view.
+    pub fn memberships<'a>(&'a self, cluster: &'a Snapshot) -> Vec<Membership<'a>> {
+        self.views.iter().map(|view| Membership::new(view, cluster)).collect()
+    }
+
     /// Each role as its policy defines it.
     pub fn roles(&self) -> impl Iterator<Item = &Role> {
-        self.views.iter().flat_map(|view| view.definitions.roles.iter().filter(|role| role.mode == view.mode))
-    }
-
-    pub fn role_counts<'a>(&'a self, nodes: &'a [Node]) -> impl Iterator<Item = RoleCount<'a>> {
-        let node_index = NodeIndex::new(self.roles(), nodes);
-        self.roles().map(move |role| RoleCount {
-            policy: &role.policy,
-            role: &role.name,
-            members: node_index.members(role).count_ones(..),
-        })
-    }
-
-    /// An address of each family that a node of `role` might have.
-    pub fn sample_addresses(&self, role: &str, nodes: &[Node]) -> Vec<IpAddr> {
-        let role = self.roles().find(|known| known.name == role);
-        let addresses = role.map(|role| {
-            role.addresses(nodes, &NodeIndex::new([role], nodes).selected_by(role), &RangeSet::default())
-        });
-        let addresses = addresses.unwrap_or_default();
-        [ALL_IPV4, ALL_IPV6]
-            .iter()
-            .filter_map(|&family| Some(addresses.within(family).next()?.first))
-            .collect()
+        self.views.iter().flat_map(View::own_roles)
     }
 
     /// Whether `address` lies in the `cidrs` of any role. Beside Enforce policies, Audit ones do not count.
@@ -95,74 +57,76 @@ impl PeerGroup {
 /// A role's selected Nodes, its `cidrs`, and whether it leaves out disputed addresses.
 type Makeup<'a> = (FixedBitSet, &'a RangeSet<IpAddr>, bool);
 
-/// The addresses that one view's names stand for among some Nodes. Each answer is worked out once.
+/// What one view's names stand for in one snapshot. Each answer is worked out once.
 pub struct Membership<'a> {
-    definitions: &'a Definitions,
-    nodes: &'a [Node],
+    pub view: &'a View,
+    pub cluster: &'a Snapshot,
+    /// The Nodes of each of the view's roles.
+    pub roles: Vec<RoleNodes>,
     disputes: OnceCell<Disputes>,
-    /// How many Nodes have each role, by the role's index.
-    pub member_counts: Vec<usize>,
-    node_index: NodeIndex<'a>,
-    known: HashMap<PeerGroup, Arc<RangeSet<IpAddr>>>,
+    known: RefCell<HashMap<PeerGroup, Arc<RangeSet<IpAddr>>>>,
     /// Roles of the same makeup share one set of addresses.
-    alike: HashMap<Makeup<'a>, Arc<RangeSet<IpAddr>>>,
+    alike: RefCell<HashMap<Makeup<'a>, Arc<RangeSet<IpAddr>>>>,
 }
 
 impl<'a> Membership<'a> {
-    pub fn new(definitions: &'a Definitions, nodes: &'a [Node]) -> Self {
-        let node_index = NodeIndex::new(&definitions.roles, nodes);
-        let member_counts =
-            definitions.roles.iter().map(|role| node_index.members(role).count_ones(..)).collect();
+    pub fn new(view: &'a View, cluster: &'a Snapshot) -> Self {
         Self {
-            definitions,
-            nodes,
+            view,
+            cluster,
+            roles: index_roles(&Vec::from_iter(&view.definitions.roles), cluster),
             disputes: OnceCell::new(),
-            member_counts,
-            node_index,
-            known: HashMap::new(),
-            alike: HashMap::new(),
+            known: RefCell::default(),
+            alike: RefCell::default(),
         }
     }
 
-    pub fn addresses(&mut self, group: PeerGroup) -> Arc<RangeSet<IpAddr>> {
-        if let Some(known) = self.known.get(&group) {
-            return known.clone();
-        }
-        let addresses = self.work_out(group);
-        self.known.insert(group, addresses.clone());
-        addresses
+    /// The roles that the policies in the view's mode define, each with its index and its Nodes.
+    pub fn own_roles(&self) -> impl Iterator<Item = (usize, &'a Role, &RoleNodes)> {
+        let roles = self.view.definitions.roles.iter().enumerate();
+        let own = roles.filter(|(_, role)| role.mode == self.view.mode);
+        own.map(|(index, role)| (index, role, &self.roles[index]))
     }
 
-    fn work_out(&mut self, group: PeerGroup) -> Arc<RangeSet<IpAddr>> {
-        let Self { definitions, nodes, node_index, alike, .. } = self;
-        let no_disputes = Disputes::default();
+    pub fn addresses(&self, group: PeerGroup) -> Arc<RangeSet<IpAddr>> {
+        self.known.borrow_mut().entry(group).or_insert_with(|| self.work_out(group)).clone()
+    }
+
+    fn work_out(&self, group: PeerGroup) -> Arc<RangeSet<IpAddr>> {
+        let (definitions, cluster) = (&self.view.definitions, self.cluster);
         let disputes = match group {
-            PeerGroup::Peer(_) => &no_disputes,
-            PeerGroup::Undisputed(_) => self.disputes.get_or_init(|| Disputes::new(definitions, node_index)),
+            PeerGroup::Peer(_) => &Disputes::default(),
+            PeerGroup::Undisputed(_) => {
+                self.disputes.get_or_init(|| Disputes::new(definitions, cluster, &self.roles))
+            }
         };
         match (group.peer(), &definitions.pods) {
             // Any address may turn out to be the node's own. Only its plan knows which are.
             (Peer::Any | Peer::Local, _) => Arc::new([Range::ALL].into_iter().collect()),
             (Peer::Nodes, _) => {
-                let claimed = node_index.claims().iter().map(|&(address, _)| address);
+                let claimed = cluster.claims().iter().map(|&(address, _)| address);
                 let lent = claimed.filter(|&address| !disputes.for_nodes.contains(address)).map(Range::one);
                 Arc::new(definitions.roles.iter().flat_map(|role| role.cidrs.iter()).chain(lent).collect())
             }
             (Peer::Pods, Some(defined)) => defined.addresses.clone(),
             (Peer::Pods, None) => {
-                let claimed: RangeSet<_> =
-                    claims::pod_cidrs(node_index).map(|(cidr, _)| cidr.into()).collect();
+                let claimed: RangeSet<_> = claims::pod_cidrs(cluster).map(|(cidr, _)| cidr.into()).collect();
                 Arc::new(claimed.without(&disputes.for_pods))
             }
-            (Peer::Role(role), _) => {
-                let (role, withheld) = (&definitions.roles[role], &disputes.for_roles);
-                let makeup = (node_index.selected_by(role), &role.cidrs, !withheld.is_empty());
-                let entry = alike.entry(makeup);
-                entry
-                    .or_insert_with_key(|(selected, ..)| role.addresses(nodes, selected, withheld).into())
-                    .clone()
-            }
+            (Peer::Role(role), _) => self.role_addresses(role, &disputes.for_roles),
             (Peer::Network(network), _) => definitions.networks[network].addresses.clone(),
         }
+    }
+
+    /// A role's `cidrs`, and the addresses of its selected Nodes that are not `withheld`.
+    fn role_addresses(&self, role: usize, withheld: &RangeSet<IpAddr>) -> Arc<RangeSet<IpAddr>> {
+        let (cidrs, selected) = (&self.view.definitions.roles[role].cidrs, &self.roles[role].selected);
+        let work_out = || {
+            let claimed = selected.ones().flat_map(|position| &self.cluster.nodes()[position].addresses);
+            let lent = claimed.copied().filter(|&address| !withheld.contains(address)).map(Range::one);
+            Arc::new(cidrs.iter().chain(lent).collect())
+        };
+        let makeup = (selected.clone(), cidrs, !withheld.is_empty());
+        self.alike.borrow_mut().entry(makeup).or_insert_with(work_out).clone()
     }
 }

@@ -1,6 +1,6 @@
 //! Reading Nodes from a file.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -9,23 +9,13 @@ use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
 
 use super::node::Node;
-use super::skim::skim_nodes;
-use crate::api::{empty_if_null, yaml};
+use super::node_object::NodeObject;
+use crate::api::yaml;
 use crate::diagnostic::{Diagnostic, Diagnostics, Place, Source};
 use crate::limits::MAX_NODES;
 
 /// A Node or a list of them.
-#[derive(Deserialize)]
-struct Object {
-    kind: Option<String>,
-    #[serde(default, deserialize_with = "empty_if_null")]
-    metadata: Metadata,
-    #[serde(default, deserialize_with = "empty_if_null")]
-    spec: Spec,
-    #[serde(default, deserialize_with = "empty_if_null")]
-    status: Status,
-    items: Option<Items>,
-}
+type Object = NodeObject<Items>;
 
 /// The items of a list. Reading stops at the limit, so that a longer list costs no more.
 struct Items(Vec<Spanned<Object>>);
@@ -58,41 +48,8 @@ fn too_many() -> String {
     format!("the list is past the limit of {MAX_NODES} Nodes")
 }
 
-#[derive(Default, Deserialize)]
-struct Metadata {
-    name: Option<String>,
-    #[serde(default, deserialize_with = "empty_if_null")]
-    labels: BTreeMap<String, Option<String>>,
-}
-
-#[derive(Default, Deserialize)]
-struct Spec {
-    #[serde(rename = "podCIDR")]
-    pod_cidr: Option<Spanned<String>>,
-    #[serde(rename = "podCIDRs", default, deserialize_with = "empty_if_null")]
-    pod_cidrs: Vec<Spanned<String>>,
-}
-
-#[derive(Default, Deserialize)]
-struct Status {
-    #[serde(default, deserialize_with = "empty_if_null")]
-    addresses: Vec<Address>,
-}
-
-#[derive(Deserialize)]
-struct Address {
-    r#type: String,
-    address: Spanned<String>,
-}
-
 /// Reads what `kubectl get nodes -o yaml` or `-o json` prints. Also returns warnings.
 pub fn parse_nodes(source: &Source) -> Result<(Vec<Node>, Diagnostics), Diagnostics> {
-    // Skimming is only a short cut. The whole text has the last word on what is an error.
-    let skimmed = skim_nodes(&source.text).map(|text| Source { name: source.name.clone(), text });
-    skimmed.and_then(|skimmed| parse(&skimmed).ok()).map_or_else(|| parse(source), Ok)
-}
-
-fn parse(source: &Source) -> Result<(Vec<Node>, Diagnostics), Diagnostics> {
     let mut reader =
         Reader { file: source.name.as_str().into(), names: HashSet::new(), warnings: Diagnostics::default() };
     let documents = yaml::documents::<Object>(source)?;
@@ -132,31 +89,23 @@ impl Reader {
 
     fn node(&mut self, object: Spanned<Object>) -> Result<Node, Diagnostic> {
         let place = self.place(&object);
-        let Object { kind, metadata, spec, status, .. } = object.value;
-        if kind.is_some_and(|kind| kind != "Node") {
+        let object = object.value;
+        let name = &object.metadata.name;
+        if object.kind.as_ref().is_some_and(|kind| kind != "Node") {
             return Err(not_a_node_list(place));
         }
-        let name = metadata.name.ok_or_else(|| place.error("the Node has no metadata.name; add it"))?;
+        if name.is_empty() {
+            return Err(place.error("the Node has no metadata.name; add it"));
+        }
         if !self.names.insert(name.clone()) {
             return Err(place.error(format!("Node {name:?} is listed twice; remove one")));
         }
         if self.names.len() > MAX_NODES {
             return Err(place.error(too_many()));
         }
-
-        let labels = metadata.labels.into_iter().map(|(key, value)| (key, value.unwrap_or_default()));
-        let claims = status.addresses.iter().map(|claim| (claim.r#type.as_str(), &claim.address));
-        let pod_cidrs = if spec.pod_cidrs.is_empty() { spec.pod_cidr.as_slice() } else { &spec.pod_cidrs };
-        Ok(Node::new(
-            name,
-            labels.collect(),
-            claims,
-            pod_cidrs,
-            |text| &text.value,
-            |text| {
-                let message = format!("{:?} is not an address and is left out", text.value);
-                self.warnings.push(self.place(text).warning(message));
-            },
-        ))
+        Ok(object.into_node(|text| {
+            let message = format!("{:?} is not an address and is left out", text.value);
+            self.warnings.push(self.place(text).warning(message));
+        }))
     }
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::claims;
-use super::node::Node;
+use super::snapshot::Snapshot;
 use crate::diagnostic::printable;
 use crate::resolve::PolicySet;
 
@@ -22,8 +22,8 @@ pub struct Whois {
 
 impl PolicySet {
     /// Where an Audit policy defines a name again, its definition counts.
-    pub fn whois(&self, address: IpAddr, nodes: &[Node]) -> Whois {
-        let claimants: Vec<_> = nodes.iter().filter(|node| node.addresses.contains(&address)).collect();
+    pub fn whois(&self, address: IpAddr, cluster: &Snapshot) -> Whois {
+        let claimants: Vec<_> = cluster.claimants(address).collect();
         let mut whois = Whois { node: claimants.first().map(|node| node.name.clone()), ..Whois::default() };
         let Some(definitions) = self.views.last().map(|view| &view.definitions) else { return whois };
 
@@ -34,7 +34,7 @@ impl PolicySet {
         let networks = definitions.pods.iter().chain(&definitions.networks);
         let networks = networks.filter(|network| network.addresses.contains(address));
         whois.networks = networks.filter_map(|network| network.name.clone()).collect();
-        if definitions.pods.is_none() && claims::is_in_a_pod_cidr(address, nodes) {
+        if definitions.pods.is_none() && claims::is_in_a_pod_cidr(address, cluster) {
             whois.networks.insert(0, "pods".into());
         }
         whois

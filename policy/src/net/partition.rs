@@ -60,6 +60,11 @@ impl<K: Key, C: Hash + Eq> Partition<K, C> {
         &self.classes
     }
 
+    /// The index of the class of `key`.
+    pub fn class_of(&self, key: K) -> usize {
+        self.runs[self.runs.partition_point(|&(first, _)| first <= key) - 1].1 as usize
+    }
+
     /// The runs that lie in `window`, each with the index of its class.
     pub fn within(&self, window: Range<K>) -> impl Iterator<Item = (Range<K>, usize)> {
         let start = self.runs.partition_point(|&(first, _)| first <= window.first) - 1;
@@ -98,7 +103,7 @@ mod tests {
         let layers = [ranges(&[(0, 9), (200, 255)]), ranges(&[(5, 20)]), ranges(&[])];
         let partition = Partition::of_layers(layers.iter());
         for key in 0..=255 {
-            let (_, class) = partition.within(Range::one(key)).next().unwrap();
+            let class = partition.class_of(key);
             let expected: Vec<_> = (0..3).filter(|&layer| layers[layer].contains(key)).collect();
             assert_eq!(partition.classes()[class].ones().collect::<Vec<_>>(), expected, "key {key}");
         }

@@ -5,9 +5,10 @@ use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::hook::{Effect, Hook};
 use super::outcome::{Outcome, OutcomeId, Reason};
 use super::rules::{AddressGroup, Addresses, Clause, Delivery, Rules};
-use super::stages::{Hook, Stage};
+use super::stages::Stage;
 use crate::api::{Action, Mode};
 use crate::cluster::{Membership, PeerGroup};
 use crate::limits::MAX_CLAUSES;
@@ -62,7 +63,7 @@ impl Rules {
 pub struct StageBuilder<'a, 'n> {
     hook: Hook,
     mode: Mode,
-    membership: &'a mut Membership<'n>,
+    membership: &'a Membership<'n>,
     /// The node's own addresses.
     local: &'a RangeSet<IpAddr>,
     outcomes: &'a mut IndexSet<Outcome>,
@@ -86,14 +87,13 @@ impl Hash for Shared {
 impl<'a, 'n> StageBuilder<'a, 'n> {
     pub fn new(
         hook: Hook,
-        mode: Mode,
-        membership: &'a mut Membership<'n>,
+        membership: &'a Membership<'n>,
         local: &'a RangeSet<IpAddr>,
         outcomes: &'a mut IndexSet<Outcome>,
     ) -> Self {
         Self {
             hook,
-            mode,
+            mode: membership.view.mode,
             membership,
             local,
             outcomes,
@@ -106,29 +106,27 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
 
     /// Unless the stage `is_first` at its hook, an earlier stage has counted what passes.
     pub fn build(mut self, rules: &[&Rule], is_first: bool) -> Stage {
-        let direction = self.hook.direction();
-        let no_rule = match direction {
+        let no_rule = match self.hook.direction() {
             Direction::Ingress => self.default_outcome(Reason::NoRule),
             Direction::Egress => Outcome::UNCOUNTED,
         };
+        let drops_by_default = self.hook.default_effect() == Effect::NoRule;
         let malformed = self.default_outcome(Reason::Malformed);
         let mut chargeable = Vec::new();
         for &rule in rules {
-            let outcome = match rule.action {
-                _ if self.hook == Hook::Sockets && rule.is_forward_only => no_rule,
-                _ if self.hook == Hook::Sockets => Outcome::UNCOUNTED,
-                Action::Deny => self.dropped(Outcome::of(rule), Reason::Denied),
-                Action::Allow if is_first || rule.logs && rule.mode == self.mode => {
+            let effect = self.hook.effect_of(rule);
+            let outcome = match effect {
+                Effect::NoRule => no_rule,
+                Effect::Deny => self.dropped(Outcome::of(rule), Reason::Denied),
+                Effect::Allow if is_first || rule.logs && rule.mode == self.mode => {
                     self.id(Outcome::of(rule))
                 }
-                Action::Allow => Outcome::UNCOUNTED,
+                Effect::Allow | Effect::Pass => Outcome::UNCOUNTED,
             };
             let (from, to) =
                 (self.addresses(&rule.from, rule.action, false), self.addresses(&rule.to, rule.action, true));
             self.decide(from, to.clone(), &rule.ports, outcome);
-            if (self.hook, rule.action) == (Hook::Ingress, Action::Allow)
-                && !covers_all_tcp_or_udp(&rule.ports)
-            {
+            if drops_by_default && effect == Effect::Allow && !covers_all_tcp_or_udp(&rule.ports) {
                 chargeable.push((to, rule));
             }
         }
@@ -142,7 +140,7 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
             }
             self.decide(Addresses::Any, to.clone(), &rule.ports, outcome);
         }
-        let otherwise = if self.hook == Hook::Ingress { no_rule } else { Outcome::UNCOUNTED };
+        let otherwise = if drops_by_default { no_rule } else { Outcome::UNCOUNTED };
         let everything = [Range::ALL].into_iter().collect();
         if self.decisions.clauses.len() < MAX_CLAUSES {
             self.single_out_members(&Addresses::Any, &everything, otherwise);
@@ -202,7 +200,9 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
             let only = match peer {
                 Peer::Local => Some(Delivery::Local),
                 // The node's address on the pod network is still the node's.
-                Peer::Pods if is_destination && self.hook != Hook::Egress => Some(Delivery::Transit),
+                Peer::Pods if is_destination && self.hook.direction() == Direction::Ingress => {
+                    Some(Delivery::Transit)
+                }
                 _ => None,
             };
             let intern = || {

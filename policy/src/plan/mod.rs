@@ -2,11 +2,13 @@
 
 mod builder;
 mod compile;
+mod hook;
 mod outcome;
 mod rules;
 mod stages;
 
-pub use self::compile::{CompileError, Compiler, PlanBuilder, compile};
+pub use self::compile::{CompileError, Compiler, compile};
+pub use self::hook::Hook;
 pub use self::outcome::{Outcome, OutcomeId, Reason};
 pub use self::rules::{AddressGroup, Addresses, Clause, ClauseSet, Delivery, Rules};
-pub use self::stages::{Hook, Plan, Stage};
+pub use self::stages::{Plan, Stage};

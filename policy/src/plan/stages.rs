@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 
+use super::hook::Hook;
 use super::outcome::{Outcome, OutcomeId};
 use super::rules::{Addresses, Clause, Delivery, Rules};
 use crate::api::Mode;
@@ -27,40 +28,35 @@ impl Plan {
         self.stages.iter().filter(move |stage| stage.hook == hook)
     }
 
-    /// The outcome at each stage that a packet reaches, if it is no reply. An unknown address is the
-    /// node's own, and matches only clauses that take any, or the node itself.
+    /// The outcome at each stage that a packet reaches, up to the one that drops it, if it is no reply. An
+    /// unknown address is the node's own, and matches only clauses that take any, or the node itself.
     pub fn evaluate(
         &self,
-        hook: Hook,
-        from: Option<IpAddr>,
-        to: Option<IpAddr>,
+        direction: Direction,
+        delivery: Delivery,
+        [from, to]: [Option<IpAddr>; 2],
         proto_port: ProtoPort,
-    ) -> Vec<&Outcome> {
-        let mut outcomes = Vec::<&Outcome>::new();
-        for stage in self.stages_at(hook) {
-            if outcomes.iter().all(|earlier| !earlier.drops()) {
-                outcomes.push(&self.outcomes[stage.rules.evaluate(from, to, proto_port)]);
+    ) -> Vec<(&Stage, &Outcome)> {
+        let hooks = Hook::ALL.into_iter().filter(|hook| hook.is_crossed_by(direction, delivery));
+        let mut outcomes = Vec::new();
+        for stage in hooks.flat_map(|hook| self.stages_at(hook)) {
+            let outcome = &self.outcomes[stage.rules.evaluate(from, to, proto_port)];
+            outcomes.push((stage, outcome));
+            if outcome.drops() {
+                break;
             }
         }
         outcomes
     }
 
-    /// The outcomes of `packet` at each hook that it could reach, up to the one that drops it.
-    pub fn outcomes_of(&self, packet: &SampledPacket) -> Vec<&Outcome> {
-        let mut outcomes = Vec::<&Outcome>::new();
-        for hook in [Hook::Ingress, Hook::Sockets, Hook::Egress] {
-            if hook.direction() == packet.direction && outcomes.iter().all(|earlier| !earlier.drops()) {
-                outcomes.extend(match packet.part {
-                    Part::Malformed => {
-                        self.stages_at(hook).take(1).map(|first| &self.outcomes[first.malformed]).collect()
-                    }
-                    _ => {
-                        self.evaluate(hook, Some(packet.source), Some(packet.destination), packet.proto_port)
-                    }
-                });
-            }
+    /// Evaluates `packet` at each hook that it could reach.
+    pub fn outcomes_of(&self, packet: &SampledPacket) -> Vec<(&Stage, &Outcome)> {
+        let SampledPacket { direction, source, destination, proto_port, part, .. } = *packet;
+        if part == Part::Malformed {
+            let first = self.stages.iter().find(|stage| stage.hook.direction() == direction);
+            return Vec::from_iter(first.map(|stage| (stage, &self.outcomes[stage.malformed])));
         }
-        outcomes
+        self.evaluate(direction, Delivery::Local, [Some(source), Some(destination)], proto_port)
     }
 
     /// The destinations that enforced ingress rules open by name in `to`, apart from the node itself.
@@ -108,20 +104,6 @@ pub struct Stage {
     pub mode: Mode,
     pub rules: Rules,
     pub malformed: OutcomeId,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Hook {
-    Ingress,
-    /// The hook for a packet that has passed ingress, as one of the node's own sockets is about to get it.
-    Sockets,
-    Egress,
-}
-
-impl Hook {
-    pub fn direction(self) -> Direction {
-        if self == Self::Egress { Direction::Egress } else { Direction::Ingress }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -54,6 +54,26 @@ pub struct Definitions {
     pub pods: Option<Network>,
 }
 
+impl Definitions {
+    /// Each peer that stands for some addresses of its own, with its name. A rule's literal addresses have none.
+    pub fn peers(&self) -> impl Iterator<Item = (Peer, Option<&str>)> {
+        let (roles, networks) = (0..self.roles.len(), 0..self.networks.len());
+        let peers = roles.map(Peer::Role).chain([Peer::Nodes, Peer::Pods]).chain(networks.map(Peer::Network));
+        peers.map(|peer| (peer, self.name_of(peer)))
+    }
+
+    pub fn name_of(&self, peer: Peer) -> Option<&str> {
+        match peer {
+            Peer::Any => Some("any"),
+            Peer::Nodes => Some("nodes"),
+            Peer::Pods => Some("pods"),
+            Peer::Local => Some(SELF),
+            Peer::Role(role) => Some(&self.roles[role].name),
+            Peer::Network(network) => self.networks[network].name.as_deref(),
+        }
+    }
+}
+
 /// Collects definitions, resolves references to them, and gathers what is wrong on the way.
 pub struct Resolver<'a> {
     pub definitions: Definitions,

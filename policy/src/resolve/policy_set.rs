@@ -99,7 +99,9 @@ fn resolve<'a>(resolver: &mut Resolver<'a>, policies: &[&'a Policy]) -> Vec<Rule
         check_unique(resolver, "rule", policy.rules().map(|(_, rule)| (policy, &rule.name)));
         for (direction, written) in policy.rules() {
             let rule = Rule::resolve(resolver, policy, direction, written);
-            if load.passes_limit_with(&rule) {
+            let was_within_limit = load.most() <= MAX_RULES_PER_NODE;
+            load.add(&rule);
+            if was_within_limit && load.most() > MAX_RULES_PER_NODE {
                 let message =
                     format!("this rule is past the limit of {MAX_RULES_PER_NODE} rules on one node");
                 resolver.error(rule.place.clone(), message);
@@ -135,16 +137,17 @@ struct RuleLoad {
 }
 
 impl RuleLoad {
-    /// Counts `rule`, and returns true for the one rule that takes the count past the limit.
-    fn passes_limit_with(&mut self, rule: &Rule) -> bool {
-        let before = self.everywhere + self.busiest_role;
+    fn most(&self) -> usize {
+        self.everywhere + self.busiest_role
+    }
+
+    fn add(&mut self, rule: &Rule) {
         self.everywhere += usize::from(rule.roles.is_none());
         for &role in rule.roles.iter().flatten() {
             let count = self.by_role.entry(role).or_default();
             *count += 1;
             self.busiest_role = self.busiest_role.max(*count);
         }
-        before <= MAX_RULES_PER_NODE && self.everywhere + self.busiest_role > MAX_RULES_PER_NODE
     }
 }
 

@@ -93,6 +93,11 @@ impl Rule {
         (self.priority, self.action, self.is_forward_only)
     }
 
+    /// Whether the rule can let a packet reach one of the node's own sockets.
+    pub fn may_open_a_socket(&self) -> bool {
+        (self.direction, self.action) == (Direction::Ingress, Action::Allow) && !self.is_forward_only
+    }
+
     /// `held` says which roles the node has.
     pub fn applies_with(&self, held: &[bool]) -> bool {
         self.roles.as_ref().is_none_or(|only| only.iter().any(|&role| held[role]))

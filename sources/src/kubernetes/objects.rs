@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kube::core::Request;
 use rolewall_policy::api::{LAST_APPLIED, find_bare_key};
-use rolewall_policy::cluster::Node;
+use rolewall_policy::cluster::{Node, NodeObject};
 use rolewall_policy::diagnostic::Source;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -105,8 +105,8 @@ impl Resource for PolicyObject {
     const PLURAL: &str = "rolepolicies";
     type Kept = PolicyTexts;
 
-    fn metadata(&self) -> &Metadata {
-        &self.metadata
+    fn name_and_version(&self) -> (&str, &str) {
+        (&self.metadata.name, &self.metadata.resource_version)
     }
 
     fn keep(self) -> PolicyTexts {
@@ -122,49 +122,20 @@ impl Resource for PolicyObject {
     }
 }
 
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct NodeObject {
-    metadata: Metadata,
-    spec: NodeSpec,
-    status: NodeStatus,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct NodeSpec {
-    #[serde(rename = "podCIDRs")]
-    pod_cidrs: Vec<String>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct NodeStatus {
-    addresses: Vec<NodeAddress>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct NodeAddress {
-    r#type: String,
-    address: String,
-}
-
 impl Resource for NodeObject {
     const API: &str = "/api/v1";
     const PLURAL: &str = "nodes";
     type Kept = Node;
 
-    fn metadata(&self) -> &Metadata {
-        &self.metadata
+    fn name_and_version(&self) -> (&str, &str) {
+        (&self.metadata.name, &self.metadata.resource_version)
     }
 
     fn keep(self) -> Node {
-        let Metadata { name, labels, .. } = self.metadata;
-        let claims = self.status.addresses.iter().map(|claim| (claim.r#type.as_str(), &claim.address));
-        let leave_out =
-            |text: &String| tracing::debug!(node = name, "{text:?} is not an address and is left out");
-        Node::new(name.clone(), labels, claims, &self.spec.pod_cidrs, String::as_str, leave_out)
+        let name = self.metadata.name.clone();
+        self.into_node(|text| {
+            tracing::debug!(node = name, "{:?} is not an address and is left out", text.value)
+        })
     }
 }
 
@@ -174,7 +145,7 @@ pub trait Resource: Clone + DeserializeOwned {
     /// What is kept of an object. A change to the rest, such as a heartbeat, causes no work.
     type Kept: Clone + PartialEq;
 
-    fn metadata(&self) -> &Metadata;
+    fn name_and_version(&self) -> (&str, &str);
     fn keep(self) -> Self::Kept;
 
     fn requests() -> Request {

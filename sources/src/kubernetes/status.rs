@@ -1,11 +1,11 @@
 //! What each policy's `status` should say. One controller writes it, however many nodes there are.
 
-use std::net::SocketAddr;
-
 use jiff::Timestamp;
 use rolewall_analysis::lint;
-use rolewall_policy::cluster::{Node, RoleCount};
+use rolewall_policy::cluster::{Membership, Snapshot};
 use rolewall_policy::diagnostic::{Diagnostic, Diagnostics, Severity};
+use rolewall_policy::plan::Compiler;
+use rolewall_policy::resolve::Role;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -62,15 +62,19 @@ struct RoleStatus {
 
 /// What all the policies come to, worked out once for all their statuses.
 pub struct Review<'a> {
-    roles: Vec<RoleCount<'a>>,
+    /// Each role, and how many Nodes have it.
+    roles: Vec<(&'a Role, usize)>,
     warnings: Vec<Diagnostic>,
 }
 
 impl<'a> Review<'a> {
-    pub fn new(policies: &'a Policies, nodes: &'a [Node], api_servers: &[SocketAddr]) -> Self {
-        let found = lint::warnings(&policies.set, Some(nodes), api_servers, Timestamp::now());
-        let warnings = policies.warnings.iter().cloned().chain(found);
-        Self { roles: policies.set.role_counts(nodes).collect(), warnings: warnings.collect() }
+    pub fn new(policies: &'a Policies, cluster: &'a Snapshot) -> Self {
+        let compiler = Compiler::new(&policies.set, cluster, Timestamp::now());
+        let roles = compiler.memberships.iter().flat_map(Membership::own_roles);
+        Self {
+            roles: roles.map(|(_, role, nodes)| (role, nodes.members().count_ones(..))).collect(),
+            warnings: policies.warnings.iter().cloned().chain(lint::warnings(&compiler, true)).collect(),
+        }
     }
 }
 
@@ -82,11 +86,10 @@ pub fn correction(object: &PolicyObject, review: &Result<Review<'_>, &Diagnostic
     let (reason, message) = match review {
         Ok(Review { roles, warnings }) => {
             new.warnings = messages_about(name, warnings);
-            let role = |role_counts: &RoleCount<'_>| RoleStatus {
-                name: role_counts.role.into(),
-                members: role_counts.members as i64,
-            };
-            new.roles = roles.iter().filter(|role| role.policy == name).map(role).collect();
+            let own = roles.iter().filter(|(role, _)| role.policy == *name);
+            new.roles = own
+                .map(|&(role, members)| RoleStatus { name: role.name.clone(), members: members as i64 })
+                .collect();
             // A spec that is too long is noted as empty, which keeps the other policies from
             // being enforced alone.
             let spec = object.spec.to_string();

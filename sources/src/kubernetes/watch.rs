@@ -53,7 +53,7 @@ async fn list_again<R: Resource>(api: &Api, known: Option<&Objects<R>>) -> Resul
     loop {
         let page: Page<R> = api.request(R::requests().list(&parameters)?).await.map_err(list_error::<R>)?;
         for object in page.items {
-            let (name, kept) = (object.metadata().name.clone(), object.keep());
+            let (name, kept) = (object.name_and_version().0.to_owned(), object.keep());
             let same = known.and_then(|known| known.get(&name)).filter(|&known| *known == kept);
             objects.insert(name, same.cloned().unwrap_or(kept));
         }
@@ -207,8 +207,9 @@ async fn watch<R: Resource>(
 fn note<R: Resource>(event: WatchEvent<R>, objects: &mut Objects<R>, version: &mut String) -> Result<bool> {
     match event {
         WatchEvent::Added(object) | WatchEvent::Modified(object) => {
-            version.clone_from(&object.metadata().resource_version);
-            let (name, kept) = (object.metadata().name.clone(), object.keep());
+            let (name, newest) = object.name_and_version();
+            *version = newest.into();
+            let (name, kept) = (name.to_owned(), object.keep());
             let is_new = objects.get(&name) != Some(&kept);
             if is_new {
                 objects.insert(name, kept);
@@ -216,8 +217,9 @@ fn note<R: Resource>(event: WatchEvent<R>, objects: &mut Objects<R>, version: &m
             Ok(is_new)
         }
         WatchEvent::Deleted(object) => {
-            version.clone_from(&object.metadata().resource_version);
-            Ok(objects.remove(&object.metadata().name).is_some())
+            let (name, newest) = object.name_and_version();
+            *version = newest.into();
+            Ok(objects.remove(name).is_some())
         }
         WatchEvent::Bookmark(bookmark) => {
             *version = bookmark.metadata.resource_version;

@@ -13,8 +13,7 @@ use super::hook::{BpfHook, Occupancy, Side};
 use super::pins::Pins;
 use super::programs::Programs;
 use super::sys;
-use super::sys::unless_missing;
-use crate::host::links;
+use crate::host::{links, unless_missing};
 use crate::model::Link;
 
 const LOOPBACK: u32 = 1;
@@ -30,7 +29,7 @@ pub struct Attachments {
 
 impl Attachments {
     pub fn open(pins: &Pins) -> Result<Self> {
-        let has_tcx = sys::tcx_programs(LOOPBACK, sys::TCX_INGRESS).is_ok();
+        let has_tcx = sys::tcx_programs(LOOPBACK, Side::Ingress).is_ok();
         Ok(Self { pins: pins.clone(), clsact: Clsact::open(pins)?, has_tcx, reset_links: Vec::new() })
     }
 
@@ -46,8 +45,7 @@ impl Attachments {
         if !self.has_tcx {
             return Ok(filters);
         }
-        let programs =
-            sys::tcx_programs(index, if side == Side::Ingress { sys::TCX_INGRESS } else { sys::TCX_EGRESS })?;
+        let programs = sys::tcx_programs(index, side)?;
         Ok(Occupancy {
             ours,
             is_first: ours.is_some() && programs.first() == ours.as_ref(),

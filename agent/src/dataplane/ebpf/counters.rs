@@ -71,6 +71,18 @@ impl Counters {
         outcomes.iter().map(assign).collect()
     }
 
+    /// Those of `outcomes` that have a slot, by their slots.
+    pub fn by_slot<'a>(
+        pins: &Pins,
+        outcomes: &'a [Outcome],
+    ) -> Result<collections::HashMap<u32, &'a Outcome>> {
+        let slots = Self::open(pins, MAP.1)?.context("the counters' pins were removed")?.assigned()?;
+        Ok(outcomes
+            .iter()
+            .filter_map(|outcome| Some((*slots.get(&outcome_key(outcome))?, outcome)))
+            .collect())
+    }
+
     /// Frees the slots of all but `outcomes`. No table may refer to the freed slots any more.
     pub fn retain(&mut self, outcomes: &[Outcome]) -> Result<()> {
         let kept: HashSet<_> = outcomes.iter().map(outcome_key).collect();

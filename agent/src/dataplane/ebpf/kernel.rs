@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use rolewall_datapath::layout::{BLOCK_MARGIN, BLOCK_PAGE, PAGED_BLOCK_SLOTS};
 
-use super::sys::Cell;
+use super::sys::RawArray;
 
 /// The oldest kernel that the main build is tested on. Older ones get the build that is tested on 5.10,
 /// whatever their vendors have added: no probe can tell what a verifier will make of a program.
@@ -36,12 +36,12 @@ pub fn object() -> &'static [u8] {
 }
 
 /// A map that holds `block` as the programs of [`object`] read it.
-pub fn block_map(block: &[u8], capacity: usize) -> io::Result<Cell> {
+pub fn block_map(block: &[u8], capacity: usize) -> io::Result<RawArray> {
     let page = if needs_compat_build() { BLOCK_PAGE } else { capacity };
     let size = page + BLOCK_MARGIN;
     let with_margin = |start: usize| &block[start..block.len().min(start + size)];
     let pages: Vec<_> = (0..block.len()).step_by(page).map(with_margin).collect();
-    Cell::of_values((capacity / page) as u32, size, &pages)
+    RawArray::of_values((capacity / page) as u32, size, &pages)
 }
 
 /// How many places the programs of [`object`] have for the block in force.

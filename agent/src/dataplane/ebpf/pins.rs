@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, Map, MapData};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use super::sys::{self, unless_missing};
+use super::sys;
+use crate::host::unless_missing;
 
 /// Every name that we pin starts with this prefix, since the folder may be shared.
 const PREFIX: &str = "rolewall_";

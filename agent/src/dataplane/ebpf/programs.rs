@@ -10,7 +10,7 @@ use aya::{Ebpf, EbpfLoader};
 use aya_obj::programs::XdpAttachType;
 
 use super::pins::Pins;
-use super::sys::Cell;
+use super::sys::RawArray;
 use super::{access, counters, flows, kept, kernel, lease, samples};
 
 const NEEDS: &str = "eBPF needs Linux 5.10, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
@@ -24,7 +24,7 @@ pub struct Programs {
     pins: Pins,
     object: Ebpf,
     /// Holds the block in force.
-    tables: Cell,
+    tables: RawArray,
     digest: u64,
     capacity: usize,
 }
@@ -39,7 +39,7 @@ impl Programs {
         let (tables, capacity) = match kept_capacity.filter(|&capacity| size <= capacity) {
             Some(capacity) => {
                 let tables =
-                    Cell::pinned_at(&pins.path(TABLES.1)).context("cannot open the map of tables")?;
+                    RawArray::pinned_at(&pins.path(TABLES.1)).context("cannot open the map of tables")?;
                 point(&tables, &upload(block, capacity)?)?;
                 (tables, capacity)
             }
@@ -118,8 +118,9 @@ fn pinned_maps() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 /// Makes way for new programs, and returns their map of tables, which holds `block`.
-fn start_afresh(pins: &Pins, block: &Cell) -> Result<Cell> {
-    let tables = Cell::of_cells(kernel::table_slots(), block).context("cannot create the map of tables")?;
+fn start_afresh(pins: &Pins, block: &RawArray) -> Result<RawArray> {
+    let tables =
+        RawArray::of_arrays(kernel::table_slots(), block).context("cannot create the map of tables")?;
     point(&tables, block)?;
     kept::forget_all(pins)?;
     // A pin is the only way to hand aya a map. Earlier programs keep theirs without one.
@@ -159,14 +160,14 @@ fn log_effort(program: &ProgramInfo) {
     );
 }
 
-fn upload(block: Vec<u64>, capacity: usize) -> Result<Cell> {
-    let cell = kernel::block_map(bytemuck::cast_slice(&block), capacity);
-    cell.with_context(|| format!("cannot create a table of {} KiB; {NEEDS}", capacity >> 10))
+fn upload(block: Vec<u64>, capacity: usize) -> Result<RawArray> {
+    let array = kernel::block_map(bytemuck::cast_slice(&block), capacity);
+    array.with_context(|| format!("cannot create a table of {} KiB; {NEEDS}", capacity >> 10))
 }
 
 /// Points each slot of `tables` at a block. Each store returns once the packets that began
 /// before it are done.
-fn point(tables: &Cell, at: &Cell) -> Result<()> {
+fn point(tables: &RawArray, at: &RawArray) -> Result<()> {
     let store = |slot| tables.store(slot, &at.fd.as_raw_fd().to_ne_bytes());
     (0..kernel::table_slots()).try_for_each(store).context("cannot switch to the new tables")
 }

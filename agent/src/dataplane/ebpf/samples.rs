@@ -5,10 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
 use rolewall_datapath::sample::Sample;
+use rolewall_policy::plan::{Outcome, Plan};
 
+use super::counters::Counters;
 use super::pins::Pins;
 
-pub const MAP: (&str, &str) = ("SAMPLES", "samples_v1");
+pub const MAP: (&str, &str) = ("SAMPLES", "samples_v2");
 
 pub struct Ring {
     pins: Pins,
@@ -21,7 +23,8 @@ impl Ring {
         Self { pins, open: None }
     }
 
-    pub fn drain(&mut self, samples: &mut Vec<Sample>) -> Result<()> {
+    /// The waiting samples, each with its outcome if `plan` still has that.
+    pub fn drain<'a>(&mut self, plan: &'a Plan) -> Result<Vec<(Sample, Option<&'a Outcome>)>> {
         let path = self.pins.path(MAP.1);
         let inode = path.metadata().ok().map(|pin| pin.ino());
         self.open.take_if(|(open, _)| Some(*open) != inode);
@@ -30,10 +33,14 @@ impl Ring {
                 MapData::from_pin(path).and_then(Map::from_map_data).context("cannot open the samples")?;
             self.open = Some((inode, map.try_into()?));
         }
-        let Some((_, ring)) = &mut self.open else { return Ok(()) };
-        while let Some(record) = ring.next() {
+        let mut samples = Vec::new();
+        while let Some(record) = self.open.as_mut().and_then(|(_, ring)| ring.next()) {
             samples.extend(bytemuck::try_pod_read_unaligned::<Sample>(&record));
         }
-        Ok(())
+        if samples.is_empty() {
+            return Ok(Vec::new());
+        }
+        let by_slot = Counters::by_slot(&self.pins, &plan.outcomes)?;
+        Ok(samples.into_iter().map(|sample| (sample, by_slot.get(&(sample.slot as u32)).copied())).collect())
     }
 }

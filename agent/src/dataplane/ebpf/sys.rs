@@ -6,37 +6,24 @@ use std::ffi::CString;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::{io, ptr};
+use std::{io, mem, ptr};
 
 use aya::maps::{MapData, MapType};
+use aya_obj::generated::bpf_attach_type::{BPF_TCX_EGRESS, BPF_TCX_INGRESS};
+use aya_obj::generated::bpf_map_type::{self, BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_ARRAY_OF_MAPS};
+use aya_obj::generated::{BPF_F_MMAPABLE, bpf_attr, bpf_cmd, bpf_link_info};
 use bytemuck::Pod;
 
-const MAP_CREATE: i32 = 0;
-const MAP_UPDATE_ELEM: i32 = 2;
-const OBJ_PIN: i32 = 6;
-const OBJ_GET: i32 = 7;
-const OBJ_GET_INFO_BY_FD: i32 = 15;
-const PROG_QUERY: i32 = 16;
-const MAP_LOOKUP_BATCH: i32 = 24;
-const LINK_DETACH: i32 = 34;
-const MAP_TYPE_ARRAY: u32 = 2;
-const MAP_TYPE_ARRAY_OF_MAPS: u32 = 12;
-const F_MMAPABLE: u32 = 1 << 10;
-pub const TCX_INGRESS: u32 = 46;
-pub const TCX_EGRESS: u32 = 47;
+use super::hook::Side;
+use crate::host::unless_missing;
+
 const MAX_TCX_PROGRAMS: usize = 64;
 const ENTRIES_IN_A_BATCH: usize = 256;
 
-/// `union bpf_attr`, as 64-bit words. The kernel writes results past the fields that it reads.
-type Attributes = [u64; 12];
-
-fn attributes(words: &[u64]) -> Attributes {
-    std::array::from_fn(|index| words.get(index).copied().unwrap_or(0))
-}
-
-/// Two 32-bit fields that share a word.
-fn pair(first: u32, second: u32) -> u64 {
-    bytemuck::cast([first, second])
+/// The kernel wants every field that a command does not use to be zero.
+fn attributes() -> bpf_attr {
+    // SAFETY: all the union's fields are numbers.
+    unsafe { mem::zeroed() }
 }
 
 fn number(fd: BorrowedFd<'_>) -> u32 {
@@ -45,29 +32,29 @@ fn number(fd: BorrowedFd<'_>) -> u32 {
 
 /// # Safety
 /// Each address in `attributes` must lead to as much memory as `command` will use.
-unsafe fn bpf(command: i32, attributes: &mut Attributes) -> io::Result<i32> {
+unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32> {
     // SAFETY: the size is that of `attributes`, and the caller vouches for the rest.
     let result =
-        unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_mut_ptr(), size_of::<Attributes>()) };
+        unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut *attributes, size_of::<bpf_attr>()) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
 /// An array map whose values' size is only known at run time.
-pub struct Cell {
+pub struct RawArray {
     pub fd: OwnedFd,
     size: usize,
 }
 
-impl Cell {
+impl RawArray {
     /// Makes an array of `count` values of `size` bytes, which is a multiple of 8. The first
     /// values begin with `starts`, and the rest is zeros. They are written through a mapping,
     /// since `store` takes two more copies.
     pub fn of_values(count: u32, size: usize, starts: &[&[u8]]) -> io::Result<Self> {
         assert!(starts.len() <= count as usize && size.is_multiple_of(8));
-        let cell = Self::create(MAP_TYPE_ARRAY, count, size, F_MMAPABLE, 0)?;
-        let Some((last, others)) = starts.split_last() else { return Ok(cell) };
+        let array = Self::create(BPF_MAP_TYPE_ARRAY, count, size, BPF_F_MMAPABLE, 0)?;
+        let Some((last, others)) = starts.split_last() else { return Ok(array) };
         let length = others.len() * size + last.len();
-        let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, cell.fd.as_raw_fd());
+        let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, array.fd.as_raw_fd());
         // SAFETY: the mapping is new, is `length` bytes long, and is not used after it is removed.
         unsafe {
             let mapping =
@@ -81,31 +68,39 @@ impl Cell {
             }
             libc::munmap(mapping, length);
         }
-        Ok(cell)
+        Ok(array)
     }
 
-    /// Makes an array that can hold `count` cells of the same shape as `like`.
-    pub fn of_cells(count: u32, like: &Self) -> io::Result<Self> {
-        Self::create(MAP_TYPE_ARRAY_OF_MAPS, count, size_of::<u32>(), 0, like.fd.as_raw_fd() as u32)
+    /// Makes an array that can hold `count` arrays of the same shape as `like`.
+    pub fn of_arrays(count: u32, like: &Self) -> io::Result<Self> {
+        Self::create(BPF_MAP_TYPE_ARRAY_OF_MAPS, count, size_of::<u32>(), 0, number(like.fd.as_fd()))
     }
 
-    /// Opens a pinned array that [`Self::of_cells`] has made.
+    /// Opens a pinned array that [`Self::of_arrays`] has made.
     pub fn pinned_at(path: &Path) -> io::Result<Self> {
         Ok(Self { fd: open_pin(path)?, size: size_of::<u32>() })
     }
 
-    fn create(kind: u32, count: u32, size: usize, flags: u32, inner: u32) -> io::Result<Self> {
-        let value_size = u32::try_from(size).map_err(io::Error::other)?;
-        let mut attributes = attributes(&[pair(kind, 4), pair(value_size, count), pair(flags, inner)]);
+    fn create(kind: bpf_map_type, count: u32, size: usize, flags: u32, inner: u32) -> io::Result<Self> {
+        let mut attributes = attributes();
+        attributes.__bindgen_anon_1.map_type = kind as u32;
+        attributes.__bindgen_anon_1.key_size = size_of::<u32>() as u32;
+        attributes.__bindgen_anon_1.value_size = u32::try_from(size).map_err(io::Error::other)?;
+        attributes.__bindgen_anon_1.max_entries = count;
+        attributes.__bindgen_anon_1.map_flags = flags;
+        attributes.__bindgen_anon_1.inner_map_fd = inner;
         // SAFETY: there are no addresses, and the result is a descriptor that nothing else owns.
-        Ok(Self { fd: unsafe { OwnedFd::from_raw_fd(bpf(MAP_CREATE, &mut attributes)?) }, size })
+        Ok(Self { fd: unsafe { OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_MAP_CREATE, &mut attributes)?) }, size })
     }
 
     pub fn store(&self, key: u32, value: &[u8]) -> io::Result<()> {
         assert_eq!(value.len(), self.size);
-        let words = [pair(self.fd.as_raw_fd() as u32, 0), &raw const key as u64, value.as_ptr() as u64];
+        let mut attributes = attributes();
+        attributes.__bindgen_anon_2.map_fd = number(self.fd.as_fd());
+        attributes.__bindgen_anon_2.key = &raw const key as u64;
+        attributes.__bindgen_anon_2.__bindgen_anon_1.value = value.as_ptr() as u64;
         // SAFETY: the key and the value are of the sizes that the map was made with.
-        unsafe { bpf(MAP_UPDATE_ELEM, &mut attributes(&words)) }.map(drop)
+        unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &mut attributes) }.map(drop)
     }
 }
 
@@ -133,16 +128,17 @@ pub fn read_entries<K: Pod, V: Pod>(
     let (mut position, mut visited) = (0_u32, 0);
     while visited < wanted {
         let position = &raw mut position as u64;
-        let mut attributes = attributes(&[
-            if visited == 0 { 0 } else { position },
-            position,
-            keys.as_mut_ptr() as u64,
-            values.as_mut_ptr() as u64,
-            pair(ENTRIES_IN_A_BATCH as u32, number(map.fd().as_fd())),
-        ]);
+        let mut attributes = attributes();
+        attributes.batch.in_batch = if visited == 0 { 0 } else { position };
+        attributes.batch.out_batch = position;
+        attributes.batch.keys = keys.as_mut_ptr() as u64;
+        attributes.batch.values = values.as_mut_ptr() as u64;
+        attributes.batch.count = ENTRIES_IN_A_BATCH as u32;
+        attributes.batch.map_fd = number(map.fd().as_fd());
         // SAFETY: there is room for as many entries as we say, and both kinds of map have 32-bit positions.
-        let is_last = unless_missing(unsafe { bpf(MAP_LOOKUP_BATCH, &mut attributes) })?.is_none();
-        let [count, _]: [u32; 2] = bytemuck::cast(attributes[4]);
+        let (result, count) =
+            unsafe { (bpf(bpf_cmd::BPF_MAP_LOOKUP_BATCH, &mut attributes), attributes.batch.count) };
+        let is_last = unless_missing(result)?.is_none();
         keys.iter()
             .zip(values.chunks(width))
             .take(count as usize)
@@ -153,48 +149,54 @@ pub fn read_entries<K: Pod, V: Pod>(
 }
 
 pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
-    let path = CString::new(path.as_os_str().as_bytes())?;
+    let (path, mut attributes) = (CString::new(path.as_os_str().as_bytes())?, attributes());
+    attributes.__bindgen_anon_4.pathname = path.as_ptr() as u64;
     // SAFETY: the path ends in a zero, and the result is a descriptor that nothing else owns.
-    unsafe { Ok(OwnedFd::from_raw_fd(bpf(OBJ_GET, &mut attributes(&[path.as_ptr() as u64]))?)) }
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_OBJ_GET, &mut attributes)?)) }
 }
 
 pub fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
-    let path = CString::new(path.as_os_str().as_bytes())?;
+    let (path, mut attributes) = (CString::new(path.as_os_str().as_bytes())?, attributes());
+    attributes.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+    attributes.__bindgen_anon_4.bpf_fd = number(object);
     // SAFETY: the path ends in a zero.
-    unsafe { bpf(OBJ_PIN, &mut attributes(&[path.as_ptr() as u64, pair(number(object), 0)])) }.map(drop)
+    unsafe { bpf(bpf_cmd::BPF_OBJ_PIN, &mut attributes) }.map(drop)
 }
 
 /// The program of an XDP or tcx link, and the index of its interface, which is 0 once it is detached.
 pub fn link_ends(link: BorrowedFd<'_>) -> io::Result<(u32, u32)> {
-    let mut info = [0_u32; 6];
-    let words = [pair(number(link), size_of_val(&info) as u32), info.as_mut_ptr() as u64];
-    // SAFETY: `info` is of the size given.
-    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attributes(&words)) }?;
-    let [_kind, _id, program, _padding, interface, _] = info;
-    Ok((program, interface))
+    let mut attributes = attributes();
+    attributes.info.bpf_fd = number(link);
+    attributes.info.info_len = size_of::<bpf_link_info>() as u32;
+    // SAFETY: `info` is all numbers and of the size given. Both kinds of link have the index in the same place.
+    unsafe {
+        let mut info: bpf_link_info = mem::zeroed();
+        attributes.info.info = &raw mut info as u64;
+        bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attributes)?;
+        Ok((info.prog_id, info.__bindgen_anon_1.xdp.ifindex))
+    }
 }
 
 /// Detaches a link at once. Removing its pin detaches it too, but only some time later.
 pub fn detach(link: BorrowedFd<'_>) -> io::Result<()> {
+    let mut attributes = attributes();
+    attributes.link_detach.link_fd = number(link);
     // SAFETY: there are no addresses.
-    unsafe { bpf(LINK_DETACH, &mut attributes(&[pair(number(link), 0)])) }.map(drop)
+    unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut attributes) }.map(drop)
 }
 
 /// The ids of the programs on a tcx hook, in the order that they run.
-pub fn tcx_programs(interface: u32, hook: u32) -> io::Result<Vec<u32>> {
-    let mut ids = vec![0_u32; MAX_TCX_PROGRAMS];
-    let mut attributes =
-        attributes(&[pair(interface, hook), 0, ids.as_mut_ptr() as u64, pair(ids.len() as u32, 0)]);
+pub fn tcx_programs(interface: u32, side: Side) -> io::Result<Vec<u32>> {
+    let (mut ids, mut attributes) = (vec![0_u32; MAX_TCX_PROGRAMS], attributes());
+    attributes.query.__bindgen_anon_1.target_ifindex = interface;
+    attributes.query.attach_type =
+        if side == Side::Ingress { BPF_TCX_INGRESS } else { BPF_TCX_EGRESS } as u32;
+    attributes.query.prog_ids = ids.as_mut_ptr() as u64;
+    attributes.query.__bindgen_anon_2.count = ids.len() as u32;
     // SAFETY: `ids` has room for as many as we say.
-    unsafe { bpf(PROG_QUERY, &mut attributes) }?;
-    let [count, _]: [u32; 2] = bytemuck::cast(attributes[3]);
-    ids.truncate(count as usize);
-    Ok(ids)
-}
-
-pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
+    unsafe {
+        bpf(bpf_cmd::BPF_PROG_QUERY, &mut attributes)?;
+        ids.truncate(attributes.query.__bindgen_anon_2.count as usize);
     }
+    Ok(ids)
 }

@@ -10,11 +10,11 @@ use rolewall_datapath::filter::{self, Stats};
 use rolewall_datapath::flow::{FlowTable, State};
 use rolewall_datapath::layout::{Flow, FlowKey, PackedOutcome};
 use rolewall_datapath::packet::Packet;
-use rolewall_policy::net::{ProtoPort, TCP};
-use rolewall_policy::plan::{Hook, Outcome, Plan, Reason};
+use rolewall_policy::net::{Direction, ProtoPort, TCP};
+use rolewall_policy::plan::{Delivery, Outcome, Plan, Reason};
 
 use super::block::{self, Settings};
-use crate::model::example::{self, LINK_INDEX, MAC, TIMEOUTS};
+use crate::model::example;
 
 const CONTROLLER: [&str; 2] = ["10.20.0.1", "fd20::1"];
 const OUTSIDER: [&str; 2] = ["10.20.99.1", "fd20::99:1"];
@@ -106,11 +106,11 @@ impl Node {
     }
 
     fn admits(&self, frame: &[u8]) -> bool {
-        filter::ingress(frame, LINK_INDEX, &self.tables[..], &self.maps)
+        filter::ingress(frame, example::LINK_INDEX, &self.tables[..], &self.maps)
     }
 
     fn send(&self, frame: &[u8]) {
-        assert!(filter::egress(frame, LINK_INDEX, &self.tables[..], &self.maps));
+        assert!(filter::egress(frame, example::LINK_INDEX, &self.tables[..], &self.maps));
     }
 
     fn take_outcome(&self) -> Option<&Outcome> {
@@ -119,7 +119,7 @@ impl Node {
 }
 
 fn ip(from: &str, to: &str) -> PacketBuilderStep<IpHeaders> {
-    let ethernet = PacketBuilder::ethernet2(MAC, MAC);
+    let ethernet = PacketBuilder::ethernet2(example::MAC, example::MAC);
     match (from.parse().unwrap(), to.parse().unwrap()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
         (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), 64),
@@ -153,8 +153,8 @@ fn each_packet_has_the_outcome_that_the_plan_gives_it() {
     for (from, to) in sources.into_iter().flat_map(|source| source.into_iter().zip(CONTROLLER)) {
         for port in [0, 22, 80, 2378, 2379, 2380, 2381, 6443, 10250, 10255, 65535] {
             let proto_port = ProtoPort { protocol: TCP, port };
-            let expected =
-                node.plan.evaluate(Hook::Ingress, from.parse().ok(), to.parse().ok(), proto_port)[0];
+            let ends = [from.parse().ok(), to.parse().ok()];
+            let (_, expected) = node.plan.evaluate(Direction::Ingress, Delivery::Local, ends, proto_port)[0];
             assert_eq!(node.admits(&syn(from, to, port)), expected.allows(), "{from} to {port}");
             assert_eq!(node.take_outcome(), Some(expected), "{from} to {port}");
         }
@@ -171,7 +171,7 @@ fn a_reply_passes_only_on_its_own_flow_and_until_that_has_been_idle_too_long() {
         assert!(node.admits(&reply));
         assert!(!node.admits(&udp(server, 54, own, 40_000)));
         assert!(!node.admits(&udp(server, 53, own, 40_001)));
-        node.maps.now.set(2 * TIMEOUTS.udp);
+        node.maps.now.set(2 * example::TIMEOUTS.udp);
         assert!(!node.admits(&reply));
     }
 }

@@ -150,7 +150,7 @@ impl Nftables {
             *self.salt.get_or_insert_with(|| Salt::among(&present.chains).unwrap_or_else(Salt::random));
 
         let mut tracking = Tracking(&desired.timeouts).ruleset(salt);
-        tracking.chain(&salt.chain_name(), Vec::new());
+        tracking.named_chain(&salt.chain_name(), Vec::new());
         self.install(&tracking, &mut present)?;
         let decision = match self.decision.clone().filter(|decision| decision.plan == desired.plan) {
             Some(decision) => decision,
@@ -227,7 +227,7 @@ impl Nftables {
         for digest in
             enforcing.chain([desired.fingerprint.policies.clone(), desired.fingerprint.plan.clone()])
         {
-            base_chains.chain(&fingerprint_chain(&digest), vec![rule().then(Verdict::Return)]);
+            base_chains.named_chain(&fingerprint_chain(&digest), vec![rule().then(Verdict::Return)]);
         }
         let mut transaction = Transaction::new(&self.table, &mut prepared.present);
         transaction

@@ -97,12 +97,14 @@ impl<'a> BaseChains<'a> {
         let covered = self.coverage.covered(ruleset);
         // nft: meta l4proto != tcp jump note_admitted
         let mut admit = vec![
-            rule().is_not(PROTOCOL, [TCP]).jump(&ruleset.chain("note_admitted", tracking.note_admitted())),
+            rule()
+                .is_not(PROTOCOL, [TCP])
+                .jump(&ruleset.named_chain("note_admitted", tracking.note_admitted())),
         ];
         // eBPF has counted what it passed, so such a packet must not reach our counter.
         // nft: COVERED accept
         admit.extend(covered.iter().cloned().map(NftRule::accept));
-        ruleset.chain(ADMIT, admit);
+        ruleset.named_chain(ADMIT, admit);
 
         let after_ebpf = match mode {
             Mode::Enforce => {
@@ -114,15 +116,16 @@ impl<'a> BaseChains<'a> {
         };
         // nft: COVERED jump unless_deferred_… (in Audit: COVERED accept)
         let mut prerouting: Vec<_> = covered.into_iter().map(|test| test.then(after_ebpf.clone())).collect();
-        prerouting.extend(links.sort(ruleset, ChainHook::Prerouting));
-        let mut input = links.sort(ruleset, ChainHook::Input);
+        prerouting.extend(links.skip_unfiltered(ruleset, ChainHook::Prerouting));
+        let mut input = links.skip_unfiltered(ruleset, ChainHook::Input);
         input.push(for_transparent_proxy().accept());
 
         // With br_netfilter, a frame for a guest becomes the node's if one of the node's NAT rules takes it.
         if let Some(foreign) = links.foreign_bridged_frame(ruleset) {
             // nft: iif @bridges ether daddr != @bridge_macs ct status dnat ct direction original goto …
             let taken = foreign.has(CT_STATUS, STATUS_DNAT).is(CT_DIRECTION, ORIGINAL);
-            let rules = vec![taken.goto(&ruleset.chain(&in_mode("judge", mode), filter.into()))];
+            let rules =
+                vec![taken.goto(&ruleset.named_chain(&in_mode("filter_bridged", mode), filter.into()))];
             self.base_chain("bridged_nat", mode, PreRouting, AFTER_NAT, rules);
         }
         self.base_chain(PREROUTING, mode, PreRouting, BEFORE_NAT, [&prerouting, filter].concat());
@@ -140,7 +143,7 @@ impl<'a> BaseChains<'a> {
 
     fn sockets(&mut self, stage: &Stage, filter: &[NftRule]) {
         let filter = [&[for_transparent_proxy().accept()], filter].concat();
-        let filter = self.ruleset.chain(&in_mode("judge_for_sockets", stage.mode), filter);
+        let filter = self.ruleset.named_chain(&in_mode("filter_for_sockets", stage.mode), filter);
         let guarded = self.ruleset.among(|family| family.destination, &guarded_addresses(stage));
         let from_loopback = rule().is(IN_LINK, LOOPBACK.to_ne_bytes());
         // nft: iif lo accept
@@ -155,7 +158,7 @@ impl<'a> BaseChains<'a> {
     fn egress(&mut self, mode: Mode, filter: &[NftRule]) {
         let covered = self.coverage.will_cover(&mut self.ruleset);
         // nft: oif @ebpf_exits accept
-        self.ruleset.chain(ADMIT_OUT, covered.iter().cloned().map(NftRule::accept).collect());
+        self.ruleset.named_chain(ADMIT_OUT, covered.iter().cloned().map(NftRule::accept).collect());
         let is_settled = match mode {
             Mode::Enforce => {
                 let own = [&self.desired.own_ranges()];
@@ -174,7 +177,9 @@ impl<'a> BaseChains<'a> {
         };
         let settled = |covered: &NftRule| is_settled.iter().map(|test| covered.clone().and(test)).collect();
         let mut rules: Vec<_> = covered.as_ref().map_or_else(Vec::new, settled);
-        rules.extend(LinkTests(&self.desired.uplinks).sort(&mut self.ruleset, ChainHook::Postrouting));
+        rules.extend(
+            LinkTests(&self.desired.uplinks).skip_unfiltered(&mut self.ruleset, ChainHook::Postrouting),
+        );
         self.base_chain("egress", mode, PostRouting, BEFORE_TRACKING, [&rules, filter].concat());
     }
 }

@@ -71,7 +71,7 @@ impl Coverage {
             chain.push(defers.then(Verdict::Return));
         }
         chain.push(rule().then(next));
-        ruleset.new_chain("unless_deferred", chain)
+        ruleset.hashed_chain("unless_deferred", chain)
     }
 
     /// Adds the chain that accepts a packet if eBPF's verdict settles it, and otherwise returns so that the
@@ -124,6 +124,6 @@ impl Coverage {
         // A program after ours may also have put a pod's address in place of the node's.
         // nft: fib daddr type != local accept
         chain.push(rule().is_not(DESTINATION_TYPE, LOCAL).accept());
-        ruleset.chain("second_look", chain)
+        ruleset.named_chain("second_look", chain)
     }
 }

@@ -48,7 +48,7 @@ impl Salt {
 
 /// Chains, sets and counters that are installed together.
 ///
-/// The constant sets, and the chains from [`Self::new_chain`], are named by a digest of what they hold. So a
+/// The constant sets, and the chains from [`Self::hashed_chain`], are named by a digest of what they hold. So a
 /// new generation is built beside the one in force, and shares all that is the same. A release that hands the
 /// kernel the same [`Set`] in another form must change [`Salt::PREFIX`].
 #[derive(Default)]
@@ -97,7 +97,7 @@ impl Ruleset {
 
     /// Adds a chain with a fixed name, whose rules are replaced when the ruleset is installed. A chain that
     /// is asked for twice is made once.
-    pub fn chain(&mut self, name: &str, rules: Vec<NftRule>) -> Name {
+    pub fn named_chain(&mut self, name: &str, rules: Vec<NftRule>) -> Name {
         if !self.has_chain(name) {
             self.chains.push(Chain { name: name.into(), hook: None, rules });
         }
@@ -119,7 +119,7 @@ impl Ruleset {
     }
 
     /// Adds a chain that is named by `purpose` and a digest of its rules.
-    pub fn new_chain(&mut self, purpose: &str, rules: Vec<NftRule>) -> Name {
+    pub fn hashed_chain(&mut self, purpose: &str, rules: Vec<NftRule>) -> Name {
         let name = self.name(purpose, &rules);
         if self.parts.insert(name.clone()) {
             self.chains.push(Chain { name: name.clone(), hook: None, rules });

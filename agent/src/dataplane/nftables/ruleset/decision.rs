@@ -54,14 +54,14 @@ pub fn lower(ruleset: &mut Ruleset, stage: &Stage, outcomes: &[Outcome], counter
     // Most rules are for the node itself. Asking that once spares each of them a map of destinations.
     let Some(own) = stage.rules.local_addresses() else {
         let chain = decide(ruleset, &stage.rules);
-        return ruleset.new_chain(purpose, chain);
+        return ruleset.hashed_chain(purpose, chain);
     };
     let local = decide(ruleset, &stage.rules.for_delivery(Delivery::Local));
-    let local = ruleset.new_chain("local", local);
+    let local = ruleset.hashed_chain("local", local);
     // nft: ip daddr OWN goto local_…, and the same for the other tests of `is_local`
     let mut chain: Vec<_> = is_local(ruleset, own).into_iter().map(|test| test.goto(&local)).collect();
     chain.extend(decide(ruleset, &stage.rules.for_delivery(Delivery::Transit)));
-    ruleset.new_chain(purpose, chain)
+    ruleset.hashed_chain(purpose, chain)
 }
 
 /// Returns tests of which one passes for a packet that is addressed to the node itself.
@@ -127,7 +127,7 @@ impl Lowering<'_> {
         let ports = Partition::of_layers(clauses.iter().map(|&clause| &rules.clauses[clause].ports));
         let ports = ports.map(|layers| self.first_match(layers.ones().map(|layer| clauses[layer])));
         let chain = self.by_port(&ports);
-        Some(Target::Chain(self.ruleset.new_chain("from", chain)))
+        Some(Target::Chain(self.ruleset.hashed_chain("from", chain)))
     }
 
     /// Decides between clauses that all match the source, the protocol and the port.
@@ -154,7 +154,7 @@ impl Lowering<'_> {
             .classify_addresses(candidates.iter().copied(), |clause| &clause.to)
             .map(|clauses| Some(Target::Outcome(rules.clauses[clauses.minimum()?].outcome)));
         let chain = self.by_address(&destinations, |family| family.destination, 0);
-        let chain = self.ruleset.new_chain("to", chain);
+        let chain = self.ruleset.hashed_chain("to", chain);
         self.destination_chains.insert(candidates, chain.clone());
         Some(Target::Chain(chain))
     }
@@ -191,7 +191,7 @@ impl Lowering<'_> {
             {
                 let ((first, _), _) = piece[0];
                 let chain = self.dispatch(guard, field, std::mem::take(&mut piece));
-                pieces.push(((first, last), Target::Chain(self.ruleset.new_chain("among", chain))));
+                pieces.push(((first, last), Target::Chain(self.ruleset.hashed_chain("among", chain))));
             }
         }
         pieces

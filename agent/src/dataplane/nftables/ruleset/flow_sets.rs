@@ -143,7 +143,7 @@ pub fn by_family<R: Into<Vec<NftRule>>>(
     rules: impl Fn(KeyFields) -> R,
 ) -> Vec<NftRule> {
     let branch = |family: &Family| {
-        let chain = ruleset.chain(&format!("{name}{}", family.version), rules(view(family)).into());
+        let chain = ruleset.named_chain(&format!("{name}{}", family.version), rules(view(family)).into());
         // nft: meta nfproto ipv4 goto NAME4
         rule().family(family).goto(&chain)
     };

@@ -19,24 +19,24 @@ pub struct LinkTests<'a>(pub &'a Uplinks);
 impl LinkTests<'_> {
     /// Returns rules that accept the packets that are not filtered at `hook`. Prerouting and input ask the
     /// same questions, so each packet is filtered at one of them.
-    pub fn sort(&self, ruleset: &mut Ruleset, hook: ChainHook) -> Vec<NftRule> {
-        let sort = rule().jump(&self.sorting_chain(ruleset, hook));
+    pub fn skip_unfiltered(&self, ruleset: &mut Ruleset, hook: ChainHook) -> Vec<NftRule> {
+        let by_link = rule().jump(&self.link_chain(ruleset, hook));
         let link = if hook == ChainHook::Postrouting { OUT_LINK } else { IN_LINK };
         // Most packets use the first uplink, and one test settles them.
         let first = self.0.filtered.iter().find(|link| link.is_up && !link.is("bridge"));
         match (first.map(|link| link.index.to_ne_bytes()), hook) {
-            (None, _) => vec![sort],
+            (None, _) => vec![by_link],
             // nft: iif FIRST accept
             // nft: jump only_other_links
-            (Some(first), ChainHook::Input) => vec![rule().is(link, first).accept(), sort],
+            (Some(first), ChainHook::Input) => vec![rule().is(link, first).accept(), by_link],
             // nft: iif != FIRST jump only_uplinks (on egress: oif != FIRST jump only_uplinks_out)
-            (Some(first), _) => vec![rule().is_not(link, first).and(&sort)],
+            (Some(first), _) => vec![rule().is_not(link, first).and(&by_link)],
         }
     }
 
     /// Adds a chain that returns for the packets that are filtered at `hook`, and accepts the others. The
     /// `nft:` comments show prerouting's rules.
-    fn sorting_chain(&self, ruleset: &mut Ruleset, hook: ChainHook) -> Name {
+    fn link_chain(&self, ruleset: &mut Ruleset, hook: ChainHook) -> Name {
         let (name, mut uplink, other) = match hook {
             ChainHook::Prerouting => ("only_uplinks", Verdict::Return, Verdict::Accept),
             ChainHook::Input => ("only_other_links", Verdict::Accept, Verdict::Return),
@@ -64,7 +64,7 @@ impl LinkTests<'_> {
                 }
             };
             let chain = vec![guest.then(other.clone()), rule().then(uplink)];
-            uplink = Verdict::Goto(ruleset.chain(&format!("{name}_unless_guest"), chain));
+            uplink = Verdict::Goto(ruleset.named_chain(&format!("{name}_unless_guest"), chain));
         }
 
         let Uplinks { lookalikes, name_prefixes, by_default, .. } = self.0;
@@ -105,7 +105,7 @@ impl LinkTests<'_> {
         } else {
             chain.push(rule().then(other));
         }
-        ruleset.chain(name, chain)
+        ruleset.named_chain(name, chain)
     }
 
     fn bridge_macs(&self, ruleset: &mut Ruleset) -> Option<Name> {

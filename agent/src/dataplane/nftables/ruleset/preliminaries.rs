@@ -51,11 +51,11 @@ pub fn preliminaries(
     // nft: meta l4proto tcp @th,152,8 >= 0 tcp doff >= 5 goto tcp_in|tcp_out
     // nft: meta l4proto udp @th,56,8 >= 0 goto udp_in|udp_out, and likewise for the others
     let mut chain = vec![
-        whole(TCP, 20).at_least(TCP_HEADER_WORDS, [5 << 4]).goto(&ruleset.chain(&name("tcp"), tcp)),
-        whole(UDP, 8).goto(&ruleset.chain(&name("udp"), udp)),
-        whole(SCTP, 12).goto(&ruleset.chain(&name("sctp"), sctp)),
-        whole(IPV4.icmp, 8).goto(&ruleset.chain(&name("icmp4"), icmp4)),
-        whole(IPV6.icmp, 8).goto(&ruleset.chain(&name("icmp6"), [ipv6_link_control(), icmp6].concat())),
+        whole(TCP, 20).at_least(TCP_HEADER_WORDS, [5 << 4]).goto(&ruleset.named_chain(&name("tcp"), tcp)),
+        whole(UDP, 8).goto(&ruleset.named_chain(&name("udp"), udp)),
+        whole(SCTP, 12).goto(&ruleset.named_chain(&name("sctp"), sctp)),
+        whole(IPV4.icmp, 8).goto(&ruleset.named_chain(&name("icmp4"), icmp4)),
+        whole(IPV6.icmp, 8).goto(&ruleset.named_chain(&name("icmp6"), [ipv6_link_control(), icmp6].concat())),
     ];
     // A packet of these protocols that is still here has a short or invalid header.
     // nft: meta l4proto tcp|udp|sctp|icmp|icmpv6 counter name MALFORMED goto ENDING
@@ -64,12 +64,12 @@ pub fn preliminaries(
     // nft: meta l4proto igmp ip ttl 1 ip daddr 224.0.0.0/4 accept
     chain.push(rule().family(&IPV4).protocol(IGMP).is(IPV4.hop_limit, [1]).and(&multicast).accept());
     chain.extend(portless);
-    ruleset.chain(&name("preliminaries"), chain)
+    ruleset.named_chain(&name("preliminaries"), chain)
 }
 
 /// Returns the rules that accept replies in TCP, UDP, SCTP, ICMP, ICMPv6 and other protocols, in that order.
 fn received_replies(ruleset: &mut Ruleset, tracking: &Tracking<'_>, mode: Mode) -> [Vec<NftRule>; 6] {
-    let dhcp = ruleset.chain(&in_mode("dhcp_in", mode), dhcp(mode));
+    let dhcp = ruleset.named_chain(&in_mode("dhcp_in", mode), dhcp(mode));
     // nft: udp dport 68|546 jump dhcp_in
     let to_dhcp =
         [DHCP_CLIENT, DHCPV6_CLIENT].map(|port| rule().is(DESTINATION_PORT, port.to_be_bytes()).jump(&dhcp));

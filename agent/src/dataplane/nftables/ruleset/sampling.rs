@@ -36,7 +36,7 @@ pub fn ending(ruleset: &mut Ruleset, desired: &Desired, outcome: &Outcome) -> Ve
         let mut chain: Vec<_> =
             desired.topics(outcome).map(|topic| rule().jump(&sampler(ruleset, topic))).collect();
         chain.push(rule().then(if outcome.drops() { Verdict::Drop } else { Verdict::Accept }));
-        ruleset.chain(&name, chain);
+        ruleset.named_chain(&name, chain);
     }
     Verdict::Goto(name)
 }
@@ -52,7 +52,7 @@ fn sampler(ruleset: &mut Ruleset, topic: Topic) -> Name {
         memories.iter().map(|(test, key, set)| test.clone().update(key, set, MEMORY_SECONDS)).collect();
     // nft: log prefix "TOPIC" group 9790
     send.push(rule().log(GROUP, topic_name(topic)));
-    let send = ruleset.chain(&format!("{name}_send"), send);
+    let send = ruleset.named_chain(&format!("{name}_send"), send);
 
     // The first rate is for any packet. The second is kept for packets unlike those lately sampled.
     // nft: limit rate ANY/second burst … packets goto sample_TOPIC_send
@@ -64,7 +64,7 @@ fn sampler(ruleset: &mut Ruleset, topic: Topic) -> Name {
     let mut chain = vec![any];
     chain.extend(memories.iter().map(|(test, key, set)| test.clone().is_in(key, set).and(&repeat)));
     chain.extend([new, rule().count(&loss_counter(topic, Loss::Overflow))]);
-    ruleset.chain(&name, chain)
+    ruleset.named_chain(&name, chain)
 }
 
 /// Adds the sets of what was lately sampled. Returns each as the test for its packets, its key and its name.

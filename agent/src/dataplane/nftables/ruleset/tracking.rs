@@ -50,12 +50,12 @@ impl Tracking<'_> {
                 rule().flags(ACK, 0).and(&flow.is_in(SERVED)).and(&flow.add(OPENED, timeouts.tcp_transient)),
             ]
         });
-        let handshake = ruleset.chain("sent_syn", handshake);
+        let handshake = ruleset.named_chain("sent_syn", handshake);
         let untracked = self.sent_untracked(&mut ruleset);
         // nft: update @masqueraded { FLOW }
         let masqueraded =
             per_family(KeyFields::sending, |flow| [flow.add(MASQUERADED, self.longest_in_ebpf())]);
-        let masqueraded = ruleset.chain("sent_masqueraded", masqueraded);
+        let masqueraded = ruleset.named_chain("sent_masqueraded", masqueraded);
         let low_port = rule().below(SOURCE_PORT, FIRST_TRANSLATED_PORT.to_be_bytes());
         let rules = vec![
             // nft: ct status snat meta l4proto != tcp th sport < 32768 jump sent_masqueraded
@@ -106,7 +106,7 @@ impl Tracking<'_> {
             chain.push(icmp(family).accept());
         }
         chain.extend(request_unless_answer(rule(), ADMITTED_PEERS, OPENED_PEERS, timeouts.other));
-        ruleset.chain("sent_untracked", chain)
+        ruleset.named_chain("sent_untracked", chain)
     }
 
     /// Returns rules that accept a TCP reply. They leave the chain on a bare SYN, which is never a reply.
@@ -136,7 +136,7 @@ impl Tracking<'_> {
             // nft: tcp flags & (syn | ack) == syn return
             rule().flags(SYN | ACK, SYN).then(Verdict::Return),
             // nft: ct direction reply goto tcp_reply
-            is_reply().goto(&ruleset.chain("tcp_reply", as_reply)),
+            is_reply().goto(&ruleset.named_chain("tcp_reply", as_reply)),
         ];
         chain.extend(by_family(ruleset, "tcp_in", KeyFields::receiving, by_our_sets));
         chain
@@ -180,7 +180,7 @@ impl Tracking<'_> {
                 .and(&quoted.is_in(SERVED))
                 .accept(),
         );
-        let errors = ruleset.chain(&format!("icmp{}_error", family.version), errors);
+        let errors = ruleset.named_chain(&format!("icmp{}_error", family.version), errors);
 
         let of_type = |message_type| icmp(family).is(family.icmp_type, [message_type]);
         // nft: icmp type ERROR goto icmp4_error

@@ -42,7 +42,7 @@ impl Log {
         Ok(Self { netlink, next_number: 0 })
     }
 
-    /// Appends the waiting samples to `samples`, and returns how many were lost on the way.
+    /// Appends the waiting samples to `samples`, and returns how many were lost on the way. They have no slot.
     pub fn drain(&mut self, samples: &mut Vec<Sample>) -> Result<u64> {
         let mut lost = 0;
         for message in self.netlink.notifications::<NetfilterMessage>().context("cannot read nflog")? {
@@ -70,7 +70,7 @@ impl Log {
             if bytes.parse(0, bytes.bare_ethertype() == IPV6, false, &mut packet) != Parsed::Complete {
                 flags |= Sample::IS_MALFORMED;
             }
-            samples.extend(topic.map(|topic| Sample::new(&packet, topic, flags)));
+            samples.extend(topic.map(|topic| Sample::new(&packet, topic, flags, 0)));
         }
         Ok(lost)
     }

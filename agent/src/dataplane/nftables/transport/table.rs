@@ -10,7 +10,7 @@ use rolewall_datapath::layout::Counter;
 
 use super::ffi::{self, Declaration, Elements, TABLE, c_string};
 use crate::dataplane::nftables::expressions::{Element, Name};
-use crate::host::Netlink;
+use crate::host::{Netlink, unless_missing};
 
 /// Attribute numbers from `linux/netfilter/nf_tables.h`. The table is attribute 1 in every message.
 const TABLE_ATTRIBUTE: u16 = 1;
@@ -206,10 +206,7 @@ impl Table {
             let attributes = payload.get(GENERIC_HEADER.len()..)?;
             (text(attributes, TABLE_ATTRIBUTE)? == TABLE).then(|| read(attributes))?
         };
-        match self.netlink.dump(message_type(message), &request, ours) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-            found => found,
-        }
+        Ok(unless_missing(self.netlink.dump(message_type(message), &request, ours))?.unwrap_or_default())
     }
 }
 

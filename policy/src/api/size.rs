@@ -13,7 +13,7 @@ use crate::limits::{
 };
 
 #[derive(Clone, Copy, Default)]
-pub struct DocumentSize {
+pub struct ExpandedSize {
     /// Scalars, lists and mappings.
     values: usize,
     keys: usize,
@@ -26,7 +26,7 @@ pub struct DocumentSize {
 
 /// A value whose start has been read, but not yet its end.
 struct Open {
-    before: DocumentSize,
+    before: ExpandedSize,
     anchor: usize,
     is_mapping: bool,
     children: usize,
@@ -34,7 +34,7 @@ struct Open {
     merges: bool,
 }
 
-impl DocumentSize {
+impl ExpandedSize {
     /// Adds what `source` holds, up to its first syntax error. The YAML reader reports that error later.
     pub fn admit(&mut self, source: &Source) -> Result<(), Diagnostic> {
         let (mut open, mut anchors) = (Vec::new(), HashMap::new());
