@@ -11,7 +11,6 @@ use crate::metrics::{Counts, Metrics};
 use crate::traffic::ARRIVAL;
 use crate::{EXAMPLE_NODES, EXAMPLE_POLICY, binary, wait_until, write};
 
-const PORT: u16 = 9790;
 /// All that the agent is promised, and so all that it ever gets here.
 const CAPABILITIES: [&str; 2] = ["--bounding-set=-all,+net_admin,+bpf,+perfmon", "--inh-caps=-all"];
 
@@ -76,6 +75,7 @@ impl Host {
             pin_dir: PathBuf::from("/run/bpf").join(self.folder.file_name().unwrap()),
             arguments: Vec::new(),
         };
+        crate::drops::note_guarded(self, &launch.pin_dir);
         launch.with_policy(EXAMPLE_POLICY).with_nodes(EXAMPLE_NODES)
     }
 }
@@ -118,6 +118,7 @@ impl Launch {
     }
 
     pub fn command(&self, command: &str, arguments: &[String]) -> Process {
+        crate::drops::note_guarded(&self.host, &self.pin_dir);
         let binary = self.binary.to_str().unwrap();
         let fixed = CAPABILITIES.into_iter().chain([binary, command, "--state-dir=state"]);
         self.host.spawn(fixed.chain(arguments.iter().map(String::as_str)))
@@ -162,7 +163,7 @@ pub struct Agent {
 
 impl Agent {
     pub fn get(&self, path: &str) -> Option<(u16, String)> {
-        self.launch.host.http_get(PORT, path)
+        self.launch.host.http_get(crate::AGENT_PORT, path)
     }
 
     pub fn is_ready(&self) -> bool {

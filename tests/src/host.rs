@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, Weak};
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -83,6 +83,26 @@ pub struct Host {
     pub(crate) has_dead_end: Arc<Once>,
 }
 
+/// A host that is not kept from being deleted.
+#[derive(Clone)]
+pub(crate) struct WeakHost(Weak<File>);
+
+impl WeakHost {
+    pub fn is(&self, host: &Host) -> bool {
+        self.0.ptr_eq(&Arc::downgrade(&host.namespace))
+    }
+
+    pub fn upgrade(&self) -> Option<Host> {
+        let namespace = self.0.upgrade()?;
+        Some(Host {
+            name: "a guarded host".into(),
+            folder: "/".into(),
+            namespace,
+            has_dead_end: Once::new().into(),
+        })
+    }
+}
+
 /// Takes the thread back to a namespace when dropped.
 struct Visit(File);
 
@@ -124,6 +144,10 @@ impl Host {
         }
         host.sh("ip link set lo up");
         host
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakHost {
+        WeakHost(Arc::downgrade(&self.namespace))
     }
 
     /// Sockets and processes that `action` makes belong to this host.

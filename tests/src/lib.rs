@@ -5,6 +5,7 @@
 
 mod agent;
 mod cluster;
+mod drops;
 mod host;
 pub mod kubernetes;
 mod metrics;
@@ -25,6 +26,7 @@ pub use cluster::*;
 pub use host::{Host, Lab, Process};
 pub use metrics::{Count, Counts, Metrics};
 
+const AGENT_PORT: u16 = 9790;
 pub const EXAMPLE_POLICY: &str = include_str!("../../examples/policy.yaml");
 pub const EXAMPLE_NODES: &str = include_str!("../../examples/nodes.yaml");
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use socket2::{Domain, Protocol, Socket, Type};
 
+use crate::drops::gets_through;
 use crate::host::Host;
 use crate::{PATIENCE, packets};
 
@@ -71,13 +72,18 @@ impl Host {
         }
     }
 
-    /// Whether one echo request is answered.
+    /// Whether one echo request is answered. Unless that `is_expected`, its loss must be counted as a drop.
+    #[track_caller]
     pub fn pings(&self, address: &str, is_expected: bool) -> bool {
         let to = at(address, 0);
         self.set("ipv4/ping_group_range", "0 0");
         let (protocol, request) = if to.is_ipv6() { (packets::ICMPV6, 128) } else { (packets::ICMP, 8) };
         let socket = Datagrams(self.socket(anywhere(to, 0), Type::DGRAM, protocol).into());
-        socket.0.send_to(&[request, 0, 0, 0, 0, 0, 0, 1], to).is_ok() && socket.receive(is_expected).is_some()
+        let attempt = || {
+            socket.0.send_to(&[request, 0, 0, 0, 0, 0, 0, 1], to).is_ok()
+                && socket.receive(is_expected).is_some()
+        };
+        if is_expected { attempt() } else { gets_through(attempt) }
     }
 
     /// Connects with one SYN, even if this thread is held up for longer than the kernel would wait.
@@ -103,6 +109,12 @@ impl Host {
     /// Whether a server that is already there accepts a connection. It sends at most one SYN.
     pub fn reaches(&self, address: &str, port: u16) -> bool {
         self.enter(|| TcpStream::connect_timeout(&at(address, port), 2 * SILENCE)).is_ok()
+    }
+
+    /// Whether a connection to a server that is already there fails, and a firewall counts that as a drop.
+    #[track_caller]
+    pub fn is_kept_from(&self, address: &str, port: u16) -> bool {
+        !gets_through(|| self.reaches(address, port))
     }
 
     /// The samples that a Prometheus on this host's loopback gives, if it is up.
@@ -152,13 +164,17 @@ impl Datagrams {
         from
     }
 
+    /// The datagram must be counted as dropped, and must not arrive.
     #[track_caller]
     pub fn assert_misses(&self, other: &Self, to: SocketAddr) {
-        // The sender is told if its own node's nftables drops it.
-        if let Err(error) = self.0.send_to(b"hello", to) {
-            assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
-        }
-        assert_eq!(other.receive(false), None, "a datagram to {to} got in");
+        let arrives = gets_through(|| {
+            // The sender is told if its own node's nftables drops it.
+            if let Err(error) = self.0.send_to(b"hello", to) {
+                assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
+            }
+            other.receive(false).is_some()
+        });
+        assert!(!arrives, "a datagram to {to} got in");
     }
 }
 
@@ -228,14 +244,14 @@ impl Dial<'_> {
         }
     }
 
-    /// Sends one packet, which must get no answer at all.
+    /// Sends one packet, which must be counted as dropped, and get no answer at all.
     #[track_caller]
     pub fn assert_closed(self) {
         if self.protocol == packets::UDP {
             let (client, server) = self.datagram_ends();
             client.assert_misses(&server, self.to);
         } else {
-            assert!(self.connect(false).is_none(), "{} is open", self.describe());
+            assert!(!gets_through(|| self.connect(false).is_some()), "{} is open", self.describe());
         }
     }
 
@@ -295,7 +311,10 @@ impl Connection {
     }
 }
 
+/// Unless the byte `is_expected`, its loss must be counted as a drop.
+#[track_caller]
 pub fn carries(mut from: &TcpStream, mut to: &TcpStream, is_expected: bool) -> bool {
     to.set_read_timeout(Some(wait_for(is_expected))).unwrap();
-    from.write_all(b"!").is_ok() && to.read_exact(&mut [0]).is_ok()
+    let mut attempt = || from.write_all(b"!").is_ok() && to.read_exact(&mut [0]).is_ok();
+    if is_expected { attempt() } else { gets_through(attempt) }
 }

@@ -59,6 +59,7 @@ impl Node {
         });
         write(&node.folder.join("kubelet.yaml"), kubelet.to_string());
 
+        crate::drops::note_guarded(&host, &node.folder);
         host.forward();
         // Loads conntrack, whose machine-wide limit the node's script then shields.
         host.nft("table ip lab { chain track { ct state new; }; }");

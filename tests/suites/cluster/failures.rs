@@ -90,7 +90,7 @@ pub fn an_outage_leaves_the_last_good_policy(site: &mut Site) {
                 ["nodes", "rolepolicies"].iter().all(|r| node.metric(&is_up(r)) == Some(0.0))
             });
             assert_eq!(node.metric("rolewall_enforcing"), Some(1.0));
-            assert!(joiner.reaches(node.address(), 10250) && !outsider.reaches(node.address(), 10250));
+            assert!(joiner.reaches(node.address(), 10250) && outsider.is_kept_from(node.address(), 10250));
         }
     });
     ["nodes", "rolepolicies"].iter().for_each(|resource| site.wait_for_metric(&is_up(resource), 1.0));

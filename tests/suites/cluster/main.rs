@@ -44,12 +44,17 @@ impl Site {
     }
 
     #[track_caller]
+    fn keeps_from_etcd(&self, client: &Host) -> bool {
+        client.is_kept_from(self.cluster.controller.address(), 2379)
+    }
+
+    #[track_caller]
     fn assert_enforced(&self) {
         assert!(
             self.reaches_etcd(&self.joiner) && self.outsider.reaches(self.cluster.controller.address(), 6443)
         );
-        assert!(!self.reaches_etcd(&self.cluster.worker.host) && !self.reaches_etcd(&self.outsider));
-        assert!(!self.outsider.reaches(self.cluster.worker.address(), 10250));
+        assert!(self.keeps_from_etcd(&self.cluster.worker.host) && self.keeps_from_etcd(&self.outsider));
+        assert!(self.outsider.is_kept_from(self.cluster.worker.address(), 10250));
     }
 }
 

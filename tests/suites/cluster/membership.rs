@@ -25,7 +25,7 @@ pub fn nodes_change_verdicts(site: &mut Site) {
         recruit.reaches(cluster.controller.address(), 6443)
             && recruit.reaches(cluster.worker.address(), 10250)
     );
-    assert!(site.reaches_etcd(&site.joiner) && !site.reaches_etcd(&recruit));
+    assert!(site.reaches_etcd(&site.joiner) && site.keeps_from_etcd(&recruit));
 
     let far = cluster.lab.machine("far", FAR_WORKER);
     let rights = || (cluster.nodes().map(|node| far.reaches(node.address(), 10250)), site.reaches_etcd(&far));
@@ -64,7 +64,7 @@ pub fn a_claim_gains_nothing_and_takes_nothing(site: &mut Site) {
 
     let worker = cluster.worker.address();
     wait_until("it is a worker", || cluster.nodes().iter().all(|node| liar.reaches(node.address(), 10250)));
-    assert!(!site.reaches_etcd(&liar) && !liar.reaches(worker, 9790));
+    assert!(site.keeps_from_etcd(&liar) && liar.is_kept_from(worker, 9790));
     assert!(
         cluster.controller.host.reaches(worker, 9790),
         "the deny rule for workers has caught the controller"
@@ -94,7 +94,7 @@ pub fn a_wide_pod_cidr_changes_no_verdict(site: &mut Site) {
 
     wait_until("it is a worker", || cluster.nodes().iter().all(|node| greedy.reaches(node.address(), 10250)));
     site.assert_enforced();
-    assert!(!site.outsider.reaches(WORKER[1], 10250) && site.joiner.reaches(WORKER[1], 10250));
+    assert!(site.outsider.is_kept_from(WORKER[1], 10250) && site.joiner.reaches(WORKER[1], 10250));
     let warnings =
         ["0.0.0.0/0", "::/0"].map(|cidr| format!("the podCIDR {cidr} of Node \"greedy\" is ignored"));
     let names_it = |text: &str| warnings.iter().all(|warning| text.contains(warning));

@@ -57,9 +57,9 @@ pub fn a_profile_goes_from_audit_to_enforce(site: &mut Site) {
         run(&format!("{COLLECT}; cat audited.json")).matches("\"port\": 8472").count() == 0
     });
     run("sed -i 's/mode: Audit/mode: Enforce/' policy.yaml; kubectl apply -f policy.yaml");
-    let closed = |address| !site.outsider.reaches(address, 10250);
+    let closed = |address| site.outsider.is_kept_from(address, 10250);
     wait_until("it is enforced", || cluster.nodes().iter().all(|node| closed(node.address())));
-    assert!(!site.reaches_etcd(&site.outsider) && site.reaches_etcd(&site.joiner));
+    assert!(site.keeps_from_etcd(&site.outsider) && site.reaches_etcd(&site.joiner));
 
     for node in cluster.nodes() {
         assert_eq!(reach_of_a_neighbour(site, node), ONLY_THE_NODE, "{}", node.host.name);

@@ -62,7 +62,7 @@ pub fn the_cluster_works_and_etcd_is_closed(site: &mut Site) {
         // It has a pod on each node, so some of these are sent on to the other.
         assert!(
             (0..10).all(|_| office.reaches(node.address(), 30080))
-                && !outsider.reaches(node.address(), 30080)
+                && outsider.is_kept_from(node.address(), 30080)
         );
         assert!(node.host.reaches(SERVICE, 80));
     }

@@ -27,7 +27,8 @@ fn a_bond_fails_over_and_gains_a_member(backend: Backend) {
         [friend.dial(node, CONTROLLER[0], 2380).open(), node.dial(stranger, OUTSIDER[0], 8443).open()];
     let fail_over = |port: &str, to: &str| {
         lab.switch.sh(&format!("ip link set {port} down"));
-        stranger.dial(node, CONTROLLER[0], 2379).assert_closed();
+        // This packet may be lost on the way, and then nothing counts it.
+        assert!(stranger.dial(node, CONTROLLER[0], 2379).connect(false).is_none());
         wait_until("the bond fails over", || {
             node.link("bond0")["linkinfo"]["info_data"]["active_slave"] == to
         });

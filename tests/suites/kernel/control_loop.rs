@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use rolewall_lab::*;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 const RULE: &str = "name: new, from: [any], ports: [7000/tcp]";
 
@@ -123,4 +124,87 @@ fn a_base_chain_or_a_set_that_another_release_declared_otherwise_is_replaced() {
     wait_until("the old set is gone", || !node.sh("nft list sets").contains("size 77\n"));
     scene.assert_protected();
     node.dial(stranger, OUTSIDER[0], 443).assert_open();
+}
+
+#[test]
+fn a_shortage_at_any_step_of_an_apply_leaves_the_programs_on_their_hooks() {
+    let scene = Scene::new();
+    let Scene { node, stranger, .. } = &scene;
+    let agent = node.agent(Backend::Tc).start();
+    let (program, pid) = (agent.tc_program("eth0"), Pid::from_raw(agent.process.id() as i32));
+    let limit = |descriptors| {
+        prlimit(pid, Resource::Nofile, Rlimit { current: Some(descriptors), maximum: Some(1024) }).unwrap()
+    };
+    let mut failures = 0;
+    // With each descriptor that is spare, the apply gets further.
+    for spare in 1..12 {
+        let port = 7000 + spare;
+        let is_free =
+            |number: &u64| fs::symlink_metadata(format!("/proc/{}/fd/{number}", agent.process.id())).is_err();
+        let logged = agent.process.log().len();
+        limit((0..).filter(is_free).nth(spare.into()).unwrap());
+        write(&agent.launch.policy, policy(&[&format!("name: new, from: [any], ports: [{port}/tcp]")]));
+        let news = || agent.process.log()[logged..].to_owned();
+        wait_until("the edit is tried", || {
+            news().contains("keeping the last good") || news().contains("applied")
+        });
+        failures += usize::from(news().contains("source=\"kernel\""));
+        assert_eq!(agent.tc_program("eth0"), program, "{}", news());
+
+        limit(1024);
+        agent.set_policy(&policy(&[&format!("name: again, from: [any], ports: [{port}/tcp]")]));
+        stranger.dial(node, CONTROLLER[0], port).assert_open();
+    }
+    assert!(failures > 0 && !agent.process.log().contains("backend=\"nftables\""));
+    scene.assert_protected();
+}
+
+#[test]
+fn a_repair_that_keeps_failing_leaves_no_more_behind_with_each_try() {
+    let scene = Scene::new();
+    let node = &scene.node;
+    let agent = node
+        .agent(Backend::Nftables)
+        .with_rules(&["name: new, log: true, from: [any], ports: [7000/tcp]"])
+        .start();
+    // A `log` rule needs a set of this name, of another type. It is among the last things that an apply makes.
+    node.nft("flush ruleset\ntable inet rolewall { set sampled_log_ports4 { type mark; }; }");
+    let objects_after = |tries: f64| {
+        wait_until("the repair fails", || {
+            agent.metrics().get("rolewall_rejections_total{source=\"kernel\"}") >= tries
+        });
+        node.sh("nft list chains; nft --terse list sets; nft --terse list maps")
+    };
+    let first = objects_after(1.0);
+    assert!(first.contains("chain ingress_"), "{first}");
+    assert_eq!(objects_after(4.0), first);
+
+    node.sh("nft flush ruleset");
+    wait_for_table(node);
+    scene.assert_protected();
+}
+
+/// The `ptp` plugin gives the node's end of each pod's link the same address.
+#[test]
+fn a_pod_that_comes_or_goes_under_ptp_causes_no_apply_and_no_save() {
+    let Scene { lab, node, .. } = &Scene::new();
+    let add_pod = |link: &str| {
+        let pod = lab.bare_host("pod");
+        node.cable(link, &pod, "eth0");
+        node.address(link, &[&format!("{}/32", POD_GATEWAY[0]), &format!("{}/128", POD_GATEWAY[1])]);
+        pod
+    };
+    let _first = add_pod("veth0");
+    let agent = node.agent(Backend::Auto).start();
+    let saved = || fs::metadata(node.folder.join("state/state.json")).unwrap().modified().unwrap();
+    let work = || (agent.metrics().get("rolewall_applies_total"), saved());
+    let before = work();
+
+    let _second = add_pod("veth1");
+    node.sh("ip link delete veth0");
+    std::thread::sleep(traffic::SILENCE);
+    assert_eq!(work(), before);
+    // A new address does cause work, which shows that the agent was looking.
+    agent.after(|| node.address("veth1", &["10.244.0.9/32"]));
+    assert_eq!(work().0, before.0 + 1.0);
 }

@@ -62,16 +62,15 @@ fn each_lifeline_is_guarded_until_it_is_waived() {
     for (lifeline, port) in [("ssh", 22), ("api", 6443), ("kubelet", 10250), ("etcd", 2379), ("etcd", 2380)] {
         assert_refuses(&agent, &denying(port), lifeline);
         let (cut, packet) = (format!("cuts lifeline {lifeline} "), format!("to 10.20.0.1 on {port}/tcp"));
-        for text in [agent.process.log(), agent.launch.run("status", &[])] {
-            let says_all =
-                |line: &str| [&cut, &packet, "allowLockout"].iter().all(|part| line.contains(part));
-            assert!(text.lines().any(says_all), "{text}");
-        }
+        let says_all = |line: &str| [&cut, &packet, "allowLockout"].iter().all(|part| line.contains(part));
+        wait_until("the log says why", || agent.process.log().lines().any(says_all));
+        let status = agent.launch.run("status", &[]);
+        assert!(status.lines().any(says_all), "{status}");
         assert_eq!(friend.reaches(CONTROLLER[0], port), lifeline != "ssh");
         friend.dial(node, CONTROLLER[0], 7000).assert_closed();
 
         agent.set_policy(&allowing_lockout(&denying(port), lifeline));
-        assert!(!friend.reaches(CONTROLLER[0], port) && agent.metrics().get(REJECTED) == 0.0);
+        assert!(friend.is_kept_from(CONTROLLER[0], port) && agent.metrics().get(REJECTED) == 0.0);
         agent.set_policy(EXAMPLE_POLICY);
     }
     // A waiver does not outlive its policy.
@@ -92,7 +91,7 @@ fn the_last_good_policy_stays_and_follows_membership(backend: Backend) {
     assert_refuses(&agent, &denying(2379), "etcd");
     assert!(friend.reaches(CONTROLLER[0], 2379));
     // The guard opens nothing.
-    assert!([22, 2379, 2380, 10250].iter().all(|&port| !stranger.reaches(CONTROLLER[0], port)));
+    assert!([22, 2379, 2380, 10250].iter().all(|&port| stranger.is_kept_from(CONTROLLER[0], port)));
 
     agent.after(|| write(&agent.launch.nodes, nodes(&[("controller-c", CONTROL_PLANE, OUTSIDER[0])])));
     assert!(stranger.reaches(CONTROLLER[0], 2379) && agent.metrics().get(REJECTED) == 1.0);
@@ -108,7 +107,7 @@ fn losing_its_label_does_not_close_a_running_etcd() {
 
     write(&agent.launch.nodes, unlabelled(&[]));
     wait_for_lockout(&agent, "etcd", "Enforce");
-    assert!(friend.reaches(CONTROLLER[0], 2379) && !stranger.reaches(CONTROLLER[0], 2379));
+    assert!(friend.reaches(CONTROLLER[0], 2379) && stranger.is_kept_from(CONTROLLER[0], 2379));
 
     write(&agent.launch.nodes, unlabelled(&[("controller-c", CONTROL_PLANE, OUTSIDER[0])]));
     wait_until("the old roles follow the Nodes", || stranger.reaches(CONTROLLER[0], 2379));
@@ -135,7 +134,9 @@ fn neither_an_outsider_nor_an_odd_node_holds_up_a_change() {
     let launch = agent.kill();
     launch.uninstall();
     let agent = launch.start();
-    assert!(agent.status()["warnings"].to_string().contains("odd") && !stranger.reaches(CONTROLLER[0], 6443));
+    assert!(
+        agent.status()["warnings"].to_string().contains("odd") && stranger.is_kept_from(CONTROLLER[0], 6443)
+    );
 }
 
 #[test]

@@ -162,7 +162,7 @@ fn other_tables_are_left_alone(backend: Backend) {
     let before = node.sh("nft list ruleset");
     let agent = node.agent(backend).start();
     friend.dial(node, CONTROLLER[0], 2379).assert_open();
-    friend.dial(node, CONTROLLER[0], 2380).assert_closed();
+    assert!(friend.dial(node, CONTROLLER[0], 2380).connect(false).is_none());
 
     // kube-proxy and others list the whole ruleset, and must not choke on ours.
     let listing = node.sh("nft list ruleset 2>&1");

@@ -171,7 +171,7 @@ fn a_first_policy_is_rolled_back_though_the_agent_is_killed_in_its_trial() {
     let agent = agent_of_cluster(node, &url);
     wait_until("it is on trial", || agent.process.log().contains("applied"));
     agent.kill();
-    assert!(!node.reaches(OUTSIDER[0], 8080));
+    assert!(node.is_kept_from(OUTSIDER[0], 8080));
 
     let agent = agent_of_cluster(node, &url);
     wait_until("it has tried the policy again", || agent.process.log().contains("cut the lifeline api"));

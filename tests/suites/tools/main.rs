@@ -5,6 +5,7 @@ mod boot_unit;
 mod chart;
 mod check;
 mod diff;
+mod etcd_restore;
 mod explain;
 mod init;
 mod install;

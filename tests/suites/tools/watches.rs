@@ -66,6 +66,7 @@ pub fn kubeconfig(url: &str) -> Value {
 /// An agent that reads from the API server at `url`.
 pub fn agent_of_cluster(node: &Host, url: &str) -> Agent {
     write(&node.folder.join("kubeconfig"), kubeconfig(url).to_string());
+    let launch = node.agent(Backend::Auto);
     let process = node.spawn([
         "env",
         "KUBECONFIG=kubeconfig",
@@ -73,7 +74,7 @@ pub fn agent_of_cluster(node: &Host, url: &str) -> Agent {
         "agent",
         "--state-dir=state",
     ]);
-    Agent { process, launch: node.agent(Backend::Auto) }
+    Agent { process, launch }
 }
 
 #[test]
