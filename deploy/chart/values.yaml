@@ -27,6 +27,7 @@ policy:
 agent:
   backend: auto
   interfaces: []
+  noTableOwner: false
   port: 9790
   restoreAtBoot: true
   seccompProfile: {type: RuntimeDefault}

@@ -65,18 +65,28 @@ tests:
             exp_annotations: {summary: Drops on bad under rule ssh are over ten times what they were.}
   - interval: 1m
     input_series:
-      - {series: 'rolewall_flows{node="bad",table="opened"}', values: 90x30}
-      - {series: 'rolewall_flow_capacity{node="bad",table="opened"}', values: 100x30}
-      - {series: 'rolewall_flows{node="good",table="opened"}', values: 70x30}
-      - {series: 'rolewall_flow_capacity{node="good",table="opened"}', values: 100x30}
+      - {series: 'rolewall_flows{node="bad",table="exact"}', values: 90x30}
+      - {series: 'rolewall_flow_capacity{node="bad",table="exact"}', values: 100x30}
+      - {series: 'rolewall_flows{node="good",table="exact"}', values: 70x30}
+      - {series: 'rolewall_flow_capacity{node="good",table="exact"}', values: 100x30}
       - {series: 'rolewall_flows{node="good",table="conntrack"}', values: 70x30}
       - {series: 'rolewall_flow_capacity{node="good",table="conntrack"}', values: 0+0x30}
     alert_rule_test:
       - alertname: RolewallFlowTableFilling
         eval_time: 11m
         exp_alerts:
-          - exp_labels: {node: bad, table: opened, severity: warning}
-            exp_annotations: {summary: The opened flow table on bad is over 80% full.}
+          - exp_labels: {node: bad, table: exact, severity: warning}
+            exp_annotations: {summary: The exact flow table on bad is over 80% full.}
+  - interval: 1m
+    input_series:
+      - {series: 'rolewall_flow_overflows_total{node="bad"}', values: 0+5x30}
+      - {series: 'rolewall_flow_overflows_total{node="good"}', values: 7x30}
+    alert_rule_test:
+      - alertname: RolewallFlowSetFull
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {node: bad, severity: warning}
+            exp_annotations: {summary: "A set of flows on bad is full, so some replies may be dropped."}
   - interval: 1m
     input_series:
       - {series: 'rolewall_policy_missing{node="bad"}', values: 1x30}

@@ -72,7 +72,9 @@ impl Follower {
                 None => std::thread::sleep(POLL),
             }
             let seen = versions(&self.files);
-            std::thread::sleep(SETTLE);
+            if seen != self.reported {
+                std::thread::sleep(SETTLE);
+            }
             self.note_queued_events(&seen);
             let settled = versions(&self.files);
             let is_new = |part: fn(&Versions) -> &[FileVersion]| {

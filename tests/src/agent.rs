@@ -61,6 +61,8 @@ pub struct Launch {
     pub nodes: PathBuf,
     pub pin_dir: PathBuf,
     pub arguments: Vec<String>,
+    /// How many seconds the agent's monotonic clock is ahead of the kernel's, in a time namespace.
+    pub clock_offset: Option<u32>,
 }
 
 impl Host {
@@ -74,6 +76,7 @@ impl Host {
             nodes: self.folder.join("nodes.yaml"),
             pin_dir: PathBuf::from("/run/bpf").join(self.folder.file_name().unwrap()),
             arguments: Vec::new(),
+            clock_offset: None,
         };
         crate::drops::note_guarded(self, &launch.pin_dir);
         launch.with_policy(EXAMPLE_POLICY).with_nodes(EXAMPLE_NODES)
@@ -100,6 +103,11 @@ impl Launch {
         self
     }
 
+    /// The test can then damage the table, as any program can before Linux 6.9.
+    pub fn with_no_table_owner(self) -> Self {
+        self.with_arguments(&["--no-table-owner"])
+    }
+
     pub fn spawn(&self) -> Process {
         let paths = [("policy", &self.policy), ("nodes", &self.nodes), ("pin-dir", &self.pin_dir)];
         let mut arguments = vec![format!("--backend={}", self.backend.name())];
@@ -120,7 +128,9 @@ impl Launch {
     pub fn command(&self, command: &str, arguments: &[String]) -> Process {
         crate::drops::note_guarded(&self.host, &self.pin_dir);
         let binary = self.binary.to_str().unwrap();
-        let fixed = CAPABILITIES.into_iter().chain([binary, command, "--state-dir=state"]);
+        let offset = self.clock_offset.map(|seconds| format!("--monotonic={seconds}"));
+        let in_time_namespace = offset.iter().flat_map(|offset| ["unshare", "--time", offset, "setpriv"]);
+        let fixed = in_time_namespace.chain(CAPABILITIES).chain([binary, command, "--state-dir=state"]);
         self.host.spawn(fixed.chain(arguments.iter().map(String::as_str)))
     }
 

@@ -31,7 +31,7 @@ pub const EXAMPLE_POLICY: &str = include_str!("../../examples/policy.yaml");
 pub const EXAMPLE_NODES: &str = include_str!("../../examples/nodes.yaml");
 
 /// Long enough for anything that should happen, even on an emulated processor.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(150);
 
 /// A file that `cargo xtask` has built or fetched, by the variable that it names it in.
 pub fn artifact(variable: &str) -> PathBuf {

@@ -19,6 +19,9 @@ const CRATES: [&str; 6] = [
     "rolewall-sources",
 ];
 
+/// The commit of the last release.
+const RELEASED: &str = "034eacf";
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Run only these tiers
@@ -43,6 +46,8 @@ enum Tier {
     Cluster,
     /// The kernel tier and more kinds of device, on Debian's kernels under QEMU, and whole hosts with systemd
     Vm,
+    /// An upgrade under traffic from the last release, which is built from the git history
+    Upgrade,
 }
 
 pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Result<()> {
@@ -105,6 +110,9 @@ pub fn run(sh: &Shell, Arguments { tiers, thorough, filters }: &Arguments) -> Re
         Tier::Cluster => in_lab(&packaged, "cluster", &["--nocapture"]),
         Tier::Vm if wants_hosts => on_kernels().and(on_hosts()),
         Tier::Vm => on_kernels(),
+        Tier::Upgrade => {
+            in_lab(&artifacts.clone().with("LAB_RELEASED_BINARY", build_released(sh)?), "upgrade", &[])
+        }
     };
     let failed: Vec<_> = tiers.iter().filter_map(|tier| Some((tier, run(tier).err()?))).collect();
     failed.iter().for_each(|(tier, error)| eprintln!("The tier {tier:?} failed: {error:#}"));
@@ -149,6 +157,18 @@ fn with_packages(sh: &Shell, artifacts: Artifacts, path: &str, for_all: bool) ->
         .with("LAB_DEB", packages.deb)
         .with("LAB_BUSYBOX_IMAGE", busybox)
         .with("LAB_CNI_PLUGINS", setup::unpack(sh, "containernetworking-plugins")?.join("usr/lib/cni")))
+}
+
+fn build_released(sh: &Shell) -> Result<PathBuf> {
+    let folder = sh.create_dir(format!("target/released/{RELEASED}"))?;
+    let binary = folder.join("target/release/rolewall");
+    if !binary.exists() {
+        cmd!(sh, "git archive --output={folder}/source.tar {RELEASED}").run()?;
+        let _inside = sh.push_dir(&folder);
+        cmd!(sh, "tar --extract --file=source.tar").run()?;
+        cmd!(sh, "cargo build --release --locked --package=rolewall").run()?;
+    }
+    Ok(binary)
 }
 
 /// Installs the working tree as a user would, and deletes the repository that it came from.

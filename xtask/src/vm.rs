@@ -41,7 +41,8 @@ enum Share {
 /// What the core cases run, and the packages that those are from.
 const CORE_PROGRAMS: [&str; 7] = ["busybox", "dash", "ip", "kmod", "nft", "setpriv", "tc"];
 const CORE_PACKAGES: [&str; 6] = ["busybox-static", "dash", "iproute2", "kmod", "nftables", "util-linux"];
-const OTHER_PROGRAMS: [&str; 7] = ["conntrack", "dhclient", "dhcpd", "ethtool", "ipvsadm", "socat", "wg"];
+const OTHER_PROGRAMS: [&str; 8] =
+    ["conntrack", "dhclient", "dhcpd", "ethtool", "ipvsadm", "socat", "unshare", "wg"];
 const MODULE_FOLDERS: [&str; 5] = ["arch", "crypto", "drivers/net", "lib", "net"];
 /// What the VM's init prints last if every suite passed.
 const SUCCESS: &str = "all suites passed";
@@ -58,7 +59,7 @@ pub fn run(
     ensure!(NATIVE == AMD64, "the VMs are x86-64, so this machine must be; choose other tiers with --tier");
     setup::packages(sh, &["cpio", "kmod", "libnl-genl-3-200", "libpopt0", "qemu-system-x86"])?;
     let root = empty_folder(sh, "userland")?;
-    let programs = [CORE_PROGRAMS, OTHER_PROGRAMS].concat();
+    let programs = [&CORE_PROGRAMS[..], &OTHER_PROGRAMS].concat();
     write_userland(sh, &root, &Sysroot::native(), artifacts, &programs, suites, filters)?;
     let userland = archive(sh, &root)?;
 

@@ -41,6 +41,9 @@ pub struct Arguments {
     /// The uplinks, in place of those that the agent finds; may be repeated
     #[arg(long = "interface", value_name = "GLOB", env = "ROLEWALL_INTERFACE", value_delimiter = ',')]
     interfaces: Vec<Pattern>,
+    /// Let other programs change our nftables table, as one does that restores a saved copy of the whole ruleset
+    #[arg(long, env = "ROLEWALL_NO_TABLE_OWNER")]
+    no_table_owner: bool,
     #[command(flatten)]
     listen: Listen,
     #[command(flatten)]
@@ -66,6 +69,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
         identity_options,
         backend,
         interfaces,
+        no_table_owner,
         listen,
         state,
         pins,
@@ -119,13 +123,15 @@ async fn serve(arguments: Arguments) -> Result<()> {
         backend,
         interfaces: interfaces.iter().map(ToString::to_string).collect(),
         pin_dir: pins.pin_dir,
+        no_table_owner,
     };
     let network = Network::new(UplinkSelector::new(interfaces, backend.names_ebpf()))?;
     let planner = Planner::new(identity_options, network, Guard::new(api.is_some()));
     let sinks = Sinks::new(status.clone(), store, options, refuse);
     let api_address = api.as_ref().map(Api::address);
     let reconcile = move || {
-        let mut driver = Driver::new(planner, Enforcer::open(&meter, backend)?, sinks, observer, api_address);
+        let enforcer = Enforcer::open(&meter, backend, !no_table_owner)?;
+        let mut driver = Driver::new(planner, enforcer, sinks, observer, api_address);
         saved.map_or(Ok(()), |(compiled, saved)| driver.resume(saved, compiled))?;
         driver.run(&mailbox, &messages)
     };

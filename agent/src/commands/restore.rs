@@ -41,8 +41,9 @@ pub fn run(Arguments { state, pins }: Arguments) -> Result<ExitCode> {
     // Bonds and bridges may be yet to be made, and only nftables follows links with no agent.
     let uses_ebpf = desired.uplinks.attach_point_ids() == saved.attach_points && !saved.nftables_only;
     desired.labelled_backend.take_if(|_| !uses_ebpf);
-    let mut enforcer =
-        Enforcer::open(&meter, if uses_ebpf { saved.options.backend } else { Choice::Nftables })?;
+    let backend = if uses_ebpf { saved.options.backend } else { Choice::Nftables };
+    // The agent can only come to own a table that was made by an owner.
+    let mut enforcer = Enforcer::open(&meter, backend, !saved.options.no_table_owner)?;
     if enforcer.is_installed()?
         && !store.was_probing()
         && !enforcer.has_fingerprint(&saved.fingerprint.plan)?

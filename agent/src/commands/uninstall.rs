@@ -38,7 +38,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let paused = control::ask::<()>(state_dir, &Request::Pause);
     let meter = Meter::new(&arguments.pins.pin_dir);
     let cleared = Store(state_dir.clone()).clear(true);
-    Enforcer::open(&meter, Choice::Auto)?.remove().and(cleared)?;
+    Enforcer::open(&meter, Choice::Auto, false)?.remove().and(cleared)?;
     boot_unit::remove(state_dir, &arguments.units.unit_dir)?;
     let mut outcome = "Nothing is enforced now.".to_owned();
     match paused {

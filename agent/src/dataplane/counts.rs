@@ -9,6 +9,8 @@ pub struct Counts {
     pub outcomes: Vec<Counter>,
     /// Packets that gave no sample.
     pub lost: Vec<(Topic, Loss, u64)>,
+    /// Packets whose flows found no room in one of nftables' sets.
+    pub flow_overflows: u64,
 }
 
 /// Every way to lose a sample.

@@ -1,15 +1,18 @@
 //! Changing eBPF and nftables in an order that leaves no gap.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use rolewall_policy::api::Mode;
 
+use super::coverage::Coverage;
 use super::ebpf::Ebpf;
 use super::failure::error_number;
 use super::health::Health;
 use super::meter::Meter;
-use super::nftables::Nftables;
+use super::nftables::{Nftables, Prepared, untracked_flows};
 use super::placement::BackendSelector;
-use crate::host::{existing_flows, wait_for_carrier};
+use crate::host::{Origin, existing_flows, udp_server_ports, wait_for_carrier};
 use crate::model::{Choice, Desired, Placement};
 
 /// A `nft flush ruleset` in the middle of an apply takes away what the next transaction refers to, and the
@@ -31,15 +34,20 @@ pub struct Enforcer {
 
 impl Enforcer {
     /// Opens both backends, and changes nothing in the kernel yet.
-    pub fn open(meter: &Meter, choice: Choice) -> Result<Self> {
+    pub fn open(meter: &Meter, choice: Choice, wants_to_own_table: bool) -> Result<Self> {
         let ebpf = Ebpf::open(meter.pins.clone())?;
-        let nftables = Nftables::open(meter.nftables.clone())?;
+        let nftables = Nftables::open(meter.nftables.clone(), wants_to_own_table)?;
         let selector = BackendSelector::new(choice);
         Ok(Self { nftables, ebpf, selector })
     }
 
     pub fn is_installed(&self) -> Result<bool> {
         self.nftables.is_enforcing()
+    }
+
+    /// Whether the kernel keeps other programs from changing our nftables table.
+    pub fn owns_table(&self) -> bool {
+        self.nftables.is_owned()
     }
 
     /// Whether what is installed has a policy in Enforce mode.
@@ -90,7 +98,11 @@ impl Enforcer {
     fn try_apply(&mut self, desired: &Desired, attempt: Attempt) -> Result<Vec<Placement>> {
         self.ebpf.pin_again().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         self.ebpf.cancel_lease().unwrap_or_else(|error| tracing::warn!("{error:#}"));
-        let was_installed = self.is_installed()?;
+        // Another release's rules may leave work to its programs that ours do not do, so they go first.
+        if self.ebpf.has_other_layout() && self.is_installed()? {
+            let prepared = self.prepare_nftables(desired)?;
+            self.nftables.switch(prepared, desired, &Coverage::default())?;
+        }
         // A change of Nodes reaches the uplinks first. Little of nftables changes with it.
         let is_of_nodes = self.has_fingerprint(&desired.fingerprint.policies)?
             && !self.has_fingerprint(&desired.fingerprint.plan)?;
@@ -98,23 +110,36 @@ impl Enforcer {
             .then(|| self.selector.place(&mut self.ebpf, desired))
             .transpose()?;
         // Preparing nftables may be refused for its size, so it comes before a new policy is in force.
-        let mut prepared = self.nftables.prepare(desired)?;
+        let mut prepared = self.prepare_nftables(desired)?;
         if attempt == Attempt::AfterRefusal {
             self.nftables.dry_run(&mut prepared, desired)?;
         }
         let (placements, coverage) =
             early.map_or_else(|| self.selector.place(&mut self.ebpf, desired), Ok)?;
-        let has_new_sets = !was_installed || prepared.has_resized_sets();
-        if self.ebpf.is_unfinished() || has_new_sets {
-            let flows = existing_flows(&desired.own_addresses)?;
+        if self.ebpf.is_unfinished() {
+            let flows = [existing_flows(&desired.own_addresses)?, untracked_flows(Origin::Node)?].concat();
             self.ebpf.finish(desired, &flows)?;
-            if has_new_sets {
-                self.nftables.adopt(&prepared, desired, &flows)?;
-            }
         }
         self.nftables.switch(prepared, desired, &coverage)?;
         self.ebpf.tidy(&desired.plan.outcomes)?;
         Ok(placements)
+    }
+
+    /// Sets of flows that the rules in force do not use know nothing of the flows that are open.
+    fn prepare_nftables(&mut self, desired: &Desired) -> Result<Prepared> {
+        let (was_installed, was_tracking) = (self.is_installed()?, self.nftables.uses_our_flow_sets()?);
+        let prepared = self.nftables.prepare(desired)?;
+        if !was_installed || !was_tracking {
+            let mut flows = existing_flows(&desired.own_addresses)?;
+            let mut udp_servers = BTreeSet::new();
+            if was_installed {
+                flows.extend([untracked_flows(Origin::Node)?, untracked_flows(Origin::Peer)?].concat());
+            } else {
+                udp_servers = udp_server_ports()?;
+            }
+            self.nftables.adopt(&prepared, desired, &flows, &udp_servers)?;
+        }
+        Ok(prepared)
     }
 
     /// Checks that the kernel still holds what was applied. `with_hooks` makes that take ten times as long.
@@ -132,7 +157,7 @@ impl Enforcer {
         self.ebpf.renew_lease()
     }
 
-    /// Deletes earlier generations of nftables rules. Call it a few times a second.
+    /// Deletes earlier generations of nftables rules. Call it at least twice a second.
     pub fn sweep(&mut self) -> Result<()> {
         self.nftables.sweep()
     }

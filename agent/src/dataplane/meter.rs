@@ -1,14 +1,16 @@
 //! Reading the counters and the flow tables of all backends together.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
+use rolewall_datapath::layout::Timeouts;
 use rolewall_policy::plan::Outcome;
 
 use super::counts::{Counts, outcome_key};
 use super::ebpf::{Counters, Flows, Pins};
-use super::nftables::CounterReader;
-use crate::host::conntrack_setting;
+use super::nftables::{CounterReader, untracked_flows};
+use crate::host::{Origin, conntrack_setting, existing_flows, links, machine_addresses, timeouts};
 use crate::model::FlowTableUsage;
 
 /// A reader of counters and flow tables, which needs nothing of the thread that changes the kernel.
@@ -36,9 +38,27 @@ impl Meter {
         Ok(counts)
     }
 
-    /// Clears expired flows out of the eBPF tables, and says how full each table is, conntrack's too.
-    pub fn tend_flow_tables(&self) -> Result<Vec<FlowTableUsage>> {
-        let mut tables = if Flows::exist(&self.pins) { Flows::open(&self.pins)?.tend()? } else { Vec::new() };
+    /// Lets eBPF's filter forget the flows that have ended. Call it once in [`Self::epoch`], and no more often.
+    pub fn forget_dead_flows(&self) -> Result<()> {
+        if !Flows::exist(&self.pins) {
+            return Ok(());
+        }
+        let own = machine_addresses(&links::links()?);
+        let mut flows = existing_flows(&own)?;
+        flows.extend(untracked_flows(Origin::Node)?);
+        Flows::open(&self.pins)?.start_epoch(&flows, &own)
+    }
+
+    /// An epoch is as long as a flow of datagrams can be idle, so the filter keeps one even if conntrack is flushed.
+    pub fn epoch() -> Duration {
+        let Timeouts { tcp_transient, udp, sctp, icmp, other, .. } = timeouts();
+        Duration::from_secs([udp, sctp, icmp, other].into_iter().fold(tcp_transient, u32::max).into())
+    }
+
+    /// Says how full eBPF's tables are, and conntrack's.
+    pub fn flow_tables(&self) -> Result<Vec<FlowTableUsage>> {
+        let mut tables =
+            if Flows::exist(&self.pins) { Flows::open(&self.pins)?.usage()? } else { Vec::new() };
         let usage = conntrack_setting("count").zip(conntrack_setting("max"));
         tables.extend(usage.map(|(flows, capacity)| FlowTableUsage {
             name: "conntrack".into(),

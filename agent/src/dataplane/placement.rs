@@ -53,11 +53,8 @@ impl BackendSelector {
             Ok(()) => Ok(()),
             Err(error) => Err(self.reason_to_fall_back(ebpf, desired, error)?),
         };
-        let mut coverage = Coverage {
-            beside_ingress_program: ebpf.foreign_programs.on_ingress,
-            beside_egress_program: ebpf.foreign_programs.on_egress,
-            ..Coverage::default()
-        };
+        let mut coverage =
+            Coverage { beside_ingress_program: ebpf.foreign_programs.on_ingress, ..Coverage::default() };
         let mut placements = HashMap::new();
         for attach_point in &uplinks.attach_points {
             let AttachPoint { link, mac, vlans, is_shared, .. } = attach_point;
@@ -65,11 +62,9 @@ impl BackendSelector {
             if placement.backend != Backend::Nftables && !is_shared {
                 coverage.links.extend(vlans.iter().chain([&link.index]).map(|&index| (index, *mac)));
             }
-            if prepared.is_ok() && link.framing != Framing::Other && !is_shared {
+            let may_skip_nftables = !ebpf.reaching_nftables.contains(&link.index);
+            if prepared.is_ok() && link.framing != Framing::Other && !is_shared && may_skip_nftables {
                 coverage.exits.extend(vlans.iter().chain([&link.index]));
-            }
-            if ebpf.deferring.contains(&link.index) {
-                coverage.deferring.extend(vlans.iter().chain([&link.index]));
             }
             let is_carried =
                 |upper: &&Link| vlans.contains(&upper.index) || attach_point.members.contains(&upper.index);
@@ -211,9 +206,8 @@ impl BackendSelector {
         let mut backend = Backend::Tc;
         if wanted == Backend::Xdp {
             match self.attach_xdp(ebpf, desired, link) {
-                // XDP cannot tag a frame, so on a port of Open vSwitch it only drops, and tc counts the rest.
-                Ok(()) if attach_point.is_switch_port => backend = Backend::Xdp,
-                Ok(()) => return Ok((Backend::Xdp, reasons)),
+                // XDP cannot tag a frame, so it only drops, and tc runs after it.
+                Ok(()) => backend = Backend::Xdp,
                 Err(error) if ebpf.is_attached(link, BpfHook::Xdp) => {
                     reasons.push(format!("not xdp: {}", self.reason_to_fall_back(ebpf, desired, error)?));
                 }
@@ -221,7 +215,10 @@ impl BackendSelector {
                 Err(error) => reasons.push(format!("not xdp: {error:#}")),
             }
         }
-        if let Err(error) = ebpf.attach(link, BpfHook::Tc(Side::Ingress)) {
+        // A VLAN takes the tag off a frame, and the program there puts it back.
+        let vlans = desired.uplinks.filtered.iter().filter(|upper| attach_point.vlans.contains(&upper.index));
+        let mut links = vlans.filter(|_| !attach_point.is_shared).chain([link]);
+        if let Err(error) = links.try_for_each(|link| ebpf.attach(link, BpfHook::Tc(Side::Ingress))) {
             reasons.push(format!("not tc: {}", self.reason_to_fall_back(ebpf, desired, error)?));
             backend = Backend::Nftables;
         }

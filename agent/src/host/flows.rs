@@ -1,6 +1,6 @@
 //! Finding the flows that are older than our hooks, and who started each.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
@@ -28,6 +28,8 @@ pub struct ExistingFlow {
     pub phase: u32,
     /// Whether conntrack knows the flow, the right way round.
     pub is_in_conntrack: bool,
+    /// Whether the node opened it, by the word of conntrack or of the socket table.
+    pub may_be_outbound: bool,
 }
 
 /// Conntrack takes whoever speaks first for the originator, so the socket table overrules it.
@@ -46,6 +48,7 @@ pub fn existing_flows(own: &[IpAddr]) -> Result<Vec<ExistingFlow>> {
                 origin,
                 phase: entry.phase,
                 is_in_conntrack: true,
+                may_be_outbound: origin == Origin::Node,
             };
             flows.insert((flow.protocol, local, remote), flow);
         }
@@ -69,13 +72,29 @@ pub fn existing_flows(own: &[IpAddr]) -> Result<Vec<ExistingFlow>> {
                 _ => Origin::Node,
             };
             let is_in_conntrack = tracked == Some(origin) && (origin, protocol) != (Origin::Peer, TCP);
+            let may_be_outbound = origin == Origin::Node || tracked == Some(Origin::Node);
             flows.insert(
                 ends,
-                ExistingFlow { protocol, local, remote, origin, phase: Flow::OPEN, is_in_conntrack },
+                ExistingFlow {
+                    protocol,
+                    local,
+                    remote,
+                    origin,
+                    phase: Flow::OPEN,
+                    is_in_conntrack,
+                    may_be_outbound,
+                },
             );
         }
     }
     Ok(flows.into_values().collect())
+}
+
+/// The ports of the UDP sockets that are not connected, and that lie below the ephemeral range.
+pub fn udp_server_ports() -> Result<BTreeSet<u16>> {
+    let first_ephemeral = *ephemeral_ports().start();
+    let unconnected = udp_sockets()?.into_iter().filter(|(_, remote)| remote.port() == 0);
+    Ok(unconnected.map(|(local, _)| local.port()).filter(|&port| port < first_ephemeral).collect())
 }
 
 fn is_local(own: &HashSet<IpAddr>, address: &SocketAddr) -> bool {

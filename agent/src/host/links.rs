@@ -10,7 +10,9 @@ use rtnetlink::MulticastGroup;
 use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::link::{
+    InfoData, InfoGeneve, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+};
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
 };
@@ -145,6 +147,7 @@ fn link(message: LinkMessage) -> Link {
                     LinkInfo::Kind(kind) => Some(kind.to_string()),
                     _ => None,
                 });
+                link.overlay_port = infos.iter().find_map(overlay_port);
             }
             _ => {}
         }
@@ -160,6 +163,18 @@ fn link(message: LinkMessage) -> Link {
         _ => Framing::Other,
     };
     link
+}
+
+fn overlay_port(info: &LinkInfo) -> Option<u16> {
+    match info {
+        LinkInfo::Data(InfoData::Vxlan(settings)) => settings
+            .iter()
+            .find_map(|setting| if let InfoVxlan::Port(port) = setting { Some(*port) } else { None }),
+        LinkInfo::Data(InfoData::Geneve(settings)) => settings
+            .iter()
+            .find_map(|setting| if let InfoGeneve::Port(port) = setting { Some(*port) } else { None }),
+        _ => None,
+    }
 }
 
 /// Reads the node's own address. On a point-to-point link, the `Address` attribute is the far end's.

@@ -1,5 +1,6 @@
 //! Reading this machine's links, routes, sockets and settings.
 
+mod clock;
 mod conntrack;
 mod flows;
 pub mod heap;
@@ -12,12 +13,13 @@ mod sockets;
 mod timeouts;
 mod uplinks;
 
-pub use self::flows::{ExistingFlow, Origin, existing_flows};
+pub use self::clock::kernel_time;
+pub use self::flows::{ExistingFlow, Origin, existing_flows, udp_server_ports};
 pub use self::identity::{IdentityOptions, machine_addresses};
 pub use self::links::{Change, wait_for_carrier};
 pub use self::missing::unless_missing;
 pub use self::netlink::Netlink;
 pub use self::network::Network;
 pub use self::sockets::tcp_sockets;
-pub use self::timeouts::conntrack_setting;
+pub use self::timeouts::{conntrack_setting, timeouts};
 pub use self::uplinks::UplinkSelector;

@@ -42,6 +42,12 @@ impl Network {
             own_addresses: own_addresses(&self.links, &uplinks),
             uplinks,
             timeouts: timeouts(),
+            overlay_ports: self
+                .links
+                .values()
+                .filter(|link| link.is_up)
+                .filter_map(|link| link.overlay_port)
+                .collect(),
             labelled_backend: node.and_then(|node| Choice::of_label(node).ok().flatten()),
             turn: Turn::AtOnce,
             is_monitored: false,

@@ -1,4 +1,4 @@
-//! How long we remember an idle flow: never less than conntrack does.
+//! How long we remember an idle flow: as long as conntrack does.
 
 use rolewall_datapath::layout::Timeouts;
 
@@ -25,7 +25,7 @@ pub fn timeouts() -> Timeouts {
 }
 
 fn longest(default: u32, settings: &[&str]) -> u32 {
-    settings.iter().copied().filter_map(conntrack_setting).fold(default, u32::max).min(LONGEST)
+    settings.iter().copied().filter_map(conntrack_setting).max().unwrap_or(default).clamp(1, LONGEST)
 }
 
 /// Reads a sysctl of conntrack's. It is missing until the module is loaded, and then has the

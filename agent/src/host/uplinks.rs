@@ -62,6 +62,7 @@ impl UplinkSelector {
         Uplinks {
             attach_points: attach_points.map(|link| attach_point(links, link, &lowest)).collect(),
             filtered: filtered_links().cloned().collect(),
+            other_exits: others.clone().filter(|link| is_exit(link)).cloned().collect(),
             by_default,
             names: self.remembered_names.clone(),
             lookalikes: others.filter(looks_like_uplink).map(|link| link.index).collect(),
@@ -123,6 +124,14 @@ impl UplinkSelector {
         }
         lowest
     }
+}
+
+/// The links of pods and guests are left out. They come and go often, and what leaves by one is answered by it.
+fn is_exit(link: &Link) -> bool {
+    const WITHIN_THE_NODE: [&str; 8] =
+        ["veth", "netkit", "ifb", "macvtap", "bridge", "dummy", "openvswitch", "vrf"];
+    let is_readable = link.is_ip_tunnel() || matches!(link.framing, Framing::Ethernet(_) | Framing::Bare);
+    link.is_up && is_readable && link.master.is_none() && !WITHIN_THE_NODE.iter().any(|kind| link.is(kind))
 }
 
 fn master<'a>(links: &'a Links, link: &Link) -> Option<&'a Link> {

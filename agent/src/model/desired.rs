@@ -1,5 +1,6 @@
 //! All that the kernel should hold.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -21,6 +22,8 @@ pub struct Desired {
     pub uplinks: Uplinks,
     pub own_addresses: Vec<IpAddr>,
     pub timeouts: Timeouts,
+    /// The UDP ports of the node's VXLAN and Geneve links.
+    pub overlay_ports: BTreeSet<u16>,
     /// What the Node's label chooses, in place of `--backend`.
     pub labelled_backend: Option<Choice>,
     pub turn: Turn,

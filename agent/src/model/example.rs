@@ -39,6 +39,7 @@ pub fn desired() -> Desired {
         uplinks: Uplinks { attach_points: vec![attach_point], filtered: vec![link], ..Uplinks::default() },
         own_addresses: identity.addresses,
         timeouts: TIMEOUTS,
+        overlay_ports: [8472].into(),
         labelled_backend: None,
         turn: Turn::AtOnce,
         is_monitored: false,

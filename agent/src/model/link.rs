@@ -17,6 +17,8 @@ pub struct Link {
     pub master: Option<u32>,
     /// The link that this one is stacked on, if that is in our namespace.
     pub lower: Option<u32>,
+    /// The UDP port of a VXLAN or Geneve link.
+    pub overlay_port: Option<u16>,
     pub addresses: Vec<Address>,
     /// The broadcast addresses of the link's subnets, and their routers' anycast addresses.
     pub shared_addresses: Vec<IpAddr>,
@@ -63,6 +65,11 @@ impl Link {
 
     pub fn is_physical(&self) -> bool {
         self.kind.is_none() && self.framing != Framing::Loopback
+    }
+
+    /// Whether this is a tunnel of IP in IP. What leaves by one starts with its IP header.
+    pub fn is_ip_tunnel(&self) -> bool {
+        ["ipip", "ip6tnl", "sit"].iter().any(|kind| self.is(kind))
     }
 
     pub fn is_bond(&self) -> bool {

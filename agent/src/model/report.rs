@@ -50,6 +50,9 @@ pub struct Report {
     /// The state of each watch of the cluster, by resource.
     pub watches: BTreeMap<String, WatchReport>,
     pub flow_tables: Vec<FlowTableUsage>,
+    /// The packets whose flows found no room in one of nftables' sets.
+    #[serde(default)]
+    pub flow_overflows: u64,
     pub lost_events: Vec<LostEvents>,
     #[serde(default)]
     pub lost_log_lines: u64,

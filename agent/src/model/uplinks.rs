@@ -13,6 +13,8 @@ pub struct Uplinks {
     pub attach_points: Vec<AttachPoint>,
     /// The attach points, and all that is stacked on them.
     pub filtered: Vec<Link>,
+    /// The tunnels and other links that are no uplinks, and that lead to other machines all the same.
+    pub other_exits: Vec<Link>,
     /// Whether physical links and [`UPLINK_KINDS`] are uplinks.
     pub by_default: bool,
     /// A link that appears under one of these names, or with one of these prefixes, is an uplink.

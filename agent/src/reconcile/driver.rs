@@ -27,6 +27,10 @@ use crate::telemetry::Observer;
 
 /// How long a kernel that already enforces waits for the source's policies before it gets the saved ones.
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(3);
+/// The loop wakes this often while our table can be damaged, and for a while after it has had work.
+const FAST_TICK: Duration = Duration::from_millis(20);
+const SLOW_TICK: Duration = Duration::from_millis(500);
+const BUSY_AFTER_WORK: Duration = Duration::from_secs(3);
 
 /// What other threads send to the loop.
 pub enum Message {
@@ -69,6 +73,7 @@ pub struct Driver {
     api_address: Option<ApiAddress>,
     /// Why the links could not be read this time.
     links_error: Option<anyhow::Error>,
+    last_work: Instant,
     table_check: Timer,
     /// A check of the eBPF hooks takes ten times as long as one of the table.
     hook_check: Timer,
@@ -94,9 +99,10 @@ impl Driver {
             observer,
             api_address,
             links_error: None,
-            table_check: Timer::every(Duration::from_millis(20)),
+            last_work: Instant::now(),
+            table_check: Timer::every(FAST_TICK),
             hook_check: Timer::every(Duration::from_millis(100)),
-            lease_renewal: Timer::every(Duration::from_millis(500)),
+            lease_renewal: Timer::every(SLOW_TICK),
             heap_trim: Timer::every(Duration::from_secs(1)),
             resync: Timer::every(Duration::from_secs(60)),
         }
@@ -128,7 +134,7 @@ impl Driver {
         self.finish_first_rollback()?;
         loop {
             self.sinks.status.liveness.note_progress(Instant::now());
-            let first = messages.recv_timeout(self.table_check.due.saturating_duration_since(Instant::now()));
+            let first = messages.recv_timeout(self.time_to_sleep());
             let batch: Vec<_> = first.into_iter().chain(messages.try_iter()).collect();
             let has_messages = !batch.is_empty();
             let mut has_new_routes = false;
@@ -150,6 +156,14 @@ impl Driver {
             if has_messages || self.machine.is_due(Instant::now()) {
                 self.reconcile(has_new_routes || self.machine.is_repair_due(Instant::now()))?;
             }
+        }
+    }
+
+    fn time_to_sleep(&self) -> Duration {
+        let is_safe = self.kernel.is_intact && self.kernel.enforcer.owns_table() || self.sinks.report.idle;
+        match is_safe && self.last_work.elapsed() > BUSY_AFTER_WORK {
+            true => SLOW_TICK,
+            false => self.table_check.due.saturating_duration_since(Instant::now()),
         }
     }
 
@@ -258,6 +272,7 @@ impl Driver {
         }
         self.dispatch(Event::Tick)?;
         self.publish();
+        self.last_work = Instant::now();
         Ok(())
     }
 

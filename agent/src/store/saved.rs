@@ -47,6 +47,8 @@ pub struct Options {
     pub interfaces: Vec<String>,
     #[serde(rename = "pinDir")]
     pub pin_dir: PathBuf,
+    #[serde(rename = "noTableOwner", default)]
+    pub no_table_owner: bool,
 }
 
 impl Stored for Saved {

@@ -99,6 +99,7 @@ fn surroundings(out: &mut Families<'_>, report: &Report) -> fmt::Result {
     let tables = || report.flow_tables.iter().map(|table| ([("table", &*table.name)], table));
     out.gauge("flows", "Live flows in a table.", tables().map(|(l, t)| (l, t.flows as f64)))?;
     out.gauge("flow_capacity", "Room in a table.", tables().map(|(l, t)| (l, t.capacity as f64)))?;
+    out.counter("flow_overflows", "Packets whose flows found a set full.", only(report.flow_overflows))?;
 
     let roles = || report.roles.iter().map(|role| ([("role", &*role.name)], role));
     out.gauge("role_members", "Nodes that have a role.", roles().map(|(l, r)| (l, r.members as f64)))?;

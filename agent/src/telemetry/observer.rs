@@ -15,9 +15,11 @@ use crate::dataplane::{Samples, loss_name, topic_name};
 use crate::model::{Compiled, Report};
 use crate::store::{Audited, Store};
 
+/// The samples are read this often while they keep coming, or someone waits for them.
 const INTERVAL: Duration = Duration::from_millis(100);
-/// How many readings pass between checks of whether the audit store has new kinds of packet to save.
-const READINGS_TO_A_SAVE: usize = 10;
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// How often the audit store is checked for new kinds of packet to save.
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 /// Samples that were missed before the last two windows are forgotten, so that one scan does not make the
 /// evidence look incomplete for good.
 const WINDOW: Duration = Duration::from_secs(600);
@@ -81,8 +83,11 @@ impl Observer {
     pub fn run(&self) {
         let mut saved_kinds = 0;
         loop {
-            for _ in 0..READINGS_TO_A_SAVE {
-                std::thread::sleep(INTERVAL);
+            let save_at = Instant::now() + SAVE_INTERVAL;
+            while Instant::now() < save_at {
+                let is_busy =
+                    self.is_monitored() || lock(&self.0.reader).has_had_samples_within(IDLE_INTERVAL);
+                std::thread::sleep(if is_busy { INTERVAL } else { IDLE_INTERVAL });
                 if !self.0.holds.any() {
                     drop(self.read());
                 }
@@ -102,6 +107,7 @@ impl Observer {
 
     /// Samples stay unread while this hold lives, since the kernel may be ahead of the [`StatusStore`].
     pub fn hold(&self) -> Hold {
+        drop(self.read());
         self.0.holds.take()
     }
 

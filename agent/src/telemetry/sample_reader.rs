@@ -1,6 +1,7 @@
 //! Handing each of the kernel's samples to whoever it is for.
 
 use std::sync::mpsc::{SyncSender, TrySendError};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rolewall_analysis::suggest::AuditStore;
@@ -20,11 +21,23 @@ pub struct Reader {
     pub monitors: Vec<SyncSender<Record>>,
     /// The revision that was in force at the last reading.
     revision: Option<String>,
+    last_sample: Option<Instant>,
 }
 
 impl Reader {
     pub fn new(samples: Samples, saved: Option<Vec<(SampledPacket, u64)>>) -> Self {
-        Self { samples, audit_store: AuditStore::default(), saved, monitors: Vec::new(), revision: None }
+        Self {
+            samples,
+            audit_store: AuditStore::default(),
+            saved,
+            monitors: Vec::new(),
+            revision: None,
+            last_sample: None,
+        }
+    }
+
+    pub fn has_had_samples_within(&self, time: Duration) -> bool {
+        self.last_sample.is_some_and(|last| last.elapsed() < time)
     }
 
     /// Hands out the new samples, and returns how many packets someone has missed.
@@ -36,6 +49,9 @@ impl Reader {
         }
         if let Some(saved) = self.saved.take() {
             self.audit_store = still_audited(saved, &in_force);
+        }
+        if !samples.is_empty() {
+            self.last_sample = Some(Instant::now());
         }
         for sample in samples {
             let record = Record::new(&sample, &in_force);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rolewall_datapath::layout::Counter;
@@ -97,8 +97,13 @@ impl StatusStore {
     /// Tends the flow tables, and never returns. A walk of full tables takes a second, which no scrape or
     /// change should wait for.
     pub fn tend_flow_tables(&self) {
+        let mut epoch_start = Instant::now();
         for round in 1.. {
-            match self.meter.tend_flow_tables() {
+            if epoch_start.elapsed() > Meter::epoch() {
+                self.meter.forget_dead_flows().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+                epoch_start = Instant::now();
+            }
+            match self.meter.flow_tables() {
                 Ok(tables) => self.posted().flow_tables = tables,
                 Err(error) => tracing::warn!("{error:#}"),
             }
@@ -136,6 +141,7 @@ impl StatusStore {
         for (kind, cause, count) in lost.chain([("any", "reader", posted.unread_events)]) {
             report.lost_events.push(LostEvents { kind: kind.into(), cause: cause.into(), count });
         }
+        report.flow_overflows = counts.flow_overflows;
         report.counters = counter_reports(&plan.outcomes, &counts.outcomes);
         Ok(report)
     }

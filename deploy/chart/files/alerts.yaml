@@ -79,3 +79,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.table }} flow table on {{ $labels.node }} is over 80% full."
+      - alert: RolewallFlowSetFull
+        expr: increase(rolewall_flow_overflows_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A set of flows on {{ $labels.node }} is full, so some replies may be dropped."

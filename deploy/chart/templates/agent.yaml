@@ -50,6 +50,9 @@ spec:
             - {name: ROLEWALL_PIN_DIR, value: /host/bpf/rolewall}
             - {name: ROLEWALL_BOOT_OUTCOME, value: /boot-unit/outcome}
             - {name: ROLEWALL_LISTEN, value: ":{{ $agent.port }}"}
+            {{- if $agent.noTableOwner }}
+            - {name: ROLEWALL_NO_TABLE_OWNER, value: "true"}
+            {{- end }}
             {{- with $agent.interfaces }}
             - {name: ROLEWALL_INTERFACE, value: {{ join "," . | quote }}}
             {{- end }}

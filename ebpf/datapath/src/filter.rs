@@ -1,18 +1,15 @@
 //! Decides whether a packet on an uplink passes, and counts it.
 
-use crate::flow::{Flows, State};
+use crate::flow::{FIRST_EPHEMERAL_PORT, Flows, State};
 use crate::frame::{self, Frame, MacField, Payload};
-use crate::layout::{COLLISION_PORTS, FIRST_TRANSLATED_PORT, FlowKey, Link, PackedOutcome};
+use crate::layout::{
+    Address, COLLISION_PORTS, COUNTED_IN, COUNTED_OUT, FIRST_TRANSLATED_PORT, Flow, FlowKey, Header, Link,
+    PackedOutcome,
+};
 use crate::link_control::{is_link_control, is_sent_link_control};
-use crate::packet::{self, Kind, Packet, Parsed};
+use crate::packet::{self, Kind, Packet, Parsed, TCP, UDP};
 use crate::sample::Sample;
 use crate::tables::Tables;
-
-/// The first ephemeral port in a new network namespace, such as a pod's.
-const FIRST_EPHEMERAL_PORT: u16 = 32768;
-
-/// The tag of a frame that has been counted on its way through a switch. The direction's flag is added to it.
-const COUNTED: u32 = 0x7200;
 
 /// The counters and samples that record each packet's outcome.
 pub trait Stats {
@@ -21,7 +18,8 @@ pub trait Stats {
     fn sample(&self, packet: &Packet, outcome: PackedOutcome, flags: u8);
 }
 
-/// Returns whether the frame passes.
+/// Returns whether the frame passes. A frame that a rule lets in is counted and tagged, and nftables filters
+/// each frame that has no tag.
 #[inline(always)]
 pub fn ingress<F, T>(frame: &F, link_index: u32, tables: &T, state: &(impl State + Stats)) -> bool
 where
@@ -29,6 +27,8 @@ where
     T: Tables + ?Sized,
 {
     let (header, link) = (tables.header(), tables.link(link_index));
+    // What comes out of a tunnel still has the tag of the packet that carried it.
+    let had_tag = frame.take_tag(COUNTED_IN);
     let (payload, has_own_mac) = frame::open(frame, link, MacField::Destination);
     let mut packet = Packet::default();
     let parsed = match payload {
@@ -44,7 +44,7 @@ where
         Payload::TooManyTags if has_own_mac => Parsed::Malformed,
         _ => return true,
     };
-    let recorder = Recorder::new(state, frame, link, has_own_mac, 0);
+    let recorder = Recorder { frame, stats: state, link, counts_passing: has_own_mac, had_tag, flags: 0 };
     match parsed {
         Parsed::Complete => {}
         Parsed::LaterFragment => return true,
@@ -53,40 +53,34 @@ where
         }
     }
 
-    let flows = Flows { state, timeouts: &header.timeouts };
-    if is_link_control(&packet)
-        || flows.note_reply(&packet)
-        || is_about_allowed_flow(frame, &packet, tables, &flows)
-    {
+    let flows = Flows { state, header };
+    if is_link_control(&packet) || may_be_reply(frame, &packet, link, tables, &flows) {
         return true;
     }
-
     let outcome = tables.outcome(&header.ingress.first, &packet);
     // Our flows only ever saw the ciphertext, so what IPsec has decrypted is left to nftables too.
-    if !outcome.allows() && may_be_translated_reply(&packet, tables, &flows)
-        || frame.was_decrypted(!outcome.passes())
+    if !outcome.allows() && may_be_translated_reply(&packet, link, tables, &flows)
+        || !outcome.passes() && is_new_address(frame, packet.destination, packet.is_ipv6, link, tables, state)
+        || !outcome.allows() && may_be_expected(&packet, link, state)
+        || frame.was_decrypted(!outcome.passes() && is_for_a_client(&packet))
     {
         return true;
     }
-    let is_left_to_nftables = !outcome.passes()
-        && !tables.is_known(packet.destination, packet.is_ipv6)
-        && defers(link, state)
-        && !frame.is_routed_on(packet.destination, packet.is_ipv6);
-    if !is_left_to_nftables && !recorder.record(&packet, outcome) {
+    if !recorder.record(&packet, outcome) {
         return false;
     }
-    flows.note_admitted(&packet);
-    if header.beside_foreign_nat != 0 && header.egress.stages != 0 {
-        flows.note_admitted_remote_end(&packet);
+    if (header.keeps_exact_flows != 0 || header.egress.stages != 0) && !is_overlay(&packet, header) {
+        flows.note_admitted(&packet);
     }
-    if header.ingress.stages > 1 && !is_left_to_nftables && !may_be_translated_reply(&packet, tables, &flows)
-    {
+    if header.ingress.stages > 1 && !may_be_translated_reply(&packet, link, tables, &flows) {
         recorder.record(&packet, tables.outcome(&header.ingress.second, &packet));
     }
     true
 }
 
-/// Returns whether the frame passes, and records the flows that the node opens.
+/// Returns whether the frame passes, and records the flows that the node opens. nftables has filtered nearly
+/// all that leaves, so egress rules are only applied here where a frame may have skipped it, and to each SYN,
+/// in case the nftables table is gone.
 #[inline(always)]
 pub fn egress<F, T>(frame: &F, link_index: u32, tables: &T, state: &(impl State + Stats)) -> bool
 where
@@ -99,66 +93,73 @@ where
     };
     let mut packet = Packet::default();
     let parsed = frame.parse(offset, is_ipv6, false, &mut packet);
-    let is_own = || tables.is_own(packet.source, is_ipv6);
-    if parsed == Parsed::LaterFragment || !has_own_mac && !is_own() {
+    let is_own = tables.is_primary(packet.source, is_ipv6) || tables.is_own(packet.source, is_ipv6);
+    let is_uplink = !link.has(Link::IS_OTHER_EXIT);
+    if parsed == Parsed::LaterFragment || !(is_own || has_own_mac || !is_uplink) {
         return true;
     }
-    let (hook, recorder) =
-        (&header.egress, Recorder::new(state, frame, link, has_own_mac, Sample::IS_EGRESS));
-    if parsed == Parsed::Malformed {
-        return hook.stages == 0 || recorder.record_malformed(&packet, hook.malformed);
+    if !is_own && !is_uplink {
+        if parsed == Parsed::Complete && packet.may_open_a_flow() {
+            state.stamp(&FlowKey::sending(&packet));
+        }
+        return true;
     }
-
-    let flows = Flows { state, timeouts: &header.timeouts };
+    let (hook, flows) = (&header.egress, Flows { state, header });
+    let may_have_skipped_nftables = !link.has(Link::REACHES_NFTABLES) || frame.is_from_packet_socket();
     let mut passes = true;
     if hook.stages != 0
-        && !is_sent_link_control(&packet, is_own)
-        && flows.is_request(&packet, header.beside_foreign_nat != 0)
+        && is_uplink
+        && (may_have_skipped_nftables
+            || packet.kind == Kind::Syn && !state.may_hold(&FlowKey::sending(&packet).between_ftp_peers()))
+        && !is_new_address(frame, packet.source, is_ipv6, link, tables, state)
     {
-        let outcome = tables.outcome(&hook.first, &packet);
-        let is_left_to_nftables = !outcome.passes()
-            && defers(link, state)
-            && !is_own()
-            && !frame.is_routed_on(packet.source, is_ipv6);
-        passes = is_left_to_nftables || recorder.record(&packet, outcome);
-        if passes && !is_left_to_nftables && hook.stages > 1 {
-            recorder.record(&packet, tables.outcome(&hook.second, &packet));
+        let had_tag = frame.take_tag(COUNTED_OUT);
+        let counts_passing = has_own_mac && may_have_skipped_nftables;
+        let recorder =
+            Recorder { frame, stats: state, link, counts_passing, had_tag, flags: Sample::IS_EGRESS };
+        if parsed == Parsed::Malformed {
+            return recorder.record_malformed(&packet, hook.malformed);
+        }
+        if !is_sent_link_control(&packet, || is_own) && flows.is_request(&packet) {
+            passes = recorder.record(&packet, tables.outcome(&hook.first, &packet));
+            if passes && hook.stages > 1 {
+                recorder.record(&packet, tables.outcome(&hook.second, &packet));
+            }
         }
     }
     // A connection that has been cut is still forgotten when the node closes it.
-    if passes || matches!(packet.kind, Kind::Fin | Kind::Reset) {
-        note_sent(&packet, frame.is_from_host(), tables, &flows);
+    if parsed == Parsed::Complete
+        && (passes || matches!(packet.kind, Kind::Fin | Kind::Reset))
+        && !(is_own && is_overlay(&packet, header))
+    {
+        note_sent(&packet, is_own, &flows);
     }
     passes
 }
 
-#[inline(always)]
-fn defers(link: &Link, state: &impl State) -> bool {
-    link.flags & Link::DEFERS != 0 && state.is_unattended()
-}
-
 /// Counts and samples the outcomes of one frame.
-struct Recorder<'a, L> {
-    stats: &'a L,
-    /// False if nftables, or the program on another link, also filters the packet and counts it.
-    counts_what_passes: bool,
+struct Recorder<'a, F: ?Sized, S> {
+    frame: &'a F,
+    stats: &'a S,
+    link: &'a Link,
+    /// If not, nftables counts a frame that passes.
+    counts_passing: bool,
+    had_tag: bool,
+    /// The flags of the frame's samples.
     flags: u8,
 }
 
-impl<'a, L: Stats> Recorder<'a, L> {
-    #[inline(always)]
-    fn new(stats: &'a L, frame: &(impl Frame + ?Sized), link: &Link, has_own_mac: bool, flags: u8) -> Self {
-        let is_arriving = flags & Sample::IS_EGRESS == 0;
-        let counts_what_passes = has_own_mac
-            && (link.flags & (Link::DROPS_ONLY | Link::ON_SWITCH) == 0
-                || link.flags & Link::DROPS_ONLY == 0 && frame.tag(COUNTED | u32::from(flags), is_arriving));
-        Self { stats, counts_what_passes, flags }
-    }
-
-    /// Counts and samples the packet, and returns whether it passes.
+impl<F: Frame + ?Sized, S: Stats> Recorder<'_, F, S> {
+    /// Returns whether the packet passes. One that passes is counted by the first program that can tag it.
     #[inline(always)]
     fn record(&self, packet: &Packet, outcome: PackedOutcome) -> bool {
-        if self.counts_what_passes || !outcome.passes() {
+        let tag = if self.flags & Sample::IS_EGRESS == 0 { COUNTED_IN } else { COUNTED_OUT };
+        let is_counted_here = !outcome.passes()
+            || self.counts_passing
+                && !self.link.has(Link::DROPS_ONLY)
+                && self.frame.tag(tag)
+                && !(self.had_tag && self.link.has(Link::IS_STACKED));
+        if is_counted_here {
             self.stats.count(outcome.slot(), packet.length);
             if outcome.is_sampled() {
                 self.stats.sample(packet, outcome, self.flags);
@@ -174,65 +175,112 @@ impl<'a, L: Stats> Recorder<'a, L> {
 }
 
 #[inline(always)]
-fn note_sent(
-    packet: &Packet,
-    is_from_host: bool,
-    tables: &(impl Tables + ?Sized),
-    flows: &Flows<'_, impl State>,
-) {
-    let is_own = || tables.is_own(packet.source, packet.is_ipv6);
-    if !flows.note_sent(packet, is_from_host) {
-        // Where conntrack was off, nothing tells the agent of a routed pod's connections but their ports.
-        let is_from_client =
-            packet.source_port >= FIRST_EPHEMERAL_PORT && packet.destination_port < FIRST_EPHEMERAL_PORT;
-        if packet.kind == Kind::Segment
-            && is_from_client
-            && !is_own()
-            && flows.state.now() < tables.header().adopts_until
-        {
-            flows.adopt(packet);
+fn is_for_a_client(packet: &Packet) -> bool {
+    packet.kind != Kind::Syn && packet.destination_port >= FIRST_EPHEMERAL_PORT
+}
+
+/// An overlay's flows are one-way, and need no record.
+#[inline(always)]
+fn is_overlay(packet: &Packet, header: &Header) -> bool {
+    packet.protocol == UDP
+        && packet.destination_port != 0
+        && header.overlay_ports.contains(&packet.destination_port)
+}
+
+#[inline(always)]
+fn note_sent(packet: &Packet, is_own: bool, flows: &Flows<'_, impl State>) {
+    let (key, state, header) = (FlowKey::sending(packet), flows.state, flows.header);
+    if key.is_ftp() {
+        state.stamp(&key.between_ftp_peers());
+    }
+    // Conntrack may pick up a pod's connection to any port, and no socket of the host's tells of that one.
+    let is_pods_segment =
+        !is_own && packet.kind == Kind::Segment && packet.source_port >= FIRST_EPHEMERAL_PORT;
+    if packet.may_open_a_flow() || is_pods_segment {
+        state.stamp(&key);
+        // A CNI that masquerades in tc may start while no agent is there to see it.
+        if !is_own {
+            state.stamp(&key.remote_only());
         }
-        return;
     }
-    // A pod's flow is always noted, to cover the moments before the agent learns of foreign NAT.
-    let (is_own, beside_foreign_nat) = (is_own(), tables.header().beside_foreign_nat != 0);
-    if beside_foreign_nat || !is_own {
-        flows.note_remote_end(packet);
+    if header.keeps_exact_flows != 0 && flows.note_sent(packet, is_own) && header.beside_foreign_nat != 0 {
+        flows.keep(&key.remote_only(), Flow::OPEN);
+        if is_own && packet.protocol != TCP {
+            flows.keep(&key.local_only(), Flow::OPEN);
+        }
     }
-    if beside_foreign_nat && is_own {
-        flows.note_local_end(packet);
+}
+
+/// The filter's word is enough where nftables is sure to check it. Elsewhere it is only taken for the node's own
+/// TCP connections, so that no flood of flows can cut one by filling the exact table.
+#[inline(always)]
+fn may_be_reply<F, T>(
+    frame: &F,
+    packet: &Packet,
+    link: &Link,
+    tables: &T,
+    flows: &Flows<'_, impl State>,
+) -> bool
+where
+    F: Frame + ?Sized,
+    T: Tables + ?Sized,
+{
+    let reaches_nftables = link.has(Link::REACHES_NFTABLES);
+    match packet.kind {
+        Kind::Syn | Kind::Query | Kind::Notice => false,
+        Kind::Error => is_about_allowed_flow(frame, packet, tables, flows, reaches_nftables),
+        _ if reaches_nftables => flows.state.may_hold(&FlowKey::receiving(packet)),
+        _ => {
+            flows.state.may_hold(&FlowKey::receiving(packet))
+                && (flows.note_reply(packet)
+                    || packet.protocol == TCP && tables.is_own(packet.destination, packet.is_ipv6))
+        }
     }
 }
 
 /// An ICMP error quotes what the node sent: a request of its own, or an answer to an allowed one.
 #[inline(always)]
-fn is_about_allowed_flow<F, T>(frame: &F, packet: &Packet, tables: &T, flows: &Flows<'_, impl State>) -> bool
+fn is_about_allowed_flow<F, T>(
+    frame: &F,
+    packet: &Packet,
+    tables: &T,
+    flows: &Flows<'_, impl State>,
+    reaches_nftables: bool,
+) -> bool
 where
     F: Frame + ?Sized,
     T: Tables + ?Sized,
 {
-    if packet.kind != Kind::Error {
-        return false;
-    }
     let mut sent = Packet::default();
     if frame.parse(packet.transport.wrapping_add(8), packet.is_ipv6, true, &mut sent) != Parsed::Complete {
         return false;
     }
+    let key = FlowKey::sending(&sent);
     let may_be_answer = !matches!(sent.kind, Kind::Syn | Kind::Query | Kind::Error | Kind::Notice);
     sent.source.high == packet.destination.high
         && sent.source.low == packet.destination.low
-        && (flows.was_opened(&FlowKey::sending(&sent))
-            || may_be_answer && tables.outcome(&tables.header().ingress.first, &sent.reversed()).passes())
+        && (is_overlay(&sent, flows.header) && tables.is_own(sent.source, sent.is_ipv6)
+            || flows.state.may_hold(&key) && (reaches_nftables || flows.was_opened(&key))
+            || may_be_answer && tables.outcome(&flows.header.ingress.first, &sent.reversed()).passes())
+}
+
+/// Conntrack's FTP helper expects a data connection to an ephemeral port.
+#[inline(always)]
+fn may_be_expected(packet: &Packet, link: &Link, state: &impl State) -> bool {
+    packet.protocol == TCP
+        && packet.destination_port >= FIRST_EPHEMERAL_PORT
+        && link.has(Link::REACHES_NFTABLES)
+        && state.may_hold(&FlowKey::receiving(packet).between_ftp_peers())
 }
 
 /// A program that runs after ours, such as Cilium's masquerade, makes flows that we never see.
 /// What could be a reply to one goes on to that program, and nftables filters what it leaves.
 #[inline(always)]
-fn may_be_translated_reply<T>(packet: &Packet, tables: &T, flows: &Flows<'_, impl State>) -> bool
+fn may_be_translated_reply<T>(packet: &Packet, link: &Link, tables: &T, flows: &Flows<'_, impl State>) -> bool
 where
     T: Tables + ?Sized,
 {
-    let beside_foreign_nat = tables.header().beside_foreign_nat != 0;
+    let beside_foreign_nat = flows.header.beside_foreign_nat != 0;
     let is_high = packet.destination_port >= FIRST_TRANSLATED_PORT;
     // A datagram could also open a flow, to a high hostPort, so one of its ends must always be known.
     let needs_known_end = match packet.kind {
@@ -246,5 +294,31 @@ where
         Kind::Datagram if is_high => true,
         _ => return false,
     };
-    (!needs_known_end || flows.knows_either_end(packet)) && tables.is_own(packet.destination, packet.is_ipv6)
+    let key = FlowKey::receiving(packet);
+    let knows_an_end = || match link.has(Link::REACHES_NFTABLES) && !beside_foreign_nat {
+        true => flows.state.may_hold(&key.remote_only()),
+        false => flows.was_opened(&key.remote_only()) || flows.was_opened(&key.local_only()),
+    };
+    (!needs_known_end || knows_an_end()) && tables.is_own(packet.destination, packet.is_ipv6)
+}
+
+/// While no agent keeps the tables current, the node may gain a floating address, or the link may be moved into
+/// a pod. So an unknown address is left to nftables, unless the address is routed on.
+#[inline(always)]
+fn is_new_address<F, T>(
+    frame: &F,
+    address: Address,
+    is_ipv6: bool,
+    link: &Link,
+    tables: &T,
+    state: &impl State,
+) -> bool
+where
+    F: Frame + ?Sized,
+    T: Tables + ?Sized,
+{
+    !tables.is_known(address, is_ipv6)
+        && link.has(Link::REACHES_NFTABLES)
+        && state.is_unattended()
+        && !frame.is_routed_on(address, is_ipv6)
 }

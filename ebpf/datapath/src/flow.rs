@@ -1,44 +1,26 @@
-//! Remembering who started each flow.
+//! What eBPF remembers of flows.
+//!
+//! Conntrack decides what is a reply, and eBPF needs only its [`FlowFilter`]. But beside another tool's program,
+//! or on Open vSwitch, a packet may never reach netfilter. There, and only there, eBPF keeps an exact table too.
 
-use crate::layout::{Address, Flow, FlowKey, Timeouts, digest};
-use crate::packet::{Kind, Packet, SCTP, TCP, UDP};
+use crate::flow_filter::{FlowFilter, INBOUND};
+use crate::layout::{Address, Flow, FlowKey, Header, Timeouts};
+use crate::packet::{ICMP, ICMPV6, Kind, Packet, SCTP, TCP, UDP};
 
-/// Flows are split among several tables, so that a flood into one cannot push flows out of another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FlowTable {
-    /// Flows that the node opened. The least recently used make room.
-    Opened,
-    /// The node's established TCP connections. Nothing is evicted; when it is full they stay in
-    /// `Opened`.
-    Settled,
-    /// The established connections of the host's own sockets once `Settled` is full, as pods can make it.
-    Reserved,
-    /// Inbound flows other than TCP, so that the node's answer is not taken for a request.
-    Admitted,
-}
+/// The first ephemeral port in a new network namespace, such as a pod's.
+pub const FIRST_EPHEMERAL_PORT: u16 = 32768;
+pub const FTP: u16 = 21;
 
-pub trait State {
+pub trait State: FlowFilter {
     /// The current time, in [`crate::layout::ticks`].
     fn now(&self) -> u32;
-    /// A number that is quicker to read than the time, and changes at least every three seconds.
-    fn moment(&self) -> u64;
-    /// Runs `change` on the flow in place, if there is one.
-    fn with<R>(
-        &self,
-        table: FlowTable,
-        key: &FlowKey,
-        change: impl FnOnce(&mut Flow) -> Option<R>,
-    ) -> Option<R>;
-    fn insert(&self, table: FlowTable, key: &FlowKey, flow: Flow) -> bool;
-    fn remove(&self, table: FlowTable, key: &FlowKey);
-    /// Whether the node has opened a flow from a port. This spares packets to servers' ports and closed ports
-    /// a lookup in the hash tables.
-    fn is_marked(&self, port_mark: u32) -> bool;
-    fn mark(&self, port_mark: u32);
     /// Whether the agent that left the tables has stopped giving signs of life.
     fn is_unattended(&self) -> bool;
-    /// Stores `digest` in its place of a small cache, and returns whether it was already there.
-    fn repeats(&self, digest: u64) -> bool;
+    /// Runs `change` on a flow of the exact table in place, if it is there.
+    fn with<R>(&self, key: &FlowKey, change: impl FnOnce(&mut Flow) -> Option<R>) -> Option<R>;
+    /// The least recently used flow makes room.
+    fn insert(&self, key: &FlowKey, flow: Flow);
+    fn remove(&self, key: &FlowKey);
 }
 
 impl FlowKey {
@@ -62,24 +44,38 @@ impl FlowKey {
 
     /// The key without its local end, which matches the flow whatever source NAT makes of it.
     #[inline(always)]
-    fn remote_only(&self) -> Self {
+    pub fn remote_only(&self) -> Self {
         Self { local: Address::default(), local_port: 0, ..*self }
+    }
+
+    /// As [`Self::remote_only`], for an inbound flow. One remote end can have flows of both kinds.
+    #[inline(always)]
+    fn client_only(&self) -> Self {
+        Self { local_port: u16::MAX, ..self.remote_only() }
+    }
+
+    /// The key under which the filter holds the flow if a rule has let it in.
+    #[inline(always)]
+    fn inbound(&self) -> Self {
+        Self { protocol: self.protocol | INBOUND, ..*self }
+    }
+
+    /// Whether this is FTP's control connection, for which a conntrack helper may expect others.
+    #[inline(always)]
+    pub fn is_ftp(&self) -> bool {
+        self.protocol == TCP.into() && (self.local_port == FTP || self.remote_port == FTP)
+    }
+
+    /// The key that stands for every connection between two hosts that talk FTP.
+    #[inline(always)]
+    pub fn between_ftp_peers(&self) -> Self {
+        Self { local_port: FTP, remote_port: 0, ..*self }
     }
 
     /// The key without its remote end, which matches the flow whatever destination NAT makes of it.
     #[inline(always)]
-    fn local_only(&self) -> Self {
+    pub fn local_only(&self) -> Self {
         Self { remote: Address::default(), remote_port: 0, ..*self }
-    }
-
-    #[inline(always)]
-    pub fn port_mark(&self) -> u32 {
-        let group = match self.protocol as u8 {
-            TCP => 0,
-            UDP => 1,
-            _ => 2,
-        };
-        group << 16 | u32::from(self.local_port)
     }
 }
 
@@ -91,150 +87,104 @@ impl Timeouts {
             TCP => self.tcp_transient,
             UDP => self.udp,
             SCTP => self.sctp,
-            crate::packet::ICMP | crate::packet::ICMPV6 => self.icmp,
+            ICMP | ICMPV6 => self.icmp,
             _ => self.other,
         }
     }
 }
 
-struct Touched {
-    phase: u32,
-    was_renewed: bool,
+impl Packet {
+    /// Whether a packet that leaves may be the first that we see of a flow that the node has opened. Nothing
+    /// but its ports tells that of a connection that conntrack has picked up midway.
+    #[inline(always)]
+    pub fn may_open_a_flow(&self) -> bool {
+        match self.kind {
+            Kind::Syn | Kind::Query | Kind::Datagram => true,
+            Kind::Segment => {
+                self.source_port >= FIRST_EPHEMERAL_PORT && self.destination_port < FIRST_EPHEMERAL_PORT
+            }
+            _ => false,
+        }
+    }
 }
 
+/// The exact table.
 pub struct Flows<'a, S> {
     pub state: &'a S,
-    pub timeouts: &'a Timeouts,
+    pub header: &'a Header,
 }
 
 impl<S: State> Flows<'_, S> {
-    /// Notes a packet that leaves. Returns whether it opened a flow, or renewed a flow of datagrams.
+    /// Notes a packet that leaves. Returns whether it starts a flow, or is a datagram of one that the node opened.
     #[inline(always)]
-    pub fn note_sent(&self, packet: &Packet, is_from_host: bool) -> bool {
+    pub fn note_sent(&self, packet: &Packet, is_own: bool) -> bool {
         let key = FlowKey::sending(packet);
-        match packet.kind {
-            Kind::Syn | Kind::Query => {}
-            Kind::Datagram => {
-                if let Some(touched) = self.touch(FlowTable::Opened, &key) {
-                    return touched.was_renewed;
-                }
-                if self.touch(FlowTable::Admitted, &key).is_some() {
-                    return false;
-                }
+        let phase = match (packet.kind, self.touch(&key)) {
+            // The exact table may have had to let an inbound flow go, but the filter has not.
+            (Kind::Datagram, None) if self.state.may_hold(&key.inbound()) => Flow::INBOUND,
+            (Kind::Syn | Kind::Query, _) | (Kind::Datagram, None) => Flow::OPENING,
+            (Kind::Datagram, Some(phase)) => return phase != Flow::INBOUND,
+            // Only the node's own FIN or reset is believed: we do not check sequence numbers.
+            (Kind::Fin | Kind::Reset, Some(_)) => Flow::CLOSING,
+            (Kind::Segment, None)
+                if !is_own && packet.may_open_a_flow() && self.state.now() < self.header.adopts_until =>
+            {
+                Flow::OPEN
             }
-            Kind::Segment | Kind::Fin | Kind::Reset => {
-                // Only the node's own FIN or reset is believed: we do not check sequence numbers.
-                if self.was_opened(&key) && packet.kind != Kind::Segment {
-                    self.unsettle(&key, Flow::CLOSING);
-                }
-                return false;
-            }
-            Kind::Answer | Kind::Error | Kind::Notice => return false,
-        }
-        self.open(&key, if is_from_host { Flow::OPENING_FOR_HOST } else { Flow::OPENING });
-        true
-    }
-
-    /// Records a connection whose start we did not see as one that the node opened.
-    #[inline(always)]
-    pub fn adopt(&self, packet: &Packet) {
-        let key = FlowKey::sending(packet);
-        if !self.was_opened(&key) {
-            self.open(&key, Flow::OPEN);
-        }
-    }
-
-    /// Notes that a program after ours may replace the packet's source.
-    #[inline(always)]
-    pub fn note_remote_end(&self, packet: &Packet) {
-        self.open(&FlowKey::sending(packet).remote_only(), Flow::OPEN);
-    }
-
-    /// Notes that a program after ours may replace the packet's destination.
-    #[inline(always)]
-    pub fn note_local_end(&self, packet: &Packet) {
-        self.open(&FlowKey::sending(packet).local_only(), Flow::OPEN);
-    }
-
-    #[inline(always)]
-    pub fn knows_either_end(&self, packet: &Packet) -> bool {
-        let key = FlowKey::receiving(packet);
-        let knows = |end: FlowKey| {
-            self.state.is_marked(end.port_mark()) && self.touch(FlowTable::Opened, &end).is_some()
+            _ => return false,
         };
-        knows(key.remote_only()) || knows(key.local_only())
+        self.set(&key, phase);
+        phase == Flow::OPENING
     }
 
-    /// Notes a packet that a rule let in.
+    /// Notes a packet that a rule let in, so that the node's answer is not taken for a request.
     #[inline(always)]
     pub fn note_admitted(&self, packet: &Packet) {
         let key = FlowKey::receiving(packet);
         if packet.kind == Kind::Datagram {
-            self.admit(&key);
-        } else if packet.kind == Kind::Syn && self.state.is_marked(key.port_mark()) {
-            // An earlier outbound connection on the same ports must not shelter this one.
-            self.state.remove(FlowTable::Settled, &key);
-            self.state.remove(FlowTable::Reserved, &key);
-            self.state.remove(FlowTable::Opened, &key);
+            self.state.stamp(&key.inbound());
         }
-    }
-
-    /// Notes that a program after ours may send the datagram on to another address, whose answer we
-    /// will see before that program has put the node's back.
-    #[inline(always)]
-    pub fn note_admitted_remote_end(&self, packet: &Packet) {
+        if self.header.keeps_exact_flows == 0 {
+            return;
+        }
         if packet.kind == Kind::Datagram {
-            self.admit(&FlowKey::receiving(packet).remote_only());
-        }
-    }
-
-    /// A flow need only be renewed now and then, so its other packets of the same moment skip the table.
-    #[inline(always)]
-    fn admit(&self, key: &FlowKey) {
-        let ports = u64::from(key.local_port) << 48 | u64::from(key.remote_port) << 32;
-        let rest = ports | u64::from(key.protocol) << 16 | u64::from(key.is_ipv6);
-        if !self.state.repeats(digest(self.state.moment(), key.local, key.remote, rest))
-            && self.touch(FlowTable::Admitted, key).is_none()
-        {
-            self.insert(FlowTable::Admitted, key, Flow::OPEN);
+            self.keep(&key, Flow::INBOUND);
+            // A program after ours may send it on to another address, whose answer we will see untranslated.
+            if self.header.beside_foreign_nat != 0 && self.header.egress.stages != 0 {
+                self.keep(&key.client_only(), Flow::INBOUND);
+            }
+        } else if packet.kind == Kind::Syn && self.state.may_hold(&key) {
+            // An earlier outbound connection on the same ports must not shelter this one.
+            self.state.remove(&key);
         }
     }
 
     /// Whether a packet that leaves goes in its flow's first direction. Inbound TCP and ICMP have no
     /// entries here, so nftables stops what only poses as an answer to them.
     #[inline(always)]
-    pub fn is_request(&self, packet: &Packet, beside_foreign_nat: bool) -> bool {
+    pub fn is_request(&self, packet: &Packet) -> bool {
         let key = FlowKey::sending(packet);
         match packet.kind {
             Kind::Syn | Kind::Query | Kind::Notice => true,
             Kind::Answer | Kind::Error => false,
-            Kind::Datagram
-                if beside_foreign_nat && self.touch(FlowTable::Admitted, &key.remote_only()).is_some() =>
-            {
-                false
-            }
-            kind => {
-                self.was_opened(&key)
-                    || kind == Kind::Datagram && self.touch(FlowTable::Admitted, &key).is_none()
-            }
+            Kind::Segment | Kind::Fin | Kind::Reset => self.was_opened(&key),
+            Kind::Datagram => match self.touch(&key) {
+                Some(Flow::INBOUND) => false,
+                None if self.state.may_hold(&key.inbound()) => false,
+                _ => self.touch(&key.client_only()).is_none(),
+            },
         }
     }
 
     /// Whether an arriving packet belongs to a flow that the node opened.
     #[inline(always)]
     pub fn note_reply(&self, packet: &Packet) -> bool {
-        if matches!(packet.kind, Kind::Syn | Kind::Query | Kind::Error | Kind::Notice) {
-            return false;
-        }
         let key = FlowKey::receiving(packet);
-        if !self.state.is_marked(key.port_mark()) {
-            return false;
-        }
-        let Some((table, phase)) = self.find(&key) else { return false };
-        match (packet.kind, table) {
-            // The reset may be forged, so the flow keeps its lifetime and only becomes evictable.
-            (Kind::Reset, FlowTable::Settled | FlowTable::Reserved) => self.unsettle(&key, phase),
-            (Kind::Segment, FlowTable::Opened) if phase != Flow::CLOSING => self.settle(&key, phase),
+        match (packet.kind, self.touch(&key)) {
+            (_, None | Some(Flow::INBOUND)) => return false,
+            (Kind::Segment, Some(Flow::OPENING)) => self.set(&key, Flow::OPEN),
+            // The reset may be forged, so the connection's next segment opens it again.
+            (Kind::Reset, Some(Flow::OPEN)) => self.set(&key, Flow::OPENING),
             _ => {}
         }
         true
@@ -242,68 +192,37 @@ impl<S: State> Flows<'_, S> {
 
     #[inline(always)]
     pub fn was_opened(&self, key: &FlowKey) -> bool {
-        self.state.is_marked(key.port_mark()) && self.find(key).is_some()
+        self.touch(key).is_some_and(|phase| phase != Flow::INBOUND)
     }
 
+    /// Renews a flow, or enters it in `phase` if it is not there.
     #[inline(always)]
-    fn open(&self, key: &FlowKey, phase: u32) {
-        self.state.mark(key.port_mark());
-        self.insert(FlowTable::Opened, key, phase);
-    }
-
-    #[inline(always)]
-    fn settle(&self, key: &FlowKey, phase: u32) {
-        if self.insert(FlowTable::Settled, key, Flow::OPEN)
-            || phase == Flow::OPENING_FOR_HOST && self.insert(FlowTable::Reserved, key, Flow::OPEN)
-        {
-            self.state.remove(FlowTable::Opened, key);
-        } else {
-            self.insert(FlowTable::Opened, key, Flow::OPEN);
+    pub fn keep(&self, key: &FlowKey, phase: u32) {
+        if self.touch(key).is_none() {
+            self.set(key, phase);
         }
     }
 
+    /// Renews a flow that has not expired, and returns its phase.
     #[inline(always)]
-    fn unsettle(&self, key: &FlowKey, phase: u32) {
-        self.insert(FlowTable::Opened, key, phase);
-        self.state.remove(FlowTable::Settled, key);
-        self.state.remove(FlowTable::Reserved, key);
-    }
-
-    /// Returns an outbound flow's table and phase. A flow moves between tables by entering one before it
-    /// leaves the other, so looking in the first again cannot miss it.
-    #[inline(always)]
-    fn find(&self, key: &FlowKey) -> Option<(FlowTable, u32)> {
-        let within = |table| Some((table, self.touch(table, key)?.phase));
-        if key.protocol != u16::from(TCP) {
-            return within(FlowTable::Opened);
-        }
-        within(FlowTable::Settled)
-            .or_else(|| within(FlowTable::Opened))
-            .or_else(|| within(FlowTable::Settled))
-            .or_else(|| within(FlowTable::Reserved))
-    }
-
-    /// Renews a flow that has not expired.
-    #[inline(always)]
-    fn touch(&self, table: FlowTable, key: &FlowKey) -> Option<Touched> {
-        self.state.with(table, key, |flow| {
+    fn touch(&self, key: &FlowKey) -> Option<u32> {
+        self.state.with(key, |flow| {
             let now = self.state.now();
             if flow.expires < now {
                 return None;
             }
-            let expires = now + self.timeouts.of(key.protocol as u8, flow.phase);
+            let expires = now + self.header.timeouts.of(key.protocol as u8, flow.phase);
             // Writing only once a tick keeps the line in every core's cache.
-            let was_renewed = flow.expires != expires;
-            if was_renewed {
+            if flow.expires != expires {
                 flow.expires = expires;
             }
-            Some(Touched { phase: flow.phase, was_renewed })
+            Some(flow.phase)
         })
     }
 
     #[inline(always)]
-    fn insert(&self, table: FlowTable, key: &FlowKey, phase: u32) -> bool {
-        let expires = self.state.now() + self.timeouts.of(key.protocol as u8, phase);
-        self.state.insert(table, key, Flow { expires, phase })
+    fn set(&self, key: &FlowKey, phase: u32) {
+        let expires = self.state.now() + self.header.timeouts.of(key.protocol as u8, phase);
+        self.state.insert(key, Flow { expires, phase });
     }
 }

@@ -22,13 +22,18 @@ pub trait Frame: Bytes {
         false
     }
 
-    /// Whether a frame that is about to leave came from the host itself, and not in by another link.
-    fn is_from_host(&self) -> bool {
+    /// Whether a frame that is about to leave was written whole by a program, and so has skipped netfilter.
+    fn is_from_packet_socket(&self) -> bool {
         false
     }
 
-    /// Tags the frame, and returns whether it lacked that tag. XDP has nowhere to put one, and says no.
-    fn tag(&self, _tag: u32, _is_arriving: bool) -> bool {
+    /// Tags the frame, and returns whether it could. XDP has nowhere to put a tag.
+    fn tag(&self, _tag: u32) -> bool {
+        false
+    }
+
+    /// Removes a tag, and returns whether the frame had it.
+    fn take_tag(&self, _tag: u32) -> bool {
         false
     }
 
@@ -56,6 +61,10 @@ impl Bytes for [u8] {
 }
 
 impl Frame for [u8] {
+    fn tag(&self, _tag: u32) -> bool {
+        true
+    }
+
     fn bare_ethertype(&self) -> u16 {
         if self.first().is_some_and(|byte| byte >> 4 == 6) { IPV6 } else { IPV4 }
     }
@@ -78,15 +87,12 @@ pub enum Payload {
 #[inline(always)]
 pub fn open(frame: &(impl Frame + ?Sized), link: &Link, end: MacField) -> (Payload, bool) {
     let mut offset = link.header_length;
-    let (mut ethertype, has_own_mac) = if link.flags & Link::IS_BARE != 0 {
+    let (mut ethertype, has_own_mac) = if link.has(Link::IS_BARE) {
         (frame.bare_ethertype(), true)
     } else {
         let Some(header) = frame.read::<[u16; 7]>(0) else { return (Payload::NotIp, false) };
         let differs = |word: usize| header[end as usize + word] ^ link.mac[word];
-        (
-            u16::from_be(header[6]),
-            differs(0) | differs(1) | differs(2) == 0 || link.flags & Link::HAS_MAC == 0,
-        )
+        (u16::from_be(header[6]), differs(0) | differs(1) | differs(2) == 0 || !link.has(Link::HAS_MAC))
     };
     for _ in 0..=MAX_TAGS {
         match ethertype {

@@ -21,6 +21,11 @@ pub const PAGED_BLOCK_SLOTS: usize = 2;
 pub const FIRST_TRANSLATED_PORT: u16 = 32768;
 /// Where Calico moves a connection of the node's whose ports collide with one to a Service.
 pub const COLLISION_PORTS: Range<u16> = 20000..30000;
+/// The tags of a frame that a program has counted, as it arrives and as it leaves.
+pub const COUNTED_IN: u32 = 0x7200;
+pub const COUNTED_OUT: u32 = 0x7300;
+/// A tag takes these bits of `tc_index`. Cilium has flags in the others.
+pub const TAG_BITS: u32 = 0xff00;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -35,11 +40,15 @@ pub struct Header {
     pub links: Entry,
     /// Nonzero if another tool's program may rewrite packets after we have seen them leave.
     pub beside_foreign_nat: u32,
-    /// Until this time, in [`ticks`], a pod's connection may be older than the flow tables.
+    /// Nonzero if some uplink lacks [`Link::REACHES_NFTABLES`].
+    pub keeps_exact_flows: u32,
+    /// The UDP ports of the node's VXLAN and Geneve links, and then zeros.
+    pub overlay_ports: [u16; 6],
+    /// Until this time, in [`ticks`], a pod's connection may be older than the exact table.
     pub adopts_until: u32,
     /// The set of the node's own addresses, each of which leads to [`Entry::YES`].
     pub own: AddressTrie,
-    /// The node's own addresses, and all that allow rules name in `to`. See [`Link::DEFERS`].
+    /// The node's own addresses, and all that allow rules name in `to`.
     pub known: AddressTrie,
     pub timeouts: Timeouts,
     /// eBPF has no instruction that finds a word's lowest set bit. See [`lowest_bit_hash`].
@@ -148,13 +157,17 @@ impl Link {
     pub const DROPS_ONLY: u16 = 2;
     /// The link's frames have no Ethernet header.
     pub const IS_BARE: u16 = 4;
-    /// A port or an internal link of Open vSwitch. A frame may cross one of each, and the first counts it.
-    pub const ON_SWITCH: u16 = 8;
-    /// nftables filters in full what arrives here for an unknown address, or leaves from one
-    /// that is not the node's. While no agent keeps the tables current, the programs leave
-    /// those packets to it, unless the address is routed on: the node may have gained a
-    /// floating address, or the link may have been moved into a pod.
-    pub const DEFERS: u16 = 16;
+    /// A VLAN, or a port or an internal link of Open vSwitch. A frame may have met our program on another link.
+    pub const IS_STACKED: u16 = 8;
+    /// All that passes here crosses nftables too, as no other tool's program or switch can take it away.
+    pub const REACHES_NFTABLES: u16 = 16;
+    /// The link is no uplink. It is not filtered, but a reply to what leaves by it may return by an uplink.
+    pub const IS_OTHER_EXIT: u16 = 32;
+
+    #[inline(always)]
+    pub fn has(&self, flag: u16) -> bool {
+        self.flags & flag != 0
+    }
 }
 
 /// A place in a trie: the offset of a record, or of a [`Node`] to search on in.
@@ -220,7 +233,7 @@ pub struct Timeouts {
 }
 
 /// An IP address in host byte order. An IPv4 address is all in `low`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct Address {
     pub high: u64,
@@ -242,11 +255,12 @@ impl From<IpAddr> for Address {
 pub fn digest(seed: u64, one: Address, other: Address, rest: u64) -> u64 {
     let mix = |hash: u64, word: u64| (hash.rotate_left(32) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     // The mixing runs in two chains, which the processor works on at once.
-    mix(mix(mix(mix(seed, 1), one.high), one.low), mix(mix(mix(rest, 0), other.high), other.low))
+    let start = mix(seed, 1);
+    mix(mix(mix(mix(start, rest), one.high), one.low), mix(mix(!start, other.high), other.low))
 }
 
 /// A flow as it is on the uplink. An ICMP query has its identifier and its request's type as ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct FlowKey {
     pub local: Address,
@@ -269,18 +283,14 @@ impl Flow {
     pub const OPENING: u32 = 0;
     pub const OPEN: u32 = 1;
     pub const CLOSING: u32 = 2;
-    /// The opening phase of a flow from one of the host's own sockets.
-    pub const OPENING_FOR_HOST: u32 = 3;
+    /// A flow of datagrams that a rule let in. The node has opened the flows in any other phase.
+    pub const INBOUND: u32 = 3;
 }
 
 /// A tick is a little over a second, so a timeout counted in ticks is never too short.
 pub const fn ticks(monotonic_nanoseconds: u64) -> u32 {
     (monotonic_nanoseconds >> 30) as u32
 }
-
-/// A mark for each of eight local ports, which is set once the node may have opened a flow from it.
-pub type PortMarks = [u8; 8];
-pub const PORT_MARK_ENTRIES: usize = 3 * 65536 / size_of::<PortMarks>();
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -306,6 +316,8 @@ mod user {
     unsafe impl aya::Pod for super::Flow {}
     // SAFETY: as above.
     unsafe impl aya::Pod for super::Counter {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for crate::flow_filter::Epochs {}
 }
 
 /// What a packet is sampled for.

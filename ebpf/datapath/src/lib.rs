@@ -7,6 +7,7 @@
 
 pub mod filter;
 pub mod flow;
+pub mod flow_filter;
 pub mod frame;
 pub mod layout;
 pub mod link_control;

@@ -11,7 +11,7 @@ use core::ffi::{c_long, c_void};
 use core::hint::black_box;
 use core::mem::MaybeUninit;
 use rolewall_datapath::frame::Frame;
-use rolewall_datapath::layout::Address;
+use rolewall_datapath::layout::{Address, COUNTED_IN, TAG_BITS};
 use rolewall_datapath::packet::{self, Bytes, Packet, Parsed, TCP, UDP};
 
 use crate::{Argument, pass_mut, receive_mut};
@@ -22,6 +22,7 @@ use crate::{Argument, pass_mut, receive_mut};
 const OFFSET_MASK: u32 = 0x7fff;
 /// Where IP starts in an Ethernet frame with no tag.
 const IP: u32 = 14;
+const AF_PACKET: u32 = 17;
 
 pub struct XdpFrame<'a, const MULTI_BUFFER: bool>(&'a XdpContext, FirstBuffer);
 
@@ -108,6 +109,18 @@ impl<'a> TcFrame<'a> {
     }
 
     #[inline(always)]
+    fn write_tag(&self, tag: u32, in_priority_too: bool) {
+        // SAFETY: the context is the running program's, and tc programs may write both fields. The writes are
+        // volatile, as the verifier refuses one store to either field by a computed offset.
+        unsafe {
+            (&raw mut (*self.0.skb.skb).tc_index).write_volatile(self.fields().tc_index & !TAG_BITS | tag);
+            if in_priority_too {
+                (&raw mut (*self.0.skb.skb).priority).write_volatile(tag);
+            }
+        }
+    }
+
+    #[inline(always)]
     pub fn link_index(&self) -> u32 {
         self.fields().ifindex
     }
@@ -158,8 +171,9 @@ impl Frame for TcFrame<'_> {
     }
 
     #[inline(always)]
-    fn is_from_host(&self) -> bool {
-        self.fields().ingress_ifindex == 0
+    fn is_from_packet_socket(&self) -> bool {
+        // SAFETY: the field is null, or a socket whose family programs may read.
+        unsafe { self.fields().__bindgen_anon_2.sk.as_ref() }.is_some_and(|socket| socket.family == AF_PACKET)
     }
 
     #[inline(always)]
@@ -168,21 +182,22 @@ impl Frame for TcFrame<'_> {
         unsafe { crate::routes::is_routed_tc(self.0.skb.skb, address.high, address.low, is_ipv6) }
     }
 
-    /// The tag goes in `tc_index`, because CNIs have claimed every bit of the mark, and VLANs reset the
-    /// priority. Open vSwitch's daemon handles a flow's first packet and loses `tc_index`, so the tag of an
-    /// arriving frame goes in the priority too.
+    /// CNIs have claimed every bit of the mark, so the tag goes in the priority, which nftables can read. VLANs
+    /// reset that, so it goes in `tc_index` too. The priority of a frame that leaves may choose its queue.
     #[inline(always)]
-    fn tag(&self, tag: u32, is_arriving: bool) -> bool {
-        let priority = self.fields().priority;
-        let is_new = self.fields().tc_index != tag && priority != tag;
-        // The priority of a frame that leaves may choose its queue.
-        if is_arriving && priority == 0 {
-            // SAFETY: the context is the running program's, and tc programs may write this field.
-            unsafe { (*self.0.skb.skb).priority = tag };
+    fn tag(&self, tag: u32) -> bool {
+        self.write_tag(tag, tag == COUNTED_IN);
+        true
+    }
+
+    #[inline(always)]
+    fn take_tag(&self, tag: u32) -> bool {
+        let is_in_priority = tag == COUNTED_IN && self.fields().priority == tag;
+        let had_tag = is_in_priority || self.fields().tc_index & TAG_BITS == tag;
+        if had_tag {
+            self.write_tag(0, is_in_priority);
         }
-        // SAFETY: the context is the running program's, and tc programs may write this field.
-        unsafe { (*self.0.skb.skb).tc_index = tag };
-        is_new
+        had_tag
     }
 }
 

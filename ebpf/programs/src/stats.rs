@@ -73,7 +73,7 @@ impl Sampler for Maps {
         Some(unsafe { act(&mut *buckets, &mut *memory) })
     }
 
-    /// The agent looks ten times a second, so a sample wakes nobody.
+    /// The agent looks for samples by itself, so one wakes nobody.
     #[inline(always)]
     fn send(&self, sample: &Sample) -> bool {
         SAMPLES.output(sample, BPF_RB_NO_WAKEUP.into()).is_ok()

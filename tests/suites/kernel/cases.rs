@@ -114,3 +114,24 @@ fn a_thousand_rules_and_five_thousand_nodes_load(backend: Backend) {
     scene.assert_protected();
     agent.assert_drops(&[("etcd/source-not-allowed", 4)]);
 }
+
+/// Each source, port and destination has its own list of rules that may win.
+#[test]
+fn rules_that_overlap_in_every_field_need_few_chains() {
+    let Scene { node, stranger, .. } = &Scene::new();
+    let rule = |i: usize| {
+        let action = if i.is_multiple_of(3) { "deny" } else { "allow" };
+        let (from, to) = (format!("10.20.99.{}, 10.{}.0.0/16", i + 1, i % 8), 16 + i % 9);
+        let ports = format!("{}-{}/tcp", 11_000 + 7 * i, 30_000 + 11 * i);
+        format!(
+            "name: r{i}, action: {action}, from: [{from}], to: [10.30.0.{i}, 10.20.0.0/{to}], ports: [{ports}]"
+        )
+    };
+    let rules: Vec<_> =
+        (1..=200).map(rule).chain(["name: last, from: [any], ports: [9000/tcp]".into()]).collect();
+    let _agent =
+        node.agent(Backend::Nftables).with_rules(&Vec::from_iter(rules.iter().map(String::as_str))).start();
+    assert!(node.sh("nft list chains").matches("chain ").count() < 3000);
+    stranger.dial(node, CONTROLLER[0], 9000).assert_open();
+    stranger.dial(node, CONTROLLER[0], 20_000).assert_closed();
+}

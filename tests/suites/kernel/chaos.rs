@@ -63,9 +63,16 @@ impl Chaos<'_> {
     fn fault(&mut self) {
         let backend =
             [self.home, self.home, Backend::Xdp, Backend::Tc, Backend::Nftables][self.rng.usize(..5)];
-        match self.rng.u8(..10) {
+        match self.rng.u8(..12) {
             0..3 => self.restart(Signal::SIGKILL, backend),
             3 => self.restart(Signal::SIGTERM, backend),
+            // Only a table that has its owner outlasts a flush.
+            4 => {
+                drop(self.node.sh(
+                    "! nft --terse list table inet rolewall | grep -q 'flags owner' || nft flush ruleset",
+                ))
+            }
+            5 => drop(self.node.sh("conntrack -D -p tcp --state ESTABLISHED || true")),
             _ => self.edit(),
         }
         std::thread::sleep(self.start.mul_f64(1.3 * self.rng.f64()));
@@ -81,8 +88,8 @@ impl Chaos<'_> {
             self.node.sh("cat state/state.json").contains(&mark) && self.agent.is_ready()
         });
         let ruleset = || self.node.sh("nft --terse list ruleset");
-        // The fingerprint has two chains, and the enforcing policy's name has one.
-        wait_until("the sweep is over", || ruleset().matches("chain holds_").count() == 3);
+        // The fingerprint has three chains, and the enforcing policy's name has one.
+        wait_until("the sweep is over", || ruleset().matches("chain holds_").count() == 4);
         std::thread::sleep(traffic::SILENCE);
         let process = format!("/proc/{}", self.agent.process.id());
         let status = std::fs::read_to_string(format!("{process}/status")).unwrap();

@@ -30,7 +30,8 @@ fn wait_for_table(node: &Host) {
 #[test]
 fn a_log_that_nobody_reads_stops_no_edit_and_no_repair() {
     let scene = Scene::new();
-    let mut launch = scene.node.agent(Backend::Auto).with_arguments(&["--log-level=debug"]);
+    let mut launch =
+        scene.node.agent(Backend::Auto).with_no_table_owner().with_arguments(&["--log-level=debug"]);
     let script = "#!/bin/sh\nmkfifo pipe\nexec 2<>pipe\nhead -c 65536 /dev/zero >&2\n";
     let wrapper = scene.node.folder.join("with-a-full-pipe");
     fs::write(scene.node.folder.join("script"), format!("{script}exec {} \"$@\"\n", launch.binary.display()))
@@ -54,7 +55,7 @@ fn a_log_that_nobody_reads_stops_no_edit_and_no_repair() {
 #[test]
 fn flushes_that_come_during_a_repair_are_no_failure() {
     let scene = Scene::new();
-    let agent = scene.node.agent(Backend::Nftables).start();
+    let agent = scene.node.agent(Backend::Nftables).with_no_table_owner().start();
     for pause in (0..60).step_by(4) {
         scene.node.sh(&format!("for _ in 1 2 3; do nft flush ruleset; sleep 0.{pause:03}; done"));
         wait_for_table(&scene.node);
@@ -165,6 +166,7 @@ fn a_repair_that_keeps_failing_leaves_no_more_behind_with_each_try() {
     let node = &scene.node;
     let agent = node
         .agent(Backend::Nftables)
+        .with_no_table_owner()
         .with_rules(&["name: new, log: true, from: [any], ports: [7000/tcp]"])
         .start();
     // A `log` rule needs a set of this name, of another type. It is among the last things that an apply makes.

@@ -1,13 +1,15 @@
 //! Telling replies from requests.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use aya::maps::{HashMap, Map, MapData};
 use nix::time::{ClockId, clock_gettime};
 use rolewall_lab::neighbour::Neighbour;
 use rolewall_lab::packets::{ACK, GRE, Packet, SYN, UDP};
-use rolewall_lab::traffic::{at, carries, ip};
+use rolewall_lab::traffic::{Connection, at, carries, ip};
 use rolewall_lab::*;
+use socket2::SockRef;
 
 on_each_backend!(
     older_connections_go_on_or_are_cut,
@@ -21,7 +23,10 @@ on_each_backend!(
     an_outbound_connection_shelters_no_inbound_one,
     routed_pods_keep_their_connections,
     a_node_port_does_not_cut_a_connection_from_its_number,
+    a_request_may_leave_by_a_tunnel_and_be_answered_by_the_uplink,
+    the_nodes_own_multicast_comes_back_unfiltered,
 );
+on_backends!(an_agent_whose_clock_is_ahead_of_the_kernels_cuts_nothing: tc = Tc);
 on_backends!(idle_flows_last_as_long_as_in_conntrack: xdp = Xdp, tc = Tc);
 
 fn older_connections_go_on_or_are_cut(backend: Backend) {
@@ -193,15 +198,18 @@ fn protocols_without_ports_are_tracked(backend: Backend) {
     agent.assert_drops(&[("default/no-rule", 4)]);
 }
 
-/// When each flow of a pinned table expires, in units of 2^30 ns.
-fn expiries(agent: &Agent, table: &str) -> Vec<u32> {
-    let map = MapData::from_pin(agent.launch.pin_dir.join(format!("rolewall_{table}_v1"))).unwrap();
+/// When each flow of eBPF's exact table expires, in seconds from now.
+pub fn expiries(agent: &Agent) -> Vec<f64> {
+    let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_secs_f64();
+    let map = MapData::from_pin(agent.launch.pin_dir.join("rolewall_flows_v1")).unwrap();
     let flows: HashMap<_, [u8; 40], [u32; 2]> = Map::from_map_data(map).unwrap().try_into().unwrap();
-    flows.iter().map(|flow| flow.unwrap().1[0]).collect()
+    flows.iter().map(|flow| f64::from(flow.unwrap().1[0]) * 1.073_741_824 - now).collect()
 }
 
 fn dropped_packets_leave_no_state(backend: Backend) {
     let Scene { node, stranger, .. } = &Scene::new();
+    // Beside another program, eBPF keeps its exact table.
+    let _neighbour = Neighbour::bystander(node);
     let agent = node.agent(backend).start();
     let (wire, mac, mut expected) = (stranger.wire("eth0"), node.mac("eth0"), Counts::default());
     for (port, family) in (40_000..40_050).flat_map(|port| [(port, 0), (port, 1)]) {
@@ -218,7 +226,7 @@ fn dropped_packets_leave_no_state(backend: Backend) {
     assert!(state.contains("127.0.0.1") && state.contains("dynamic"), "the listings show nothing");
     assert!(OUTSIDER.iter().all(|outside| !state.contains(outside)), "{state}");
     if backend != Backend::Nftables {
-        assert!(["opened", "settled", "admitted"].iter().all(|table| expiries(&agent, table).is_empty()));
+        assert_eq!(expiries(&agent), [0.0; 0]);
     }
 }
 
@@ -265,16 +273,73 @@ fn idle_flows_last_as_long_as_in_conntrack(backend: Backend) {
     scene.node.nft(MASQUERADE);
     scene.node.set("netfilter/nf_conntrack_tcp_timeout_established", "1000000");
     scene.node.set("netfilter/nf_conntrack_udp_timeout_stream", "5000");
+    let _neighbour = Neighbour::bystander(&scene.node);
     let agent = scene.node.agent(backend).start();
-    let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_secs_f64();
+    // A flow also has entries for its ends alone, for a program that may translate it.
+    let lasting = |seconds| expiries(&agent).iter().filter(|&&expiry| expiry >= seconds).count();
     let dial = scene.node.dial(&scene.stranger, OUTSIDER[0], 443);
-    let watch = dial.open();
-    watch.assert_alive();
     dial.over(UDP).assert_open();
-    for (table, timeout) in [("settled", 1_000_000.0), ("opened", 5000.0)] {
-        let [expiry] = expiries(&agent, table)[..] else { panic!("{table} should hold one flow") };
-        assert!(f64::from(expiry) * 1.073_741_824 - now >= timeout, "{table}");
+    assert_eq!((lasting(4990.0), lasting(6000.0)), (3, 0));
+
+    let (closed, reset) = (dial.open(), scene.node.dial(&scene.stranger, OUTSIDER[0], 444).open());
+    [&closed, &reset].into_iter().for_each(Connection::assert_alive);
+    let open = lasting(999_990.0);
+    drop(closed);
+    SockRef::from(&reset.server).set_linger(Some(Duration::ZERO)).unwrap();
+    drop(reset.server);
+    wait_until("connections that have ended give up their places", || lasting(999_990.0) == open - 2);
+}
+
+fn a_request_may_leave_by_a_tunnel_and_be_answered_by_the_uplink(backend: Backend) {
+    const FAR_POD: Addresses = ["10.244.9.2", "fd44::9:2"];
+    let Scene { node, stranger, .. } = &Scene::new();
+    for (host, peer) in [(node, OUTSIDER[0]), (stranger, CONTROLLER[0])] {
+        host.sh(&format!("ip link add overlay up type vxlan id 1 remote {peer} dstport 8472 dev eth0"));
     }
-    drop(watch);
-    assert_eq!(expiries(&agent, "settled"), [0; 0], "a closed connection keeps its place");
+    stranger.address("lo", &FAR_POD);
+    stranger.sh("ip link set overlay address 02:00:00:00:00:44");
+    stranger.set("ipv4/conf/overlay/rp_filter", "0");
+    for (far, own) in FAR_POD.into_iter().zip(CONTROLLER) {
+        node.sh(&format!("ip route add {far} dev overlay src {own}; ip neighbour add {far} lladdr 02:00:00:00:00:44 dev overlay"));
+    }
+    let _agent = node.agent(backend).start();
+    for far in FAR_POD {
+        node.dial(stranger, far, 443).assert_open();
+        node.dial(stranger, far, 53).listening_on(far).over(UDP).assert_open();
+        assert!(node.pings(far, true));
+    }
+}
+
+fn the_nodes_own_multicast_comes_back_unfiltered(backend: Backend) {
+    let Scene { node, stranger, .. } = &Scene::new();
+    let agent = node.agent(backend).start();
+    let (group4, group6) = ("239.1.2.3", "ff05::123");
+    for (family, (group, any)) in [(group4, "0.0.0.0"), (group6, "::")].into_iter().enumerate() {
+        let listener = node.udp(any, 7000);
+        match ip(group) {
+            IpAddr::V4(group) => listener.0.join_multicast_v4(&group, &CONTROLLER[0].parse().unwrap()),
+            IpAddr::V6(group) => listener.0.join_multicast_v6(&group, node.index("eth0")),
+        }
+        .unwrap();
+        node.udp(CONTROLLER[family], 0).assert_reaches(&listener, at(group, 7000));
+        stranger.udp(OUTSIDER[family], 0).assert_misses(&listener, at(group, 7000));
+    }
+    agent.assert_drops(&[("default/no-rule", 2)]);
+}
+
+fn an_agent_whose_clock_is_ahead_of_the_kernels_cuts_nothing(backend: Backend) {
+    let scene = Scene::new();
+    let _neighbour = Neighbour::bystander(&scene.node);
+    let mut launch = scene.node.agent(backend).start().kill();
+    let (client, server) = scene.node.dial(&scene.stranger, OUTSIDER[0], 53).datagram_ends();
+    let from = client.assert_reaches(&server, at(OUTSIDER[0], 53));
+    let watch = scene.node.dial(&scene.stranger, OUTSIDER[0], 443).open();
+
+    launch.clock_offset = Some(10_000_000);
+    let agent = launch.start();
+    server.assert_reaches(&client, from);
+    assert!(carries(&watch.server, &watch.client, true));
+    assert!(expiries(&agent).iter().all(|&expiry| expiry < 1_000_000.0));
+    let flows = || agent.metrics().0.get("rolewall_flows{table=\"exact\"}").copied();
+    wait_until("the flows are seen to be live", || flows() >= Some(2.0));
 }

@@ -5,6 +5,7 @@ mod cases;
 mod chaos;
 mod claims;
 mod clients;
+mod conntrack;
 mod control_loop;
 mod destinations;
 mod devices;

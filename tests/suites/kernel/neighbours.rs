@@ -141,7 +141,7 @@ fn lost_hooks_are_repaired(backend: Backend) {
 fn a_flushed_table_comes_back(backend: Backend) {
     let scene = Scene::new();
     let pod = scene.lab.pod(&scene.node, POD, POD_GATEWAY);
-    let agent = scene.node.agent(backend).start();
+    let agent = scene.node.agent(backend).with_no_table_owner().start();
     let watch = scene.node.dial(&scene.stranger, OUTSIDER[0], 8443).open();
     agent.after(|| scene.node.sh("nft flush ruleset"));
     assert_eq!(agent.metrics().get("rolewall_repairs_total"), 1.0);

@@ -1,15 +1,50 @@
 //! Floods, and flow tables that fill.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use aya::maps::{HashMap, Map, MapData};
-use rolewall_lab::packets::{Packet, SYN};
+use rolewall_lab::neighbour::Neighbour;
+use rolewall_lab::packets::{Packet, SYN, UDP};
 use rolewall_lab::prober::{DROPS, RULES};
-use rolewall_lab::traffic::{carries, ip};
+use rolewall_lab::traffic::{at, carries, ip};
 use rolewall_lab::*;
 
-on_each_backend!(a_flood_makes_no_state_and_starves_nothing, a_pods_million_flows_cut_no_connection);
+use crate::egress::DENY;
+use crate::flows::expiries;
+
+on_each_backend!(
+    a_flood_makes_no_state_and_starves_nothing,
+    a_pods_million_flows_cut_no_connection,
+    a_crowd_of_clients_does_not_turn_an_inbound_flow_around,
+    a_pods_flows_cost_the_host_no_answer,
+    untracked_flows_are_answered_however_many_there_are,
+    an_overlays_flows_leave_no_record
+);
+
+const CROWDED_PORT: u16 = 7001;
+const UNTRACKED_UDP: &str = "table inet other {
+    chain prerouting { type filter hook prerouting priority raw; meta l4proto udp notrack; }
+    chain output { type filter hook output priority raw; meta l4proto udp notrack; }
+}";
+
+/// One of many addresses, all of which the node routes to a neighbour that is not there.
+fn far(number: u32) -> IpAddr {
+    Ipv4Addr::from_bits(11 << 24 | number).into()
+}
+
+pub fn route_to_nowhere(node: &Host) {
+    node.sh("ip neighbour add 10.20.200.1 lladdr 02:00:00:00:00:99 dev eth0; ip route add 11.0.0.0/8 via 10.20.200.1");
+}
+
+pub fn open_flows(node: &Host, pod: &Host, count: usize) {
+    send(pod, node.mac("pod0"), count, |number| Packet::udp(ip(POD[0]), far(number), [40_000, 53], &[]));
+}
+
+fn send_queries(client: &Host, node: &Host, count: usize) {
+    send(client, node.mac("eth0"), count, |number| {
+        Packet::udp(far(number), ip(CONTROLLER[0]), [40_000, CROWDED_PORT], &[])
+    });
+}
 
 fn send(host: &Host, to: [u8; 6], count: usize, packet: impl Fn(u32) -> Packet) {
     let wire = host.wire("eth0");
@@ -25,10 +60,7 @@ fn a_flood_makes_no_state_and_starves_nothing(backend: Backend) {
     let count = rounds(100_000);
     let probes = scene.while_probing(Duration::from_millis(1), || {
         send(friend, node.mac("eth0"), count, |number| {
-            let (from, ports) = (
-                Ipv4Addr::from_bits(11 << 24 | number).into(),
-                [number as u16, 40_000 + number as u16 % 20_000],
-            );
+            let (from, ports) = (far(number), [number as u16, 40_000 + number as u16 % 20_000]);
             match number % 2 {
                 0 => Packet::tcp(from, ip(CONTROLLER[0]), ports, SYN, &[]),
                 _ => Packet::udp(from, ip(CONTROLLER[0]), ports, &[]),
@@ -43,31 +75,119 @@ fn a_flood_makes_no_state_and_starves_nothing(backend: Backend) {
 fn a_pods_million_flows_cut_no_connection(backend: Backend) {
     let scene = Scene::new();
     let (Scene { node, friend, stranger, .. }, pod) = (&scene, scene.masqueraded_pod());
-    node.sh("ip neighbour add 10.20.200.1 lladdr 02:00:00:00:00:99 dev eth0; ip route add 11.0.0.0/8 via 10.20.200.1");
+    route_to_nowhere(node);
+    // Beside another program, eBPF has its exact table to fill.
+    let _neighbour = (backend == Backend::Tc).then(|| Neighbour::bystander(node));
     let agent = node.agent(backend).start();
-    let mut watches = vec![node.dial(stranger, OUTSIDER[0], 6443).open()];
-    if backend != Backend::Nftables {
-        // As a pod would have done with connections that it kept open.
-        let map =
-            MapData::from_pin(agent.launch.pin_dir.join("rolewall_settled_v1")).and_then(Map::from_map_data);
-        let mut settled: HashMap<_, [u32; 10], [u32; 2]> = map.unwrap().try_into().unwrap();
-        assert!((0..1 << 20).any(|number| settled.insert([number; 10], [u32::MAX, 1], 0).is_err()));
-    }
-    watches.push(node.dial(stranger, OUTSIDER[1], 6443).open());
+    let watches = OUTSIDER.map(|outside| node.dial(stranger, outside, 6443).open());
     let inbound = friend.dial(node, CONTROLLER[0], 2380).open();
     watches.iter().chain([&inbound]).for_each(traffic::Connection::assert_alive);
 
     send(&pod, node.mac("pod0"), rounds(1_000_000), |number| {
-        Packet::tcp(ip(POD[0]), Ipv4Addr::from_bits(11 << 24 | number).into(), [40_000, 80], SYN, &[])
+        Packet::tcp(ip(POD[0]), far(number), [40_000, 80], SYN, &[])
     });
     assert!(watches.iter().all(|watch| carries(&watch.server, &watch.client, true)));
     inbound.assert_alive();
     scene.assert_protected();
 
     // A new agent looks at the tables at once.
-    let (agent, table) =
-        (agent.kill().start(), if backend == Backend::Nftables { "conntrack" } else { "opened" });
+    let (agent, table) = (agent.kill().start(), if backend == Backend::Tc { "exact" } else { "conntrack" });
     let metric = |name| agent.metrics().0.get(&format!("rolewall_{name}{{table=\"{table}\"}}")).copied();
     let is_filling = |(flows, capacity): (f64, f64)| flows > 0.8 * capacity.min(rounds(1_000_000) as f64);
     wait_until("the pressure shows", || metric("flows").zip(metric("flow_capacity")).is_some_and(is_filling));
+}
+
+fn a_crowd_of_clients_does_not_turn_an_inbound_flow_around(backend: Backend) {
+    for (is_untracked, has_neighbour, count) in
+        [(false, false, 90_000), (true, false, 90_000), (true, true, 600_000)]
+    {
+        let Scene { lab, node, friend, stranger } = &Scene::new();
+        let pod = lab.pod(node, POD, POD_GATEWAY);
+        stranger.route_through(CONTROLLER);
+        route_to_nowhere(node);
+        if is_untracked {
+            node.nft(UNTRACKED_UDP);
+        }
+        let _neighbour = has_neighbour.then(|| Neighbour::bystander(node));
+        let agent = node
+            .agent(backend)
+            .with_rules(&["name: app, from: [any], to: [self, pods], ports: [7000-7001/udp]"])
+            .start();
+        let ends = [(node, CONTROLLER), (&pod, POD)];
+        let query = |(server, address): (&Host, &str)| {
+            let (client, server) = stranger.dial(server, address, 7000).listening_on(address).datagram_ends();
+            (client.assert_reaches(&server, at(address, 7000)), client, server, at(address, 7000))
+        };
+        let mut flows = Vec::from(ends.map(|(server, addresses)| query((server, addresses[0]))));
+        let _sink = node.udp(CONTROLLER[0], CROWDED_PORT);
+        send_queries(friend, node, rounds(count));
+        flows.extend(ends.map(|(server, addresses)| query((server, addresses[1]))));
+
+        for (from, client, server, _) in &flows {
+            server.assert_reaches(client, *from);
+        }
+        agent.set_policy(EXAMPLE_POLICY);
+        flows.iter().for_each(|(_, client, server, to)| client.assert_misses(server, *to));
+    }
+}
+
+fn a_pods_flows_cost_the_host_no_answer(backend: Backend) {
+    for has_neighbour in [false, true] {
+        let Scene { lab, node, stranger, .. } = &Scene::new();
+        let pod = lab.pod(node, POD, POD_GATEWAY);
+        route_to_nowhere(node);
+        let _neighbour = has_neighbour.then(|| Neighbour::bystander(node));
+        let _agent = node.agent(backend).start();
+        let query = |number: u16| {
+            let outside = OUTSIDER[usize::from(number % 2)];
+            let (client, server) = node.dial(stranger, outside, 5000 + number).datagram_ends();
+            (client.assert_reaches(&server, at(outside, 5000 + number)), client, server)
+        };
+        let queries: Vec<_> = (0..100).map(query).collect();
+        open_flows(node, &pod, rounds(90_000));
+        for (from, client, server) in &queries {
+            server.assert_reaches(client, *from);
+        }
+    }
+}
+
+fn untracked_flows_are_answered_however_many_there_are(backend: Backend) {
+    let Scene { lab, node, friend, stranger } = &Scene::new();
+    let pod = lab.pod(node, POD, POD_GATEWAY);
+    stranger.route_through(CONTROLLER);
+    route_to_nowhere(node);
+    node.nft(UNTRACKED_UDP);
+    let ingress = ["name: app, from: [any], ports: [7000-7001/udp]"];
+    let agent = node
+        .agent(backend)
+        .with_policy(&egress_policy(&ingress, &[DENY, "name: dns, to: [any], ports: [53/udp]"]))
+        .start();
+    open_flows(node, &pod, rounds(270_000));
+    let _sink = node.udp(CONTROLLER[0], CROWDED_PORT);
+    send_queries(friend, node, rounds(70_000));
+    for (own, outside) in CONTROLLER.into_iter().zip(OUTSIDER) {
+        [node, &pod].iter().for_each(|host| host.dial(stranger, outside, 53).over(UDP).assert_open());
+        stranger.dial(node, own, 7000).over(UDP).assert_open();
+    }
+    assert_eq!(agent.metrics().get("rolewall_flow_overflows_total"), 0.0);
+
+    // A pod that fills the table takes nothing from the host, and that shows.
+    open_flows(node, &pod, rounds(600_000));
+    node.dial(stranger, OUTSIDER[0], 53).over(UDP).assert_open();
+    assert_eq!(agent.metrics().get("rolewall_flow_overflows_total") > 0.0, rounds(600_000) > 1 << 19);
+}
+
+fn an_overlays_flows_leave_no_record(backend: Backend) {
+    let Scene { node, friend, .. } = &Scene::new();
+    node.sh(&format!("ip link add overlay up type vxlan id 1 remote {} dstport 8472 dev eth0", JOINER[0]));
+    let _neighbour = Neighbour::bystander(node);
+    let agent = node.agent(backend).start();
+    let packet =
+        |number| Packet::udp(ip(JOINER[0]), ip(CONTROLLER[0]), [40_000 + number as u16, 8472], &[0; 64]);
+    send(friend, node.mac("eth0"), 1000, packet);
+    wait_until("they are counted", || agent.counts().packets("vxlan") == 1000);
+
+    let agent = agent.kill().start();
+    assert!(!node.sh("nft list table inet rolewall").contains("40500 "));
+    assert!(backend == Backend::Nftables || expiries(&agent).len() < 100);
 }

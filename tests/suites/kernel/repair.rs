@@ -21,7 +21,7 @@ fn damage_to_the_table_is_repaired_and_counted(backend: Backend) {
     let scene = Scene::new();
     let (Scene { node, stranger, .. }, pod) = (&scene, scene.masqueraded_pod());
     let nat = node.sh("nft list table inet cni");
-    let agent = node.agent(backend).start();
+    let agent = node.agent(backend).with_no_table_owner().start();
     let watch = node.dial(stranger, OUTSIDER[0], 443).open();
     let last_rule = "$(nft -a list chain inet rolewall input | sed -n 's/.*goto.*handle //p')";
     let damages = [
@@ -51,13 +51,35 @@ fn damage_to_the_table_is_repaired_and_counted(backend: Backend) {
     assert_eq!(node.sh("nft list ruleset"), nat);
 }
 
+#[test]
+fn no_other_program_can_flush_or_change_the_table_where_the_kernel_has_owners() {
+    let scene = Scene::new();
+    let mut agent = scene.node.agent(Backend::Nftables).with_rules(&RULES).start();
+    if kernel_is_before([6, 9]) {
+        scene.node.sh("nft flush ruleset");
+        return wait_for_repair(&agent, 1);
+    }
+    // The second agent takes over a table that has lost its owner.
+    for _ in 0..2 {
+        scene.while_probing(Duration::from_millis(1), || {
+            scene
+                .node
+                .sh("nft flush ruleset; ! nft delete table inet rolewall; ! nft flush table inet rolewall");
+        });
+        assert_eq!(agent.metrics().get("rolewall_repairs_total"), 0.0);
+        agent = agent.kill().start();
+    }
+    agent.kill().uninstall();
+    assert_eq!(scene.node.sh("nft list ruleset"), "");
+}
+
 fn deleted_pins_cost_nothing(backend: Backend) {
     let scene = Scene::new();
     let agent = scene.node.agent(backend).with_rules(&RULES).start();
     let pins = || scene.node.sh("find /run/bpf -type f | sort");
     let (before, folder) = (pins(), agent.launch.pin_dir.display());
     let probes = scene.while_probing(Duration::from_millis(1), || {
-        for (damage, round) in ["rolewall_counters_v1", "rolewall_settled_v1", "*"].into_iter().zip(1..) {
+        for (damage, round) in ["rolewall_counters_v1", "rolewall_filter_v1", "*"].into_iter().zip(1..) {
             agent.process.signal(Signal::SIGSTOP);
             scene.node.sh(&format!("find {folder} -type f -name '{damage}' | xargs rm"));
             agent.process.signal(Signal::SIGCONT);
@@ -73,7 +95,7 @@ fn an_uninstall_that_misses_the_agent_is_undone(backend: Backend) {
     let scene = Scene::new();
     let (Scene { node, stranger, .. }, pod) = (&scene, scene.masqueraded_pod());
     stranger.sh(&format!("ip route add {} via {}", POD[0], CONTROLLER[0]));
-    let agent = node.agent(backend).start();
+    let agent = node.agent(backend).with_no_table_owner().start();
     let mut elsewhere = agent.launch.clone();
     elsewhere.host.folder.clone_from(&stranger.folder);
     agent.process.signal(Signal::SIGSTOP);
@@ -98,7 +120,11 @@ fn obstruct_log_rules(node: &Host) {
 
 /// Its policy opens port 7000, and the kernel has just refused one that opens port 7001.
 fn agent_with_a_refused_policy(node: &Host, backend: Backend) -> Agent {
-    let agent = node.agent(backend).with_rules(&["name: old, from: [any], ports: [7000/tcp]"]).start();
+    let agent = node
+        .agent(backend)
+        .with_no_table_owner()
+        .with_rules(&["name: old, from: [any], ports: [7000/tcp]"])
+        .start();
     obstruct_log_rules(node);
     write(&agent.launch.policy, policy(&["name: new, log: true, from: [any], ports: [7001/tcp]"]));
     let rejections = || agent.metrics().get("rolewall_rejections_total{source=\"kernel\"}");

@@ -59,6 +59,8 @@ fn nodes_take_xdp_and_give_it_up_one_after_another() {
 #[test]
 fn xdp_is_swapped_only_for_larger_tables_and_never_detached() {
     let scene = Scene::new();
+    // The first program of another tool takes new programs of ours, which have an exact table of flows.
+    let _bystander = neighbour::Neighbour::bystander(&scene.node);
     let agent = scene.node.agent(Backend::Xdp).start();
     // An XDP link is attached from its creation to its end, so its id is the proof.
     let ids = |agent: &Agent| {

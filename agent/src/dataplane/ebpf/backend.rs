@@ -13,7 +13,7 @@ use super::pins::{OpenPins, Pins};
 use super::programs::{self, Programs};
 use super::{access, block, kept, lease, samples};
 use crate::dataplane::health::Health;
-use crate::host::{ExistingFlow, existing_flows};
+use crate::host::{ExistingFlow, existing_flows, kernel_time};
 use crate::model::{AttachPoint, Desired, Framing, Link};
 
 /// How long new flow tables adopt pods' older connections. It is longer than the keepalives of most
@@ -30,6 +30,8 @@ pub struct ForeignPrograms {
     pub on_egress: bool,
 }
 
+type WayOut = (u32, Option<[u8; 6]>);
+
 pub struct Ebpf {
     pins: Pins,
     held: OpenPins,
@@ -42,9 +44,9 @@ pub struct Ebpf {
     attach_points: Vec<AttachPoint>,
     /// The attach points from which every packet goes on to nftables, with no other tool's
     /// program in between.
-    pub deferring: Vec<u32>,
-    /// The uplinks and their hardware addresses when we last adopted flows.
-    adopted_for: Vec<(u32, Option<[u8; 6]>)>,
+    pub reaching_nftables: Vec<u32>,
+    /// When we last adopted flows: the ways out with their hardware addresses, and whether the exact table was kept.
+    adopted_for: (Vec<WayOut>, bool),
     adopts_until: u32,
     /// The block's settings, held from when new flow tables are made until every hook fills them.
     unfinished: Option<block::Settings>,
@@ -62,21 +64,30 @@ impl Ebpf {
             attached: BTreeSet::new(),
             foreign_programs: ForeignPrograms::default(),
             attach_points: Vec::new(),
-            deferring: Vec::new(),
-            adopted_for: Vec::new(),
+            reaching_nftables: Vec::new(),
+            adopted_for: Default::default(),
             adopts_until: 0,
         })
     }
 
     pub fn has_programs(&self) -> bool {
-        Flows::exist(&self.pins)
+        programs::exist(&self.pins)
+    }
+
+    /// Whether the programs in the kernel are those of a release that kept its flows in another way.
+    pub fn has_other_layout(&self) -> bool {
+        self.has_programs() && !Flows::exist(&self.pins)
+    }
+
+    fn keeps_exact_flows(&self) -> bool {
+        self.reaching_nftables.len() < self.attach_points.len()
     }
 
     pub fn pin_again(&mut self) -> Result<()> {
         self.held.pin_again(&self.pins)
     }
 
-    /// Puts the tables in force, and tracks what leaves by any uplink: a reply may return by another.
+    /// Puts the tables in force, and tracks what leaves by any uplink or tunnel: a reply may return by another link.
     pub fn prepare(&mut self, desired: &Desired) -> Result<()> {
         self.attached.clear();
         access::check()?;
@@ -86,23 +97,32 @@ impl Ebpf {
         self.attach_points = attach_points().cloned().collect();
         let (ingress, egress) = self.survey(attach_points().map(|attach_point| attach_point.link.index))?;
         self.foreign_programs = foreign_programs(&ingress, &egress);
-        self.deferring = self.find_deferring(&ingress, &egress)?;
+        self.reaching_nftables = self.find_reaching_nftables(&ingress, &egress)?;
 
+        let exact_flows = Flows::size_exact_table(&self.pins, self.keeps_exact_flows())?;
         let has_missed_packets = self.pins.path(ONE_SIDED).exists() || programs::are_off(&self.pins)?;
         let had_flows = Flows::exist(&self.pins) && !has_missed_packets;
         if !had_flows {
             self.pins.mark(ONE_SIDED)?;
-            self.adopts_until = flows::now()? + ADOPTION_SECONDS;
+            self.adopts_until = kernel_time()? + ADOPTION_SECONDS;
         }
 
         let slots = Counters::create(&self.pins)?.assign(&desired.plan.outcomes)?;
-        let (beside_foreign_nat, adopts_until) = (self.foreign_programs.on_egress, self.adopts_until);
-        let deferring = self.deferring.clone();
-        let settings =
-            block::Settings { slots, beside_foreign_nat, deferring, adopts_until, filters_egress: had_flows };
+        let settings = block::Settings {
+            slots,
+            beside_foreign_nat: self.foreign_programs.on_egress,
+            reaching_nftables: self.reaching_nftables.clone(),
+            keeps_exact_flows: self.keeps_exact_flows(),
+            adopts_until: self.adopts_until,
+            filters_egress: had_flows,
+        };
         let block = block::lower(desired, &settings);
         self.unfinished = (!had_flows).then_some(settings);
-        let is_overtaken = ingress.iter().chain(&egress).any(|hook| hook.ours.is_some() && !hook.is_first);
+        let exits = &desired.uplinks.other_exits;
+        let vlans = attach_points().flat_map(|attach_point| attach_point.vlans.iter().copied());
+        let (more_ingress, more_egress) = self.survey(vlans.chain(exits.iter().map(|exit| exit.index)))?;
+        let mut hooks = [&ingress, &egress, &more_ingress, &more_egress].into_iter().flatten();
+        let is_overtaken = hooks.any(|hook| hook.ours.is_some() && !hook.is_first);
         if !had_flows {
             kept::forget_all(&self.pins)?;
         } else if is_overtaken {
@@ -113,27 +133,43 @@ impl Ebpf {
             Some(programs) if programs.has_room_for(&block) && had_flows && !is_overtaken => {
                 programs.switch(block)?
             }
-            _ => self.programs = Some(Programs::load(&self.pins, block)?),
+            _ => self.programs = Some(Programs::load(&self.pins, block, exact_flows)?),
         }
+        let mut flows = Flows::open(&self.pins)?;
 
         for AttachPoint { link, .. } in attach_points() {
             let attached = self.attach(link, BpfHook::Tc(Side::Egress));
             attached.with_context(|| format!("cannot track what leaves by {}", link.name.escape_debug()))?;
         }
+        for exit in exits {
+            if let Err(error) = self.attach(exit, BpfHook::Tc(Side::Egress)) {
+                tracing::warn!(
+                    "a reply to what leaves by {:?} cannot return by an uplink: {error:#}",
+                    exit.name
+                );
+            }
+        }
         // While no agent ran, a hardware address may have changed and hidden flows from the programs.
         let was_tracking = had_flows && egress.iter().all(|hook| hook.is_first);
-        let attach_points = desired
-            .uplinks
-            .attach_points
-            .iter()
-            .map(|attach_point| (attach_point.link.index, attach_point.mac))
-            .collect();
-        if !was_tracking || self.adopted_for != attach_points {
-            let existing = existing_flows(&desired.own_addresses)?;
-            Flows::open(&self.pins)?.adopt(&existing, &desired.timeouts, was_tracking)?;
-            self.adopted_for = attach_points;
+        let ways_out = attach_points().map(|attach_point| (attach_point.link.index, attach_point.mac));
+        let ways_out =
+            (ways_out.chain(exits.iter().map(|exit| (exit.index, None))).collect(), self.keeps_exact_flows());
+        if !was_tracking || self.adopted_for != ways_out {
+            self.adopt(&mut flows, desired, &existing_flows(&desired.own_addresses)?, was_tracking)?;
+            self.adopted_for = ways_out;
         }
         Ok(())
+    }
+
+    fn adopt(
+        &self,
+        flows: &mut Flows,
+        desired: &Desired,
+        existing: &[ExistingFlow],
+        was_tracking: bool,
+    ) -> Result<()> {
+        flows.stamp_all(existing);
+        if self.keeps_exact_flows() { flows.adopt(existing, desired, was_tracking) } else { Ok(()) }
     }
 
     /// Whether the flow tables are new, and missed what came in before the ingress hooks were attached.
@@ -144,7 +180,7 @@ impl Ebpf {
     /// If the flow tables are new, adopts the `flows` that exist now, and starts to filter egress.
     pub fn finish(&mut self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
         let Some(settings) = self.unfinished.take() else { return Ok(()) };
-        Flows::open(&self.pins)?.adopt(flows, &desired.timeouts, false)?;
+        self.adopt(&mut Flows::open(&self.pins)?, desired, flows, false)?;
         let block = block::lower(desired, &block::Settings { filters_egress: true, ..settings });
         self.programs.as_mut().context("the programs are not loaded")?.switch(block)
     }
@@ -175,7 +211,7 @@ impl Ebpf {
     pub fn stand_down(&mut self) {
         self.attached.clear();
         self.attach_points.clear();
-        self.deferring.clear();
+        self.reaching_nftables.clear();
         (self.foreign_programs, self.unfinished) = Default::default();
     }
 
@@ -189,8 +225,11 @@ impl Ebpf {
         kept::retain(&self.pins, |hook| self.attached.iter().any(|&(_, used)| used == hook))?;
         let pins = flows::MAPS.into_iter().chain(programs::MAPS).chain([samples::MAP]).map(|(_, pin)| pin);
         for name in self.pins.names()? {
-            let current = pins.clone().find(|pin| without_layout(pin) == without_layout(&name));
-            if current.is_some_and(|current| is_unused || current != name) {
+            let is_unwanted = match pins.clone().any(|pin| pin == name) {
+                true => is_unused,
+                false => has_layout_number(&name) && !Counters::owns(&name),
+            };
+            if is_unwanted {
                 self.pins.remove(&name)?;
             }
         }
@@ -220,7 +259,7 @@ impl Ebpf {
         let (ingress, egress) =
             self.survey(self.attach_points.iter().map(|attach_point| attach_point.link.index))?;
         let is_as_applied = foreign_programs(&ingress, &egress) == self.foreign_programs
-            && self.find_deferring(&ingress, &egress)? == self.deferring;
+            && self.find_reaching_nftables(&ingress, &egress)? == self.reaching_nftables;
         Ok(if is_as_applied { Health::Intact } else { Health::Outdated })
     }
 
@@ -236,18 +275,22 @@ impl Ebpf {
         lease::cancel(&self.pins)
     }
 
-    /// Finds the links that get `Link::DEFERS`. `ingress` and `egress` say who is on each
+    /// Finds the links that get `Link::REACHES_NFTABLES`. `ingress` and `egress` say who is on each
     /// attach point's own hooks.
-    fn find_deferring(&self, ingress: &[Occupancy], egress: &[Occupancy]) -> Result<Vec<u32>> {
-        let mut deferring = Vec::new();
+    fn find_reaching_nftables(&self, ingress: &[Occupancy], egress: &[Occupancy]) -> Result<Vec<u32>> {
+        let mut reaching_nftables = Vec::new();
+        // nftables then takes eBPF's word, on every link, for what goes on to pods.
+        if ingress.iter().any(|hook| hook.has_others) {
+            return Ok(reaching_nftables);
+        }
         for ((attach_point, ingress), egress) in self.attach_points.iter().zip(ingress).zip(egress) {
             let (above_in, above_out) = self.survey(attach_point.uppers.iter().copied())?;
             let mut hooks = [ingress, egress].into_iter().chain(&above_in).chain(&above_out);
             if !attach_point.is_switch_port && hooks.all(|hook| !hook.has_others) {
-                deferring.push(attach_point.link.index);
+                reaching_nftables.push(attach_point.link.index);
             }
         }
-        Ok(deferring)
+        Ok(reaching_nftables)
     }
 
     pub fn remove(&mut self) -> Result<()> {
@@ -260,7 +303,7 @@ impl Ebpf {
 
     fn switch_off(&mut self) -> Result<()> {
         self.programs = None;
-        if Flows::exist(&self.pins) {
+        if self.has_programs() {
             self.pins.mark(ONE_SIDED)?;
         }
         programs::switch_off(&self.pins)?;
@@ -275,9 +318,8 @@ impl Ebpf {
     }
 }
 
-/// A map's pin may end in the number of its layout.
-fn without_layout(pin: &str) -> &str {
-    pin.rsplit_once("_v").map_or(pin, |(stem, _)| stem)
+fn has_layout_number(pin: &str) -> bool {
+    pin.rsplit_once("_v").is_some_and(|(_, number)| number.parse::<u32>().is_ok())
 }
 
 fn foreign_programs(ingress: &[Occupancy], egress: &[Occupancy]) -> ForeignPrograms {

@@ -12,7 +12,7 @@ use rolewall_policy::net::{Partition, ProtoPort, RangeSet};
 use rolewall_policy::plan::{Addresses, Clause, ClauseSet, Hook, Outcome, Plan, Rules};
 
 use super::trie::Writer;
-use crate::model::{AttachPoint, Desired};
+use crate::model::{AttachPoint, Desired, Uplinks};
 
 const ETHERNET_HEADER_LENGTH: u32 = 14;
 
@@ -21,15 +21,16 @@ pub struct Settings {
     /// The counter slot of each of the plan's outcomes.
     pub slots: Vec<u32>,
     pub beside_foreign_nat: bool,
-    /// The attach points that get `Link::DEFERS`.
-    pub deferring: Vec<u32>,
+    /// The attach points that get `Link::REACHES_NFTABLES`.
+    pub reaching_nftables: Vec<u32>,
+    pub keeps_exact_flows: bool,
     pub adopts_until: u32,
     /// Egress is not filtered until the flow tables can tell answers from requests.
     pub filters_egress: bool,
 }
 
 pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
-    let &Settings { ref slots, beside_foreign_nat, ref deferring, adopts_until, filters_egress } = settings;
+    let Settings { slots, reaching_nftables, .. } = settings;
     let pack = |(outcome, &slot): (&Outcome, _)| {
         desired.topics(outcome).fold(PackedOutcome::new(slot, !outcome.drops()), PackedOutcome::sampled_for)
     };
@@ -45,11 +46,15 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     let primary_addresses = primary_addresses(attach_points);
     let mut header = Header {
         primary_addresses,
-        first_link: first.map_or(Zeroable::zeroed(), |attach_point| link(attach_point, deferring)),
+        first_link: first.map_or(Zeroable::zeroed(), |attach_point| link(attach_point, reaching_nftables)),
         first_link_index: first.map_or(0, |attach_point| attach_point.link.index),
-        links: links(&mut writer, attach_points, deferring),
-        beside_foreign_nat: beside_foreign_nat.into(),
-        adopts_until,
+        links: links(&mut writer, &desired.uplinks, reaching_nftables),
+        beside_foreign_nat: settings.beside_foreign_nat.into(),
+        keeps_exact_flows: settings.keeps_exact_flows.into(),
+        overlay_ports: std::array::from_fn(|index| {
+            desired.overlay_ports.iter().nth(index).copied().unwrap_or(0)
+        }),
+        adopts_until: settings.adopts_until,
         own: address_set(&mut writer, &own),
         known: address_set(&mut writer, &own.union(&desired.plan.named_destinations())),
         timeouts: desired.timeouts,
@@ -58,7 +63,7 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
         egress: hook(&mut writer, &desired.plan, Hook::Egress, &outcomes),
         digest: 0,
     };
-    if !filters_egress {
+    if !settings.filters_egress {
         header.egress.stages = 0;
     }
     for hook in [&mut header.ingress, &mut header.egress] {
@@ -82,42 +87,55 @@ fn primary_addresses(attach_points: &[AttachPoint]) -> [Address; 2] {
     })
 }
 
-fn link(attach_point: &AttachPoint, deferring: &[u32]) -> layout::Link {
-    let mut link = layout::Link::zeroed();
-    if let Some(mac) = attach_point.mac {
-        (link.mac, link.header_length) = (bytemuck::cast(mac), ETHERNET_HEADER_LENGTH);
+fn framed(mac: Option<[u8; 6]>) -> layout::Link {
+    match mac {
+        Some(mac) => layout::Link {
+            mac: bytemuck::cast(mac),
+            flags: layout::Link::HAS_MAC,
+            header_length: ETHERNET_HEADER_LENGTH,
+        },
+        None => layout::Link { flags: layout::Link::IS_BARE, ..Zeroable::zeroed() },
     }
-    link.flags = if attach_point.mac.is_some() { layout::Link::HAS_MAC } else { layout::Link::IS_BARE };
+}
+
+fn link(attach_point: &AttachPoint, reaching_nftables: &[u32]) -> layout::Link {
+    let mut link = framed(attach_point.mac);
     if attach_point.is_shared {
         link.flags |= layout::Link::DROPS_ONLY;
     }
     if attach_point.is_switch_port || attach_point.link.is_open_vswitch() {
-        link.flags |= layout::Link::ON_SWITCH;
+        link.flags |= layout::Link::IS_STACKED;
     }
-    if deferring.contains(&attach_point.link.index) {
-        link.flags |= layout::Link::DEFERS;
+    if reaching_nftables.contains(&attach_point.link.index) {
+        link.flags |= layout::Link::REACHES_NFTABLES;
     }
     link
 }
 
-fn links(writer: &mut Writer, attach_points: &[AttachPoint], deferring: &[u32]) -> Entry {
+fn links(writer: &mut Writer, uplinks: &Uplinks, reaching_nftables: &[u32]) -> Entry {
+    let Uplinks { attach_points, other_exits, .. } = uplinks;
     // An unknown link is a bond's new member, or a link that got another index as it was moved into a pod.
     let mut unknown = layout::Link { header_length: ETHERNET_HEADER_LENGTH, ..Zeroable::zeroed() };
     let mut bonds = attach_points.iter().filter(|attach_point| !attach_point.members.is_empty());
-    if bonds.all(|bond| deferring.contains(&bond.link.index)) {
-        unknown.flags = layout::Link::DEFERS;
+    if bonds.all(|bond| reaching_nftables.contains(&bond.link.index)) {
+        unknown.flags = layout::Link::REACHES_NFTABLES;
     }
     let unknown = writer.push(&[unknown]);
     let mut records = BTreeMap::new();
     for attach_point in attach_points {
-        let record = writer.push(&[link(attach_point, deferring)]);
+        let lowest = link(attach_point, reaching_nftables);
+        let [record, stacked] = [0, layout::Link::IS_STACKED]
+            .map(|flag| writer.push(&[layout::Link { flags: lowest.flags | flag, ..lowest }]));
         // XDP on a bond runs on its members.
-        records.extend(
-            attach_point
-                .members
-                .iter()
-                .chain([&attach_point.link.index])
-                .map(|&index| (index.into(), record)),
+        let indices = attach_point.members.iter().chain([&attach_point.link.index]);
+        records.extend(indices.map(|&index| (index.into(), record)));
+        records.extend(attach_point.vlans.iter().map(|&index| (index.into(), stacked)));
+    }
+    for exit in other_exits {
+        let link = framed(exit.mac());
+        records.insert(
+            exit.index.into(),
+            writer.push(&[layout::Link { flags: link.flags | layout::Link::IS_OTHER_EXIT, ..link }]),
         );
     }
     let runs =

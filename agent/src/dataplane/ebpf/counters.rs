@@ -42,6 +42,11 @@ impl Counters {
         names.filter_map(|name| Self::open(pins, &name).transpose()).collect()
     }
 
+    /// Whether a pin is of the counters, in any layout.
+    pub fn owns(pin: &str) -> bool {
+        pin.starts_with("counters_") || pin.starts_with("slots_")
+    }
+
     fn open(pins: &Pins, name: &str) -> Result<Option<Self>> {
         let (slots, values) = (pins.path(&name.replace("counters_", "slots_")), pins.path(name));
         if !slots.exists() || !values.exists() {

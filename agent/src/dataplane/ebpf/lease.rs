@@ -1,16 +1,16 @@
-//! Telling the programs that an agent is keeping their tables current. See `Link::DEFERS`.
+//! Telling the programs that an agent is keeping their tables current.
 
 use anyhow::{Context, Result};
 
-use super::flows;
 use super::pins::Pins;
+use crate::host::kernel_time;
 
 pub const MAP: (&str, &str) = ("LEASE", "lease");
 /// A lease lasts out the present tick, and this many more.
 const TICKS: u32 = 2;
 
 pub fn renew(pins: &Pins) -> Result<()> {
-    store(pins, flows::now()? + TICKS)
+    store(pins, kernel_time()? + TICKS)
 }
 
 pub fn cancel(pins: &Pins) -> Result<()> {

@@ -32,7 +32,7 @@ pub struct Programs {
 impl Programs {
     /// Reuses the pinned programs, if they are this release's and have room for `block`. Any other program
     /// goes to the verifier when it is first asked for.
-    pub fn load(pins: &Pins, block: Vec<u64>) -> Result<Self> {
+    pub fn load(pins: &Pins, block: Vec<u64>, exact_flows: u32) -> Result<Self> {
         let (size, digest) = (size_of_val(&block[..]), digest(&block));
         let made_of = || kept::digest(pins, kernel::object(), pinned_maps().map(|(_, pin)| pin));
         let kept_capacity = made_of().map(|made_of| kept::capacity(pins, made_of)).transpose()?.flatten();
@@ -52,7 +52,10 @@ impl Programs {
         let mask = (capacity - 1) as u32;
         let mut loader = EbpfLoader::new();
         // The programs need none of the kernel's BTF, which is larger than the rest of our heap.
-        loader.btf(None).override_global("OFFSET_MASK", &mask, true);
+        loader
+            .btf(None)
+            .override_global("OFFSET_MASK", &mask, true)
+            .map_max_entries(flows::EXACT_TABLE.0, exact_flows);
         for (map, pin) in pinned_maps() {
             loader.map_pin_path(map, pins.path(pin));
         }
@@ -138,6 +141,10 @@ fn start_afresh(pins: &Pins, block: &RawArray) -> Result<RawArray> {
 pub fn switch_off(pins: &Pins) -> Result<()> {
     pins.open_word(IS_OFF.1)?
         .map_or(Ok(()), |mut switch| switch.set(0, 1, 0).context("cannot switch the programs off"))
+}
+
+pub fn exist(pins: &Pins) -> bool {
+    pins.path(TABLES.1).exists()
 }
 
 pub fn are_off(pins: &Pins) -> Result<bool> {

@@ -6,6 +6,7 @@ use std::ffi::CString;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::AtomicU8;
 use std::{io, mem, ptr};
 
 use aya::maps::{MapData, MapType};
@@ -39,6 +40,36 @@ unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
+/// The start of an array map's values, in our own memory.
+pub struct Mapping {
+    start: *mut libc::c_void,
+    length: usize,
+}
+
+impl Mapping {
+    pub fn new(map: BorrowedFd<'_>, length: usize) -> io::Result<Self> {
+        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_POPULATE);
+        // SAFETY: the kernel chooses the address, so no memory in use is affected.
+        match unsafe { libc::mmap(ptr::null_mut(), length, access, flags, map.as_raw_fd(), 0) } {
+            libc::MAP_FAILED => Err(io::Error::last_os_error()),
+            start => Ok(Self { start, length }),
+        }
+    }
+
+    /// The bytes are atomic, as programs may write them meanwhile.
+    pub fn bytes(&self) -> &[AtomicU8] {
+        // SAFETY: the mapping is `length` bytes long, and lasts as long as `self`.
+        unsafe { std::slice::from_raw_parts(self.start.cast(), self.length) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows the mapping any more.
+        unsafe { libc::munmap(self.start, self.length) };
+    }
+}
+
 /// An array map whose values' size is only known at run time.
 pub struct RawArray {
     pub fd: OwnedFd,
@@ -54,19 +85,11 @@ impl RawArray {
         let array = Self::create(BPF_MAP_TYPE_ARRAY, count, size, BPF_F_MMAPABLE, 0)?;
         let Some((last, others)) = starts.split_last() else { return Ok(array) };
         let length = others.len() * size + last.len();
-        let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, array.fd.as_raw_fd());
-        // SAFETY: the mapping is new, is `length` bytes long, and is not used after it is removed.
-        unsafe {
-            let mapping =
-                libc::mmap(ptr::null_mut(), length, access, libc::MAP_SHARED | libc::MAP_POPULATE, fd, 0);
-            if mapping == libc::MAP_FAILED {
-                return Err(io::Error::last_os_error());
-            }
-            let values = std::slice::from_raw_parts_mut(mapping.cast::<u8>(), length);
-            for (value, start) in values.chunks_mut(size).zip(starts) {
-                value[..start.len()].copy_from_slice(start);
-            }
-            libc::munmap(mapping, length);
+        let mapping = Mapping::new(array.fd.as_fd(), length)?;
+        // SAFETY: the mapping is `length` bytes long, and no program uses the new map yet.
+        let values = unsafe { std::slice::from_raw_parts_mut(mapping.start.cast::<u8>(), length) };
+        for (value, start) in values.chunks_mut(size).zip(starts) {
+            value[..start.len()].copy_from_slice(start);
         }
         Ok(array)
     }

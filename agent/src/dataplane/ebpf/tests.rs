@@ -1,13 +1,14 @@
 //! The packet path, run on the host against tables that are lowered from the example policy.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep};
 use rolewall_datapath::filter::{self, Stats};
-use rolewall_datapath::flow::{FlowTable, State};
+use rolewall_datapath::flow::State;
+use rolewall_datapath::flow_filter::{Epochs, FlowFilter};
 use rolewall_datapath::layout::{Flow, FlowKey, PackedOutcome};
 use rolewall_datapath::packet::Packet;
 use rolewall_policy::net::{Direction, ProtoPort, TCP};
@@ -23,13 +24,24 @@ const OUTSIDER: [&str; 2] = ["10.20.99.1", "fd20::99:1"];
 #[derive(Default)]
 struct Maps {
     now: Cell<u32>,
-    flows: RefCell<HashMap<(u8, Vec<u8>), Flow>>,
-    port_marks: RefCell<HashSet<u32>>,
+    flows: RefCell<HashMap<Vec<u8>, Flow>>,
+    epochs: Cell<Epochs>,
+    cells: RefCell<HashMap<u32, u8>>,
     last_counter: Cell<Option<u32>>,
 }
 
-fn flow_key(table: FlowTable, key: &FlowKey) -> (u8, Vec<u8>) {
-    (table as u8, bytemuck::bytes_of(key).into())
+impl FlowFilter for Maps {
+    fn epochs(&self) -> Epochs {
+        self.epochs.get()
+    }
+
+    fn cell(&self, index: u32) -> u8 {
+        self.cells.borrow().get(&index).copied().unwrap_or(0)
+    }
+
+    fn set_cell(&self, index: u32, epoch: u8) {
+        self.cells.borrow_mut().insert(index, epoch);
+    }
 }
 
 impl State for Maps {
@@ -37,42 +49,20 @@ impl State for Maps {
         self.now.get()
     }
 
-    fn moment(&self) -> u64 {
-        self.now.get().into()
-    }
-
-    fn with<R>(
-        &self,
-        table: FlowTable,
-        key: &FlowKey,
-        change: impl FnOnce(&mut Flow) -> Option<R>,
-    ) -> Option<R> {
-        self.flows.borrow_mut().get_mut(&flow_key(table, key)).and_then(change)
-    }
-
-    fn insert(&self, table: FlowTable, key: &FlowKey, flow: Flow) -> bool {
-        self.flows.borrow_mut().insert(flow_key(table, key), flow);
-        true
-    }
-
-    fn remove(&self, table: FlowTable, key: &FlowKey) {
-        self.flows.borrow_mut().remove(&flow_key(table, key));
-    }
-
-    fn is_marked(&self, port_mark: u32) -> bool {
-        self.port_marks.borrow().contains(&port_mark)
-    }
-
-    fn mark(&self, port_mark: u32) {
-        self.port_marks.borrow_mut().insert(port_mark);
-    }
-
     fn is_unattended(&self) -> bool {
         false
     }
 
-    fn repeats(&self, _digest: u64) -> bool {
-        false
+    fn with<R>(&self, key: &FlowKey, change: impl FnOnce(&mut Flow) -> Option<R>) -> Option<R> {
+        self.flows.borrow_mut().get_mut(bytemuck::bytes_of(key)).and_then(change)
+    }
+
+    fn insert(&self, key: &FlowKey, flow: Flow) {
+        self.flows.borrow_mut().insert(bytemuck::bytes_of(key).into(), flow);
+    }
+
+    fn remove(&self, key: &FlowKey) {
+        self.flows.borrow_mut().remove(bytemuck::bytes_of(key));
     }
 }
 
@@ -92,17 +82,24 @@ struct Node {
 }
 
 impl Node {
+    /// A node whose packets may skip nftables, so that it keeps the exact table.
     fn new() -> Self {
+        Self::with(Vec::new())
+    }
+
+    fn with(reaching_nftables: Vec<u32>) -> Self {
         let desired = example::desired();
         let plan = desired.plan.clone();
         let settings = Settings {
             slots: (0..plan.outcomes.len() as u32).collect(),
             beside_foreign_nat: false,
-            deferring: Vec::new(),
+            keeps_exact_flows: reaching_nftables.is_empty(),
+            reaching_nftables,
             adopts_until: 0,
             filters_egress: true,
         };
-        Self { plan, tables: block::lower(&desired, &settings), maps: Maps::default() }
+        let maps = Maps { epochs: Epochs { seed: 7, current: 1, previous: 1 }.into(), ..Maps::default() };
+        Self { plan, tables: block::lower(&desired, &settings), maps }
     }
 
     fn admits(&self, frame: &[u8]) -> bool {
@@ -192,4 +189,27 @@ fn a_packet_that_ends_before_its_ports_is_malformed() {
     assert!(node.admits(&frame));
     assert!(!node.admits(&frame[..14 + 20 + 2]));
     assert_eq!(node.take_outcome().unwrap().reason, Some(Reason::Malformed));
+}
+
+#[test]
+fn what_may_be_a_reply_is_left_to_nftables_until_a_whole_epoch_has_not_stamped_it() {
+    let node = Node::with(vec![example::LINK_INDEX]);
+    let reply = udp(OUTSIDER[0], 53, CONTROLLER[0], 40_000);
+    node.send(&udp(CONTROLLER[0], 40_000, OUTSIDER[0], 53));
+    for _ in 0..2 {
+        assert!(node.admits(&reply));
+        assert_eq!(node.take_outcome(), None);
+        node.maps.epochs.set(node.maps.epochs.get().next());
+    }
+    assert!(!node.admits(&reply));
+    assert!(node.maps.flows.borrow().is_empty());
+}
+
+#[test]
+fn the_overlay_leaves_no_record() {
+    let node = Node::new();
+    node.send(&udp(CONTROLLER[0], 40_000, "10.20.1.1", 8472));
+    assert!(node.admits(&udp("10.20.1.1", 40_000, CONTROLLER[0], 8472)));
+    assert!(node.maps.flows.borrow().is_empty());
+    assert!(node.maps.cells.borrow().is_empty());
 }

@@ -17,6 +17,10 @@ pub struct Field {
 pub enum Source {
     Meta(u32),
     Conntrack(u32),
+    /// A property of the packet's route. A rule that loads one fails on a packet that has no route yet.
+    Route(u32),
+    /// A property of the socket that would get the packet. A rule that loads one fails if there is none.
+    Socket(u32),
     Payload {
         header: u32,
         offset: u32,
@@ -68,6 +72,8 @@ const fn address_type(flags: u32) -> Field {
 const NFTA_FIB_F_SADDR: u32 = 1;
 const NFTA_FIB_F_DADDR: u32 = 2;
 const NFTA_FIB_F_IIF: u32 = 8;
+const NFT_RT_XFRM: u32 = 4;
+const NFT_SOCKET_WILDCARD: u32 = 2;
 const NFT_META_SECPATH: i32 = 25;
 const NFT_META_IIFKIND: i32 = 26;
 const NFT_META_OIFKIND: i32 = 27;
@@ -81,6 +87,13 @@ pub const OUT_LINK: Field = meta(libc::NFT_META_OIF, 4, data_type::LINK_INDEX);
 pub const OUT_LINK_NAME: Field = meta(libc::NFT_META_OIFNAME, 16, data_type::LINK_NAME);
 pub const OUT_LINK_KIND: Field = meta(NFT_META_OIFKIND, 16, data_type::LINK_NAME);
 pub const MARK: Field = meta(libc::NFT_META_MARK, 4, data_type::INTEGER);
+pub const PRIORITY: Field = meta(libc::NFT_META_PRIORITY, 4, data_type::INTEGER);
+pub const PACKET_TYPE: Field = meta(libc::NFT_META_PKTTYPE, 1, data_type::INTEGER);
+/// `rt ipsec`, which is 1 if the packet's route would encrypt it.
+pub const ROUTE_ENCRYPTS: Field =
+    Field { source: Source::Route(NFT_RT_XFRM), length: 1, data_type: data_type::INTEGER };
+/// `socket wildcard`, which is 0 for a connection's socket.
+pub const SOCKET_IS_WILDCARD: Field = Field { source: Source::Socket(NFT_SOCKET_WILDCARD), ..ROUTE_ENCRYPTS };
 /// `meta ipsec`, which is 1 for a packet that IPsec has decrypted.
 pub const WAS_DECRYPTED: Field = meta(NFT_META_SECPATH, 1, data_type::INTEGER);
 pub const FAMILY: Field = meta(libc::NFT_META_NFPROTO, 1, data_type::INTEGER);
@@ -92,7 +105,6 @@ pub const DESTINATION_TYPE: Field = address_type(NFTA_FIB_F_DADDR);
 pub const DESTINATION_TYPE_ON_LINK: Field = address_type(NFTA_FIB_F_DADDR | NFTA_FIB_F_IIF);
 pub const SOURCE_PORT: Field = Field { data_type: data_type::PORT, ..transport(0, 2) };
 pub const DESTINATION_PORT: Field = Field { data_type: data_type::PORT, ..transport(2, 2) };
-pub const PORTS_WORD: Field = transport(0, 4);
 pub const TCP_FLAGS_WORD: Field = transport(12, 4);
 pub const CT_STATE: Field = conntrack(libc::NFT_CT_STATE, 4);
 /// A rule that loads `ct status` or `ct direction` fails on a packet that conntrack has no entry for.
@@ -105,11 +117,15 @@ pub const LOOPBACK: u32 = 1;
 pub const LOCAL: [u8; 4] = (libc::RTN_LOCAL as u32).to_ne_bytes();
 pub const UNICAST: [u8; 4] = (libc::RTN_UNICAST as u32).to_ne_bytes();
 pub const BROADCAST: [u8; 4] = (libc::RTN_BROADCAST as u32).to_ne_bytes();
+/// The type of a packet that is for this host alone.
+pub const HOST: [u8; 1] = [libc::PACKET_HOST];
 pub const ORIGINAL: [u8; 1] = [0];
 pub const REPLY: [u8; 1] = [1];
 pub const STATE_RELATED: [u8; 4] = 4u32.to_ne_bytes();
 pub const STATE_NEW: [u8; 4] = 8u32.to_ne_bytes();
 pub const STATE_UNTRACKED: [u8; 4] = 64u32.to_ne_bytes();
+pub const STATUS_EXPECTED: [u8; 4] = 1u32.to_ne_bytes();
+pub const STATUS_ASSURED: [u8; 4] = 4u32.to_ne_bytes();
 pub const STATUS_CONFIRMED: [u8; 4] = 8u32.to_ne_bytes();
 pub const STATUS_SNAT: [u8; 4] = 16u32.to_ne_bytes();
 pub const STATUS_DNAT: [u8; 4] = 32u32.to_ne_bytes();

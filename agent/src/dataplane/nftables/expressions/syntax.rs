@@ -7,10 +7,9 @@
 
 use std::rc::Rc;
 
-use rolewall_datapath::layout::FIRST_TRANSLATED_PORT;
 use smallvec::SmallVec;
 
-use super::fields::{FAMILY, Family, Field, IN_LINK_TYPE, PORTS_WORD, PROTOCOL, TCP_FLAGS_WORD};
+use super::fields::{FAMILY, Family, Field, IN_LINK_TYPE, PROTOCOL, TCP_FLAGS_WORD};
 
 pub type Name = Rc<str>;
 /// The bytes of a set's key. An address fits without an allocation.
@@ -40,16 +39,37 @@ pub enum Verdict {
 /// Every expression but `Load` works on what starts at the first register.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Expr {
-    Load { field: Field, register: u32 },
-    Compare { operator: i32, value: Vec<u8> },
+    Load {
+        field: Field,
+        register: u32,
+    },
+    Compare {
+        operator: i32,
+        value: Vec<u8>,
+    },
     Mask(Vec<u8>),
-    Lookup { set: Name, inverted: bool },
-    Update { set: Name, seconds: u32 },
+    Lookup {
+        set: Name,
+        inverted: bool,
+    },
+    Update {
+        set: Name,
+        seconds: u32,
+    },
     Delete(Name),
     Count(Name),
+    /// Sets the priority to the value in the first register, which `Immediate` has put there.
+    SetPriority,
+    Immediate(Vec<u8>),
     CountByMap(Name),
-    Limit { per_second: u64, burst: u32 },
-    Log { group: u16, prefix: &'static str },
+    Limit {
+        per_second: u64,
+        burst: u32,
+    },
+    Log {
+        group: u16,
+        prefix: &'static str,
+    },
     Verdict(Verdict),
     VerdictByMap(Name),
 }
@@ -114,12 +134,6 @@ impl NftRule {
         self.masked_not(TCP_FLAGS_WORD, [0, mask, 0, 0], [0, value, 0, 0])
     }
 
-    /// Tests that the destination port is below [`FIRST_TRANSLATED_PORT`], by its top bit.
-    pub fn to_low_port(self) -> Self {
-        const { assert!(FIRST_TRANSLATED_PORT == 0x8000) };
-        self.masked(PORTS_WORD, [0, 0, 0x80, 0], [0; 4])
-    }
-
     pub fn ethernet(self) -> Self {
         self.is(IN_LINK_TYPE, libc::ARPHRD_ETHER.to_ne_bytes())
     }
@@ -173,6 +187,10 @@ impl NftRule {
 
     pub fn delete(self, fields: &[Field], set: &Name) -> Self {
         self.load(fields).with(Expr::Delete(set.clone()))
+    }
+
+    pub fn set_priority(self, priority: u32) -> Self {
+        self.with(Expr::Immediate(priority.to_ne_bytes().into())).with(Expr::SetPriority)
     }
 
     pub fn count(self, counter: &Name) -> Self {

@@ -1,10 +1,10 @@
 //! Building a generation of rules beside the one in force, and switching to it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rolewall_policy::api::Mode;
 use rolewall_policy::plan::Plan;
 
@@ -13,7 +13,7 @@ use super::drift::DriftCheck;
 use super::gc::Gc;
 use super::transaction::Transaction;
 use crate::dataplane::coverage::Coverage;
-use crate::dataplane::nftables::expressions::{Name, Verdict, rule};
+use crate::dataplane::nftables::expressions::{Name, SOCKET_IS_WILDCARD, Verdict, rule};
 use crate::dataplane::nftables::ruleset::{
     BaseChains, PREROUTING, Ruleset, Salt, Tracking, counter_name, in_mode, lower,
 };
@@ -25,10 +25,15 @@ const NEEDS: &str =
     "the agent needs CAP_NET_ADMIN and a kernel with nf_tables, nft_ct, nft_fib_inet, nft_limit and nft_log";
 /// The table names this many enforcing policies, for an agent that has lost its saved state.
 const MAX_NAMED_POLICIES: usize = 64;
+/// The rules in force carry this fingerprint. Change it with any change to what the sets of flows hold.
+const FLOW_SETS_VERSION: &str = "flow_sets_2";
 const UNREADABLE: &str = "cannot read our nftables table";
 
 pub struct Nftables {
     table: Table,
+    wants_to_own: bool,
+    /// Whether the kernel has nft_socket, once we have asked.
+    finds_sockets: Option<bool>,
     reader: CounterReader,
     /// The salt of our names, which is `None` until we have read the table.
     salt: Option<Salt>,
@@ -69,18 +74,13 @@ pub struct Prepared {
     present: Contents,
 }
 
-impl Prepared {
-    /// Whether a set of flows had the size of another release, and an empty one has been made in its place.
-    pub fn has_resized_sets(&self) -> bool {
-        self.present.has_resized_sets
-    }
-}
-
 impl Nftables {
-    pub fn open(reader: CounterReader) -> Result<Self> {
+    pub fn open(reader: CounterReader, wants_to_own: bool) -> Result<Self> {
         let table = Table::open().with_context(|| format!("cannot reach nftables; {NEEDS}"))?;
         Ok(Self {
             table,
+            wants_to_own,
+            finds_sockets: None,
             reader,
             salt: None,
             decision: None,
@@ -105,6 +105,10 @@ impl Nftables {
         self.table.has_rules_in(&fingerprint_chain(digest)).context(UNREADABLE)
     }
 
+    pub fn uses_our_flow_sets(&self) -> Result<bool> {
+        self.has_fingerprint(FLOW_SETS_VERSION)
+    }
+
     pub fn enforces_one_of(&self, policies: &[String]) -> Result<bool> {
         let chains = self.table.contents().context(UNREADABLE)?.chains;
         for digest in policies.iter().map(|name| policy_name_digest(name)) {
@@ -115,6 +119,11 @@ impl Nftables {
         Ok(false)
     }
 
+    /// Whether the kernel keeps other programs from changing the table.
+    pub fn is_owned(&self) -> bool {
+        self.table.is_owned()
+    }
+
     /// Whether our rules are still as we wrote them.
     pub fn is_intact(&mut self) -> Result<bool> {
         self.drift.is_intact(&self.table).context(UNREADABLE)
@@ -123,6 +132,7 @@ impl Nftables {
     /// Starts tracking flows, and builds the plan's chains and maps beside those in force.
     pub fn prepare(&mut self, desired: &Desired) -> Result<Prepared> {
         self.gc.hold();
+        self.table.choose_flags(self.wants_to_own).context(UNREADABLE)?;
         // The record of what is written is cleared here, and only a switch that succeeds restores it.
         let mut written = std::mem::take(&mut self.written);
         if !self.is_intact()? {
@@ -149,7 +159,8 @@ impl Nftables {
         let salt =
             *self.salt.get_or_insert_with(|| Salt::among(&present.chains).unwrap_or_else(Salt::random));
 
-        let mut tracking = Tracking(&desired.timeouts).ruleset(salt);
+        self.finds_sockets = self.finds_sockets.or_else(|| Some(self.probe_for_sockets()));
+        let mut tracking = self.tracking(desired).ruleset(salt);
         tracking.named_chain(&salt.chain_name(), Vec::new());
         self.install(&tracking, &mut present)?;
         let decision = match self.decision.clone().filter(|decision| decision.plan == desired.plan) {
@@ -157,6 +168,22 @@ impl Nftables {
             None => self.build_decision(&desired.plan, salt, &mut present)?.into(),
         };
         Ok(Prepared { salt, decision, tracking, present })
+    }
+
+    fn tracking<'a>(&self, desired: &'a Desired) -> Tracking<'a> {
+        let finds_sockets = self.finds_sockets == Some(true);
+        Tracking { timeouts: &desired.timeouts, overlay_ports: &desired.overlay_ports, finds_sockets }
+    }
+
+    fn probe_for_sockets(&self) -> bool {
+        let (mut ruleset, mut nothing) = (Ruleset::default(), Contents::default());
+        ruleset.named_chain("probe", vec![rule().is(SOCKET_IS_WILDCARD, [0])]);
+        let mut transaction = Transaction::new(&self.table, &mut nothing);
+        let declared = transaction.declare(&ruleset, &self.reader);
+        transaction.write_rules(&ruleset);
+        let probed = declared.and_then(|()| transaction.dry_run());
+        let harm = "a connection that conntrack has lost will get nothing until the node sends on it";
+        probed.inspect_err(|error| tracing::warn!("{harm}; load nft_socket: {error}")).is_ok()
     }
 
     fn build_decision(&self, plan: &Arc<Plan>, salt: Salt, present: &mut Contents) -> Result<Decision> {
@@ -192,9 +219,15 @@ impl Nftables {
         transaction.commit().with_context(refusal)
     }
 
-    pub fn adopt(&self, prepared: &Prepared, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
+    pub fn adopt(
+        &self,
+        prepared: &Prepared,
+        desired: &Desired,
+        flows: &[ExistingFlow],
+        udp_servers: &BTreeSet<u16>,
+    ) -> Result<()> {
         let mut by_set = HashMap::<_, HashSet<_>>::new();
-        for (set, element) in Tracking(&desired.timeouts).adopt(flows) {
+        for (set, element) in self.tracking(desired).adopt(flows, udp_servers) {
             by_set.entry(prepared.present.name_of_set(&set).clone()).or_default().insert(element);
         }
         by_set.into_iter().try_for_each(|(set, elements)| {
@@ -220,13 +253,20 @@ impl Nftables {
         desired: &Desired,
         coverage: &Coverage,
     ) -> Result<Ruleset> {
-        let mut base_chains =
-            BaseChains::ruleset(desired, coverage, &prepared.decision.chains, prepared.salt);
+        let mut base_chains = BaseChains::ruleset(
+            desired,
+            coverage,
+            self.tracking(desired),
+            &prepared.decision.chains,
+            prepared.salt,
+        );
         let enforcing =
             desired.enforcing.iter().take(MAX_NAMED_POLICIES).map(|name| policy_name_digest(name));
-        for digest in
-            enforcing.chain([desired.fingerprint.policies.clone(), desired.fingerprint.plan.clone()])
-        {
+        for digest in enforcing.chain([
+            desired.fingerprint.policies.clone(),
+            desired.fingerprint.plan.clone(),
+            FLOW_SETS_VERSION.into(),
+        ]) {
             base_chains.named_chain(&fingerprint_chain(&digest), vec![rule().then(Verdict::Return)]);
         }
         let mut transaction = Transaction::new(&self.table, &mut prepared.present);
@@ -274,6 +314,10 @@ impl Nftables {
 
     pub fn remove(&mut self) -> Result<()> {
         (self.gc, self.decision, self.written) = Default::default();
+        ensure!(
+            !self.table.has_another_owner(),
+            "a running agent owns our nftables table; give its --state-dir, or kill it"
+        );
         self.table.remove().with_context(|| format!("cannot delete our nftables table; {NEEDS}"))
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use rolewall_datapath::layout::Counter;
 
 use crate::dataplane::counts::{Counts, losses};
-use crate::dataplane::nftables::ruleset::loss_counter;
+use crate::dataplane::nftables::ruleset::{OVERFLOW_COUNTER, loss_counter};
 use crate::dataplane::nftables::transport::Table;
 
 /// Reads the counters, and remembers each reading, so that counts go on from there if our table is deleted.
@@ -31,6 +31,7 @@ impl CounterReader {
             lost: losses()
                 .map(|(topic, loss)| (topic, loss, count(key_of(&loss_counter(topic, loss))).packets))
                 .collect(),
+            flow_overflows: count(key_of(OVERFLOW_COUNTER)).packets,
         })
     }
 

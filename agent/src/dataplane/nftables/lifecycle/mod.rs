@@ -5,6 +5,8 @@ mod counters;
 mod drift;
 mod gc;
 mod transaction;
+mod untracked;
 
-pub use self::backend::Nftables;
+pub use self::backend::{Nftables, Prepared};
 pub use self::counters::CounterReader;
+pub use self::untracked::untracked_flows;

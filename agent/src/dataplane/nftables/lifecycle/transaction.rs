@@ -71,7 +71,6 @@ impl<'a> Transaction<'a> {
         let alias = Name::from(format!("{name}_{capacity}"));
         let has_alias = self.contents.sets.contains(&alias);
         if has_alias || self.contents.set_sizes.get(name).is_some_and(|&size| size != capacity) {
-            self.contents.has_resized_sets |= !has_alias;
             self.contents.set_aliases.insert(name.clone(), alias);
         }
     }

@@ -4,31 +4,33 @@
 use rolewall_datapath::packet::{ACK, SYN};
 
 use super::flow_sets::{
-    ADMITTED, ADMITTED_PEERS, FlowSet, KeyFields, OPENED, OPENED_PEERS, SERVED, SETTLED, icmp, icmp_errors,
-    is_reply, per_family, queries,
+    ADMITTED, ADMITTED_PEERS, DIALLED, FlowSet, KeyFields, OPENED, OPENED_PEERS, RESERVED, SERVED, SETTLED,
+    icmp, icmp_errors, is_reply, is_untracked, per_family, queries,
 };
 use crate::dataplane::nftables::expressions::{
-    CT_STATE, Family, NftRule, STATE_RELATED, STATE_UNTRACKED, Verdict, rule,
+    CT_STATE, CT_STATUS, Family, IN_LINK, IPV4, NO_LINK, NftRule, STATE_RELATED, STATUS_DNAT, Verdict, rule,
 };
-
-fn is_untracked() -> NftRule {
-    rule().has(CT_STATE, STATE_UNTRACKED)
-}
 
 pub fn tcp() -> Vec<NftRule> {
     // nft: tcp flags & (syn | ack) == syn return
     let mut chain = vec![rule().flags(SYN | ACK, SYN).then(Verdict::Return)];
     chain.extend(per_family(KeyFields::sending, |flow| {
-        // nft: FLOW @settled|@opened return
-        [SETTLED, OPENED].map(|own| flow.is_in(own).then(Verdict::Return))
+        // nft: FLOW @settled|@opened|@reserved return
+        [SETTLED, OPENED, RESERVED].map(|own| flow.is_in(own).then(Verdict::Return))
     }));
-    // `settled` and `opened` hold every untracked connection that the node has opened, so any other untracked
+    // Conntrack may have picked up one of the host's own connections backwards.
+    // nft: tcp flags ! syn iif 0 ct status ! dnat PORT @dialled_ports PORT != @served_ports return
+    let port = KeyFields::sending(&IPV4);
+    let from_host =
+        rule().flags(SYN, 0).is(IN_LINK, NO_LINK.to_ne_bytes()).masked(CT_STATUS, STATUS_DNAT, [0; 4]);
+    chain.push(from_host.and(&port.is_in(DIALLED)).and(&port.is_not_in(SERVED)).then(Verdict::Return));
+    // Those sets hold every untracked connection that the node has opened, so any other untracked
     // segment is an answer.
     // nft: ct direction reply accept
     // nft: ct state untracked accept
     chain.extend([is_reply().accept(), is_untracked().accept()]);
-    // nft: ip saddr . th sport @served accept
-    chain.extend(per_family(KeyFields::sending, |flow| [flow.is_in(SERVED).accept()]));
+    // nft: iif 0 PORT @served_ports accept
+    chain.push(rule().is(IN_LINK, NO_LINK.to_ne_bytes()).and(&port.is_in(SERVED)).accept());
     chain
 }
 

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use nftnl::Hook::{Forward, In, PostRouting, PreRouting};
 use rolewall_datapath::packet::TCP;
 use rolewall_policy::api::Mode;
-use rolewall_policy::net::{Direction, Range, RangeSet};
+use rolewall_policy::net::{Range, RangeSet};
 use rolewall_policy::plan::{Addresses, Hook, Outcome, Stage};
 
 use super::builder::{Ruleset, Salt};
@@ -18,15 +18,17 @@ use super::tracking::{POSTROUTING_PRIORITY, Tracking};
 use crate::dataplane::counts::losses;
 use crate::dataplane::coverage::Coverage;
 use crate::dataplane::nftables::expressions::{
-    CT_DIRECTION, CT_STATE, CT_STATUS, DESTINATION_TYPE, IN_LINK, IN_LINK_KIND, LOOPBACK, MARK, Name,
-    NftRule, ORIGINAL, PROTOCOL, STATE_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, UNICAST, Verdict, padded,
-    rule,
+    CT_DIRECTION, CT_STATUS, DESTINATION_TYPE, HOST, IN_LINK, IN_LINK_KIND, LOCAL, LOOPBACK, MARK, Name,
+    NftRule, ORIGINAL, PACKET_TYPE, PRIORITY, PROTOCOL, ROUTE_ENCRYPTS, SOURCE_TYPE, STATUS_DNAT, UNICAST,
+    Verdict, WAS_DECRYPTED, padded, rule,
 };
 use crate::model::Desired;
 
 pub const PREROUTING: &str = "prerouting";
 const ADMIT: &str = "admit";
 const ADMIT_OUT: &str = "admit_out";
+/// The tag that prerouting gives the node's own multicast as it comes back, for the chains at input.
+const LOOPED: u32 = 0x7201;
 
 /// This priority comes after conntrack (-200), and before mangling (-150) and destination NAT (-100).
 const BEFORE_NAT: i32 = -175;
@@ -49,13 +51,20 @@ pub fn admit_chain(hook: Hook) -> Option<Name> {
 pub struct BaseChains<'a> {
     desired: &'a Desired,
     coverage: &'a Coverage,
+    tracking: Tracking<'a>,
     ruleset: Ruleset,
 }
 
 impl<'a> BaseChains<'a> {
     /// Builds the base chains and their helpers. `decisions` has a chain for each of the plan's stages.
-    pub fn ruleset(desired: &'a Desired, coverage: &'a Coverage, decisions: &[Name], salt: Salt) -> Ruleset {
-        let mut base_chains = Self { desired, coverage, ruleset: Ruleset::new(salt) };
+    pub fn ruleset(
+        desired: &'a Desired,
+        coverage: &'a Coverage,
+        tracking: Tracking<'a>,
+        decisions: &[Name],
+        salt: Salt,
+    ) -> Ruleset {
+        let mut base_chains = Self { desired, coverage, tracking, ruleset: Ruleset::new(salt) };
         for (stage, decision) in desired.plan.stages.iter().zip(decisions) {
             // nft: jump preliminaries_in|preliminaries_out
             // nft: goto DECISION
@@ -70,13 +79,9 @@ impl<'a> BaseChains<'a> {
         base_chains.ruleset
     }
 
-    fn tracking(&self) -> Tracking<'a> {
-        Tracking(&self.desired.timeouts)
-    }
-
     /// Adds the stage's chain of preliminaries, and also the chains that its packets end in.
     fn preliminaries(&mut self, stage: &Stage) -> Name {
-        let (outcomes, tracking) = (&self.desired.plan.outcomes, self.tracking());
+        let (outcomes, tracking) = (&self.desired.plan.outcomes, self.tracking);
         for id in stage.rules.outcomes() {
             ending(&mut self.ruleset, self.desired, &outcomes[id]);
         }
@@ -92,32 +97,22 @@ impl<'a> BaseChains<'a> {
     }
 
     fn ingress(&mut self, mode: Mode, filter: &[NftRule]) {
-        let (links, tracking, ruleset) =
-            (LinkTests(&self.desired.uplinks), self.tracking(), &mut self.ruleset);
-        let covered = self.coverage.covered(ruleset);
+        let (links, tracking, ruleset) = (LinkTests(&self.desired.uplinks), self.tracking, &mut self.ruleset);
+        let note_admitted = ruleset.named_chain("note_admitted", tracking.note_admitted());
         // nft: meta l4proto != tcp jump note_admitted
-        let mut admit = vec![
-            rule()
-                .is_not(PROTOCOL, [TCP])
-                .jump(&ruleset.named_chain("note_admitted", tracking.note_admitted())),
-        ];
-        // eBPF has counted what it passed, so such a packet must not reach our counter.
-        // nft: COVERED accept
-        admit.extend(covered.iter().cloned().map(NftRule::accept));
-        ruleset.named_chain(ADMIT, admit);
+        let admit = rule().is_not(PROTOCOL, [TCP]).jump(&note_admitted);
+        ruleset.named_chain(ADMIT, vec![admit.clone()]);
 
-        let after_ebpf = match mode {
-            Mode::Enforce => {
-                let second_look = Verdict::Goto(self.coverage.second_look(ruleset, &tracking));
-                let known = [&self.desired.own_ranges(), &self.desired.plan.named_destinations()];
-                Verdict::Jump(self.coverage.unless_deferred(ruleset, Direction::Ingress, &known, second_look))
-            }
-            Mode::Audit => Verdict::Accept,
-        };
-        // nft: COVERED jump unless_deferred_… (in Audit: COVERED accept)
-        let mut prerouting: Vec<_> = covered.into_iter().map(|test| test.then(after_ebpf.clone())).collect();
+        let admitted = Verdict::Goto(ruleset.named_chain("admitted_by_ebpf", vec![admit, rule().accept()]));
+        let mut prerouting = self.coverage.settled(ruleset, &admitted);
+        // What the node sends to a group comes back to its own members. Only that copy has a route this early.
+        // nft: meta pkttype != host fib saddr type local fib daddr type != local,unicast rt ipsec missing meta ipsec missing meta priority set 0:7201 accept
+        prerouting.push(
+            is_own_multicast().is(ROUTE_ENCRYPTS, [0]).is(WAS_DECRYPTED, [0]).set_priority(LOOPED).accept(),
+        );
         prerouting.extend(links.skip_unfiltered(ruleset, ChainHook::Prerouting));
         let mut input = links.skip_unfiltered(ruleset, ChainHook::Input);
+        input.push(is_looped().accept());
         input.push(for_transparent_proxy().accept());
 
         // With br_netfilter, a frame for a guest becomes the node's if one of the node's NAT rules takes it.
@@ -142,7 +137,7 @@ impl<'a> BaseChains<'a> {
     }
 
     fn sockets(&mut self, stage: &Stage, filter: &[NftRule]) {
-        let filter = [&[for_transparent_proxy().accept()], filter].concat();
+        let filter = [&[for_transparent_proxy().accept(), is_looped().accept()], filter].concat();
         let filter = self.ruleset.named_chain(&in_mode("filter_for_sockets", stage.mode), filter);
         let guarded = self.ruleset.among(|family| family.destination, &guarded_addresses(stage));
         let from_loopback = rule().is(IN_LINK, LOOPBACK.to_ne_bytes());
@@ -153,30 +148,12 @@ impl<'a> BaseChains<'a> {
         self.base_chain("sockets", stage.mode, In, BEFORE_SOCKETS, rules.collect());
     }
 
-    /// Adds the egress chain. Where eBPF will filter each packet, this chain still filters a flow's first, so
-    /// that conntrack keeps nothing of a flow that is dropped.
+    /// Adds the egress chain. Where eBPF filters a link's packets again, it also counts those that pass.
     fn egress(&mut self, mode: Mode, filter: &[NftRule]) {
-        let covered = self.coverage.will_cover(&mut self.ruleset);
         // nft: oif @ebpf_exits accept
-        self.ruleset.named_chain(ADMIT_OUT, covered.iter().cloned().map(NftRule::accept).collect());
-        let is_settled = match mode {
-            Mode::Enforce => {
-                let own = [&self.desired.own_ranges()];
-                let accept = self.coverage.unless_deferred(
-                    &mut self.ruleset,
-                    Direction::Egress,
-                    &own,
-                    Verdict::Accept,
-                );
-                // nft: oif @ebpf_exits ct status confirmed jump unless_deferred_…
-                // nft: oif @ebpf_exits ct state untracked jump unless_deferred_…
-                let tests = [rule().has(CT_STATUS, STATUS_CONFIRMED), rule().has(CT_STATE, STATE_UNTRACKED)];
-                tests.map(|test| test.jump(&accept)).into()
-            }
-            Mode::Audit => vec![rule().accept()],
-        };
-        let settled = |covered: &NftRule| is_settled.iter().map(|test| covered.clone().and(test)).collect();
-        let mut rules: Vec<_> = covered.as_ref().map_or_else(Vec::new, settled);
+        let counted = Vec::from_iter(self.coverage.will_count(&mut self.ruleset).map(NftRule::accept));
+        self.ruleset.named_chain(ADMIT_OUT, counted.clone());
+        let mut rules = if mode == Mode::Audit { counted } else { Vec::new() };
         rules.extend(
             LinkTests(&self.desired.uplinks).skip_unfiltered(&mut self.ruleset, ChainHook::Postrouting),
         );
@@ -195,6 +172,19 @@ fn guarded_addresses(Stage { rules, .. }: &Stage) -> RangeSet<IpAddr> {
         }
     };
     decisions.filter(|&(outcome, _)| outcome != Outcome::UNCOUNTED).flat_map(ranges).collect()
+}
+
+fn is_own_multicast() -> NftRule {
+    rule()
+        .is_not(PACKET_TYPE, HOST)
+        .is(SOURCE_TYPE, LOCAL)
+        .is_not(DESTINATION_TYPE, LOCAL)
+        .is_not(DESTINATION_TYPE, UNICAST)
+}
+
+fn is_looped() -> NftRule {
+    // nft: meta priority 0:7201 meta pkttype != host fib saddr type local fib daddr type != local,unicast
+    rule().is(PRIORITY, LOOPED.to_ne_bytes()).and(&is_own_multicast())
 }
 
 /// Tests for a packet that a CNI has marked and steered to its proxy. Such a packet is delivered locally, but

@@ -8,7 +8,7 @@
 //! A large map of addresses is cut into pieces. When a Node comes or goes, the next generation shares
 //! with the last one every piece but the one that holds that Node.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
@@ -26,6 +26,8 @@ use crate::dataplane::nftables::expressions::{
 
 /// Clauses are split into tiers, tried in turn, once their maps would hold more elements than this.
 const MAX_ELEMENTS_IN_A_TIER: usize = 50_000;
+/// They are also split once they would need more chains by destination than this, and two for each clause.
+const SPARE_DESTINATION_CHAINS: usize = 64;
 /// Up to this many counters or chains get a rule each, whose sets other chains can share.
 const MAX_SEPARATE_RULES: usize = 2;
 /// A search among ranges costs the kernel four times as much as a hash of one key. So narrow ranges are
@@ -109,8 +111,9 @@ impl Lowering<'_> {
         let ports_of = |clause: usize| self.rules.clauses[clause].ports.len();
         let elements: usize = sources.classes().iter().flat_map(ClauseSet::ones).map(ports_of).sum();
         // Another tier repeats the addresses, so it must save more than they cost.
-        if clauses.len() > 1 && elements > MAX_ELEMENTS_IN_A_TIER.max(2 * sources.within(Range::ALL).count())
-        {
+        let is_too_large = elements > MAX_ELEMENTS_IN_A_TIER.max(2 * sources.within(Range::ALL).count());
+        let room = SPARE_DESTINATION_CHAINS + 2 * clauses.len();
+        if clauses.len() > 1 && (is_too_large || self.needs_more_destination_chains(&sources, room)) {
             let middle = clauses.start.midpoint(clauses.end);
             return [self.tier(clauses.start..middle), self.tier(middle..clauses.end)].concat();
         }
@@ -118,34 +121,52 @@ impl Lowering<'_> {
         self.by_address(&sources, |family| family.source, SOURCE_KEYS)
     }
 
+    fn needs_more_destination_chains(&self, sources: &Partition<IpAddr, ClauseSet>, room: usize) -> bool {
+        let has_destinations = |clause: &usize| self.rules.clauses[*clause].to != Addresses::Any;
+        let mut chains = HashSet::new();
+        sources.classes().iter().filter(|clauses| clauses.ones().any(|clause| has_destinations(&clause))).any(
+            |clauses| {
+                let by_port = self.candidates_by_port(clauses);
+                chains.extend(
+                    by_port
+                        .classes()
+                        .iter()
+                        .filter(|list| list.first().is_some_and(has_destinations))
+                        .cloned(),
+                );
+                chains.len() > room
+            },
+        )
+    }
+
+    /// Lists, for each protocol and port, those of `clauses` that some destination may choose.
+    fn candidates_by_port(&self, clauses: &ClauseSet) -> Partition<ProtoPort, Vec<usize>> {
+        let (all, clauses) = (&self.rules.clauses, Vec::from_iter(clauses.ones()));
+        Partition::of_layers(clauses.iter().map(|&clause| &all[clause].ports)).map(|layers| {
+            let mut candidates = Vec::new();
+            for clause in layers.ones().map(|layer| clauses[layer]) {
+                candidates.push(clause);
+                if all[clause].to == Addresses::Any {
+                    break;
+                }
+            }
+            candidates
+        })
+    }
+
     fn source_chain(&mut self, clauses: &ClauseSet) -> Option<Target> {
-        let clauses: Vec<_> = clauses.ones().collect();
-        if clauses.is_empty() {
-            return None;
-        }
-        let rules = self.rules;
-        let ports = Partition::of_layers(clauses.iter().map(|&clause| &rules.clauses[clause].ports));
-        let ports = ports.map(|layers| self.first_match(layers.ones().map(|layer| clauses[layer])));
+        clauses.minimum()?;
+        let ports = self.candidates_by_port(clauses).map(|candidates| self.first_match(candidates));
         let chain = self.by_port(&ports);
         Some(Target::Chain(self.ruleset.hashed_chain("from", chain)))
     }
 
     /// Decides between clauses that all match the source, the protocol and the port.
-    fn first_match(&mut self, clauses: impl Iterator<Item = usize>) -> Option<Target> {
+    fn first_match(&mut self, candidates: Vec<usize>) -> Option<Target> {
         let rules = self.rules;
-        let mut candidates = Vec::new();
-        for clause in clauses {
-            let takes_all = rules.clauses[clause].to == Addresses::Any;
-            if takes_all && candidates.is_empty() {
-                return Some(Target::Outcome(rules.clauses[clause].outcome));
-            }
-            candidates.push(clause);
-            if takes_all {
-                break;
-            }
-        }
-        if candidates.is_empty() {
-            return None;
+        let first = &rules.clauses[*candidates.first()?];
+        if first.to == Addresses::Any {
+            return Some(Target::Outcome(first.outcome));
         }
         if let Some(chain) = self.destination_chains.get(&candidates) {
             return Some(Target::Chain(chain.clone()));

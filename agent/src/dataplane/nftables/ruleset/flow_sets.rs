@@ -1,17 +1,18 @@
 //! Our sets of flows, and where a packet holds their keys.
 
+use rolewall_datapath::flow::FIRST_EPHEMERAL_PORT;
 use rolewall_datapath::packet::{ICMP_ERRORS, ICMP_QUERIES, ICMPV6_QUERIES, TCP};
 
 use super::builder::Ruleset;
 use crate::dataplane::nftables::expressions::{
-    CT_DIRECTION, DESTINATION_PORT, FAMILIES, Family, Field, Name, NftRule, PROTOCOL, REPLY, SOURCE_PORT,
-    rule, transport,
+    CT_DIRECTION, CT_STATE, DESTINATION_PORT, FAMILIES, Family, Field, Name, NftRule, PROTOCOL, REPLY,
+    SOURCE_PORT, STATE_UNTRACKED, rule, transport,
 };
 
 /// One of our sets, in both families.
 #[derive(Clone, Copy)]
 pub struct FlowSet {
-    name: &'static str,
+    pub name: &'static str,
     shape: Shape,
     pub capacity: u32,
 }
@@ -22,23 +23,50 @@ enum Shape {
     Ports,
     /// The key is the local and remote address, and the protocol.
     Peers,
-    /// The key is the local address and port.
-    Listener,
+    /// The key is the local address, the protocol and the local port.
+    LocalEnd,
+    /// The key is the protocol and the local port. A set of these has room for all, and serves both families.
+    Port,
+    /// The key is the protocol. A set of these has room for all, and serves both families.
+    Protocol,
 }
 
-/// Flows that the node has opened. This set and the next two mirror the eBPF flow tables of their names.
-pub const OPENED: FlowSet = FlowSet { name: "opened", shape: Shape::Ports, capacity: 262_144 };
-/// The node's established TCP connections.
-pub const SETTLED: FlowSet = FlowSet { name: "settled", ..OPENED };
-/// Inbound flows that a rule has let in.
-pub const ADMITTED: FlowSet = FlowSet { name: "admitted", shape: Shape::Ports, capacity: 65_536 };
-pub const OPENED_PEERS: FlowSet = FlowSet { name: "opened_peers", shape: Shape::Peers, capacity: 65_536 };
+/// Counts the packets whose flows found a set full.
+pub const OVERFLOW_COUNTER: &str = "flow_overflows";
+
+/// Untracked flows that the node has opened.
+pub const OPENED: FlowSet = FlowSet { name: "opened", shape: Shape::Ports, capacity: 1 << 19 };
+/// The host's own untracked flows once `OPENED` is full, as pods can make it.
+pub const RESERVED: FlowSet = FlowSet { name: "reserved", shape: Shape::Ports, capacity: 1 << 16 };
+/// The established TCP connections among those of `OPENED`.
+pub const SETTLED: FlowSet = FlowSet { name: "settled", shape: Shape::Ports, capacity: 1 << 18 };
+/// Inbound flows, other than TCP, that a rule has let in.
+pub const ADMITTED: FlowSet = FlowSet { name: "admitted", ..OPENED };
+pub const OPENED_PEERS: FlowSet = FlowSet { name: "opened_peers", shape: Shape::Peers, capacity: 1 << 16 };
 pub const ADMITTED_PEERS: FlowSet = FlowSet { name: "admitted_peers", ..OPENED_PEERS };
-/// Datagram flows that left from a low port by source NAT, for as long as eBPF may remember them.
-pub const MASQUERADED: FlowSet = FlowSet { name: "masqueraded", ..ADMITTED };
-/// The addresses and ports where the node has accepted TCP connections. A packet that arrives there is no
-/// reply, whatever conntrack says.
-pub const SERVED: FlowSet = FlowSet { name: "served", shape: Shape::Listener, capacity: 65_536 };
+/// The servers whose clients have found `ADMITTED` full. Any flow of theirs may be inbound.
+pub const CROWDED: FlowSet = FlowSet { name: "crowded", shape: Shape::LocalEnd, capacity: 1 << 18 };
+pub const CROWDED_PROTOCOLS: FlowSet =
+    FlowSet { name: "crowded_protocols", shape: Shape::Protocol, capacity: 256 };
+/// The ports of the UDP servers that were there before these sets. They may still answer a client that we never saw.
+pub const BOUND: FlowSet = FlowSet { name: "bound_ports", shape: Shape::Port, capacity: 1 << 18 };
+/// The ports on which the host has accepted TCP connections, and those from which the node has opened them.
+pub const SERVED: FlowSet = FlowSet { name: "served_ports", ..BOUND };
+pub const DIALLED: FlowSet = FlowSet { name: "dialled_ports", ..BOUND };
+
+pub const FLOW_SETS: [FlowSet; 11] = [
+    OPENED,
+    RESERVED,
+    SETTLED,
+    ADMITTED,
+    OPENED_PEERS,
+    ADMITTED_PEERS,
+    CROWDED,
+    CROWDED_PROTOCOLS,
+    BOUND,
+    SERVED,
+    DIALLED,
+];
 
 /// The fields in which a packet holds its flow's local and remote ends.
 #[derive(Clone, Copy)]
@@ -93,12 +121,17 @@ impl KeyFields {
         match set.shape {
             Shape::Ports => vec![self.local, self.remote, self.protocol, self.local_port, self.remote_port],
             Shape::Peers => vec![self.local, self.remote, self.protocol],
-            Shape::Listener => vec![self.local, self.local_port],
+            Shape::LocalEnd => vec![self.local, self.protocol, self.local_port],
+            Shape::Port => vec![self.protocol, self.local_port],
+            Shape::Protocol => vec![self.protocol],
         }
     }
 
     pub fn set(self, set: FlowSet) -> Name {
-        format!("{}{}", set.name, self.version).into()
+        match set.shape {
+            Shape::Ports | Shape::Peers | Shape::LocalEnd => format!("{}{}", set.name, self.version).into(),
+            Shape::Port | Shape::Protocol => set.name.into(),
+        }
     }
 
     pub fn is_in(self, set: FlowSet) -> NftRule {
@@ -117,6 +150,13 @@ impl KeyFields {
     pub fn renew(self, set: FlowSet, seconds: u32) -> NftRule {
         // nft: FLOW @SET update @SET { FLOW timeout SECONDS }
         self.is_in(set).and(&self.add(set, seconds))
+    }
+
+    /// Tests for a flow whose remote end has a client's port, and records it as inbound.
+    pub fn adopt_client(self, seconds: u32) -> NftRule {
+        // nft: REMOTE_PORT >= 32768 update @admitted { FLOW }
+        let from_client = rule().at_least(self.remote_port, FIRST_EPHEMERAL_PORT.to_be_bytes());
+        from_client.and(&self.add(ADMITTED, seconds))
     }
 
     pub fn shift(self, from: FlowSet, to: FlowSet, seconds: u32) -> NftRule {
@@ -173,4 +213,8 @@ pub fn icmp_errors(family: &Family) -> Vec<NftRule> {
         4 => ICMP_ERRORS.map(|error| icmp(family).is(family.icmp_type, [error])).into(),
         _ => vec![icmp(family).below(family.icmp_type, [128])],
     }
+}
+
+pub fn is_untracked() -> NftRule {
+    rule().has(CT_STATE, STATE_UNTRACKED)
 }

@@ -15,10 +15,10 @@
 //! A chain that filters exists only if the plan has a stage for it. An Audit stage has its own, with the
 //! suffix `_audit`, one priority later. From `prerouting`, a packet goes through:
 //!
-//! 1. `unless_deferred_…` and `second_look`, which accept what eBPF has settled (`beside_ebpf.rs`).
+//! 1. `admitted_by_ebpf`, if eBPF has counted and tagged it, which is the end (`beside_ebpf.rs`).
 //! 2. `only_uplinks`, which accepts the packets of other links (`links.rs`).
 //! 3. `preliminaries_in`, which drops malformed packets and accepts replies and link control
-//!    (`preliminaries.rs`, with `tracking.rs` for ingress and `answers.rs` for egress).
+//!    (`preliminaries.rs`, with `replies.rs` for ingress and `answers.rs` for egress).
 //! 4. `ingress_…`, `from_…` and `to_…`, which find the policy's winning rule and count the packet
 //!    (`decision.rs`). A packet that passes visits `admit` before it is counted.
 //! 5. `dropped`, `audited` or `allowed_logged`, which sample it and give the verdict (`sampling.rs`).
@@ -27,8 +27,8 @@
 //!
 //! An `nft:` comment gives a rule's meaning in `nft`'s language, though `nft list` may spell it otherwise.
 //! CAPITALS and `…` stand for parts that vary, and `a|b` for alternatives. A rule that is made for both
-//! families is shown once. `FLOW` is the key of a flow set, whose name really ends in 4 or 6, and timeouts
-//! are left out.
+//! families is shown once. `FLOW` is the key of a flow set, whose name really ends in 4 or 6. `PORT` is the
+//! protocol and the local port. Timeouts are left out.
 
 mod answers;
 mod base_chains;
@@ -38,6 +38,7 @@ mod decision;
 mod flow_sets;
 mod links;
 mod preliminaries;
+mod replies;
 mod sampling;
 #[cfg(test)]
 mod tests;
@@ -46,6 +47,7 @@ mod tracking;
 pub use self::base_chains::{BaseChains, PREROUTING};
 pub use self::builder::{Ruleset, Salt};
 pub use self::decision::lower;
+pub use self::flow_sets::{ADMITTED, OPENED, OVERFLOW_COUNTER, RESERVED, SETTLED};
 pub use self::preliminaries::in_mode;
 pub use self::sampling::{GROUP, counter_name, loss_counter};
 pub use self::tracking::Tracking;

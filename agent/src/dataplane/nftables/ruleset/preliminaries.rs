@@ -13,8 +13,9 @@ use super::builder::Ruleset;
 use super::flow_sets::{KeyFields, by_family};
 use super::tracking::Tracking;
 use crate::dataplane::nftables::expressions::{
-    BROADCAST, DESTINATION_PORT, DESTINATION_TYPE, Field, IN_LINK, IPV4, IPV6, LOCAL, NO_LINK, Name, NftRule,
-    SOURCE_PORT, Verdict, rule, transport,
+    BROADCAST, CT_STATE, CT_STATUS, DESTINATION_PORT, DESTINATION_TYPE, Field, IN_LINK, IPV4, IPV6, LOCAL,
+    NO_LINK, Name, NftRule, SOURCE_PORT, STATE_NEW, STATE_UNTRACKED, STATUS_EXPECTED, Verdict, rule,
+    transport,
 };
 
 const TCP_HEADER_WORDS: Field = transport(12, 1);
@@ -51,6 +52,9 @@ pub fn preliminaries(
     // nft: meta l4proto tcp @th,152,8 >= 0 tcp doff >= 5 goto tcp_in|tcp_out
     // nft: meta l4proto udp @th,56,8 >= 0 goto udp_in|udp_out, and likewise for the others
     let mut chain = vec![
+        // A conntrack helper has expected the flow, as it does TFTP's data.
+        // nft: ct status expected accept
+        rule().has(CT_STATUS, STATUS_EXPECTED).accept(),
         whole(TCP, 20).at_least(TCP_HEADER_WORDS, [5 << 4]).goto(&ruleset.named_chain(&name("tcp"), tcp)),
         whole(UDP, 8).goto(&ruleset.named_chain(&name("udp"), udp)),
         whole(SCTP, 12).goto(&ruleset.named_chain(&name("sctp"), sctp)),
@@ -73,7 +77,11 @@ fn received_replies(ruleset: &mut Ruleset, tracking: &Tracking<'_>, mode: Mode) 
     // nft: udp dport 68|546 jump dhcp_in
     let to_dhcp =
         [DHCP_CLIENT, DHCPV6_CLIENT].map(|port| rule().is(DESTINATION_PORT, port.to_be_bytes()).jump(&dhcp));
-    let udp = |flow| [&tracking.datagram_replies(flow, UDP)[..], &to_dhcp].concat();
+    // nft: udp dport OVERLAY ct state new,untracked return
+    let is_no_reply = (u32::from_ne_bytes(STATE_NEW) | u32::from_ne_bytes(STATE_UNTRACKED)).to_ne_bytes();
+    let overlay: Vec<_> =
+        tracking.overlay_tests().map(|test| test.has(CT_STATE, is_no_reply).then(Verdict::Return)).collect();
+    let udp = |flow| [&overlay, &tracking.datagram_replies(flow, UDP)[..], &to_dhcp].concat();
     [
         tracking.tcp_replies(ruleset),
         by_family(ruleset, &in_mode("udp_in", mode), KeyFields::receiving, udp),
@@ -99,7 +107,7 @@ fn sent_dhcp() -> Vec<NftRule> {
     [(&IPV4, DHCP_CLIENT, DHCP_SERVER), (&IPV6, DHCPV6_CLIENT, DHCPV6_SERVER)].map(request).into()
 }
 
-pub fn to_dhcp_client() -> NftRule {
+fn to_dhcp_client() -> NftRule {
     // nft: meta nfproto ipv4 udp dport 68 udp sport 67
     rule()
         .family(&IPV4)
@@ -108,7 +116,7 @@ pub fn to_dhcp_client() -> NftRule {
         .is(SOURCE_PORT, DHCP_SERVER.to_be_bytes())
 }
 
-pub fn to_dhcpv6_client() -> NftRule {
+fn to_dhcpv6_client() -> NftRule {
     // nft: udp dport 546 ip6 daddr fe80::/10
     let port = rule().family(&IPV6).protocol(UDP).is(DESTINATION_PORT, DHCPV6_CLIENT.to_be_bytes());
     port.and(&link_local(IPV6.destination))

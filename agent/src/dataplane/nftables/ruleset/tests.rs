@@ -19,8 +19,11 @@ fn the_ruleset_of_the_example_is_as_listed() {
     let mut decision = Ruleset::new(salt);
     let chains: Vec<_> =
         plan.stages.iter().map(|stage| lower(&mut decision, stage, &plan.outcomes, &counters)).collect();
-    let base_chains = BaseChains::ruleset(&desired, &Coverage::default(), &chains, salt);
-    let rulesets = [base_chains, decision, Tracking(&desired.timeouts).ruleset(salt)];
+    let tracking =
+        Tracking { timeouts: &desired.timeouts, overlay_ports: &desired.overlay_ports, finds_sockets: true };
+    let coverage = Coverage { links: vec![(example::LINK_INDEX, Some(example::MAC))], ..Coverage::default() };
+    let base_chains = BaseChains::ruleset(&desired, &coverage, tracking, &chains, salt);
+    let rulesets = [base_chains, decision, tracking.ruleset(salt)];
     let listing = rulesets.iter().flat_map(lines).collect::<Vec<_>>().join("\n") + "\n";
     expect_test::expect_file!["example.txt"].assert_eq(&with_numbers_for_digests(listing));
 }

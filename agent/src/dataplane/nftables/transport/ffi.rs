@@ -111,6 +111,20 @@ impl Expr {
                 (c"dynset", and(dynset(set, libc::NFT_DYNSET_OP_UPDATE as u32), timeout))
             }
             Self::Delete(set) => (c"dynset", dynset(set, NFT_DYNSET_OP_DELETE)),
+            Self::Immediate(value) => (
+                c"immediate",
+                vec![
+                    number(sys::NFTNL_EXPR_IMM_DREG, FIRST_REGISTER),
+                    (sys::NFTNL_EXPR_IMM_DATA, value.clone()),
+                ],
+            ),
+            Self::SetPriority => (
+                c"meta",
+                vec![
+                    number(sys::NFTNL_EXPR_META_KEY, libc::NFT_META_PRIORITY as u32),
+                    number(sys::NFTNL_EXPR_META_SREG, FIRST_REGISTER),
+                ],
+            ),
             Self::Count(counter) => (
                 c"objref",
                 vec![
@@ -155,6 +169,13 @@ fn load(source: Source, length: u32, register: u32) -> (&'static CStr, Vec<Attri
         Source::Conntrack(key) => {
             (c"ct", numbers(&[(sys::NFTNL_EXPR_CT_DREG, register), (sys::NFTNL_EXPR_CT_KEY, key)]))
         }
+        Source::Route(key) => {
+            (c"rt", numbers(&[(sys::NFTNL_EXPR_RT_DREG, register), (sys::NFTNL_EXPR_RT_KEY, key)]))
+        }
+        Source::Socket(key) => (
+            c"socket",
+            numbers(&[(sys::NFTNL_EXPR_SOCKET_DREG, register), (sys::NFTNL_EXPR_SOCKET_KEY, key)]),
+        ),
         Source::Payload { header, offset } => (
             c"payload",
             numbers(&[
@@ -209,6 +230,23 @@ unsafe fn header(
             flags as u16,
             sequence,
         )
+    }
+}
+
+/// Our table, with its flags. The `nftnl` crate's own message always clears them.
+pub struct TableWithFlags(pub u32);
+
+// SAFETY: the message is far shorter than the longest one.
+unsafe impl NlMsg for TableWithFlags {
+    unsafe fn write(&self, buffer: *mut c_void, sequence: u32, action: MsgType) {
+        let attributes = [text(sys::NFTNL_TABLE_NAME, TABLE), number(sys::NFTNL_TABLE_FLAGS, self.0)];
+        let table = object!(sys::nftnl_table_alloc(), sys::nftnl_table_set_data, attributes).as_ptr();
+        // SAFETY: the caller vouches for the buffer, and the object is not used after it is freed.
+        unsafe {
+            let header = header(buffer, sequence, action, libc::NFT_MSG_NEWTABLE, libc::NFT_MSG_DELTABLE);
+            sys::nftnl_table_nlmsg_build_payload(header, table);
+            sys::nftnl_table_free(table);
+        }
     }
 }
 

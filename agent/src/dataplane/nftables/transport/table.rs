@@ -25,10 +25,16 @@ const NFTA_TABLE_FLAGS: u16 = 2;
 const NFTA_SET_NAME: u16 = 2;
 const NFTA_SET_DESC: u16 = 9;
 const NFTA_SET_DESC_SIZE: u16 = 1;
+const NFTA_SET_ELEM_LIST_SET: u16 = 2;
+const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
+const NFTA_SET_ELEM_KEY: u16 = 1;
+const NFTA_DATA_VALUE: u16 = 1;
 const NFTA_OBJ_NAME: u16 = 2;
 const NFTA_OBJ_DATA: u16 = 4;
 const NFTA_COUNTER_BYTES: u16 = 1;
 const NFTA_COUNTER_PACKETS: u16 = 2;
+const NFT_TABLE_F_OWNER: u32 = 2;
+const NFT_TABLE_F_PERSIST: u32 = 4;
 /// The header of each request (`nfgenmsg`): family, version and resource id.
 const GENERIC_HEADER: [u8; 4] = [libc::NFPROTO_INET as u8, 0, 0, 0];
 
@@ -43,7 +49,6 @@ pub struct Contents {
     pub set_sizes: HashMap<Name, u32>,
     /// The sets that stand in for those of another size, by the names that rules use.
     pub set_aliases: HashMap<Name, Name>,
-    pub has_resized_sets: bool,
     pub counters: HashSet<Name>,
     /// The digests of the chains that need no writing.
     pub intact: HashSet<u128>,
@@ -59,12 +64,41 @@ impl Contents {
 pub struct Table {
     netlink: Netlink,
     table: nftnl::Table,
+    /// The flags that each batch gives the table.
+    flags: u32,
 }
 
 impl Table {
     pub fn open() -> io::Result<Self> {
         let table = nftnl::Table::new(c_string(TABLE), ProtoFamily::Inet);
-        Ok(Self { netlink: Netlink::open(libc::NETLINK_NETFILTER)?, table })
+        Ok(Self { netlink: Netlink::open(libc::NETLINK_NETFILTER)?, table, flags: 0 })
+    }
+
+    /// Chooses the flags for the changes that follow. While this socket owns the table, the kernel refuses changes
+    /// from any other, and `nft flush ruleset` passes it over. Only a table that was made with `persist`, which
+    /// Linux 6.9 brought, outlasts its owner and can get a new one.
+    pub fn choose_flags(&mut self, wants_to_own: bool) -> io::Result<()> {
+        let owned = NFT_TABLE_F_PERSIST | NFT_TABLE_F_OWNER;
+        self.flags = match self.present_flags()? {
+            Some(flags) if flags & NFT_TABLE_F_PERSIST == 0 => 0,
+            Some(_) if wants_to_own => owned,
+            Some(_) => NFT_TABLE_F_PERSIST,
+            _ if wants_to_own && self.dry_run(batch_with_table(owned)).is_ok() => owned,
+            _ => 0,
+        };
+        Ok(())
+    }
+
+    fn present_flags(&self) -> io::Result<Option<u32>> {
+        Ok(self.dump_with(libc::NFT_MSG_GETTABLE, &[], |table| number(table, NFTA_TABLE_FLAGS))?.pop())
+    }
+
+    pub fn has_another_owner(&self) -> bool {
+        !self.is_owned() && matches!(self.present_flags(), Ok(Some(flags)) if flags & NFT_TABLE_F_OWNER != 0)
+    }
+
+    pub fn is_owned(&self) -> bool {
+        self.flags & NFT_TABLE_F_OWNER != 0
     }
 
     /// Reads what the table holds, but leaves out the counters, which are many.
@@ -96,6 +130,18 @@ impl Table {
                 Counter { packets: number(NFTA_COUNTER_PACKETS)?, bytes: number(NFTA_COUNTER_BYTES)? };
             Some(read(text(object, NFTA_OBJ_NAME)?, counter))
         })
+    }
+
+    /// Returns what `read` makes of each key in a set.
+    pub fn keys_in<T>(&self, set: &str, read: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+        let keys = self.dump_with(libc::NFT_MSG_GETSETELEM, &[(NFTA_SET_ELEM_LIST_SET, set)], |message| {
+            let elements =
+                NlasIterator::new(attribute(message, NFTA_SET_ELEM_LIST_ELEMENTS)?).map_while(Result::ok);
+            let key =
+                |element: &[u8]| read(attribute(attribute(element, NFTA_SET_ELEM_KEY)?, NFTA_DATA_VALUE)?);
+            Some(elements.filter_map(|element| key(element.value())).collect::<Vec<_>>())
+        });
+        Ok(keys?.into_iter().flatten().collect())
     }
 
     pub fn counter_names(&self) -> io::Result<HashSet<Name>> {
@@ -156,7 +202,8 @@ impl Table {
         [rules, sets, rest].into_iter().try_for_each(|batch| self.commit(batch))
     }
 
-    pub fn remove(&self) -> io::Result<()> {
+    pub fn remove(&mut self) -> io::Result<()> {
+        self.choose_flags(self.is_owned())?;
         let mut batch = self.new_batch();
         batch.add(&self.table, MsgType::Del);
         self.commit(batch)
@@ -164,9 +211,7 @@ impl Table {
 
     /// Starts a batch that first makes the table, if there is none.
     pub fn new_batch(&self) -> Batch {
-        let mut batch = Batch::new();
-        batch.add(&self.table, MsgType::Add);
-        batch
+        batch_with_table(self.flags)
     }
 
     pub fn chain(&self, name: &str) -> nftnl::Chain<'_> {
@@ -208,6 +253,12 @@ impl Table {
         };
         Ok(unless_missing(self.netlink.dump(message_type(message), &request, ours))?.unwrap_or_default())
     }
+}
+
+fn batch_with_table(flags: u32) -> Batch {
+    let mut batch = Batch::new();
+    batch.add(&ffi::TableWithFlags(flags), MsgType::Add);
+    batch
 }
 
 fn message_type(message: i32) -> u16 {
