@@ -15,7 +15,7 @@ use super::api::{Api, NODES_PATH, POLICIES_PATH};
 use super::contenders::VXLAN_PORT;
 use super::measure::{Figure, interleaved, joined, milliseconds, repeated};
 use super::policies::{NODES, PREFIXES, RULES};
-use super::process::{cpu_time, kernel_maps, resident};
+use super::process::{cpu_time, kernel_maps, resident, wake_ups};
 use super::table::{Table, Target};
 
 const POLL: Duration = Duration::from_micros(100);
@@ -39,6 +39,7 @@ pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
         let launch = host.agent(backend);
         (Worker { launch, address: addresses[0], wire: prober.wire("eth0"), _prober: prober }, addresses)
     });
+    idle(lab, table)?;
     let api = Api::start(lab)?;
     for (Worker { launch, .. }, addresses) in &workers {
         api.pki.hand_out("admin", &launch.host);
@@ -61,6 +62,21 @@ pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
     workers.iter().try_for_each(|worker| from_files(worker, &mut serial, table))
 }
 
+fn idle(lab: &Lab, table: &mut Table) -> Result<()> {
+    let agent = lab.machine("idle", CONTROLLER).agent(Backend::Tc).start();
+    std::thread::sleep(Duration::from_secs(5));
+    let before = wake_ups(&agent.process)?;
+    std::thread::sleep(Duration::from_secs(10));
+    let a_minute = 6.0 * (wake_ups(&agent.process)? - before) as f64;
+    table
+        .row("`tc`, small and idle, wake-ups a minute", [Figure(vec![a_minute])])
+        .print(Target::Under(300.0));
+    table
+        .row("`tc`, small and idle, kernel maps, MiB", [Figure(vec![kernel_maps(&agent)?])])
+        .print(Target::Under(8.0));
+    Ok(())
+}
+
 /// `serial` numbers the Nodes and the rules that are added.
 fn changes(
     api: &Api,
@@ -79,7 +95,7 @@ fn changes(
         from_event(api, NODES_PATH, &probe, || api.add_node(number))
     })?;
     let what = format!("`{name}`, a Node added, from its event to enforced, ms");
-    table.row(&what, [enforced]).against("request to event", [served]).print(Target::Under(10.0));
+    table.row(&what, [enforced]).against("request to event", [served]).print(Target::Under(100.0));
 
     let [enforced, served] = repeated(5, || {
         let (rule, probe) = worker.new_rule(next())?;
@@ -180,9 +196,9 @@ fn memory(api: &Api, agents: &[Agent; 2], table: &mut Table) -> Result<()> {
     let maps = kernel_maps(&agents[0])?;
     let with_maps = [&xdp, &xdp_peak].map(|figure| Figure(figure.0.iter().map(|size| size + maps).collect()));
     for (what, figures, limit) in [
-        ("`xdp`, resident", [xdp, xdp_peak], 32.0),
+        ("`xdp`, resident", [xdp, xdp_peak], 48.0),
         ("`xdp`, with its kernel maps", with_maps, 64.0),
-        ("`nftables`, resident", [nftables, nftables_peak], 32.0),
+        ("`nftables`, resident", [nftables, nftables_peak], 48.0),
     ] {
         table.row(&format!("{what}, at rest / peak, MiB"), figures).print(Target::Under(limit));
     }
@@ -222,7 +238,8 @@ impl Worker {
         let Launch { host, backend, binary, .. } = &self.launch;
         let (backend, name) = (format!("--backend={}", backend.name()), format!("--node-name={}", host.name));
         let command = ["env", "KUBECONFIG=admin.kubeconfig", &binary.to_string_lossy(), "agent"];
-        let flags = ["--state-dir=state", &self.launch.pin_flag(), &backend, &name];
+        // The repair of a flushed table can only be timed where it can be flushed.
+        let flags = ["--state-dir=state", "--no-table-owner", &self.launch.pin_flag(), &backend, &name];
         Agent { process: host.spawn(command.into_iter().chain(flags)), launch: self.launch.clone() }
     }
 

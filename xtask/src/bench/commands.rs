@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use rolewall_lab::{Backend, EXAMPLE_POLICY, Lab, binary, scale, wait_until, write};
 
 use super::contenders::{Contender, Way};
-use super::loads::{Load, PACKETS};
+use super::loads::{Flooding, Load, PACKETS};
 use super::measure::{Figure, milliseconds, repeated};
 use super::policies::{INIT_TYPHOON, NODES, RULES};
 use super::table::{Table, Target};
@@ -59,7 +59,7 @@ fn auditor(lab: &Lab) -> Result<Contender> {
     let agent =
         contender.node.agent(Backend::Xdp).with_policy(&policy).with_nodes(&scale::nodes(NODES)).start();
     let sender = &contender.senders[0];
-    let frames = contender.frames(sender, &Load::spread_syns().packets[..PACKETS]);
+    let frames = contender.frames(sender, &Load::spread(Flooding::Syns).packets[..PACKETS]);
     contender.expecting(PACKETS as u64, || sender.send(&frames))?;
     let report = || agent.launch.run("suggest", &["--output=json".into()]);
     wait_until("the agent has samples", || report().contains("\"sample\""));

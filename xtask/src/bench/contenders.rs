@@ -12,7 +12,8 @@ use rolewall_lab::{Agent, Backend, CONTROLLER, Host, Lab, Launch, POD, POD_GATEW
 use super::policies::{FLOWS, NODES, PREFIXES, RULES};
 
 pub const VXLAN_PORT: u16 = 8472;
-const CLIENT_PORT: u16 = 40_000;
+/// How many ports the node's own flows are from.
+const CLIENT_PORTS: u32 = 256;
 const SERVER_PORT: u16 = 53;
 /// It fits a veth's XDP ring.
 const BATCH: usize = 64;
@@ -89,7 +90,12 @@ impl Contender {
                 vec![Sender { wire: host.wire("eth0"), host, link: "pod0" }]
             }
         };
-        let sockets = CONTROLLER.map(|address| node.udp(address, VXLAN_PORT)).into();
+        for (id, address) in (1..).zip(CONTROLLER) {
+            node.sh(&format!(
+                "ip link add vxlan{id} up type vxlan id {id} local {address} dstport {VXLAN_PORT} nolearning"
+            ));
+        }
+        let sockets = Vec::new();
         let (name, neighbours) = (String::new(), Vec::new());
         Self { name, node, senders, program: None, agent: None, neighbours, sockets, _worker: worker }
     }
@@ -138,6 +144,14 @@ impl Contender {
         self
     }
 
+    /// As Calico and Cilium can mark their overlays.
+    pub fn with_untracked_vxlan(self) -> Self {
+        let hook = "type filter hook prerouting priority raw";
+        self.node
+            .nft(&format!("table inet cni {{ chain raw {{ {hook}; udp dport {VXLAN_PORT} notrack; }}; }}"));
+        self
+    }
+
     pub fn beside_a_tc_program(mut self) -> Self {
         self.neighbours.push(Neighbour::bystander(&self.node));
         self
@@ -172,9 +186,11 @@ impl Contender {
 
     /// The node sends a request to each of `count` servers, and every answer must get in.
     pub fn with_flows(mut self, count: u32) -> Result<Self> {
-        let socket = self.node.udp(CONTROLLER[0], CLIENT_PORT);
-        (0..count).for_each(|flow| socket.send(b"?", (server(flow), SERVER_PORT).into()));
-        self.sockets.push(socket);
+        self.sockets =
+            (0..CLIENT_PORTS).map(|flow| self.node.udp(CONTROLLER[0], client_port(flow))).collect();
+        for (flow, socket) in (0..count).zip(self.sockets.iter().cycle()) {
+            socket.send(b"?", (server(flow), SERVER_PORT).into());
+        }
         let answers = self.frames(&self.senders[0], &(0..count).map(answer).collect::<Vec<_>>());
         self.expecting(count.into(), || self.senders[0].send(&answers))?;
         Ok(self)
@@ -220,7 +236,11 @@ fn server(flow: u32) -> IpAddr {
     Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 1).to_bits() + flow).into()
 }
 
+pub fn client_port(flow: u32) -> u16 {
+    40_000 + (flow % CLIENT_PORTS) as u16
+}
+
 /// To one of the requests of [`Contender::with_flows`].
 pub fn answer(flow: u32) -> Packet {
-    Packet::udp(server(flow), ip(CONTROLLER[0]), [SERVER_PORT, CLIENT_PORT], b"!")
+    Packet::udp(server(flow), ip(CONTROLLER[0]), [SERVER_PORT, client_port(flow)], b"!")
 }

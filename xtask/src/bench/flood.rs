@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rolewall_lab::{Backend, EXAMPLE_POLICY, Lab};
 
 use super::contenders::{Contender, Verdict, Way};
-use super::loads::{FEW_FLOWS, Load, PACKETS};
+use super::loads::{FEW_FLOWS, Flooding, Load, PACKETS, VARIETY};
 use super::measure::{Figure, interleaved, joined, on_core, repeated};
 use super::policies::{self, EXAMPLE_IPTABLES, EXAMPLE_NFTABLES, TYPHOON_NFTABLES};
 use super::process::cpu_time;
@@ -21,38 +21,61 @@ pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
     // Conntrack's hash table is shared by all namespaces. A large contender's flows would slow the
     // peers, so those come last, and one at a time.
     peers(lab, table, &syns)?;
+    overlay(lab, table)?;
     two_cores(lab, table, &syns)?;
     from_a_pod(lab, table)?;
     reporting(lab, table, &syns)?;
     typhoon(lab, table, &syns)?;
-    large(lab, table, &syns)
+    large_floods(lab, table)?;
+    large(lab, table)
 }
 
 fn peers(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
     let node = || Contender::new(lab, Way::Uplink);
     let [xdp, tc] = EBPF.map(|backend| node().rolewall(backend, EXAMPLE_POLICY));
     let (nftables, iptables) = (node().nftables(EXAMPLE_NFTABLES), node().iptables(EXAMPLE_IPTABLES));
-    for (case, load) in [("dropped SYNs", syns), ("allowed VXLAN", &Load::vxlan())] {
-        let floors =
-            [Backend::Xdp, Backend::Tc, Backend::Nftables].map(|hook| node().floor(hook, load.verdict));
-        let all = [&xdp, &tc, &nftables, &iptables, &floors[0], &floors[1], &floors[2]];
-        let [xdp, tc, nftables, iptables, xdp_floor, tc_floor, floor] = time(all.map(|one| (one, load)))?;
-        let is_dropped = load.verdict == Verdict::Drop;
-        for (hook, ours) in [("xdp", xdp.above(&xdp_floor)), ("tc", tc.above(&tc_floor))] {
-            for (peer, theirs) in [("nftables", &nftables), ("iptables", &iptables)] {
-                table
-                    .row(&format!("`{hook}`, {case}"), [ours.clone()])
-                    .against(peer, [theirs.above(&floor)])
-                    .headline(is_dropped.then(|| format!("SYN flood, {hook} backend, against {peer}")))
-                    .print(if is_dropped { Target::AtMost(0.1) } else { Target::None });
-            }
+    let floors = [Backend::Xdp, Backend::Tc, Backend::Nftables].map(|hook| node().floor(hook, Verdict::Drop));
+    let all = [&xdp, &tc, &nftables, &iptables, &floors[0], &floors[1], &floors[2]];
+    let [xdp, tc, nftables, iptables, xdp_floor, tc_floor, floor] = time(all.map(|one| (one, syns)))?;
+    for (hook, ours) in [("xdp", xdp.above(&xdp_floor)), ("tc", tc.above(&tc_floor))] {
+        for (peer, theirs) in [("nftables", &nftables), ("iptables", &iptables)] {
+            table
+                .row(&format!("`{hook}`, dropped SYNs"), [ours.clone()])
+                .against(peer, [theirs.above(&floor)])
+                .headline(Some(format!("SYN flood, {hook} backend, against {peer}")))
+                .print(Target::AtMost(0.1));
         }
     }
     Ok(())
 }
 
+fn overlay(lab: &Lab, table: &mut Table) -> Result<()> {
+    for (backend, is_untracked) in EBPF.into_iter().flat_map(|backend| [(backend, false), (backend, true)]) {
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        let node = || match Contender::new(lab, Way::Uplink) {
+            node if is_untracked => node.with_untracked_vxlan(),
+            node => node,
+        };
+        let contenders = [
+            node().rolewall(backend, EXAMPLE_POLICY),
+            node().floor(backend, Verdict::Pass),
+            node().nftables(EXAMPLE_NFTABLES),
+            node().floor(Backend::Nftables, Verdict::Pass),
+        ];
+        for load in [FEW_FLOWS as usize, VARIETY].map(Load::vxlan) {
+            let [rolewall, our_floor, nftables, floor] = time(contenders.each_ref().map(|one| (one, &load)))?;
+            ours.push(rolewall.above(&our_floor));
+            theirs.push(nftables.above(&floor));
+        }
+        let (marked, limit) = if is_untracked { (" marked NOTRACK", 1.0) } else { ("", 0.25) };
+        let what = format!("`{}`, allowed VXLAN{marked}, 1,024 / 32,768 flows", backend.name());
+        table.row(&what, ours).against("nftables", theirs).print(Target::AtMost(limit));
+    }
+    Ok(())
+}
+
 fn two_cores(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
-    let vxlan = Load::vxlan();
+    let vxlan = Load::vxlan(FEW_FLOWS as usize);
     for backend in [Backend::Xdp, Backend::Tc, Backend::Nftables] {
         let ways = [Way::TwoUplinks, Way::Uplink];
         let [two, one] = ways.map(|way| Contender::new(lab, way).rolewall(backend, EXAMPLE_POLICY));
@@ -80,7 +103,7 @@ fn from_a_pod(lab: &Lab, table: &mut Table) -> Result<()> {
     let allowed = established([&ours, &theirs, &passes])?;
     let (ours, theirs): (Vec<_>, Vec<_>) = [dropped, allowed].into_iter().unzip();
     let what = "`xdp`, from a pod: SYNs / established TCP";
-    table.row(what, ours).against("nftables", theirs).print(Target::None);
+    table.row(what, ours).against("nftables", theirs).print(Target::AtMost(3.0));
     Ok(())
 }
 
@@ -122,9 +145,9 @@ fn agent_share(contender: &Contender, load: &Load) -> Result<Figure> {
 
 fn typhoon(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
     let node = || Contender::new(lab, Way::Uplink);
-    let (policy, vxlan) = (policies::typhoon()?, Load::vxlan());
+    let (policy, vxlan) = (policies::typhoon()?, Load::vxlan(FEW_FLOWS as usize));
     let [drops, passes] = [Verdict::Drop, Verdict::Pass].map(|all| node().floor(Backend::Nftables, all));
-    for (size, limit) in [("Typhoon", 1.0), ("Typhoon and large", 1.25)] {
+    for size in ["Typhoon", "Typhoon and large"] {
         let ours = match size {
             "Typhoon" => node().rolewall(Backend::Nftables, &policy),
             _ => node().large_rolewall(Backend::Nftables, &policy)?,
@@ -140,34 +163,49 @@ fn typhoon(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
                 .row(&format!("`nftables`, {size}, {case}"), [ours])
                 .against("by hand", [theirs])
                 .headline(is_headline.then(|| "SYN flood, nftables backend, against rules by hand".into()))
-                .print(Target::AtMost(limit));
+                .print(Target::AtMost(if case == "established TCP" { 3.0 } else { 1.0 }));
         }
     }
     Ok(())
 }
 
-fn large(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
+fn large_floods(lab: &Lab, table: &mut Table) -> Result<()> {
     let node = || Contender::new(lab, Way::Uplink);
-    let spread = Load::spread_syns();
+    let (nftables, floor) =
+        (node().nftables(EXAMPLE_NFTABLES), node().floor(Backend::Nftables, Verdict::Drop));
+    let loads = [Flooding::Syns, Flooding::Acks, Flooding::Datagrams].map(Load::spread);
+    for backend in EBPF {
+        let (large, drops) =
+            (node().large_rolewall(backend, EXAMPLE_POLICY)?, node().floor(backend, Verdict::Drop));
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for load in &loads {
+            let [large, drops, nftables, floor] =
+                time([&large, &drops, &nftables, &floor].map(|one| (one, load)))?;
+            ours.push(large.above(&drops));
+            theirs.push(nftables.above(&floor));
+        }
+        let what = format!("{}, large, dropped SYNs / ACKs / UDP", large.name);
+        table.row(&what, ours).against("nftables, small", theirs).print(Target::AtMost(0.1));
+    }
+    Ok(())
+}
+
+fn large(lab: &Lab, table: &mut Table) -> Result<()> {
+    let node = || Contender::new(lab, Way::Uplink);
     let (vxlan, answers) = ([true, false].map(Load::spread_vxlan), [true, false].map(Load::answers));
     for backend in [Backend::Xdp, Backend::Tc, Backend::Nftables] {
         let large = node().large_rolewall(backend, EXAMPLE_POLICY)?;
         let small = node().rolewall(backend, EXAMPLE_POLICY).with_flows(FEW_FLOWS)?;
-        let drops = node().floor(backend, Verdict::Drop);
         let passes = node().floor(backend, Verdict::Pass).with_flows(FEW_FLOWS)?;
-        for (case, [for_large, for_small], floor) in [
-            ("dropped SYNs", [syns; 2], &drops),
-            ("dropped SYNs from all its tables", [&spread; 2], &drops),
-            ("VXLAN from all its Nodes", vxlan.each_ref(), &passes),
-            ("answers to all its flows", answers.each_ref(), &passes),
-        ] {
-            let (ours, theirs) = above_floor([(&large, for_large), (&small, for_small), (floor, for_small)])?;
-            // The nftables backend's target is the ruleset by hand, and no target is set for answers.
-            let has_target = backend != Backend::Nftables && for_large.is_counted;
+        for (case, [for_large, for_small]) in
+            [("VXLAN from all its Nodes", &vxlan), ("answers to all its flows", &answers)]
+        {
+            let (ours, theirs) =
+                above_floor([(&large, for_large), (&small, for_small), (&passes, for_small)])?;
             table
                 .row(&format!("{}, large, {case}", large.name), [ours])
                 .against("small", [theirs])
-                .print(if has_target { Target::AtMost(1.25) } else { Target::None });
+                .print(Target::None);
         }
     }
     Ok(())

@@ -4,11 +4,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use rolewall_lab::packets::{ACK, Packet, SYN, TCP};
+use rolewall_lab::packets::{ACK, Packet, SYN, TCP, frame};
 use rolewall_lab::traffic::{ARRIVAL, at, ip};
 use rolewall_lab::{CONTROLLER, scale};
 
-use super::contenders::{Contender, VXLAN_PORT, Verdict, answer};
+use super::contenders::{Contender, VXLAN_PORT, Verdict, answer, client_port};
 use super::policies::{FLOWS, NODES, PREFIXES, RULES};
 
 /// In a round. Most rounds this short are not interrupted.
@@ -16,7 +16,14 @@ pub const PACKETS: usize = 2048;
 pub const FEW_FLOWS: u32 = 1024;
 const CONNECTIONS: usize = 128;
 /// How many different packets a flood has, so that no round finds the last one's in a cache.
-const VARIETY: usize = 16 * PACKETS;
+pub const VARIETY: usize = 16 * PACKETS;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flooding {
+    Syns,
+    Acks,
+    Datagrams,
+}
 
 /// What a contender is sent. The verdict is the policy's.
 pub struct Load {
@@ -45,22 +52,33 @@ impl Load {
         Self::new(Verdict::Drop, VARIETY, |rng| syn(Ipv4Addr::new(10, 244, 0, rng.u8(2..255)), 2379, rng))
     }
 
-    /// In both families, from the large policy's Nodes and prefixes to its rules' ports.
-    pub fn spread_syns() -> Self {
+    /// In both families, from the large policy's Nodes and prefixes to its rules' ports. Half of the ACKs and
+    /// datagrams go to the ports of the node's own flows instead.
+    pub fn spread(kind: Flooding) -> Self {
         Self::new(Verdict::Drop, VARIETY, |rng| {
             let node = rng.usize(..NODES);
             // The rule of another pool than the Node's.
             let rule = (node + rng.usize(1..scale::POOLS)) % RULES;
-            let source =
-                if rng.bool() { node_address(node, rng) } else { scale::prefix(rng.usize(..PREFIXES)).0 };
-            syn(source, scale::FIRST_PORT + rule as u16, rng)
+            let (from, to) = ends(if rng.bool() {
+                node_address(node, rng)
+            } else {
+                scale::prefix(rng.usize(..PREFIXES)).0
+            });
+            let port = match kind != Flooding::Syns && rng.bool() {
+                true => client_port(rng.u32(..)),
+                false => scale::FIRST_PORT + rule as u16,
+            };
+            let ports = [rng.u16(1024..), port];
+            match kind {
+                Flooding::Syns => Packet::tcp(from, to, ports, SYN, &[]),
+                Flooding::Acks => Packet::tcp(from, to, ports, ACK, &[]),
+                Flooding::Datagrams => Packet::udp(from, to, ports, &[0; 20]),
+            }
         })
     }
 
-    pub fn vxlan() -> Self {
-        Self::new(Verdict::Pass, FEW_FLOWS as usize, |rng| {
-            vxlan(Ipv4Addr::new(10, 20, 1, rng.u8(1..255)), rng)
-        })
+    pub fn vxlan(flows: usize) -> Self {
+        Self::new(Verdict::Pass, flows, |rng| vxlan(Ipv4Addr::new(10, 20, 1, rng.u8(1..255)), rng))
     }
 
     /// In both families, from workers by their range or, with `is_large`, from the large cluster's Nodes.
@@ -118,5 +136,8 @@ fn syn(source: impl Into<IpAddr>, port: u16, rng: &mut Rng) -> Packet {
 
 fn vxlan(source: impl Into<IpAddr>, rng: &mut Rng) -> Packet {
     let (from, to) = ends(source);
-    Packet::udp(from, to, [rng.u16(1024..), VXLAN_PORT], &[0; 100])
+    // Each family has a link of its own. The frame inside is for another host, so it goes no further than that link.
+    let header = [8, 0, 0, 0, 0, 0, 1 + u8::from(to.is_ipv6()), 0];
+    let inner = frame([2, 0, 0, 0, 0, 0x55], 0x0800, &[0; 78]);
+    Packet::udp(from, to, [rng.u16(1024..), VXLAN_PORT], &[&header[..], &inner].concat())
 }

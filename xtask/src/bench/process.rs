@@ -18,6 +18,14 @@ pub fn cpu_time(process: &Process) -> Result<Duration> {
     Ok(clock_getcpuclockid(Pid::from_raw(process.id() as i32))?.now()?.into())
 }
 
+/// How often its threads have gone to sleep, and so have been woken.
+pub fn wake_ups(process: &Process) -> Result<u64> {
+    let of_thread = |thread: fs::DirEntry| {
+        field(&fs::read_to_string(thread.path().join("status")).ok()?, "voluntary_ctxt_switches:")
+    };
+    Ok(fs::read_dir(format!("/proc/{}/task", process.id()))?.flatten().filter_map(of_thread).sum())
+}
+
 /// In MiB: now, and at most since the last call.
 pub fn resident(process: &Process) -> Result<[f64; 2]> {
     let status = fs::read_to_string(format!("/proc/{}/status", process.id()))?;

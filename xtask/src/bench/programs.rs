@@ -73,8 +73,8 @@ pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
             let [small, large, filter] = compare(packets.iter().map(|packet| (packet, runs)))?;
             let target = match (verdict, backend) {
                 (Verdict::Pass, _) => Target::AtMost(0.5),
-                (_, Backend::Xdp) => Target::AtMost(1.0 / 3.0),
-                _ => Target::None,
+                (_, Backend::Xdp) => Target::AtMost(0.15),
+                _ => Target::AtMost(0.25),
             };
             let is_headline = backend == Backend::Xdp && !case.ends_with("ACK") && !case.ends_with("UDP");
             table
