@@ -2,13 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::iter;
 
 use serde::Serialize;
 
 use super::atoms::{Set, complement, without};
-
-/// Wordings are compared only up to this cost, as a poor one can run to a million CIDRs.
-const MAX_COMPARED_COST: usize = 256;
 
 /// A set in words: all that is in an entry of `include`, and in none of `except`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -57,11 +55,20 @@ pub struct Vocabulary<'a> {
     known: HashMap<Set, Description>,
 }
 
-/// Some names, and words for the atoms that they leave.
-#[derive(Default)]
-struct Wording {
+/// Some names, and the atoms that they leave to be spelt out.
+struct Cover {
     names: Vec<usize>,
+    rest: Set,
     words: Vec<Word>,
+    cost: usize,
+}
+
+/// One way to describe a set.
+struct Phrase {
+    /// The included names that reach outside the set.
+    bases: Vec<usize>,
+    include: Cover,
+    except: Cover,
     cost: usize,
 }
 
@@ -77,66 +84,102 @@ impl<'a> Vocabulary<'a> {
 
     pub fn describe(&mut self, set: &Set) -> Description {
         if !self.known.contains_key(set) {
-            let [include, except] = self.phrase(set, &self.widened(set), usize::MAX).unwrap_or_default();
-            self.known.insert(
-                set.clone(),
-                Description { include: self.words(include), except: self.words(except) },
-            );
+            // A poor description can run to a million CIDRs, so long ones are tried only if all else fails.
+            let mut limits = iter::successors(Some(256_usize), |limit| limit.checked_mul(16));
+            let description = limits.find_map(|limit| self.shortest(set, limit)).unwrap_or_default();
+            self.known.insert(set.clone(), description);
         }
         self.known[set].clone()
     }
 
-    /// `set`, and each name that is worth including though it holds too much. The smallest is tried first.
-    fn widened(&self, set: &Set) -> Set {
-        let cost =
-            |within: &Set, limit| Some(self.phrase(set, within, limit)?.iter().map(|part| part.cost).sum());
-        let (mut widened, mut least) = (set.clone(), cost(set, MAX_COMPARED_COST).unwrap_or(usize::MAX));
-        for name in self.largest_first.iter().rev().map(|&name| &self.names[name].set) {
-            // A name and an exception cost 2 at least.
-            if least > 2 && !name.is_disjoint(set) && !name.is_subset(&widened) {
-                let wider = &widened | name;
-                if let Some(lower) = cost(&wider, least.min(MAX_COMPARED_COST)).filter(|&cost| cost < least) {
-                    (widened, least) = (wider, lower);
-                }
+    /// Starts from a plain list, and takes in names that hold too much for as long as that shortens it.
+    fn shortest(&self, set: &Set, limit: usize) -> Option<Description> {
+        let mut best = self.phrase(set, Vec::new(), limit);
+        while let Some(shorter) = self.shorter(set, best.as_ref(), limit) {
+            best = Some(shorter);
+        }
+        let Phrase { bases, mut include, except, .. } = best?;
+        include.names.extend(bases);
+        Some(Description { include: self.words(include), except: self.words(except) })
+    }
+
+    /// The best phrase with one base more than `last`, if it is better.
+    fn shorter(&self, set: &Set, last: Option<&Phrase>, limit: usize) -> Option<Phrase> {
+        let (bases, unnamed, mut limit) =
+            last.map_or((&[][..], set, limit), |last| (&last.bases[..], &last.include.rest, last.cost));
+        let mut best = None;
+        for (index, name) in self.names.iter().enumerate() {
+            let may_help = !name.set.is_disjoint(unnamed) || bases.is_empty() && set.is_subset(&name.set);
+            if limit > bases.len() + name.words.len() + 1
+                && may_help
+                && !name.set.is_subset(set)
+                && let Some(phrase) = self.phrase(set, [bases, &[index]].concat(), limit)
+            {
+                limit = phrase.cost;
+                best = Some(phrase);
             }
         }
-        widened
+        best
     }
 
-    /// What to include and what to except, with included names that lie `within` a wider set.
-    fn phrase(&self, set: &Set, within: &Set, limit: usize) -> Option<[Wording; 2]> {
-        let include = self.wording(set, within, limit)?;
-        let mut excess = Set::new();
-        include.names.iter().for_each(|&name| excess.union_with(&self.names[name].set));
-        let except = self.wording(&without(&excess, set), &complement(set), limit)?;
-        Some([include, except])
+    /// Describes `set` as `bases`, less their excess and plus what they miss, at a cost below `limit`.
+    fn phrase(&self, set: &Set, bases: Vec<usize>, limit: usize) -> Option<Phrase> {
+        let (held, base_cost) = (self.union(&bases), self.cost(&bases));
+        let except = self.cover(&without(&held, set), &complement(set), limit.checked_sub(base_cost)?)?;
+        let allowed = &(set | &held) | &self.union(&except.names);
+        let include = self.cover(&without(set, &held), &allowed, limit - base_cost - except.cost)?;
+        Some(Phrase { cost: base_cost + include.cost + except.cost, bases, include, except })
     }
 
-    /// Covers `needed` with the largest names that lie in `allowed`. It stops once it has `limit` words.
-    fn wording(&self, needed: &Set, allowed: &Set, limit: usize) -> Option<Wording> {
+    fn union(&self, names: &[usize]) -> Set {
+        let mut union = Set::new();
+        names.iter().for_each(|&name| union.union_with(&self.names[name].set));
+        union
+    }
+
+    fn cost(&self, names: &[usize]) -> usize {
+        names.iter().map(|&name| self.names[name].words.len()).sum()
+    }
+
+    /// Covers `needed` at a cost below `limit`, with names that lie wholly in `allowed`.
+    fn cover(&self, needed: &Set, allowed: &Set, limit: usize) -> Option<Cover> {
         let (mut names, mut rest) = (Vec::new(), needed.clone());
         for &name in &self.largest_first {
             let set = &self.names[name].set;
             if !set.is_disjoint(&rest) && set.is_subset(allowed) {
                 rest.difference_with(set);
                 names.push(name);
+                if names.len() >= limit {
+                    return None;
+                }
             }
         }
-        let spelt = |names: Vec<usize>, rest: &Set, limit| {
-            let words = if rest.is_clear() { Vec::new() } else { (self.spell)(rest, limit)? };
-            let named: usize = names.iter().map(|&name| self.names[name].words.len()).sum();
-            Some(Wording { cost: named + words.iter().map(|word| word.cost).sum::<usize>(), names, words })
-        };
-        // Names can be in the way, as when one cuts a hole in a large CIDR.
-        let with_names = spelt(names, &rest, limit)?;
-        let without_names =
-            spelt(Vec::new(), needed, with_names.cost).filter(|plain| plain.cost < with_names.cost);
-        without_names.or(Some(with_names))
+        // A name can be in the way: others cover it, or it cuts a hole in one large CIDR.
+        let mut best = self.completed(names.clone(), rest, limit)?;
+        for name in names.into_iter().rev() {
+            let others: Vec<_> = best.names.iter().copied().filter(|&other| other != name).collect();
+            let rest = without(needed, &self.union(&others));
+            let cannot_gain = best.words.is_empty() && !rest.is_clear() && self.names[name].words.len() == 1;
+            if !cannot_gain
+                && let Some(shorter) = self.completed(others, rest, best.cost.min(limit))
+                && shorter.cost < best.cost.min(limit)
+            {
+                best = shorter;
+            }
+        }
+        (best.cost < limit).then_some(best)
     }
 
-    fn words(&self, mut wording: Wording) -> Vec<String> {
-        wording.names.sort_unstable();
-        let named = wording.names.iter().flat_map(|&name| self.names[name].words.iter().cloned());
-        named.chain(wording.words.into_iter().map(|word| word.text)).collect()
+    /// Spells out `rest` to complete a cover. At a cost of `limit` or more, its words may be cut short.
+    fn completed(&self, names: Vec<usize>, rest: Set, limit: usize) -> Option<Cover> {
+        let words = if rest.is_clear() { Vec::new() } else { (self.spell)(&rest, limit)? };
+        let cost = self.cost(&names) + words.iter().map(|word| word.cost).sum::<usize>();
+        Some(Cover { names, rest, words, cost })
+    }
+
+    fn words(&self, mut cover: Cover) -> Vec<String> {
+        cover.names.sort_unstable();
+        let named = cover.names.iter().flat_map(|&name| self.names[name].words.iter().cloned());
+        named.chain(cover.words.into_iter().map(|word| word.text)).collect()
     }
 }
