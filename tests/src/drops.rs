@@ -14,7 +14,8 @@ thread_local! {
     static GUARDED: RefCell<Vec<(WeakHost, PathBuf)>> = RefCell::default();
 }
 
-pub(crate) fn note_guarded(host: &Host, pin_dir: &Path) {
+/// A test calls this itself only for an agent that it starts in a way of its own.
+pub fn note_guarded(host: &Host, pin_dir: &Path) {
     GUARDED.with_borrow_mut(|guarded| {
         if !guarded.iter().any(|(known, pins)| known.is(host) && pins == pin_dir) {
             guarded.push((host.downgrade(), pin_dir.into()));

@@ -5,7 +5,7 @@
 
 mod agent;
 mod cluster;
-mod drops;
+pub mod drops;
 mod host;
 pub mod kubernetes;
 mod metrics;

@@ -73,7 +73,9 @@ fn check_names_the_lifeline_the_packet_and_the_fix() {
         assert_warns(&desk, WITH_NODES, &in_audit_mode(&policy), &[("no", "would cut lifeline")]);
         assert_warns(&desk, WITH_NODES, &allowing_lockout(&policy, lifeline), &[]);
     }
-    // One family is enough.
+    // One family is enough, but only for a controller that has both.
+    assert_warns(&desk, WITH_NODES, &denying(6443, "10.20.1.0/24"), &[("no", "on Node \"controller-b\"")]);
+    desk.write("nodes.yaml", EXAMPLE_NODES);
     assert_warns(&desk, WITH_NODES, &denying(6443, "10.20.1.0/24"), &[]);
     // As on kOps.
     assert_warns(&desk, WITH_NODES, &EXAMPLE_POLICY.replace("6443/tcp", "443/tcp"), &[]);

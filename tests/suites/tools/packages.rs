@@ -36,6 +36,7 @@ fn the_deb_installs_enforces_and_leaves_nothing() {
     // As its unit would start it, with the default folders.
     write("/etc/rolewall/policies/cluster.yaml".as_ref(), EXAMPLE_POLICY);
     let setting = |key| node.sh(&format!("sed -n 's/^{key}=//p' /lib/systemd/system/rolewall.service"));
+    drops::note_guarded(node, "/sys/fs/bpf/rolewall".as_ref());
     let agent =
         node.spawn(format!("env {} {}", setting("Environment"), setting("ExecStart")).split_whitespace());
     wait_until("it is ready", || node.http_get(9790, "/readyz").is_some_and(|(status, _)| status == 200));
