@@ -1,5 +1,5 @@
-//! `cargo xtask bench`: what rolewall costs, beside peers and floors in the same run. It prints the
-//! tables of docs/performance.md.
+//! `cargo xtask bench`: what rolewall costs, beside peers and floors in the same run. docs/performance.md
+//! quotes its tables.
 
 mod agent;
 mod api;

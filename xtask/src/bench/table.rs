@@ -80,8 +80,8 @@ impl Row<'_> {
             verdict,
         ];
         println!("| {} |", cells.each_ref().map(|cell| cell.trim()).join(" | "));
-        if let (Some(label), Target::AtMost(target)) = (self.headline.clone(), target) {
-            let bar = ratios().flatten().reduce(f64::max).map(|ratio| Bar { label, ratio, target });
+        if let Some(label) = self.headline.clone() {
+            let bar = ratios().flatten().reduce(f64::max).map(|ratio| Bar { label, ratio });
             self.table.bars.extend(bar);
         }
     }
