@@ -3,9 +3,11 @@
 /// Where eBPF filters and counts before nftables does.
 #[derive(Default)]
 pub struct Coverage {
-    /// An interface's index, and the hardware address that the frames are sent to.
-    pub links: Vec<(u32, Option<[u8; 6]>)>,
-    pub beside_ingress_program: bool,
+    /// The interfaces on which eBPF tags what it lets in.
+    pub links: Vec<u32>,
+    /// Those of them on which another tool's program may translate a reply that eBPF's exact table has let in. Each
+    /// has the hardware address that its frames are sent to.
+    pub translated_links: Vec<(u32, Option<[u8; 6]>)>,
     /// The interfaces on which eBPF counts what leaves, as some of that may skip nftables.
     pub exits: Vec<u32>,
 }

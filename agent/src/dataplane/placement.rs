@@ -53,16 +53,19 @@ impl BackendSelector {
             Ok(()) => Ok(()),
             Err(error) => Err(self.reason_to_fall_back(ebpf, desired, error)?),
         };
-        let mut coverage =
-            Coverage { beside_ingress_program: ebpf.foreign_programs.on_ingress, ..Coverage::default() };
+        let mut coverage = Coverage::default();
         let mut placements = HashMap::new();
         for attach_point in &uplinks.attach_points {
             let AttachPoint { link, mac, vlans, is_shared, .. } = attach_point;
             let placement = self.place_one(ebpf, desired, attach_point, &prepared)?;
-            if placement.backend != Backend::Nftables && !is_shared {
-                coverage.links.extend(vlans.iter().chain([&link.index]).map(|&index| (index, *mac)));
-            }
             let may_skip_nftables = !ebpf.reaching_nftables.contains(&link.index);
+            if placement.backend != Backend::Nftables && !is_shared {
+                let indices = vlans.iter().chain([&link.index]);
+                coverage.links.extend(indices.clone());
+                if may_skip_nftables && ebpf.foreign_programs.on_ingress {
+                    coverage.translated_links.extend(indices.map(|&index| (index, *mac)));
+                }
+            }
             if prepared.is_ok() && link.framing != Framing::Other && !is_shared && may_skip_nftables {
                 coverage.exits.extend(vlans.iter().chain([&link.index]));
             }

@@ -2,12 +2,10 @@
 
 use crate::flow::{FIRST_EPHEMERAL_PORT, Flows, State};
 use crate::frame::{self, Frame, MacField, Payload};
-use crate::layout::{
-    Address, COLLISION_PORTS, COUNTED_IN, COUNTED_OUT, FIRST_TRANSLATED_PORT, Flow, FlowKey, Header, Link,
-    PackedOutcome,
-};
+use crate::layout::{Address, COUNTED_IN, COUNTED_OUT, Flow, FlowKey, Link, PackedOutcome};
 use crate::link_control::{is_link_control, is_sent_link_control};
-use crate::packet::{self, Kind, Packet, Parsed, TCP, UDP};
+use crate::packet::{self, Kind, Packet, Parsed, TCP};
+use crate::replies::{is_overlay, may_be_expected, may_be_reply, may_be_translated_reply};
 use crate::sample::Sample;
 use crate::tables::Tables;
 
@@ -95,9 +93,10 @@ where
     let parsed = frame.parse(offset, is_ipv6, false, &mut packet);
     let is_own = tables.is_primary(packet.source, is_ipv6) || tables.is_own(packet.source, is_ipv6);
     let is_uplink = !link.has(Link::IS_OTHER_EXIT);
-    if parsed == Parsed::LaterFragment || !(is_own || has_own_mac || !is_uplink) {
+    if parsed == Parsed::LaterFragment || is_uplink && !is_own && !has_own_mac {
         return true;
     }
+    // A pod's request that leaves by a tunnel may be answered by an uplink.
     if !is_own && !is_uplink {
         if parsed == Parsed::Complete && packet.may_open_a_flow() {
             state.stamp(&FlowKey::sending(&packet));
@@ -174,17 +173,10 @@ impl<F: Frame + ?Sized, S: Stats> Recorder<'_, F, S> {
     }
 }
 
+/// Only such a packet is worth the slow question of whether IPsec has decrypted it, before any IPsec has been seen.
 #[inline(always)]
 fn is_for_a_client(packet: &Packet) -> bool {
     packet.kind != Kind::Syn && packet.destination_port >= FIRST_EPHEMERAL_PORT
-}
-
-/// An overlay's flows are one-way, and need no record.
-#[inline(always)]
-fn is_overlay(packet: &Packet, header: &Header) -> bool {
-    packet.protocol == UDP
-        && packet.destination_port != 0
-        && header.overlay_ports.contains(&packet.destination_port)
 }
 
 #[inline(always)]
@@ -209,97 +201,6 @@ fn note_sent(packet: &Packet, is_own: bool, flows: &Flows<'_, impl State>) {
             flows.keep(&key.local_only(), Flow::OPEN);
         }
     }
-}
-
-/// The filter's word is enough where nftables is sure to check it. Elsewhere it is only taken for the node's own
-/// TCP connections, so that no flood of flows can cut one by filling the exact table.
-#[inline(always)]
-fn may_be_reply<F, T>(
-    frame: &F,
-    packet: &Packet,
-    link: &Link,
-    tables: &T,
-    flows: &Flows<'_, impl State>,
-) -> bool
-where
-    F: Frame + ?Sized,
-    T: Tables + ?Sized,
-{
-    let reaches_nftables = link.has(Link::REACHES_NFTABLES);
-    match packet.kind {
-        Kind::Syn | Kind::Query | Kind::Notice => false,
-        Kind::Error => is_about_allowed_flow(frame, packet, tables, flows, reaches_nftables),
-        _ if reaches_nftables => flows.state.may_hold(&FlowKey::receiving(packet)),
-        _ => {
-            flows.state.may_hold(&FlowKey::receiving(packet))
-                && (flows.note_reply(packet)
-                    || packet.protocol == TCP && tables.is_own(packet.destination, packet.is_ipv6))
-        }
-    }
-}
-
-/// An ICMP error quotes what the node sent: a request of its own, or an answer to an allowed one.
-#[inline(always)]
-fn is_about_allowed_flow<F, T>(
-    frame: &F,
-    packet: &Packet,
-    tables: &T,
-    flows: &Flows<'_, impl State>,
-    reaches_nftables: bool,
-) -> bool
-where
-    F: Frame + ?Sized,
-    T: Tables + ?Sized,
-{
-    let mut sent = Packet::default();
-    if frame.parse(packet.transport.wrapping_add(8), packet.is_ipv6, true, &mut sent) != Parsed::Complete {
-        return false;
-    }
-    let key = FlowKey::sending(&sent);
-    let may_be_answer = !matches!(sent.kind, Kind::Syn | Kind::Query | Kind::Error | Kind::Notice);
-    sent.source.high == packet.destination.high
-        && sent.source.low == packet.destination.low
-        && (is_overlay(&sent, flows.header) && tables.is_own(sent.source, sent.is_ipv6)
-            || flows.state.may_hold(&key) && (reaches_nftables || flows.was_opened(&key))
-            || may_be_answer && tables.outcome(&flows.header.ingress.first, &sent.reversed()).passes())
-}
-
-/// Conntrack's FTP helper expects a data connection to an ephemeral port.
-#[inline(always)]
-fn may_be_expected(packet: &Packet, link: &Link, state: &impl State) -> bool {
-    packet.protocol == TCP
-        && packet.destination_port >= FIRST_EPHEMERAL_PORT
-        && link.has(Link::REACHES_NFTABLES)
-        && state.may_hold(&FlowKey::receiving(packet).between_ftp_peers())
-}
-
-/// A program that runs after ours, such as Cilium's masquerade, makes flows that we never see.
-/// What could be a reply to one goes on to that program, and nftables filters what it leaves.
-#[inline(always)]
-fn may_be_translated_reply<T>(packet: &Packet, link: &Link, tables: &T, flows: &Flows<'_, impl State>) -> bool
-where
-    T: Tables + ?Sized,
-{
-    let beside_foreign_nat = flows.header.beside_foreign_nat != 0;
-    let is_high = packet.destination_port >= FIRST_TRANSLATED_PORT;
-    // A datagram could also open a flow, to a high hostPort, so one of its ends must always be known.
-    let needs_known_end = match packet.kind {
-        Kind::Answer | Kind::Error => !beside_foreign_nat,
-        Kind::Segment | Kind::Fin | Kind::Reset if is_high => !beside_foreign_nat,
-        Kind::Segment | Kind::Fin | Kind::Reset
-            if beside_foreign_nat && COLLISION_PORTS.contains(&packet.destination_port) =>
-        {
-            true
-        }
-        Kind::Datagram if is_high => true,
-        _ => return false,
-    };
-    let key = FlowKey::receiving(packet);
-    let knows_an_end = || match link.has(Link::REACHES_NFTABLES) && !beside_foreign_nat {
-        true => flows.state.may_hold(&key.remote_only()),
-        false => flows.was_opened(&key.remote_only()) || flows.was_opened(&key.local_only()),
-    };
-    (!needs_known_end || knows_an_end()) && tables.is_own(packet.destination, packet.is_ipv6)
 }
 
 /// While no agent keeps the tables current, the node may gain a floating address, or the link may be moved into

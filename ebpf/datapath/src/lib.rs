@@ -12,5 +12,6 @@ pub mod frame;
 pub mod layout;
 pub mod link_control;
 pub mod packet;
+mod replies;
 pub mod sample;
 pub mod tables;

@@ -269,7 +269,7 @@ impl Ebpf {
         if self.attached.is_empty() { Ok(()) } else { lease::renew(&self.pins) }
     }
 
-    /// Stops the programs from deferring to nftables, which may be gone or out of step until
+    /// Stops the programs from leaving new addresses to nftables, which may be gone or out of step until
     /// the next renewal.
     pub fn cancel_lease(&self) -> Result<()> {
         lease::cancel(&self.pins)
@@ -279,10 +279,6 @@ impl Ebpf {
     /// attach point's own hooks.
     fn find_reaching_nftables(&self, ingress: &[Occupancy], egress: &[Occupancy]) -> Result<Vec<u32>> {
         let mut reaching_nftables = Vec::new();
-        // nftables then takes eBPF's word, on every link, for what goes on to pods.
-        if ingress.iter().any(|hook| hook.has_others) {
-            return Ok(reaching_nftables);
-        }
         for ((attach_point, ingress), egress) in self.attach_points.iter().zip(ingress).zip(egress) {
             let (above_in, above_out) = self.survey(attach_point.uppers.iter().copied())?;
             let mut hooks = [ingress, egress].into_iter().chain(&above_in).chain(&above_out);

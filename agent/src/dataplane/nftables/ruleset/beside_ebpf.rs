@@ -16,32 +16,32 @@ use crate::dataplane::nftables::expressions::{
 impl Coverage {
     /// Returns the test for the packets that eBPF will count as they leave.
     pub fn will_count(&self, ruleset: &mut Ruleset) -> Option<NftRule> {
-        let exits: Vec<_> = self.exits.iter().map(|index| vec![index.to_ne_bytes().into()]).collect();
         // nft: oif @ebpf_exits
-        ruleset.one_of("ebpf_exits", &[OUT_LINK], &exits)
+        ruleset.one_of("ebpf_exits", &[OUT_LINK], &keys(&self.exits))
     }
 
     /// Returns rules that end the chain for what eBPF has settled. `admitted` is the verdict for a tagged packet.
     pub fn settled(&self, ruleset: &mut Ruleset, admitted: &Verdict) -> Vec<NftRule> {
-        let mut rules = Vec::new();
-        for covered in self.covered(ruleset) {
-            // nft: meta priority 0:7200 COVERED ADMITTED
-            rules.push(rule().is(PRIORITY, COUNTED_IN.to_ne_bytes()).and(&covered).then(admitted.clone()));
+        // IPsec and tunnels hand on the tag of the packet that they have unwrapped.
+        // nft: meta priority 0:7200 iif @ebpf_links meta ipsec missing ADMITTED
+        let is_tagged = |on_link: NftRule| {
+            rule().is(PRIORITY, COUNTED_IN.to_ne_bytes()).and(&on_link).is(WAS_DECRYPTED, [0])
+        };
+        let tagged = ruleset.one_of("ebpf_links", &[IN_LINK], &keys(&self.links)).map(is_tagged);
+        let mut rules = Vec::from_iter(tagged.map(|test| test.then(admitted.clone())));
+        for translated in self.translated(ruleset) {
             // A program after ours may have put a pod's address in a reply, whose request skipped conntrack.
-            // nft: COVERED fib daddr type unicast jump for_pods
-            if self.beside_ingress_program {
-                rules.push(covered.is(DESTINATION_TYPE, UNICAST).jump(&for_pods(ruleset)));
-            }
+            // nft: TRANSLATED fib daddr type unicast jump for_pods
+            rules.push(translated.is(DESTINATION_TYPE, UNICAST).jump(&for_pods(ruleset)));
         }
         rules
     }
 
-    /// Returns tests for the packets that have crossed eBPF, shown as `COVERED` in `nft:` comments.
-    /// They go by index and hardware address, so nftables takes over a link that is re-created or
-    /// readdressed.
-    fn covered(&self, ruleset: &mut Ruleset) -> Vec<NftRule> {
+    /// Returns tests for the packets that eBPF has filtered on `translated_links`. They go by index and hardware
+    /// address, so nftables takes over a link that is re-created or readdressed.
+    fn translated(&self, ruleset: &mut Ruleset) -> Vec<NftRule> {
         let (mut ethernet, mut bare) = (Vec::new(), Vec::new());
-        for (index, mac) in &self.links {
+        for (index, mac) in &self.translated_links {
             let index = index.to_ne_bytes().into();
             match mac {
                 Some(mac) => ethernet.push(vec![index, mac.to_vec()]),
@@ -50,14 +50,20 @@ impl Coverage {
         }
         // The kernel does not need the test for Ethernet, but `nft` does, to list a set of such keys.
         let guard = if ethernet.len() > 1 { rule().ethernet() } else { rule() };
-        // nft: iif . ether daddr @ebpf_links meta ipsec missing
-        // nft: iif @ebpf_links meta ipsec missing
+        // nft: iif . ether daddr @translated_links meta ipsec missing
+        // nft: iif @translated_links meta ipsec missing
         let tests = [
-            ruleset.one_of("ebpf_links", &[IN_LINK, DESTINATION_MAC], &ethernet).map(|test| guard.and(&test)),
-            ruleset.one_of("ebpf_links", &[IN_LINK], &bare),
+            ruleset
+                .one_of("translated_links", &[IN_LINK, DESTINATION_MAC], &ethernet)
+                .map(|test| guard.and(&test)),
+            ruleset.one_of("translated_links", &[IN_LINK], &bare),
         ];
         tests.into_iter().flatten().map(|test| test.is(WAS_DECRYPTED, [0])).collect()
     }
+}
+
+fn keys(links: &[u32]) -> Vec<Vec<Vec<u8>>> {
+    links.iter().map(|index| vec![index.to_ne_bytes().into()]).collect()
 }
 
 /// eBPF passes DHCP to any address, so that alone is filtered again.

@@ -21,7 +21,7 @@ fn the_ruleset_of_the_example_is_as_listed() {
         plan.stages.iter().map(|stage| lower(&mut decision, stage, &plan.outcomes, &counters)).collect();
     let tracking =
         Tracking { timeouts: &desired.timeouts, overlay_ports: &desired.overlay_ports, finds_sockets: true };
-    let coverage = Coverage { links: vec![(example::LINK_INDEX, Some(example::MAC))], ..Coverage::default() };
+    let coverage = Coverage { links: vec![example::LINK_INDEX], ..Coverage::default() };
     let base_chains = BaseChains::ruleset(&desired, &coverage, tracking, &chains, salt);
     let rulesets = [base_chains, decision, tracking.ruleset(salt)];
     let listing = rulesets.iter().flat_map(lines).collect::<Vec<_>>().join("\n") + "\n";
