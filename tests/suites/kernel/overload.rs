@@ -48,9 +48,11 @@ fn send_queries(client: &Host, node: &Host, count: usize) {
 
 fn send(host: &Host, to: [u8; 6], count: usize, packet: impl Fn(u32) -> Packet) {
     let wire = host.wire("eth0");
-    for start in (0..count as u32).step_by(100) {
-        wire.send_all(&(start..start + 100).map(|number| packet(number).frame(to)).collect::<Vec<_>>());
+    for frame in (0..count as u32).map(|number| packet(number).frame(to)) {
+        // A slow machine's queue may be full for a moment.
+        wait_until("the link takes the frame", || wire.try_send(&frame));
     }
+    std::thread::sleep(traffic::SILENCE);
 }
 
 fn a_flood_makes_no_state_and_starves_nothing(backend: Backend) {
