@@ -282,7 +282,9 @@ impl Ebpf {
         for ((attach_point, ingress), egress) in self.attach_points.iter().zip(ingress).zip(egress) {
             let (above_in, above_out) = self.survey(attach_point.uppers.iter().copied())?;
             let mut hooks = [ingress, egress].into_iter().chain(&above_in).chain(&above_out);
-            if !attach_point.is_switch_port && hooks.all(|hook| !hook.has_others) {
+            // A switch's internal link must take a frame as its port did, or nftables would count it again.
+            let is_on_switch = attach_point.is_switch_port || attach_point.link.is_open_vswitch();
+            if !is_on_switch && hooks.all(|hook| !hook.has_others) {
                 reaching_nftables.push(attach_point.link.index);
             }
         }
