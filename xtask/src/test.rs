@@ -163,10 +163,12 @@ fn build_released(sh: &Shell) -> Result<PathBuf> {
     let folder = sh.create_dir(format!("target/released/{RELEASED}"))?;
     let binary = folder.join("target/release/rolewall");
     if !binary.exists() {
+        // Inside our own tree, cargo would add our settings to the release's.
+        let source = sh.create_temp_dir()?;
         cmd!(sh, "git archive --output={folder}/source.tar {RELEASED}").run()?;
-        let _inside = sh.push_dir(&folder);
-        cmd!(sh, "tar --extract --file=source.tar").run()?;
-        cmd!(sh, "cargo build --release --locked --package=rolewall").run()?;
+        let _inside = sh.push_dir(source.path());
+        cmd!(sh, "tar --extract --file={folder}/source.tar").run()?;
+        cmd!(sh, "cargo build --release --locked --package=rolewall --target-dir={folder}/target").run()?;
     }
     Ok(binary)
 }
