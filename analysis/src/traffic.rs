@@ -81,8 +81,12 @@ impl Flow {
             Path::FromNode => &[Hook::Egress, Hook::HostToOtherNode],
             Path::FromPod => &[Hook::Egress, Hook::PodToOtherNode],
         };
-        let outcomes =
-            plan.evaluate_at(hooks.iter().copied(), [Some(self.source), Some(self.destination)], self.port);
+        let outcomes = plan.evaluate_at(
+            hooks.iter().copied(),
+            [Some(self.source), Some(self.destination)],
+            self.port,
+            None,
+        );
         outcomes.into_iter().map(|(_, outcome)| outcome).find(|outcome| outcome.stops(mode))
     }
 }

@@ -12,6 +12,11 @@ pub const MAX_OBJECT_LIST_BYTES: usize = 512 << 20;
 /// eBPF has counters for two plans with this many outcomes.
 pub const MAX_OUTCOMES: usize = 6290;
 pub const MAX_NAME_BYTES: usize = 253;
+pub const MAX_DESCRIPTION_BYTES: usize = 4096;
+/// How many patterns the globs of one rule's `interfaces` may come to.
+pub const MAX_NAME_PATTERNS: usize = 128;
+/// The most flows that a `limit` may admit in its period.
+pub const MAX_RATE: u32 = 1_000_000;
 /// How many rules a confined policy may have, and how many entries in its networks and its rules' `from`.
 pub const MAX_CONFINED_RULES: usize = 32;
 pub const MAX_CONFINED_ENTRIES: usize = 1000;

@@ -64,6 +64,7 @@ impl<'a> PortCheck<'a> {
             if direction == Direction::Ingress { (peer, local) } else { (local, peer) };
         let proto_port = self.requirement.proto_port();
         SampledPacket {
+            link: None,
             direction,
             source,
             destination,

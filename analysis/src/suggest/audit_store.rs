@@ -163,6 +163,7 @@ mod tests {
 
     fn syn(source: u32, port: u16) -> SampledPacket {
         SampledPacket {
+            link: None,
             direction: Direction::Ingress,
             hook: None,
             source: Ipv4Addr::from_bits(source).into(),

@@ -152,6 +152,7 @@ spec:
             ("2001:db8::1", "fd20::1", "80/tcp", Some("- - -")),
         ] {
             let sample = SampledPacket {
+                link: None,
                 direction: Direction::Ingress,
                 source: from.parse().unwrap(),
                 destination: to.parse().unwrap(),

@@ -10,8 +10,20 @@ use super::yaml;
 use crate::diagnostic::{Diagnostic, Place, Source};
 
 /// The keys whose loss can widen a policy.
-pub const RULE_KEYS: [&str; 9] =
-    ["roles", "from", "to", "services", "hostPorts", "action", "priority", "expires", "forwardOnly"];
+pub const RULE_KEYS: [&str; 12] = [
+    "roles",
+    "from",
+    "to",
+    "except",
+    "interfaces",
+    "limit",
+    "services",
+    "hostPorts",
+    "action",
+    "priority",
+    "expires",
+    "forwardOnly",
+];
 pub const WORKLOAD_KEYS: [&str; 4] = ["namespaces", "namespaceSelector", "podSelector", "roles"];
 pub const SERVICES_KEYS: [&str; 4] = ["namespaces", "namespaceSelector", "selector", "types"];
 pub const SELECTOR_KEYS: [&str; 2] = ["matchLabels", "matchExpressions"];

@@ -11,13 +11,13 @@ use serde_json::json;
 use serde_saphyr::{FlowMap, Spanned};
 
 use super::objects::{ServicesSpec, WorkloadSpec};
-use super::patterns::{NameOrPrefix, Ports, Prefix, cel_rule};
+use super::patterns::{Interface, Limit, NameOrPrefix, Ports, Prefix, cel_rule};
 use super::rollout::RolloutSpec;
 use super::selector::Selector;
 use super::style::{Style, flow_list, flow_maps, if_present, styled};
 use super::yaml::{Entries, Labels, Optional, Text, empty_if_null, made, present};
 use crate::diagnostic::Place;
-use crate::limits::MAX_NAME_BYTES;
+use crate::limits::{MAX_DESCRIPTION_BYTES, MAX_NAME_BYTES};
 use crate::net::Direction;
 
 pub const API_VERSION: &str = "rolewall.dev/v1alpha1";
@@ -68,7 +68,7 @@ pub struct Spec {
         [cel_rule("!('any' in self || 'nodes' in self || 'pods' in self)", "any, nodes and pods are built in")]))]
     #[serde(skip_serializing_if = "Entries::is_empty", serialize_with = "styled")]
     pub roles: Entries<Option<RoleSpec>>,
-    /// Lists of addresses and CIDRs, by name. All policies share these names.
+    /// Lists of addresses, CIDRs and ranges, by name. All policies share these names.
     #[serde(default, deserialize_with = "empty_if_null")]
     #[schemars(with = "Option<BTreeMap<String, Option<Vec<Prefix>>>>", extend("x-kubernetes-validations" =
         [cel_rule("!('any' in self || 'nodes' in self)", "any and nodes are built in")]))]
@@ -151,13 +151,17 @@ pub struct RuleSpec {
     #[schemars(with = "String", length(min = 1, max = MAX_NAME_BYTES))]
     #[serde(serialize_with = "styled")]
     pub name: Text,
+    /// Free text, which explain shows.
+    #[schemars(length(max = MAX_DESCRIPTION_BYTES))]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "styled")]
+    pub description: Option<String>,
     /// The roles of the nodes that enforce the rule. Left out, every node.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Option<Vec<String>>")]
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
     pub roles: Optional<Vec<Text>>,
-    /// The packet's source: roles, networks, workloads, addresses, CIDRs, or the built-in any, nodes and pods.
-    /// Left out of an egress rule, any address.
+    /// The packet's source: roles, networks, workloads, addresses, CIDRs, ranges, or the built-in any, nodes and
+    /// pods. Left out of an egress rule, any address.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Vec<NameOrPrefix>")]
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
@@ -168,7 +172,19 @@ pub struct RuleSpec {
     #[schemars(with = "Vec<NameOrPrefix>")]
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
     pub to: Optional<Vec<Text>>,
-    /// Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ping; or any.
+    /// Names and addresses that are left out of an ingress rule's from, or an egress rule's to. Later rules still
+    /// see them.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Vec<NameOrPrefix>>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
+    pub except: Optional<Vec<Text>>,
+    /// Globs of the links that the packet arrives on, or for egress leaves by. Left out, every link.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Vec<Interface>>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
+    pub interfaces: Optional<Vec<Text>>,
+    /// Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ICMP types and codes such as
+    /// icmp/3/4 and icmpv6/128; ping; or any.
     #[serde(default, deserialize_with = "present")]
     #[schemars(with = "Vec<Ports>")]
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
@@ -190,6 +206,12 @@ pub struct RuleSpec {
     #[schemars(with = "Option<Action>")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub action: Optional<Action>,
+    /// How many new flows each source may open, such as 10/second or 3/minute, with a burst of as many. The rest
+    /// are dropped, and open flows go on.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<Limit>")]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "if_present")]
+    pub limit: Optional<String>,
     /// The matching rule with the lowest priority wins. The default is 1000.
     #[schemars(with = "Option<i32>", range(min = 0, max = 65535))]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -219,6 +241,10 @@ impl RuleSpec {
             from,
             to,
             ports,
+            description: None,
+            except: None,
+            interfaces: None,
+            limit: None,
             services: None,
             host_ports: None,
             action: None,
@@ -276,16 +302,19 @@ impl<const IS_INGRESS: bool> JsonSchema for DirectedRule<IS_INGRESS> {
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
         let mut schema = RuleSpec::json_schema(generator);
+        let limit_allows = "!has(self.limit) || !has(self.action) || self.action == 'allow'";
+        let mut checks = vec![cel_rule(limit_allows, "limit is for a rule that allows")];
         if IS_INGRESS {
             let rule = "has(self.ports) ? !has(self.services) && !has(self.hostPorts) \
                         : !has(self.to) && has(self.services) != has(self.hostPorts)";
             let message =
                 "a rule needs ports, or else one of services and hostPorts in place of to and ports";
             schema.insert("required".into(), json!(["name", "from"]));
-            schema.insert("x-kubernetes-validations".into(), json!([cel_rule(rule, message)]));
+            checks.push(cel_rule(rule, message));
         } else {
             schema.insert("required".into(), json!(["name", "to", "ports"]));
         }
+        schema.insert("x-kubernetes-validations".into(), checks.into());
         schema
     }
 }

@@ -79,6 +79,10 @@ pub fn editor_schema() -> Value {
     let one_required = |keys: &[&str]| keys.iter().map(|key| json!({"required": [key]})).collect::<Value>();
     fields["workloads"]["additionalProperties"]["anyOf"] = one_required(&["namespaces", "namespaceSelector"]);
     fields["ingress"]["items"]["oneOf"] = one_required(&["ports", "services", "hostPorts"]);
+    for direction in ["ingress", "egress"] {
+        fields[direction]["items"]["dependencies"] =
+            json!({"limit": {"properties": {"action": {"const": "allow"}}}});
+    }
     fields["networks"]["propertyNames"] = json!({"not": {"enum": ["any", "nodes"]}});
     json!({
         "$schema": "http://json-schema.org/draft-07/schema#",

@@ -56,6 +56,11 @@ impl PeerGroup {
         }
     }
 
+    /// A peer in a rule's `except`. To be left out of an allow can get an address dropped, as a deny does.
+    pub fn excepted(peer: Peer, action: Action) -> Self {
+        Self::of(peer, if action == Action::Allow { Action::Deny } else { Action::Allow })
+    }
+
     pub fn peer(self) -> Peer {
         match self {
             Self::Peer(peer) | Self::Undisputed(peer) | Self::Masqueraded(peer) => peer,

@@ -67,8 +67,23 @@ pub fn parse_prefix(text: &str) -> Option<IpNet> {
     }
 }
 
+/// Reads two addresses with a dash between them. They must be of one family, and in order.
+pub fn parse_range(text: &str) -> Result<Range<IpAddr>, String> {
+    let (first, last) = text.split_once('-').unwrap_or_default();
+    match (first.trim().parse::<IpAddr>(), last.trim().parse::<IpAddr>()) {
+        (Ok(first), Ok(last)) if first.is_ipv4() != last.is_ipv4() => {
+            Err(format!("{text:?} runs from one family into the other; write a range for each"))
+        }
+        (Ok(first), Ok(last)) if first > last => {
+            Err(format!("{text:?} runs backwards; write {last}-{first}"))
+        }
+        (Ok(first), Ok(last)) => Ok(Range { first, last }),
+        _ => Err(format!("{text:?} is not a range; write both ends in full, like 10.0.0.5-10.0.0.9")),
+    }
+}
+
 /// Whether the author meant an address, however badly, and not a name.
 pub fn looks_like_address(text: &str) -> bool {
-    let dotted_numbers = text.contains('.') && text.chars().all(|c| c.is_ascii_digit() || ".-*".contains(c));
+    let dotted_numbers = text.contains('.') && text.chars().all(|c| c.is_ascii_digit() || ".-* ".contains(c));
     dotted_numbers || text.contains([':', '/'])
 }

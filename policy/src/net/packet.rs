@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::link::LinkName;
 use super::port::ProtoPort;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +21,9 @@ pub struct SampledPacket {
     /// The hook at which the packet was sampled, unless that is one of [`Hook::USUAL`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hook: Option<Hook>,
+    /// The link that the packet arrived on or left by. It is only noted while some rule has `interfaces`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub link: Option<LinkName>,
 }
 
 /// A place where a node filters packets.

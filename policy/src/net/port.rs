@@ -22,15 +22,57 @@ const PROTOCOL_NAMES: [(&str, u8); 8] = [
 
 /// The protocol and the port that a packet is sent to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "Serialized", into = "Serialized")]
 pub struct ProtoPort {
     pub protocol: u8,
-    /// The destination port, the ICMP type, or 0 for a protocol that has neither.
+    /// The destination port, ICMP's type and then its code, or 0 for a protocol that has neither.
     pub port: u16,
 }
 
+/// A [`ProtoPort`] in JSON, where ICMP's `port` is its type.
+#[derive(Serialize, Deserialize)]
+struct Serialized {
+    protocol: u8,
+    port: u16,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    code: Option<u8>,
+}
+
+impl From<Serialized> for ProtoPort {
+    fn from(Serialized { protocol, port, code }: Serialized) -> Self {
+        match protocol {
+            ICMP | ICMPV6 => Self::icmp(protocol, port as u8, code.unwrap_or(0)),
+            _ => Self { protocol, port },
+        }
+    }
+}
+
+impl From<ProtoPort> for Serialized {
+    fn from(ProtoPort { protocol, port }: ProtoPort) -> Self {
+        match (protocol, port.to_be_bytes()) {
+            (ICMP | ICMPV6, [message_type, code]) => {
+                Self { protocol, port: message_type.into(), code: Some(code) }
+            }
+            _ => Self { protocol, port, code: None },
+        }
+    }
+}
+
 impl ProtoPort {
-    pub const PING: Self = Self { protocol: ICMP, port: 8 };
-    pub const PING6: Self = Self { protocol: ICMPV6, port: 128 };
+    pub const PING: Self = Self::icmp(ICMP, 8, 0);
+    pub const PING6: Self = Self::icmp(ICMPV6, 128, 0);
+
+    pub const fn icmp(protocol: u8, message_type: u8, code: u8) -> Self {
+        Self { protocol, port: u16::from_be_bytes([message_type, code]) }
+    }
+
+    /// All the codes of this ICMP message's type.
+    pub fn with_any_code(self) -> Range<Self> {
+        Range {
+            first: Self { port: self.port & 0xff00, ..self },
+            last: Self { port: self.port | 0xff, ..self },
+        }
+    }
 
     pub fn tcp(port: u16) -> Self {
         Self { protocol: TCP, port }
@@ -53,14 +95,14 @@ impl ProtoPort {
     }
 
     /// Reads the protocol and port of one packet, spelt as in `ports`.
-    /// Plain `icmp` stands for a message that is not a ping.
+    /// Plain `icmp` stands for a message that is not a ping, and a type alone for its first code.
     pub fn parse_one(text: &str, ipv6: bool) -> Result<Self, String> {
         let ranges = parse_ports(text)?;
         let range = if ipv6 { ranges.last() } else { ranges.first() };
         match range {
             Some(range) if range.first == range.last => Ok(range.first),
-            Some(&range)
-                if range == Self::all_of(range.first.protocol)
+            Some(range)
+                if range.first.protocol == range.last.protocol
                     && !protocol::WITH_PORTS.contains(&range.first.protocol) =>
             {
                 Ok(range.first)
@@ -70,13 +112,14 @@ impl ProtoPort {
     }
 }
 
-/// The text is an entry of `ports`. ICMP that is no ping is `icmp`, whatever its type.
+/// The text is an entry of `ports`.
 impl fmt::Display for ProtoPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = PROTOCOL_NAMES.iter().find(|&&(_, known)| known == self.protocol).map(|&(name, _)| name);
         match (self.protocol, name) {
             _ if [Self::PING, Self::PING6].contains(self) => f.write_str("ping"),
-            (ICMP | ICMPV6, _) => f.write_str("icmp"),
+            (ICMP, _) => write!(f, "icmp/{}/{}", self.port >> 8, self.port & 0xff),
+            (ICMPV6, _) => write!(f, "icmpv6/{}/{}", self.port >> 8, self.port & 0xff),
             (TCP | UDP | SCTP, Some(name)) => write!(f, "{}/{name}", self.port),
             (_, Some(name)) => f.write_str(name),
             (protocol, None) => write!(f, "ip/{protocol}"),
@@ -97,13 +140,18 @@ impl Key for ProtoPort {
     }
 }
 
-/// How much a rule opens, to find the narrowest. A protocol without ports counts as one port.
+/// What `ping` stands for, in IPv4 and in IPv6.
+pub fn pings() -> [Range<ProtoPort>; 2] {
+    [ProtoPort::PING, ProtoPort::PING6].map(ProtoPort::with_any_code)
+}
+
+/// How much a rule opens, to find the narrowest. An ICMP type, or a protocol without ports, counts as one port.
 pub fn width(ports: &RangeSet<ProtoPort>) -> u32 {
     let width_in = |protocol: u8, range: Range<ProtoPort>| {
         let ports = u32::from(range.last.port - range.first.port) + 1;
         match protocol {
             TCP | UDP | SCTP => ports,
-            ICMP | ICMPV6 => ports.min(256),
+            ICMP | ICMPV6 => ports.div_ceil(256),
             _ => 1,
         }
     };
@@ -112,7 +160,7 @@ pub fn width(ports: &RangeSet<ProtoPort>) -> u32 {
             .map(move |p| width_in(p, range.clipped(ProtoPort::all_of(p))))
     };
     // `ping` is one thing to its author, though it is a type in each family.
-    ports.iter().filter(|&range| range != Range::one(ProtoPort::PING6)).flat_map(protocols).sum()
+    ports.iter().filter(|&range| range != ProtoPort::PING6.with_any_code()).flat_map(protocols).sum()
 }
 
 /// Whether `ports` holds every port of `protocol`. Port 0 does not count, since nothing listens there.
@@ -135,6 +183,8 @@ pub fn parse_ports(entry: &str) -> Result<Vec<Range<ProtoPort>>, String> {
             Some(protocol) => Ok(vec![ProtoPort::all_of(protocol)]),
             None => Err(format!("{entry:?} needs a protocol number from 1 to 255, such as ip/89")),
         },
+        Some(("icmp", message)) => parse_icmp(entry, ICMP, message).map(|range| vec![range]),
+        Some(("icmpv6", message)) => parse_icmp(entry, ICMPV6, message).map(|range| vec![range]),
         Some((ports, protocol)) => parse_port_range(entry, ports, protocol).map(|range| vec![range]),
         None => parse_word(entry, &text),
     }
@@ -142,13 +192,14 @@ pub fn parse_ports(entry: &str) -> Result<Vec<Range<ProtoPort>>, String> {
 
 /// The entries of `ports` that are one word.
 pub fn port_words<'a>() -> impl Iterator<Item = &'a str> {
-    PROTOCOL_NAMES.iter().map(|&(name, _)| name).chain(["any", "ping", "icmp"])
+    PROTOCOL_NAMES.iter().map(|&(name, _)| name).chain(["any", "ping", "icmp", "icmpv6"])
 }
 
 fn parse_word(entry: &str, word: &str) -> Result<Vec<Range<ProtoPort>>, String> {
     match (word, named_protocol(word)) {
         ("any", _) => Ok(vec![Range::ALL]),
-        ("ping", _) => Ok(vec![Range::one(ProtoPort::PING), Range::one(ProtoPort::PING6)]),
+        ("ping", _) => Ok(pings().into()),
+        ("icmpv6", _) => Ok(vec![ProtoPort::all_of(ICMPV6)]),
         ("icmp", _) => Ok(vec![ProtoPort::all_of(ICMP), ProtoPort::all_of(ICMPV6)]),
         (_, Some(protocol)) => Ok(vec![ProtoPort::all_of(protocol)]),
         _ if port_range(word).is_some() => {
@@ -162,11 +213,23 @@ fn parse_word(entry: &str, word: &str) -> Result<Vec<Range<ProtoPort>>, String> 
     }
 }
 
+fn parse_icmp(entry: &str, protocol: u8, message: &str) -> Result<Range<ProtoPort>, String> {
+    let numbers: Option<Vec<u8>> = message.split('/').map(|part| number(part.trim())).collect();
+    match numbers.as_deref() {
+        Some(&[message_type]) => Ok(ProtoPort::icmp(protocol, message_type, 0).with_any_code()),
+        Some(&[message_type, code]) => Ok(Range::one(ProtoPort::icmp(protocol, message_type, code))),
+        _ => Err(format!(
+            "{entry:?} needs a type and maybe a code, each from 0 to 255, such as icmp/3 or icmp/3/4"
+        )),
+    }
+}
+
 fn parse_port_range(entry: &str, ports: &str, name: &str) -> Result<Range<ProtoPort>, String> {
     let with_ports = |name| named_protocol(name).filter(|protocol| protocol::WITH_PORTS.contains(protocol));
     let Some(protocol) = with_ports(name) else {
         let fix = match (with_ports(ports), port_range(name)) {
             (Some(_), Some(_)) => Some(format!("write {name}/{ports}")),
+            _ if name.starts_with("icmp") => Some(format!("write {name}/{ports}")),
             _ => suggestion(name, ["tcp", "udp", "sctp"]),
         };
         let fix = fix.unwrap_or("only those have ports".into());

@@ -24,16 +24,19 @@ struct Decisions {
 }
 
 impl Decisions {
-    fn add(&mut self, from: Addresses, to: Addresses, ports: &RangeSet<ProtoPort>, outcome: OutcomeId) {
-        let ports = ports.without(&self.settled);
-        if ports.is_empty() || from == Addresses::NONE || to == Addresses::NONE {
+    fn add(&mut self, clause: Clause) {
+        let ports = clause.ports.without(&self.settled);
+        if ports.is_empty() || clause.from == Addresses::NONE || clause.to == Addresses::NONE {
             return;
         }
-        if from == Addresses::Any && to == Addresses::Any {
+        if let Clause {
+            from: Addresses::Any, to: Addresses::Any, links: None, limit: None, outcome, ..
+        } = clause
+        {
             self.settled = self.settled.union(&ports);
             self.fallbacks.push((ports, outcome));
         } else {
-            self.clauses.push(Clause { from, to, ports, outcome });
+            self.clauses.push(Clause { ports, ..clause });
         }
     }
 }
@@ -42,21 +45,31 @@ impl Rules {
     /// Equivalent rules for the packets of one `delivery`, which need not test whether the
     /// destination is local.
     pub fn for_delivery(&self, delivery: Delivery) -> Self {
-        self.with_clauses(self.clauses.iter().map(|clause| (clause, self.destinations(clause, delivery))))
+        self.with_clauses(
+            self.clauses
+                .iter()
+                .map(|clause| Clause { to: self.destinations(clause, delivery), ..clause.clone() }),
+        )
     }
 
     /// Equivalent rules for the destinations that just these `clauses` hold, which need not test them.
     pub fn for_destinations(&self, clauses: &ClauseSet) -> Self {
-        self.with_clauses(clauses.ones().map(|clause| (&self.clauses[clause], Addresses::Any)))
+        self.with_clauses(
+            clauses.ones().map(|clause| Clause { to: Addresses::Any, ..self.clauses[clause].clone() }),
+        )
     }
 
-    fn with_clauses<'c>(&self, clauses: impl Iterator<Item = (&'c Clause, Addresses)>) -> Self {
+    /// Equivalent rules for one link, which need not test it. `None` is a link that no glob matches.
+    pub fn on_link(&self, link: Option<&str>) -> Self {
+        let clauses = self.clauses.iter().filter(|clause| clause.applies_on(link));
+        self.with_clauses(clauses.map(|clause| Clause { links: None, ..clause.clone() }))
+    }
+
+    fn with_clauses(&self, clauses: impl Iterator<Item = Clause>) -> Self {
         let mut decisions = Decisions::default();
-        for (clause, to) in clauses {
-            decisions.add(clause.from.clone(), to, &clause.ports, clause.outcome);
-        }
+        clauses.for_each(|clause| decisions.add(clause));
         for (ports, outcome) in &self.fallbacks {
-            decisions.add(Addresses::Any, Addresses::Any, ports, *outcome);
+            decisions.add(Clause::new(Addresses::Any, Addresses::Any, ports.clone(), *outcome));
         }
         let Decisions { clauses, fallbacks, .. } = decisions;
         Self { clauses, fallbacks, otherwise: self.otherwise, groups: self.groups.clone() }
@@ -130,7 +143,11 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
         ports: &RangeSet<ProtoPort>,
         outcome: OutcomeId,
     ) {
-        self.decisions.add(from, to, ports, outcome);
+        self.add(Clause::new(from, to, ports.clone(), outcome));
+    }
+
+    pub fn add(&mut self, clause: Clause) {
+        self.decisions.add(clause);
     }
 
     pub fn clause_count(&self) -> usize {
@@ -148,10 +165,15 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
     /// The sources of an opening that a pod of this node can match. It never passes as a node.
     /// With `takes_any_as_pod`, `pods` is whatever address a pod has.
     pub fn pod_sources(&mut self, opening: &Opening<'_>, takes_any_as_pod: bool) -> Addresses {
-        let peers = opening.rule.from.iter().filter(|peer| !matches!(peer, Peer::Nodes | Peer::Role(_)));
-        let peers = peers.map(|&peer| if peer == Peer::Pods && takes_any_as_pod { Peer::Any } else { peer });
-        let sources = self.groups.sources(opening, peers);
-        if sources == Addresses::Any {
+        let of_pods = |peers: &[Peer]| {
+            let peers = peers.iter().copied().filter(|peer| peer.may_hold_pods());
+            Vec::from_iter(
+                peers.map(|peer| if peer == Peer::Pods && takes_any_as_pod { Peer::Any } else { peer }),
+            )
+        };
+        let sources =
+            self.groups.sources_among(opening, &of_pods(&opening.rule.from), &of_pods(&opening.rule.except));
+        if sources.parts().0.is_none() {
             return sources;
         }
         let possible = self.pod_addresses.get_or_insert_with(|| self.groups.of(self.context.pod_addresses()));

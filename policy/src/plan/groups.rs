@@ -50,9 +50,14 @@ impl<'a, 'n> Groups<'a, 'n> {
         Addresses::In(Vec::from_iter((!self.groups[id].0.addresses.is_empty()).then_some(id)))
     }
 
-    /// The sources of an opening among `peers`, which are some of its rule's `from`.
-    pub fn sources(&mut self, opening: &Opening<'_>, peers: impl IntoIterator<Item = Peer>) -> Addresses {
-        let sources = self.of_peers(peers.into_iter().map(|peer| PeerGroup::of(peer, opening.rule.action)));
+    pub fn sources(&mut self, opening: &Opening<'_>) -> Addresses {
+        self.sources_among(opening, &opening.rule.from, opening.rule.excepted_sources())
+    }
+
+    /// The sources of an opening, with only `peers` as its rule's `from`, and `excepted` as its `except`.
+    pub fn sources_among(&mut self, opening: &Opening<'_>, peers: &[Peer], excepted: &[Peer]) -> Addresses {
+        let sources = self.of_peers(peers.iter().map(|&peer| PeerGroup::of(peer, opening.rule.action)));
+        let sources = self.without_peers(&sources, excepted, opening.rule.action);
         match &opening.source_ranges {
             Some(ranges) => self.within(&sources, ranges.clone()),
             None => sources,
@@ -63,7 +68,7 @@ impl<'a, 'n> Groups<'a, 'n> {
         if let Some(group) = to {
             return Addresses::In(vec![self.id(group.clone())]);
         }
-        self.union(rule.to.iter().map(|&peer| {
+        let destinations = self.union(rule.to.iter().map(|&peer| {
             let only = match peer {
                 Peer::Local => Some(Delivery::Local),
                 // The node's address on the pod network is still the node's.
@@ -71,7 +76,35 @@ impl<'a, 'n> Groups<'a, 'n> {
                 _ => None,
             };
             (PeerGroup::of(peer, rule.action), only)
-        }))
+        }));
+        self.without_peers(&destinations, rule.excepted_destinations(), rule.action)
+    }
+
+    /// Leaves out what a rule that has this `action` names in `except`.
+    pub fn without_peers(&mut self, addresses: &Addresses, excepted: &[Peer], action: Action) -> Addresses {
+        let excepted = self.of_peers(excepted.iter().map(|&peer| PeerGroup::excepted(peer, action)));
+        self.without(addresses, &excepted)
+    }
+
+    pub fn without(&self, addresses: &Addresses, excepted: &Addresses) -> Addresses {
+        let ((included, earlier), (Some(excepted), _)) = (addresses.parts(), excepted.parts()) else {
+            return Addresses::NONE;
+        };
+        let group = |&id: &usize| &*self.groups[id].0.addresses;
+        let excepted: Vec<_> =
+            earlier.iter().chain(excepted).copied().filter(|id| !group(id).is_empty()).collect();
+        let is_partly_left = |range| {
+            !excepted
+                .iter()
+                .map(group)
+                .fold(RangeSet::from_iter([range]), |rest, hole| rest.without(hole))
+                .is_empty()
+        };
+        let keeps = |id: &usize| {
+            excepted.is_empty() || self.groups[*id].0.only.is_some() || group(id).iter().any(is_partly_left)
+        };
+        let included = included.map(|ids| ids.iter().copied().filter(keeps).collect());
+        Addresses::of_parts(included, excepted)
     }
 
     pub fn of_peers(&mut self, groups: impl IntoIterator<Item = PeerGroup>) -> Addresses {
@@ -82,10 +115,28 @@ impl<'a, 'n> Groups<'a, 'n> {
         self.of_peers([PeerGroup::of(Peer::Nodes, Action::Allow)])
     }
 
-    /// The addresses under which other nodes may send for the pods that an opening admits.
+    /// The addresses under which other nodes may send for the pods that an opening admits. A node that the rule
+    /// leaves out takes its masqueraded pods with it.
     pub fn masqueraded(&mut self, opening: &Opening<'_>) -> Addresses {
+        if opening.rule.except.contains(&Peer::Pods) {
+            return Addresses::NONE;
+        }
+        let hosts = self.hosts_of_pods(opening);
+        self.without_peers(&hosts, &opening.rule.except, opening.rule.action)
+    }
+
+    /// The addresses that other nodes' pods may have if they belong to the workloads among `peers`.
+    pub fn possible_members(&mut self, peers: &[Peer]) -> Addresses {
+        let members = self.of_peers(peers.iter().filter_map(|&peer| match peer {
+            Peer::Workload(workload) => Some(PeerGroup::PossibleMembers(workload)),
+            _ => None,
+        }));
+        self.without_empty(members)
+    }
+
+    fn hosts_of_pods(&mut self, opening: &Opening<'_>) -> Addresses {
         let from = &opening.rule.from;
-        let may_be_pods = from.iter().filter(|peer| !matches!(peer, Peer::Nodes | Peer::Role(_)));
+        let may_be_pods = from.iter().filter(|peer| peer.may_hold_pods());
         let possible = |&peer: &Peer| match peer {
             Peer::Workload(workload) => PeerGroup::PossibleMembers(workload),
             _ => PeerGroup::Peer(peer),
@@ -138,9 +189,14 @@ impl<'a, 'n> Groups<'a, 'n> {
 
     /// The result goes by addresses alone, whatever their delivery.
     pub fn intersection(&mut self, one: &Addresses, other: &Addresses) -> Addresses {
-        let (ones, others) = match (one, other) {
-            (Addresses::Any, only) | (only, Addresses::Any) => return self.without_empty(only.clone()),
-            (Addresses::In(ones), Addresses::In(others)) => (ones, others),
+        let (included, excepted) =
+            (self.common(one.parts().0, other.parts().0), [one.parts().1, other.parts().1].concat());
+        self.without(&self.without_empty(included), &Addresses::of(excepted))
+    }
+
+    fn common(&mut self, ones: Option<&[usize]>, others: Option<&[usize]>) -> Addresses {
+        let Some((ones, others)) = ones.zip(others) else {
+            return Addresses::of_parts(ones.or(others).map(Vec::from), Vec::new());
         };
         let mut ids = Vec::new();
         for pair in ones.iter().flat_map(|&one| others.iter().map(move |&other| (one, other))) {
@@ -151,7 +207,7 @@ impl<'a, 'n> Groups<'a, 'n> {
             };
             ids.push(*self.intersections.entry(pair).or_insert_with(work_out));
         }
-        self.without_empty(Addresses::of(ids))
+        Addresses::of(ids)
     }
 
     /// Splits destinations into those that are only for what passes through a node, and the rest.
@@ -162,10 +218,10 @@ impl<'a, 'n> Groups<'a, 'n> {
     }
 
     pub fn hold_the_node(&self, addresses: &Addresses) -> bool {
-        match addresses {
-            Addresses::Any => true,
-            Addresses::In(ids) => ids.iter().any(|&id| self.groups[id].0.only == Some(Delivery::Local)),
-        }
+        addresses
+            .parts()
+            .0
+            .is_none_or(|ids| ids.iter().any(|&id| self.groups[id].0.only == Some(Delivery::Local)))
     }
 
     /// All that `addresses` name. `Any` names none.
@@ -177,9 +233,9 @@ impl<'a, 'n> Groups<'a, 'n> {
     pub fn finish(self, clauses: &mut [Clause]) -> Vec<AddressGroup> {
         let mut used = IndexSet::default();
         for side in clauses.iter_mut().flat_map(|clause| [&mut clause.from, &mut clause.to]) {
-            if let Addresses::In(ids) = side {
-                *side = Addresses::of(ids.iter().map(|&id| used.insert_full(id).0).collect());
-            }
+            let mut renumber = |ids: &[usize]| ids.iter().map(|&id| used.insert_full(id).0).collect();
+            let (included, excepted) = side.parts();
+            *side = Addresses::of_parts(included.map(&mut renumber), renumber(excepted));
         }
         used.into_iter().map(|id| self.groups[id].0.clone()).collect()
     }

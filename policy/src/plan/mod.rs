@@ -18,6 +18,6 @@ mod stages;
 pub use self::compile::{CompileError, Compiler, compile};
 pub use self::openings::{Opening, Publisher};
 pub use self::outcome::{Outcome, OutcomeId, Reason};
-pub use self::rules::{AddressGroup, Addresses, Clause, ClauseSet, Delivery, Rules};
+pub use self::rules::{AddressGroup, Addresses, Clause, ClauseSet, Delivery, Limit, Rules};
 pub use self::stages::{Plan, RoleSummary, Scope, Stage};
 pub use crate::net::Hook;

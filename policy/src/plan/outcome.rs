@@ -87,8 +87,10 @@ impl Outcome {
             (Action::Allow, Direction::Ingress) => (Some(Self::of(rule)), Some(Reason::SourceNotAllowed)),
             (Action::Allow, Direction::Egress) => (Some(Self::of(rule)), None),
         };
-        let dropped = move |mode| Some(Self::of(rule).dropped(reason?, mode));
-        [allowed, dropped(Mode::Enforce), dropped(Mode::Audit)].into_iter().flatten()
+        let reasons = reason.into_iter().chain(rule.limit.map(|_| Reason::RateLimited));
+        let dropped =
+            move |reason| [Mode::Enforce, Mode::Audit].map(|mode| Self::of(rule).dropped(reason, mode));
+        allowed.into_iter().chain(reasons.flat_map(dropped))
     }
 }
 
@@ -100,11 +102,18 @@ pub enum Reason {
     NoRule,
     Malformed,
     Spoofed,
+    RateLimited,
 }
 
 impl Reason {
-    pub const ALL: [Self; 5] =
-        [Self::Denied, Self::SourceNotAllowed, Self::NoRule, Self::Malformed, Self::Spoofed];
+    pub const ALL: [Self; 6] = [
+        Self::Denied,
+        Self::SourceNotAllowed,
+        Self::NoRule,
+        Self::Malformed,
+        Self::Spoofed,
+        Self::RateLimited,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -113,6 +122,7 @@ impl Reason {
             Self::NoRule => "no-rule",
             Self::Malformed => "malformed",
             Self::Spoofed => "spoofed",
+            Self::RateLimited => "rate-limited",
         }
     }
 }

@@ -4,16 +4,15 @@ use super::builder::{Context, StageBuilder};
 use super::hook::Effect;
 use super::openings::Opening;
 use super::outcome::{Outcome, OutcomeId, Reason};
-use super::rules::{Addresses, Clause};
+use super::rules::{Addresses, Clause, Limit};
 use super::stages::{Scope, Stage};
 use crate::api::Action;
-use crate::cluster::PeerGroup;
 use crate::limits::MAX_CLAUSES;
 use crate::net::{
     API_PORT, Direction, Hook, IndexSet, ProtoPort, Range, RangeSet, cluster_ports, covers_all_tcp_or_udp,
     width,
 };
-use crate::resolve::Peer;
+use crate::resolve::{Peer, Rule};
 
 /// Builds the stage for `hook`, if the node needs one. `openings` are those of its rules in the hook's direction, and
 /// `protected` the ports that no object opens. Unless the stage `is_first` at its hook, an earlier one has counted
@@ -72,7 +71,7 @@ impl Receiver<'_, '_> {
     fn scope_of_pods(&self, openings: &[&Opening<'_>]) -> Option<Scope> {
         let mut ports = Vec::new();
         for opening in openings {
-            if opening.rule.from.iter().any(|peer| matches!(peer, Peer::Workload(_))) {
+            if opening.rule.from.iter().chain(&opening.rule.except).any(|peer| peer.is_workload()) {
                 ports.extend(opening.ports.iter());
             }
             ports.extend(self.api_ports_for_any_pod(opening).iter());
@@ -128,13 +127,17 @@ impl Receiver<'_, '_> {
             let from = match hook {
                 Hook::PodToOwnNode => self.builder.pod_sources(opening, false),
                 Hook::PodToService => self.builder.pod_sources(opening, true),
-                _ => self.builder.groups.sources(opening, rule.from.iter().copied()),
+                _ => self.builder.groups.sources(opening),
             };
-            let clause = Clause { from, to: self.builder.groups.destinations(opening), ports, outcome };
+            let (to, links, limit) =
+                (self.builder.groups.destinations(opening), rule.interfaces.clone(), self.limit(rule));
+            let mut clause = Clause { from, to, ports, links, outcome, limit };
             if hook == Hook::PodToOwnNode {
-                let ports = self.api_ports_for_any_pod(opening);
-                self.decide(Clause { from: Addresses::Any, ports, ..clause.clone() });
+                let (from, ports) =
+                    (self.builder.pod_sources(opening, true), self.api_ports_for_any_pod(opening));
+                self.decide(Clause { from, ports, ..clause.clone() });
             }
+            self.spare_other_nodes_pods(rule, &mut clause);
             for_other_nodes_pods.extend(self.for_other_nodes_pods(opening, &clause));
             let is_charged = drops_by_default && hook != Hook::PodToService && rule.action == Action::Allow;
             if is_charged && !covers_all_tcp_or_udp(&opening.ports) {
@@ -150,7 +153,7 @@ impl Receiver<'_, '_> {
         chargeable.truncate(MAX_CLAUSES.saturating_sub(self.builder.clause_count()));
         for (position, (opening, clause)) in chargeable.iter().enumerate() {
             let outcome = self.builder.dropped(Outcome::of(opening.rule), Reason::SourceNotAllowed);
-            let clause = Clause { from: Addresses::Any, outcome, ..clause.clone() };
+            let clause = Clause { from: Addresses::Any, outcome, limit: None, ..clause.clone() };
             if self.builder.clause_count() + chargeable.len() - position < MAX_CLAUSES {
                 self.single_out_members(&clause);
             }
@@ -158,34 +161,54 @@ impl Receiver<'_, '_> {
         }
         let outcome = if drops_by_default { no_rule } else { Outcome::UNCOUNTED };
         if self.builder.clause_count() < MAX_CLAUSES {
-            self.single_out_members(&Clause {
-                from: Addresses::Any,
-                to: Addresses::Any,
-                ports: RangeSet::all(),
-                outcome,
-            });
+            self.single_out_members(&Clause::new(Addresses::Any, Addresses::Any, RangeSet::all(), outcome));
         }
         outcome
+    }
+
+    /// A rule's limit is applied where its packets are counted, and only in the stage of its own mode.
+    fn limit(&mut self, rule: &Rule) -> Option<Limit> {
+        let is_here = self.builder.hook.effect_of(rule) == Effect::Allow && rule.mode == self.builder.mode;
+        let rate = rule.limit.filter(|_| is_here)?;
+        Some(Limit { rate, excess: self.builder.dropped(Outcome::of(rule), Reason::RateLimited) })
+    }
+
+    /// Whether the stage meets other nodes' pods, whose workloads only their own nodes know.
+    fn meets_other_nodes_pods(&self) -> bool {
+        self.builder.context.allows_for_masquerade
+            && matches!(self.builder.hook, Hook::Ingress | Hook::Sockets | Hook::Translated)
+    }
+
+    /// Keeps a deny's `clause` from the pods that may be of a workload in its `except`. Their own nodes apply the rule,
+    /// but only on the way to an address that they know.
+    fn spare_other_nodes_pods(&mut self, rule: &Rule, clause: &mut Clause) {
+        if rule.action != Action::Deny || !self.meets_other_nodes_pods() {
+            return;
+        }
+        let StageBuilder { context, ref mut groups, .. } = self.builder;
+        let members = groups.possible_members(&rule.except);
+        if members != Addresses::NONE {
+            let known = groups.of(context.known_addresses());
+            let elsewhere = Clause { to: groups.without(&clause.to, &known), ..clause.clone() };
+            clause.from = groups.without(&clause.from, &members);
+            self.decide(elsewhere);
+        }
     }
 
     /// The clause that lets in the other nodes' pods that an opening admits, and that `clause` does not know by
     /// their addresses. Their own nodes keep everyone else out, but only on the way to an address that they know.
     fn for_other_nodes_pods(&mut self, opening: &Opening<'_>, clause: &Clause) -> Option<Clause> {
-        let StageBuilder { hook, context, ref mut groups, .. } = self.builder;
-        let is_for_others = matches!(hook, Hook::Ingress | Hook::Sockets | Hook::Translated);
-        if !(is_for_others && context.allows_for_masquerade && opening.rule.action == Action::Allow)
-            || clause.from == Addresses::Any
-        {
+        let rule = opening.rule;
+        if rule.action != Action::Allow || !self.meets_other_nodes_pods() || clause.from.parts().0.is_none() {
             return None;
         }
-        let mut members = groups.of_peers(opening.rule.from.iter().filter_map(|&peer| match peer {
-            Peer::Workload(workload) => Some(PeerGroup::PossibleMembers(workload)),
-            _ => None,
-        }));
+        let StageBuilder { context, ref mut groups, .. } = self.builder;
+        let mut members = groups.possible_members(&rule.from);
         if let Some(ranges) = &opening.source_ranges {
             members = groups.within(&members, ranges.clone());
         }
         let from = groups.masqueraded(opening).union(&members);
+        let from = groups.without_peers(&from, &rule.except, rule.action);
         let to = (from != Addresses::NONE).then(|| groups.within(&clause.to, context.known_addresses()))?;
         Some(Clause { from, to, ..clause.clone() })
     }
@@ -204,15 +227,18 @@ impl Receiver<'_, '_> {
         if !ports.is_empty() {
             let outcome = self.builder.id(Outcome { is_from_member: true, ..outcome.clone() });
             let from = self.builder.groups.nodes();
-            self.decide(Clause { from, to: clause.to.clone(), ports, outcome });
+            self.decide(Clause { from, ports, outcome, ..clause.clone() });
         }
     }
 
-    fn decide(&mut self, Clause { from, to, ports, outcome }: Clause) {
-        if from == Addresses::Any && self.builder.groups.hold_the_node(&to) {
-            self.settled_locally = self.settled_locally.union(&ports.intersection(&cluster_ports()));
+    fn decide(&mut self, clause: Clause) {
+        if clause.from == Addresses::Any
+            && clause.links.is_none()
+            && self.builder.groups.hold_the_node(&clause.to)
+        {
+            self.settled_locally = self.settled_locally.union(&clause.ports.intersection(&cluster_ports()));
         }
-        self.builder.decide(from, to, &ports, outcome);
+        self.builder.add(clause);
     }
 }
 

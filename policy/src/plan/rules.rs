@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fixedbitset::FixedBitSet;
 
 use super::outcome::OutcomeId;
-use crate::net::{Partition, ProtoPort, RangeSet};
+use crate::net::{LinkGlobs, Partition, ProtoPort, RangeSet, Rate};
 
 /// The decision of one stage: the first clause that matches, or else the port's fallback.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -43,7 +43,28 @@ pub struct Clause {
     pub from: Addresses,
     pub to: Addresses,
     pub ports: RangeSet<ProtoPort>,
+    /// `None` is every link.
+    pub links: Option<Arc<LinkGlobs>>,
     pub outcome: OutcomeId,
+    pub limit: Option<Limit>,
+}
+
+impl Clause {
+    pub fn new(from: Addresses, to: Addresses, ports: RangeSet<ProtoPort>, outcome: OutcomeId) -> Self {
+        Self { from, to, ports, links: None, outcome, limit: None }
+    }
+
+    /// A link of `None` is one that no glob matches.
+    pub fn applies_on(&self, link: Option<&str>) -> bool {
+        self.links.as_ref().is_none_or(|globs| link.is_some_and(|name| globs.matches(name)))
+    }
+}
+
+/// A rate of new flows from each source, past which a clause has another outcome.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Limit {
+    pub rate: Rate,
+    pub excess: OutcomeId,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +72,9 @@ pub enum Addresses {
     Any,
     /// Indices into [`Rules::groups`].
     In(Vec<usize>),
+    /// What is in the first and in none of the groups. The difference is not worked out, as many rules may each
+    /// leave a little out of one long list.
+    Except(Box<Addresses>, Vec<usize>),
 }
 
 impl Addresses {
@@ -62,19 +86,35 @@ impl Addresses {
         Self::In(ids)
     }
 
-    /// The groups that are named, which for `Any` are none.
-    pub fn ids(&self) -> &[usize] {
+    /// The groups that are included, or `None` for any address, and the groups that are left out of them.
+    pub fn parts(&self) -> (Option<&[usize]>, &[usize]) {
         match self {
-            Self::Any => &[],
-            Self::In(ids) => ids,
+            Self::Any => (None, &[]),
+            Self::In(ids) => (Some(ids), &[]),
+            Self::Except(included, excepted) => (included.parts().0, excepted),
         }
     }
 
-    pub fn union(&self, other: &Self) -> Self {
-        match (self, other) {
-            (Self::In(ones), Self::In(others)) => Self::of([&ones[..], others].concat()),
-            _ => Self::Any,
+    /// The opposite of [`Self::parts`].
+    pub fn of_parts(included: Option<Vec<usize>>, excepted: Vec<usize>) -> Self {
+        let included = included.map_or(Self::Any, Self::of);
+        if excepted.is_empty() || included == Self::NONE {
+            included
+        } else {
+            Self::Except(included.into(), excepted)
         }
+    }
+
+    /// The groups that are included, which for `Any` are none.
+    pub fn ids(&self) -> &[usize] {
+        self.parts().0.unwrap_or_default()
+    }
+
+    /// All that either includes, less what both leave out.
+    pub fn union(&self, other: &Self) -> Self {
+        let ((ones, left_out), (others, also_left_out)) = (self.parts(), other.parts());
+        let excepted = left_out.iter().copied().filter(|id| also_left_out.contains(id)).collect();
+        Self::of_parts(ones.zip(others).map(|(ones, others)| [ones, others].concat()), excepted)
     }
 }
 
@@ -82,11 +122,28 @@ impl Addresses {
 pub type ClauseSet = FixedBitSet;
 
 impl Rules {
+    /// The outcome of a packet within the limits, on a link that no clause names.
     pub fn evaluate(&self, from: Option<IpAddr>, to: Option<IpAddr>, proto_port: ProtoPort) -> OutcomeId {
-        let clause = self.clauses.iter().find(|clause| {
-            clause.ports.contains(proto_port) && self.holds(&clause.from, from) && self.holds(&clause.to, to)
-        });
-        clause.map_or_else(|| self.fallback(proto_port), |clause| clause.outcome)
+        self.first_match([from, to], proto_port, None)
+            .map_or_else(|| self.fallback(proto_port), |clause| clause.outcome)
+    }
+
+    pub fn first_match(
+        &self,
+        [from, to]: [Option<IpAddr>; 2],
+        proto_port: ProtoPort,
+        link: Option<&str>,
+    ) -> Option<&Clause> {
+        self.clauses.iter().find(|clause| {
+            clause.ports.contains(proto_port)
+                && clause.applies_on(link)
+                && self.holds(&clause.from, from)
+                && self.holds(&clause.to, to)
+        })
+    }
+
+    pub fn depend_on_links(&self) -> bool {
+        self.clauses.iter().any(|clause| clause.links.is_some())
     }
 
     /// Whether `addresses` hold `address`.
@@ -96,19 +153,18 @@ impl Rules {
             Some(address) => group.addresses.contains(address),
             None => group.only == Some(Delivery::Local),
         };
-        match addresses {
-            Addresses::Any => true,
-            Addresses::In(groups) => groups.iter().any(|&group| group_holds(&self.groups[group])),
-        }
+        let any_holds = |groups: &[usize]| groups.iter().any(|&group| group_holds(&self.groups[group]));
+        let (included, excepted) = addresses.parts();
+        included.is_none_or(any_holds) && !any_holds(excepted)
     }
 
     /// What `clause` asks of the destination of a packet whose `delivery` is known.
     pub fn destinations(&self, clause: &Clause, delivery: Delivery) -> Addresses {
-        let Addresses::In(groups) = &clause.to else { return Addresses::Any };
+        let (Some(groups), excepted) = clause.to.parts() else { return clause.to.clone() };
         let may_hold = |&group: &usize| self.groups[group].only.is_none_or(|only| only == delivery);
         let groups: Vec<_> = groups.iter().copied().filter(may_hold).collect();
         let is_local = |&group: &usize| self.groups[group].only == Some(Delivery::Local);
-        if groups.iter().any(is_local) { Addresses::Any } else { Addresses::In(groups) }
+        Addresses::of_parts((!groups.iter().any(is_local)).then_some(groups), excepted.into())
     }
 
     /// The node's own addresses, if some clause is for those.
@@ -116,12 +172,13 @@ impl Rules {
         self.groups.iter().find(|group| group.only == Some(Delivery::Local)).map(|group| &*group.addresses)
     }
 
-    /// The groups on the `side` of each clause that has one.
+    /// The groups that are included or left out on the `side` of each clause that has one.
     pub fn groups_of(
         &self,
         side: impl Fn(&Clause) -> Option<&Addresses>,
     ) -> impl Iterator<Item = &RangeSet<IpAddr>> {
-        let groups = self.clauses.iter().filter_map(side).flat_map(Addresses::ids);
+        let groups =
+            self.clauses.iter().filter_map(side).flat_map(|side| side.ids().iter().chain(side.parts().1));
         groups.map(|&group| &*self.groups[group].addresses)
     }
 
@@ -133,7 +190,13 @@ impl Rules {
     /// Every outcome that these rules can give, some more than once.
     pub fn outcomes(&self) -> impl Iterator<Item = OutcomeId> {
         let fallbacks = self.fallbacks.iter().map(|&(_, outcome)| outcome);
-        self.clauses.iter().map(|clause| clause.outcome).chain(fallbacks).chain([self.otherwise])
+        let excesses = self.clauses.iter().filter_map(|clause| Some(clause.limit?.excess));
+        self.clauses
+            .iter()
+            .map(|clause| clause.outcome)
+            .chain(excesses)
+            .chain(fallbacks)
+            .chain([self.otherwise])
     }
 
     /// Classes addresses by which of `clauses` hold them on one `side`.
@@ -143,20 +206,23 @@ impl Rules {
         side: fn(&Clause) -> &Addresses,
     ) -> Partition<IpAddr, ClauseSet> {
         let mut everywhere = self.no_clauses();
-        let mut by_group = BTreeMap::new();
+        // Each group has the clauses that include it, and those that leave it out.
+        let mut by_group = BTreeMap::<usize, [ClauseSet; 2]>::new();
         for clause in clauses {
-            match side(&self.clauses[clause]) {
-                Addresses::Any => everywhere.insert(clause),
-                Addresses::In(groups) => groups.iter().for_each(|&group| {
-                    by_group.entry(group).or_insert_with(|| self.no_clauses()).insert(clause);
-                }),
+            let (included, excepted) = side(&self.clauses[clause]).parts();
+            everywhere.set(clause, included.is_none());
+            for (part, groups) in [included.unwrap_or_default(), excepted].into_iter().enumerate() {
+                groups
+                    .iter()
+                    .for_each(|&group| by_group.entry(group).or_default()[part].grow_and_insert(clause));
             }
         }
         let layers = Partition::of_layers(by_group.keys().map(|&group| &*self.groups[group].addresses));
-        let users: Vec<_> = by_group.into_values().collect();
+        let (including, excepting): (Vec<_>, Vec<_>) = by_group.into_values().map(Into::into).unzip();
         layers.map(|groups| {
             let mut clauses = everywhere.clone();
-            groups.ones().for_each(|group| clauses.union_with(&users[group]));
+            groups.ones().for_each(|group| clauses.union_with(&including[group]));
+            groups.ones().for_each(|group| clauses.difference_with(&excepting[group]));
             clauses
         })
     }

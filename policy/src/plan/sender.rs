@@ -2,7 +2,8 @@
 //!
 //! Only the sender knows who is behind its address. But it cannot be sure that an address in a role's `cidrs` is a
 //! node's, nor that a packet to a high port is no reply. There it drops only what the receiver would let in, and
-//! only of its pods' packets.
+//! only of its pods' packets. Nor does it know which link a packet will arrive on, so it takes a rule's `interfaces`
+//! to be every link, or leaves the rule to the receiver.
 
 use indexmap::IndexMap;
 
@@ -16,7 +17,7 @@ use crate::cluster::{CONTROL_PLANE, PeerGroup};
 use crate::limits::MAX_CLAUSES;
 use crate::net::{
     API_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, Hook, IndexSet, KUBELET_PORT, ProtoPort, Range, RangeSet,
-    WITH_PORTS, WITH_TYPES, covers_all_tcp_or_udp, protected_ports, width,
+    WITH_PORTS, WITH_TYPES, covers_all_tcp_or_udp, pings, protected_ports, width,
 };
 use crate::resolve::{Peer, Published, Rule};
 
@@ -75,11 +76,16 @@ impl Sender<'_, '_> {
                 self.pass(from, certain, &opening.ports);
                 continue;
             }
-            if from == Addresses::Any {
+            if rule.interfaces.is_some()
+                && !rule.from.iter().any(|&peer| peer == Peer::Pods || peer.is_workload())
+            {
+                continue;
+            }
+            if from.parts().0.is_none() {
                 self.pass_lifelines();
             }
             // The receiver itself drops what is denied to everyone.
-            let (to, ports) = match rule.from.contains(&Peer::Any) {
+            let (to, ports) = match rule.from.contains(&Peer::Any) && rule.except.is_empty() {
                 true => (
                     self.builder.groups.intersection(&to, &self.claimed),
                     opening.ports.intersection(&sure_ports),
@@ -135,13 +141,21 @@ impl Sender<'_, '_> {
         for opening in
             openings.iter().filter(|opening| opening.ports.overlaps(&ports) && !opening.rule.is_forward_only)
         {
-            let peers =
-                opening.rule.from.iter().filter(|peer| !matches!(peer, Peer::Pods | Peer::Workload(_)));
-            let from = self.builder.groups.sources(opening, peers.copied());
+            let of_hosts = |peers: &[Peer]| {
+                Vec::from_iter(
+                    peers.iter().copied().filter(|&peer| peer != Peer::Pods && !peer.is_workload()),
+                )
+            };
+            let from = self.builder.groups.sources_among(
+                opening,
+                &of_hosts(&opening.rule.from),
+                &of_hosts(&opening.rule.except),
+            );
             let (from, to) =
                 (self.builder.groups.intersection(&from, &self.own), self.claimed_receivers(opening));
             match opening.rule.action {
                 Action::Allow => self.pass(from, to, &opening.ports.intersection(&ports)),
+                Action::Deny if opening.rule.interfaces.is_some() => {}
                 Action::Deny => self.deny(from, to, &opening.ports.intersection(&ports), opening.rule),
             }
         }
@@ -203,9 +217,9 @@ impl Sender<'_, '_> {
 
     /// Whether the receiver lets this node's address in for an opening.
     fn admits_our_address(&mut self, opening: &Opening<'_>) -> bool {
-        let named = self.builder.groups.sources(opening, opening.rule.from.iter().copied());
+        let named = self.builder.groups.sources(opening);
         let masqueraded = self.builder.groups.masqueraded(opening);
-        self.holds_us(&named.union(&masqueraded))
+        self.holds_us(&named) || self.holds_us(&masqueraded)
     }
 
     fn holds_us(&mut self, addresses: &Addresses) -> bool {
@@ -292,5 +306,5 @@ fn sure_ports() -> RangeSet<ProtoPort> {
         ..ProtoPort::all_of(protocol)
     };
     let unsure = WITH_PORTS.map(ephemeral).into_iter().chain(WITH_TYPES.map(ProtoPort::all_of)).collect();
-    RangeSet::all().without(&unsure).union(&RangeSet::of_keys([ProtoPort::PING, ProtoPort::PING6]))
+    RangeSet::all().without(&unsure).union(&pings().into_iter().collect())
 }

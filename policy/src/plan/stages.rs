@@ -1,5 +1,6 @@
 //! A plan, and its stages. Each stage is one hook's rules in one mode.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
@@ -32,7 +33,8 @@ impl Plan {
     }
 
     /// The outcome at each stage that a packet reaches, up to the one that drops it, if it is no reply. An
-    /// unknown address is the node's own, and matches only clauses that take any, or the node itself.
+    /// unknown address is the node's own, and matches only clauses that take any, or the node itself. The link is
+    /// one that no rule names; see [`Self::on_link`].
     pub fn evaluate(
         &self,
         direction: Direction,
@@ -41,7 +43,7 @@ impl Plan {
         proto_port: ProtoPort,
     ) -> Vec<(&Stage, &Outcome)> {
         let hooks = Hook::USUAL.into_iter().filter(|hook| hook.is_crossed_by(direction, delivery));
-        self.evaluate_at(hooks, [from, to], proto_port)
+        self.evaluate_at(hooks, [from, to], proto_port, None)
     }
 
     pub fn evaluate_at(
@@ -49,10 +51,13 @@ impl Plan {
         hooks: impl Iterator<Item = Hook>,
         [from, to]: [Option<IpAddr>; 2],
         proto_port: ProtoPort,
+        link: Option<&str>,
     ) -> Vec<(&Stage, &Outcome)> {
         let mut outcomes = Vec::new();
         for stage in hooks.flat_map(|hook| self.stages_at(hook)) {
-            let outcome = &self.outcomes[stage.rules.evaluate(from, to, proto_port)];
+            let clause = stage.rules.first_match([from, to], proto_port, link);
+            let outcome = &self.outcomes
+                [clause.map_or_else(|| stage.rules.fallback(proto_port), |clause| clause.outcome)];
             outcomes.push((stage, outcome));
             if outcome.drops() {
                 break;
@@ -69,10 +74,21 @@ impl Plan {
             return Vec::from_iter(first.map(|stage| (stage, &self.outcomes[stage.malformed])));
         }
         let ends = [Some(source), Some(destination)];
-        match hook {
-            Some(hook) => self.evaluate_at([hook].into_iter(), ends, proto_port),
-            None => self.evaluate(direction, Delivery::Local, ends, proto_port),
+        let usual = Hook::USUAL.into_iter().filter(|usual| hook.is_none() && usual.direction() == direction);
+        self.evaluate_at(usual.chain(hook), ends, proto_port, packet.link.as_deref())
+    }
+
+    pub fn depends_on_links(&self) -> bool {
+        self.stages.iter().any(|stage| stage.rules.depend_on_links())
+    }
+
+    /// The plan for the packets of one link. `None` is a link that no rule names.
+    pub fn on_link(&self, link: Option<&str>) -> Cow<'_, Self> {
+        let mut plan = Cow::Borrowed(self);
+        if self.depends_on_links() {
+            plan.to_mut().stages.iter_mut().for_each(|stage| stage.rules = stage.rules.on_link(link));
         }
+        plan
     }
 
     /// The destinations that enforced ingress rules open by name in `to`, apart from the node itself.

@@ -141,7 +141,8 @@ impl Limits {
         }
         // The limits of all policies together must leave room for an emergency deny.
         let of_networks = spec.networks.0.iter().filter_map(|(_, entries)| entries.as_ref());
-        let of_rules = spec.ingress.iter().filter_map(|rule| rule.from.as_ref()?.value.as_ref());
+        let of_rules = spec.ingress.iter().flat_map(|rule| [&rule.from, &rule.except]);
+        let of_rules = of_rules.filter_map(|peers| peers.as_ref()?.value.as_ref());
         let entries: usize = of_networks.chain(of_rules).map(Vec::len).sum();
         if spec.ingress.len() > MAX_CONFINED_RULES || entries > MAX_CONFINED_ENTRIES {
             spec.ingress.clear();

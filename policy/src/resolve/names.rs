@@ -10,7 +10,7 @@ use super::objects::{ObjectFilter, Workload};
 use crate::api::{Mode, Optional, Policy, RoleSpec, Selector, Text, WorkloadSpec};
 use crate::diagnostic::{Diagnostics, Place, Severity, suggestion};
 use crate::limits::{MAX_NAME_BYTES, MAX_PREFIXES};
-use crate::net::{Range, RangeSet, looks_like_address, parse_prefix};
+use crate::net::{Range, RangeSet, looks_like_address, parse_prefix, parse_range};
 
 /// With more names than this, finding what a misspelt one meant would take seconds.
 const MAX_NAMES_TO_SEARCH: usize = 1000;
@@ -46,6 +46,17 @@ pub enum Peer {
     Role(usize),
     Network(usize),
     Workload(usize),
+}
+
+impl Peer {
+    pub fn is_workload(self) -> bool {
+        matches!(self, Self::Workload(_))
+    }
+
+    /// Whether a pod can be among the peer's members. It never passes as a node.
+    pub fn may_hold_pods(self) -> bool {
+        !matches!(self, Self::Nodes | Self::Role(_))
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -338,6 +349,9 @@ impl<'a> Resolver<'a> {
         self.prefixes += 1;
         if self.prefixes == MAX_PREFIXES + 1 {
             self.error(place.clone(), format!("the policies are past the limit of {MAX_PREFIXES} prefixes"));
+        }
+        if text.contains('-') {
+            return parse_range(text).map_err(|message| self.error(place, message)).ok();
         }
         let Some(prefix) = parse_prefix(text) else {
             let message =

@@ -8,7 +8,8 @@ use super::names::{Peer, Resolver};
 use super::objects::Published;
 use crate::api::{Action, Mode, Policy, RuleSpec, ServicesSpec};
 use crate::diagnostic::Place;
-use crate::net::{Direction, ProtoPort, RangeSet, parse_ports};
+use crate::limits::MAX_DESCRIPTION_BYTES;
+use crate::net::{Direction, LinkGlobs, ProtoPort, RangeSet, Rate, parse_ports};
 
 pub const DEFAULT_PRIORITY: u16 = 1000;
 
@@ -16,6 +17,7 @@ pub const DEFAULT_PRIORITY: u16 = 1000;
 pub struct Rule {
     pub policy: Arc<str>,
     pub name: Arc<str>,
+    pub description: Option<String>,
     /// The mode of the rule's policy.
     pub mode: Mode,
     pub place: Place,
@@ -24,10 +26,15 @@ pub struct Rule {
     pub roles: Option<Vec<usize>>,
     pub from: Vec<Peer>,
     pub to: Vec<Peer>,
+    /// What is left out of the peer's end: of `from` for ingress, and of `to` for egress.
+    pub except: Vec<Peer>,
+    /// `None` is every link.
+    pub interfaces: Option<Arc<LinkGlobs>>,
     /// The ports are empty in a rule that follows objects.
     pub ports: RangeSet<ProtoPort>,
     pub published: Option<Published>,
     pub action: Action,
+    pub limit: Option<Rate>,
     pub priority: u16,
     pub logs: bool,
     pub expires: Option<Timestamp>,
@@ -58,11 +65,20 @@ impl Rule {
         };
         let from = peers("from", &written.from, Peer::Any);
         let to = peers("to", &written.to, if admits || follows_objects { Peer::Local } else { Peer::Any });
-        if from.contains(&Peer::Local) || direction == Direction::Egress && to.contains(&Peer::Local) {
+        let except = resolver.optional(policy, "except", &written.except);
+        let except = except.map_or_else(Vec::new, |entries| resolver.peers(policy, entries));
+        if from.contains(&Peer::Local)
+            || except.contains(&Peer::Local)
+            || direction == Direction::Egress && to.contains(&Peer::Local)
+        {
             let message = "\"self\" is only for the \"to\" of an ingress rule; name a role or a network";
             resolver.error(place.clone(), message);
         }
-        if to.iter().any(|peer| matches!(peer, Peer::Workload(_))) {
+        if to
+            .iter()
+            .chain(except.iter().filter(|_| direction == Direction::Egress))
+            .any(|peer| peer.is_workload())
+        {
             let message =
                 "a workload cannot be a destination; use hostPorts for its ports on a node, or pods";
             resolver.error(place.clone(), message);
@@ -82,15 +98,19 @@ impl Rule {
         let rule = Self {
             policy: policy.name.value.as_str().into(),
             name: name.as_str().into(),
+            description: description(resolver, policy, written),
             mode: policy.mode(),
             place,
             direction,
             roles,
             from,
             to,
+            except,
+            interfaces: interfaces(resolver, policy, written),
             ports: ports(resolver, policy, written),
             published: published(resolver, policy, written),
             action,
+            limit: limit(resolver, policy, written, action),
             priority: priority(resolver, policy, written),
             logs: written.log.unwrap_or(false),
             expires: expiry(resolver, policy, written),
@@ -116,9 +136,19 @@ impl Rule {
         (self.direction, self.action) == (Direction::Ingress, Action::Allow) && !self.is_forward_only
     }
 
-    /// The workloads that the rule names, as sources or for their hostPorts.
+    /// What `except` leaves out of `from`.
+    pub fn excepted_sources(&self) -> &[Peer] {
+        if self.direction == Direction::Ingress { &self.except } else { &[] }
+    }
+
+    /// What `except` leaves out of `to`.
+    pub fn excepted_destinations(&self) -> &[Peer] {
+        if self.direction == Direction::Egress { &self.except } else { &[] }
+    }
+
+    /// The workloads that the rule names, as sources, as exceptions or for their hostPorts.
     pub fn workloads(&self) -> impl Iterator<Item = usize> {
-        let sources = self.from.iter().filter_map(|peer| match peer {
+        let sources = self.from.iter().chain(&self.except).filter_map(|peer| match peer {
             Peer::Workload(workload) => Some(workload),
             _ => None,
         });
@@ -149,6 +179,39 @@ fn ports(resolver: &mut Resolver<'_>, policy: &Policy, rule: &RuleSpec) -> Range
         }
     }
     ports.into_iter().collect()
+}
+
+fn description(resolver: &mut Resolver<'_>, policy: &Policy, rule: &RuleSpec) -> Option<String> {
+    let text = rule.description.as_ref()?;
+    if text.len() > MAX_DESCRIPTION_BYTES {
+        resolver.error(
+            policy.place(&rule.name),
+            format!("the description is past the limit of {MAX_DESCRIPTION_BYTES} bytes"),
+        );
+    }
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+fn interfaces(resolver: &mut Resolver<'_>, policy: &Policy, rule: &RuleSpec) -> Option<Arc<LinkGlobs>> {
+    let mut globs = LinkGlobs::default();
+    for entry in resolver.optional(policy, "interfaces", &rule.interfaces)? {
+        if let Err(message) = globs.add(entry.value.trim()) {
+            resolver.error(policy.place(entry), message);
+            break;
+        }
+    }
+    (!globs.match_every_name()).then(|| globs.into())
+}
+
+fn limit(resolver: &mut Resolver<'_>, policy: &Policy, rule: &RuleSpec, action: Action) -> Option<Rate> {
+    let rate = match resolver.optional(policy, "limit", &rule.limit)? {
+        _ if action == Action::Deny => {
+            Err("limit is for a rule that allows; remove it, or the action".into())
+        }
+        text => text.parse(),
+    };
+    let place = policy.place(rule.limit.as_ref()?);
+    rate.map_err(|message: String| resolver.error(place, message)).ok()
 }
 
 fn published(resolver: &mut Resolver<'_>, policy: &Policy, rule: &RuleSpec) -> Option<Published> {
