@@ -10,7 +10,7 @@ use rolewall_policy::plan::Outcome;
 
 use super::counts::{Counts, outcome_key};
 use super::ebpf::{Counters, Flows, Pins};
-use super::nftables::{CounterReader, cache_usage, open_flows};
+use super::nftables::{CounterReader, open_flows, set_usage};
 use crate::host::{conntrack_setting, links, machine_addresses, timeouts};
 
 /// A reader of counters and flow tables, which needs nothing of the thread that changes the kernel.
@@ -57,7 +57,7 @@ impl Meter {
     pub fn flow_tables(&self) -> Result<Vec<FlowTableUsage>> {
         let mut tables =
             if Flows::exist(&self.pins) { Flows::open(&self.pins)?.usage()? } else { Vec::new() };
-        tables.push(cache_usage()?);
+        tables.extend(set_usage()?);
         let usage = conntrack_setting("count").zip(conntrack_setting("max"));
         tables.extend(usage.map(|(flows, capacity)| FlowTableUsage {
             name: "conntrack".into(),

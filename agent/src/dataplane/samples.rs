@@ -4,10 +4,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use anyhow::Result;
+use nix::net::if_::if_indextoname;
 use rolewall_datapath::layout::Address;
 use rolewall_datapath::packet::{ICMP, ICMPV6, Kind};
 use rolewall_datapath::sample::{Sample, Topic};
-use rolewall_policy::net::{Direction, Part, ProtoPort, SampledPacket};
+use rolewall_policy::net::{Direction, LinkName, Part, ProtoPort, SampledPacket};
 use rolewall_policy::plan::{Hook, Outcome, Plan};
 
 use super::ebpf::Ring;
@@ -87,13 +88,20 @@ fn logged_outcome<'a>(
     hook: Option<Hook>,
     turn: usize,
 ) -> Option<&'a Outcome> {
-    let (topic, outcomes) = (topic(sample)?, plan.outcomes_of(&packet(sample, hook)));
-    outcomes
-        .into_iter()
-        .map(|(_, outcome)| outcome)
-        .filter(|outcome| has_topic(outcome, topic))
-        .cycle()
-        .nth(turn % 2)
+    let (topic, packet) = (topic(sample)?, packet(sample, hook));
+    let outcomes = plan.outcomes_of(&packet);
+    // A packet that its clause allows was sampled for being past that clause's limit.
+    let excesses = outcomes.iter().filter_map(|(stage, _)| {
+        let ends = [Some(packet.source), Some(packet.destination)];
+        let limit = stage.rules.first_match(ends, packet.proto_port, packet.link.as_deref())?.limit?;
+        Some(&plan.outcomes[limit.excess])
+    });
+    let outcomes = outcomes.iter().map(|&(_, outcome)| outcome).chain(excesses);
+    outcomes.filter(|outcome| has_topic(outcome, topic)).cycle().nth(turn % 2)
+}
+
+fn link_name(index: u32) -> Option<LinkName> {
+    if_indextoname(index).ok()?.to_str().ok()?.try_into().ok().filter(|name: &LinkName| !name.is_empty())
 }
 
 fn topic(sample: &Sample) -> Option<Topic> {
@@ -109,6 +117,7 @@ fn packet(sample: &Sample, hook: Option<Hook>) -> SampledPacket {
     };
     SampledPacket {
         hook,
+        link: link_name(sample.link),
         direction: if has(Sample::IS_EGRESS) && hook.is_none() {
             Direction::Egress
         } else {

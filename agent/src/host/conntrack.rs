@@ -61,10 +61,11 @@ fn tcp_phase(infos: &[ProtoInfo]) -> Option<u32> {
     })
 }
 
-/// For ICMP, the source's port is the type and the destination's is the identifier.
+/// For ICMP, the source's port is the type and the code, and the destination's is the identifier.
 fn tuple(parts: &[Tuple]) -> Option<Ends> {
     const ICMP_ID: [u16; 2] = [4, 7];
     const ICMP_TYPE: [u16; 2] = [5, 8];
+    const ICMP_CODE: [u16; 2] = [6, 9];
     let (mut protocol, mut source, mut destination, mut ports) = (None, None, None, [0, 0]);
     for part in parts {
         match part {
@@ -77,7 +78,12 @@ fn tuple(parts: &[Tuple]) -> Option<Ends> {
                 ProtoTuple::Protocol(number) => protocol = Some(u8::from(*number)),
                 ProtoTuple::SourcePort(port) => ports[0] = *port,
                 ProtoTuple::DestinationPort(port) => ports[1] = *port,
-                ProtoTuple::Other(other) if ICMP_TYPE.contains(&other.kind()) => ports[0] = big_endian(other),
+                ProtoTuple::Other(other) if ICMP_TYPE.contains(&other.kind()) => {
+                    ports[0] |= big_endian(other) << 8
+                }
+                ProtoTuple::Other(other) if ICMP_CODE.contains(&other.kind()) => {
+                    ports[0] |= big_endian(other)
+                }
                 ProtoTuple::Other(other) if ICMP_ID.contains(&other.kind()) => ports[1] = big_endian(other),
                 _ => {}
             }),

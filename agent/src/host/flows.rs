@@ -17,7 +17,7 @@ pub enum Origin {
     Peer,
 }
 
-/// A flow as the uplink sees it. An ICMP query has its identifier and its type as ports.
+/// A flow as the uplink sees it. An ICMP query has its identifier as one port, and its type and code as the other.
 #[derive(Clone, Copy, Debug)]
 pub struct ExistingFlow {
     pub protocol: u8,

@@ -10,7 +10,7 @@ use rtnetlink::MulticastGroup;
 use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use rtnetlink::packet_route::link::{
-    InfoData, InfoGeneve, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+    InfoData, InfoGeneve, InfoVlan, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
 };
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
@@ -175,6 +175,7 @@ fn link(message: LinkMessage) -> Link {
                     _ => None,
                 });
                 link.overlay_port = infos.iter().find_map(overlay_port);
+                link.vlan_id = infos.iter().find_map(vlan_id);
             }
             _ => {}
         }
@@ -190,6 +191,11 @@ fn link(message: LinkMessage) -> Link {
         _ => Framing::Other,
     };
     link
+}
+
+fn vlan_id(info: &LinkInfo) -> Option<u16> {
+    let LinkInfo::Data(InfoData::Vlan(settings)) = info else { return None };
+    settings.iter().find_map(|setting| if let InfoVlan::Id(id) = setting { Some(*id) } else { None })
 }
 
 fn overlay_port(info: &LinkInfo) -> Option<u16> {

@@ -188,8 +188,19 @@ fn attach_point(links: &Links, link: &Link, lowest: &BTreeSet<u32>) -> AttachPoi
         true => lowest.iter().map(|index| &links[index]).find(|other| other.is_open_vswitch()),
         false => master(links, link).filter(|master| master.is("bridge")),
     };
+    let of_vlan = |vlan: &Link| {
+        let is_outermost = vlan.index != link.index
+            && vlan.lower.is_some_and(|lower| {
+                lower == link.index || links.get(&lower).is_some_and(|lower| !lower.is("vlan"))
+            });
+        let bridge = master(links, vlan).filter(|master| master.is("bridge"));
+        Some((vlan.vlan_id.filter(|_| is_outermost)?, bridge.unwrap_or(vlan).clone()))
+    };
+    let internal = across_the_switch(links, link).find(|other| other.is_open_vswitch());
     AttachPoint {
         link: link.clone(),
+        ip_link: bridge.or(internal).unwrap_or(link).clone(),
+        ip_links_of_vlans: stack().filter_map(of_vlan).collect(),
         mac: bridge.unwrap_or(link).mac(),
         is_switch_port: stack().any(|upper| is_switch_port(links, upper)),
         uppers: stack().map(|upper| upper.index).filter(|&upper| upper != link.index).collect(),

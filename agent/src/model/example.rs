@@ -27,6 +27,8 @@ pub fn desired() -> Desired {
     let attach_point = AttachPoint {
         link: link.clone(),
         mac: Some(MAC),
+        ip_link: link.clone(),
+        ip_links_of_vlans: [].into(),
         members: Vec::new(),
         uppers: Vec::new(),
         vlans: Vec::new(),

@@ -19,6 +19,7 @@ pub struct Link {
     pub lower: Option<u32>,
     /// The UDP port of a VXLAN or Geneve link.
     pub overlay_port: Option<u16>,
+    pub vlan_id: Option<u16>,
     pub addresses: Vec<Address>,
     /// The broadcast addresses of the link's subnets, and their routers' anycast addresses.
     pub shared_addresses: Vec<IpAddr>,

@@ -1,6 +1,6 @@
 //! The links that face the network, and where programs attach to them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::link::Link;
 
@@ -41,6 +41,10 @@ pub struct AttachPoint {
     pub link: Link,
     /// The hardware address that the node's frames carry here.
     pub mac: Option<[u8; 6]>,
+    /// The link on which the IP stack meets the frames that have no VLAN tag: this one, or its bridge.
+    pub ip_link: Link,
+    /// The same for the frames of each VLAN id.
+    pub ip_links_of_vlans: BTreeMap<u16, Link>,
     /// The link's members, if it is a bond or the like.
     pub members: Vec<u32>,
     /// All the links that are stacked on this one.

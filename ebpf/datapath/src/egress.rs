@@ -151,7 +151,7 @@ impl Step {
                     )
             }
             Self::EgressRules => {
-                let link = tables.link(link_index);
+                let link = tables.link_of(frame, link_index);
                 if header.egress.stages == 0
                     || is_new_address(frame, packet.source, packet.is_ipv6, link, tables, state)
                 {

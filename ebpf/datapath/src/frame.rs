@@ -13,6 +13,8 @@ const SERVICE_VLAN: u16 = 0x88a8;
 const MAX_TAGS: usize = 8;
 
 pub trait Frame: Bytes {
+    const IS_XDP: bool = false;
+
     /// The ethertype, on a link that has no header to read it from.
     fn bare_ethertype(&self) -> u16;
 
@@ -30,6 +32,11 @@ pub trait Frame: Bytes {
     /// The link that a forwarded frame arrived by, or else 0.
     fn arrived_by(&self) -> u32 {
         0
+    }
+
+    /// The id in the frame's outer VLAN tag, or 0 if it has none. XDP cannot tell.
+    fn vlan_id(&self) -> Option<u16> {
+        None
     }
 
     fn priority(&self) -> u32 {

@@ -4,7 +4,7 @@ use crate::flow::{Flows, State};
 use crate::frame::{self, Frame, MacField, Payload};
 use crate::layout::{COUNTED_IN, Link};
 use crate::link_control::is_link_control;
-use crate::packet::{self, Packet, Parsed};
+use crate::packet::{self, Kind, Packet, Parsed, TCP};
 use crate::recorder::{Recorder, Stats};
 use crate::replies::{
     is_for_a_client, is_new_address, is_overlay, may_be_expected, may_be_reply, may_be_translated_reply,
@@ -19,7 +19,10 @@ where
     F: Frame + ?Sized,
     T: Tables + ?Sized,
 {
-    let (header, link) = (tables.header(), tables.link(link_index));
+    let (header, link) = (tables.header(), tables.link_of(frame, link_index));
+    if F::IS_XDP && link.has(Link::NEEDS_VLAN_ID) {
+        return true;
+    }
     // What comes out of a tunnel still has the tag of the packet that carried it.
     let had_tag = frame.take_tag(COUNTED_IN);
     let recorder = Recorder { frame, stats: state, link, counts_passing: true, had_tag, flags: 0 };
@@ -80,26 +83,36 @@ fn filter_arriving<const MAY_HAVE_SECOND_STAGE: bool>(
     if is_link_control(packet) || may_be_reply(frame, packet, link, tables, &flows) {
         return true;
     }
-    let outcome = tables.outcome(&header.ingress.first, packet);
+    let outcome = tables.outcome(&header.ingress.first, link.ports, packet);
     // Our flows only ever saw the ciphertext, so what IPsec has decrypted is left to nftables too.
     if !outcome.allows() && may_be_translated_reply(packet, link, tables, &flows)
         || !outcome.passes() && is_new_address(frame, packet.destination, packet.is_ipv6, link, tables, state)
         || !outcome.allows() && may_be_expected(packet, link, state)
         || frame.was_decrypted(!outcome.passes() && is_for_a_client(packet))
+        || (outcome.limit().is_some()
+            || MAY_HAVE_SECOND_STAGE && header.audits_limits != 0 && outcome.passes())
+            && is_limited_by_nftables(packet, link)
     {
         return true;
     }
-    if !recorder.record(packet, outcome) {
+    if !recorder.record(packet, recorder.limit(packet, outcome, tables)) {
         return false;
-    }
-    if (header.keeps_exact_flows != 0 || header.egress.stages != 0) && !is_overlay(packet, header) {
-        flows.note_admitted(packet);
     }
     if MAY_HAVE_SECOND_STAGE
         && header.ingress.stages > 1
         && !may_be_translated_reply(packet, link, tables, &flows)
     {
-        recorder.record(packet, tables.outcome(&header.ingress.second, packet));
+        recorder.record_stage(packet, tables, &header.ingress.second);
+    }
+    if (header.keeps_exact_flows != 0 || header.egress.stages != 0) && !is_overlay(packet, header) {
+        flows.note_admitted(packet);
     }
     true
+}
+
+/// Outside TCP, only a record of flows tells a new one from an open one. That is conntrack, wherever the packet is
+/// sure to reach it.
+#[inline(always)]
+fn is_limited_by_nftables(packet: &Packet, link: &Link) -> bool {
+    packet.protocol != TCP && (packet.kind != Kind::Datagram || link.has(Link::REACHES_NFTABLES))
 }

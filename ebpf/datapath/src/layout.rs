@@ -54,6 +54,10 @@ pub struct Header {
     /// The node's own addresses, and all that allow rules name in `to`.
     pub known: AddressTrie,
     pub timeouts: Timeouts,
+    /// The offset of the [`Limit`]s that outcomes refer to.
+    pub limits: u32,
+    /// Nonzero if the second stage of ingress has a limit.
+    pub audits_limits: u32,
     /// eBPF has no instruction that finds a word's lowest set bit. See [`lowest_bit_hash`].
     pub lowest_bit: [u8; 64],
     pub ingress: Hook,
@@ -62,6 +66,7 @@ pub struct Header {
     pub to_nodes: Hook,
     /// A hash of the block, which tells it from other blocks.
     pub digest: u32,
+    pub padding: u32,
 }
 
 /// A distinct number below 64 for each position of the lowest set bit, by a de Bruijn sequence.
@@ -89,8 +94,22 @@ pub struct Rules {
     pub primary_destinations: [Entry; 2],
     /// The offset of one [`PackedOutcome`] for each clause.
     pub outcomes: u32,
-    /// For each protocol, a trie from port to [`Class`].
-    pub ports: [Entry; 256],
+    /// The offset of a [`PortTries`] for each class of link.
+    pub ports: u32,
+}
+
+/// For each protocol, a trie from port to [`Class`].
+pub type PortTries = [Entry; 256];
+
+/// A rate of new flows from each source, in nanoseconds for one flow and for a whole burst.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Limit {
+    pub price: u64,
+    pub period: u64,
+    /// The outcome of a flow that is past the rate.
+    pub excess: PackedOutcome,
+    pub padding: u32,
 }
 
 /// The clauses that match an address or a port, as a bit for each in 64-bit words. The later words follow.
@@ -107,7 +126,7 @@ pub struct Class {
     pub first_word: u64,
 }
 
-/// A verdict, the topics that its packets are sampled for, and the slot of its counter. Zeroed memory
+/// A verdict, the topics that its packets are sampled for, the slot of its counter, and its limit. Zeroed memory
 /// reads as a drop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
@@ -116,6 +135,7 @@ pub struct PackedOutcome(u32);
 impl PackedOutcome {
     const PASSES: u32 = 8;
     const IS_THINNED: u32 = 16;
+    const SLOT_BITS: u32 = COUNTER_SLOTS.next_power_of_two().ilog2();
 
     pub const fn new(slot: u32, passes: bool) -> Self {
         Self(slot << 5 | if passes { Self::PASSES } else { 0 })
@@ -135,7 +155,16 @@ impl PackedOutcome {
     }
 
     pub const fn slot(self) -> u32 {
-        self.0 >> 5
+        (self.0 >> 5) & ((1 << Self::SLOT_BITS) - 1)
+    }
+
+    pub const fn limited_by(self, index: u32) -> Self {
+        Self(self.0 | (index + 1) << (5 + Self::SLOT_BITS))
+    }
+
+    /// The index of the outcome's [`Limit`], if it has one.
+    pub const fn limit(self) -> Option<u32> {
+        (self.0 >> (5 + Self::SLOT_BITS)).checked_sub(1)
     }
 
     pub const fn passes(self) -> bool {
@@ -165,6 +194,12 @@ pub struct Link {
     /// The link header's length: 14, or 0 on a bare link. The verifier cannot know the value, so all offsets
     /// look alike to it.
     pub header_length: u32,
+    /// The index of the link on which the IP stack meets these frames. For a bridge's port, that is the bridge.
+    pub index: u32,
+    /// Where that link's [`PortTries`] lie, from [`Rules::ports`]. Links that the same rules name share them.
+    pub ports: u32,
+    /// Zero, or the offset of an [`Entry`] for each VLAN id, which leads to the [`Link`] for the frames that have it.
+    pub vlans: u32,
 }
 
 impl Link {
@@ -180,6 +215,8 @@ impl Link {
     pub const REACHES_NFTABLES: u16 = 16;
     /// The link is no uplink. It is not filtered, but a reply to what leaves by it may return by an uplink.
     pub const IS_OTHER_EXIT: u16 = 32;
+    /// The rules differ among the link's VLANs. XDP cannot see a tag that the NIC has taken off, and leaves all to tc.
+    pub const NEEDS_VLAN_ID: u16 = 64;
 
     #[inline(always)]
     pub fn has(&self, flag: u16) -> bool {
@@ -282,7 +319,7 @@ pub fn digest(seed: u64, one: Address, other: Address, rest: u64) -> u64 {
     mix(mix(mix(mix(start, rest), one.high), one.low), mix(mix(!start, other.high), other.low))
 }
 
-/// A flow as it is on the uplink. An ICMP query has its identifier and its request's type as ports.
+/// A flow as it is on the uplink. An ICMP query has its identifier and its request's type and code as ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct FlowKey {

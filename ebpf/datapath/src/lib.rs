@@ -11,6 +11,7 @@ pub mod flow_filter;
 pub mod frame;
 pub mod ingress;
 pub mod layout;
+pub mod limiter;
 pub mod link_control;
 pub mod packet;
 pub mod recorder;

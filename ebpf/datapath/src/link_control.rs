@@ -47,7 +47,7 @@ fn is_link_local(address: Address) -> bool {
 
 #[inline(always)]
 fn is_discovery(packet: &Packet) -> bool {
-    let is_among = |types: &[u8]| types.iter().any(|&known| u16::from(known) == packet.destination_port);
+    let is_among = |types: &[u8]| types.iter().any(|&known| known == packet.icmp_type());
     match (packet.protocol, packet.is_ipv6) {
         (IGMP, false) => packet.hop_limit == 1 && IPV4_MULTICAST.contains(&packet.destination.low),
         (ICMPV6, true) if packet.hop_limit == 255 => {

@@ -51,7 +51,7 @@ pub struct Packet {
     pub kind: Kind,
     /// The source port, or an ICMP message's identifier.
     pub source_port: u16,
-    /// The destination port, or an ICMP message's type.
+    /// The destination port, or an ICMP message's type and then its code.
     pub destination_port: u16,
     /// Where the transport header starts in the frame.
     pub transport: u32,
@@ -253,9 +253,8 @@ fn transport(
             None => return None,
         };
     } else if matches!(packet.protocol, ICMP | ICMPV6) {
-        let [message_type, _code] = first.to_ne_bytes();
-        (packet.source_port, packet.destination_port) = (u16::from_be(third), message_type.into());
-        packet.kind = icmp_kind(packet, message_type);
+        (packet.source_port, packet.destination_port) = (u16::from_be(third), u16::from_be(first));
+        packet.kind = icmp_kind(packet, packet.icmp_type());
     }
     Some(())
 }
@@ -292,14 +291,19 @@ impl Packet {
         matches!((self.protocol, self.destination_port), (ESP | AH, _) | (UDP, ESP_IN_UDP))
     }
 
-    /// For an ICMP query or its answer, the query's type.
     #[inline(always)]
-    pub fn query_type(&self) -> u16 {
+    pub fn icmp_type(&self) -> u8 {
+        (self.destination_port >> 8) as u8
+    }
+
+    /// The type and code of the query that this ICMP message answers.
+    #[inline(always)]
+    fn query(&self) -> u16 {
         // Each answer's type follows its query's, but for the IPv4 echo.
-        match (self.kind, self.destination_port) {
-            (Kind::Answer, 0) => 8,
-            (Kind::Answer, answer) => answer - 1,
-            (_, query) => query,
+        if self.icmp_type() == 0 {
+            self.destination_port | 8 << 8
+        } else {
+            self.destination_port.wrapping_sub(1 << 8)
         }
     }
 
@@ -307,7 +311,7 @@ impl Packet {
     #[inline(always)]
     pub fn reversed(&self) -> Self {
         let (source_port, destination_port) = match self.kind {
-            Kind::Answer => (self.source_port, self.query_type()),
+            Kind::Answer => (self.source_port, self.query()),
             _ => (self.destination_port, self.source_port),
         };
         Self { source: self.destination, destination: self.source, source_port, destination_port, ..*self }

@@ -23,7 +23,7 @@ where
     let reaches_nftables = link.has(Link::REACHES_NFTABLES);
     match packet.kind {
         Kind::Syn | Kind::Query | Kind::Notice => false,
-        Kind::Error => is_about_allowed_flow(frame, packet, tables, flows, reaches_nftables),
+        Kind::Error => is_about_allowed_flow(frame, packet, link, tables, flows),
         _ if reaches_nftables => flows.state.may_hold(&FlowKey::receiving(packet)),
         _ => {
             flows.state.may_hold(&FlowKey::receiving(packet))
@@ -38,9 +38,9 @@ where
 fn is_about_allowed_flow<F, T>(
     frame: &F,
     packet: &Packet,
+    link: &Link,
     tables: &T,
     flows: &Flows<'_, impl State>,
-    reaches_nftables: bool,
 ) -> bool
 where
     F: Frame + ?Sized,
@@ -55,8 +55,9 @@ where
     sent.source.high == packet.destination.high
         && sent.source.low == packet.destination.low
         && (is_overlay(&sent, flows.header) && tables.is_own(sent.source, sent.is_ipv6)
-            || flows.state.may_hold(&key) && (reaches_nftables || flows.was_opened(&key))
-            || may_be_answer && tables.outcome(&flows.header.ingress.first, &sent.reversed()).passes())
+            || flows.state.may_hold(&key) && (link.has(Link::REACHES_NFTABLES) || flows.was_opened(&key))
+            || may_be_answer
+                && tables.outcome(&flows.header.ingress.first, link.ports, &sent.reversed()).passes())
 }
 
 /// Conntrack's helpers expect further flows between two hosts, as for the data of FTP and TFTP.
@@ -111,7 +112,8 @@ pub fn is_overlay(packet: &Packet, header: &Header) -> bool {
 /// is worth the slow question of whether IPsec has decrypted it.
 #[inline(always)]
 pub fn is_for_a_client(packet: &Packet) -> bool {
-    packet.kind != Kind::Syn && packet.destination_port >= FIRST_EPHEMERAL_PORT
+    matches!(packet.kind, Kind::Datagram | Kind::Segment | Kind::Fin | Kind::Reset)
+        && packet.destination_port >= FIRST_EPHEMERAL_PORT
 }
 
 /// While no agent keeps the tables current, the node may gain a floating address, or the link may be moved into

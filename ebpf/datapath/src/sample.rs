@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub use crate::layout::Topic;
 use crate::layout::{Address, PackedOutcome, digest};
+use crate::limiter::Allowance;
 use crate::packet::Packet;
 
 /// For how long a sample stands for others like it.
@@ -15,7 +16,7 @@ pub const MEMORY_SECONDS: u32 = 10;
 pub const MEMORY_SIZE: usize = 16_384;
 /// The size of the ring of samples, which has room for every allowance's burst at once.
 pub const RING_BYTES: usize = 512 << 10;
-const SECOND: u64 = 1_000_000_000;
+pub const SECOND: u64 = 1_000_000_000;
 
 /// Why a packet gave no sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +70,9 @@ pub struct Sample {
     pub topic: u8,
     pub flags: u8,
     /// The slot of the counter of the packet's outcome.
-    pub slot: u64,
+    pub slot: u32,
+    /// The index of the link that the packet arrived on or left by.
+    pub link: u32,
 }
 
 impl Sample {
@@ -80,7 +83,7 @@ impl Sample {
     pub const IS_TO_NODE: u8 = 8;
 
     #[inline(always)]
-    pub fn new(packet: &Packet, topic: Topic, flags: u8, slot: u32) -> Self {
+    pub fn new(packet: &Packet, topic: Topic, flags: u8, slot: u32, link: u32) -> Self {
         Self {
             source: packet.source,
             destination: packet.destination,
@@ -90,7 +93,8 @@ impl Sample {
             kind: packet.kind as u8,
             topic: topic as u8,
             flags: flags | u8::from(packet.is_ipv6),
-            slot: slot.into(),
+            slot,
+            link,
         }
     }
 
@@ -126,8 +130,9 @@ pub trait Sampler {
 }
 
 #[inline(always)]
-pub fn take(packet: &Packet, outcome: PackedOutcome, flags: u8, sampler: &impl Sampler) {
-    let (mut sample, now) = (Sample::new(packet, Topic::Log, flags, outcome.slot()), sampler.nanoseconds());
+pub fn take(packet: &Packet, outcome: PackedOutcome, flags: u8, link: u32, sampler: &impl Sampler) {
+    let (mut sample, now) =
+        (Sample::new(packet, Topic::Log, flags, outcome.slot(), link), sampler.nanoseconds());
     // The calls are spelt out, so that each rate is a constant.
     take_for(Topic::Log, &mut sample, outcome, now, sampler);
     take_for(Topic::Audit, &mut sample, outcome, now, sampler);
@@ -162,10 +167,5 @@ fn take_for(topic: Topic, sample: &mut Sample, outcome: PackedOutcome, now: u64,
 #[inline(always)]
 fn spend(whole_at: &mut u64, rate: Rate, now: u64) -> bool {
     let price = SECOND / rate.0;
-    let later = (*whole_at).max(now) + price;
-    let has_room = later <= now + price * rate.burst();
-    if has_room {
-        *whole_at = later;
-    }
-    has_room
+    Allowance { price, period: price * rate.burst() }.spend(whole_at, now)
 }

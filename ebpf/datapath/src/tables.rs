@@ -4,6 +4,7 @@ use core::mem::offset_of;
 
 use bytemuck::Pod;
 
+use crate::frame::Frame;
 use crate::layout::{
     Address, AddressTrie, Class, Entry, Header, Link, Node, PackedOutcome, Rules, lowest_bit_hash,
 };
@@ -24,6 +25,18 @@ pub trait Tables {
         match index == header.first_link_index {
             true => &header.first_link,
             false => self.at(search::<32>(self, header.links, index.into()).0),
+        }
+    }
+
+    /// The link that a frame really belongs to, which is a VLAN if it is tagged for one.
+    #[inline(always)]
+    fn link_of(&self, frame: &(impl Frame + ?Sized), index: u32) -> &Link {
+        let link = self.link(index);
+        match frame.vlan_id() {
+            Some(id) if link.vlans != 0 => {
+                self.at(self.at::<Entry>(link.vlans + u32::from(id) * size_of::<Entry>() as u32).0)
+            }
+            _ => link,
         }
     }
 
@@ -57,9 +70,10 @@ pub trait Tables {
     }
 
     /// The outcome of the first clause that matches the packet's protocol, port, source and destination.
+    /// `link` is a [`Link::ports`].
     #[inline(always)]
-    fn outcome(&self, rules: &Rules, packet: &Packet) -> PackedOutcome {
-        let ports = rules.ports[usize::from(packet.protocol)];
+    fn outcome(&self, rules: &Rules, link: u32, packet: &Packet) -> PackedOutcome {
+        let ports = *self.at(rules.ports + link + u32::from(packet.protocol) * size_of::<Entry>() as u32);
         let port_class = search::<16>(self, ports, packet.destination_port.into()).0;
         let class: &Class = self.at(port_class);
         if class.summary == 0 {

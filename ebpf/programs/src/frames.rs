@@ -49,6 +49,8 @@ impl<const MULTI_BUFFER: bool> Bytes for XdpFrame<'_, MULTI_BUFFER> {
 }
 
 impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
+    const IS_XDP: bool = true;
+
     #[inline(always)]
     fn parse_plain<const IS_IPV6: bool>(&self, link: &Link) -> Option<Packet> {
         self.1.parse_plain::<IS_IPV6>(link)
@@ -154,6 +156,11 @@ impl Frame for TcFrame<'_> {
     #[inline(always)]
     fn arrived_by(&self) -> u32 {
         self.fields().ingress_ifindex
+    }
+
+    #[inline(always)]
+    fn vlan_id(&self) -> Option<u16> {
+        Some((self.fields().vlan_tci * self.fields().vlan_present) as u16 & 0xfff)
     }
 
     #[inline(always)]

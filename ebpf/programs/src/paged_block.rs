@@ -55,10 +55,11 @@ impl Tables for Block {
     }
 
     #[inline(always)]
-    fn outcome(&self, rules: &Rules, packet: &Packet) -> PackedOutcome {
+    fn outcome(&self, rules: &Rules, link: u32, packet: &Packet) -> PackedOutcome {
         let rules = (&raw const *rules).addr() - self.0.first.addr();
         // SAFETY: the argument is made for this call, and rules only lie in a header.
-        let call = |packet| bytemuck::cast(unsafe { search_rules(self.header().digest, rules, packet) });
+        let call =
+            |packet| bytemuck::cast(unsafe { search_rules(self.header().digest, rules, link, packet) });
         pass(packet, call).unwrap_or(PackedOutcome::zeroed())
     }
 }
@@ -77,12 +78,12 @@ pub extern "C" fn search_trie(digest: u32, trie: u64, high: u64, low: u64, is_ip
 /// `rules` must be the offset of a header's [`Rules`], and `packet` made for this call.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub unsafe extern "C" fn search_rules(digest: u32, rules: usize, packet: Argument) -> u32 {
+pub unsafe extern "C" fn search_rules(digest: u32, rules: usize, link: u32, packet: Argument) -> u32 {
     // SAFETY: the caller vouches for `packet`.
     let Some((pages, packet)) = Pages::with_digest(digest).zip(unsafe { receive(packet) }) else { return 0 };
     // SAFETY: the caller vouches for `rules`.
     let rules = unsafe { &*pages.first.add(rules & HEADER_MASK).cast() };
-    bytemuck::cast(pages.outcome(rules, packet))
+    bytemuck::cast(pages.outcome(rules, link, packet))
 }
 
 struct Pages {

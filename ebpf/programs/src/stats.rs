@@ -1,4 +1,4 @@
-//! The counters and the samples, behind the datapath's traits.
+//! The counters, the samples and the limits, behind the datapath's traits.
 
 #![expect(unsafe_code, reason = "map values are reached through raw pointers")]
 
@@ -7,6 +7,7 @@ use aya_ebpf::btf_maps::{Array, PerCpuArray, RingBuf};
 use aya_ebpf::helpers::generated::bpf_jiffies64;
 use aya_ebpf::macros::btf_map;
 use rolewall_datapath::layout::{COUNTER_SLOTS, Counter, PackedOutcome};
+use rolewall_datapath::limiter::{self, Allowance, Buckets, LINES, Line};
 use rolewall_datapath::packet::Packet;
 use rolewall_datapath::recorder::Stats;
 use rolewall_datapath::sample::{self, MEMORY_SIZE, Memory, RING_BYTES, Sample, Sampler, TokenBucket, Topic};
@@ -22,6 +23,9 @@ static SAMPLES: RingBuf<Sample, RING_BYTES> = RingBuf::new();
 static BUCKETS: Array<TokenBucket, { Topic::ALL.len() }> = Array::new();
 #[btf_map]
 static MEMORIES: Array<Memory, MEMORY_SIZE> = Array::new();
+
+#[btf_map]
+static LIMITS: Array<Line, LINES> = Array::new();
 
 /// The kernel's tick in which thinned outcomes are not sampled. The verifier makes reading it a plain load.
 #[btf_map]
@@ -50,10 +54,36 @@ impl Stats for Maps {
     }
 
     #[inline(always)]
-    fn sample(&self, packet: &Packet, outcome: PackedOutcome, flags: u8) {
+    fn sample(&self, packet: &Packet, outcome: PackedOutcome, flags: u8, link: u32) {
         // SAFETY: the argument is made for this call.
-        let call = |packet| unsafe { take_sample(packet, bytemuck::cast(outcome), flags) };
+        let call = |packet| unsafe { take_sample(packet, bytemuck::cast(outcome), flags, link) };
         core::hint::black_box(pass(packet, call).unwrap_or(0));
+    }
+
+    #[inline(always)]
+    fn is_within(&self, packet: &Packet, id: u32, Allowance { price, period }: Allowance) -> bool {
+        // SAFETY: the argument is made for this call.
+        pass(packet, |packet| unsafe { apply_limit(packet, id, price, period) }).unwrap_or(false)
+    }
+}
+
+/// Limiting is a global function, so the verifier checks it once.
+///
+/// # Safety
+/// `packet` must have been made for this call.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub unsafe extern "C" fn apply_limit(packet: Argument, id: u32, price: u64, period: u64) -> bool {
+    // SAFETY: the caller vouches for `packet`.
+    let Some(packet) = (unsafe { receive(packet) }) else { return false };
+    limiter::admits(packet, id, Allowance { price, period }, crate::nanoseconds(), &Maps)
+}
+
+impl Buckets for Maps {
+    #[inline(always)]
+    fn with_line(&self, index: u32, act: impl FnOnce(&mut Line) -> bool) -> bool {
+        // SAFETY: the line stays mapped while the program runs, and any bytes are valid in it.
+        LIMITS.get_ptr_mut(index).is_some_and(|line| act(unsafe { &mut *line }))
     }
 }
 
@@ -63,10 +93,10 @@ impl Stats for Maps {
 /// `packet` must have been made for this call.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub unsafe extern "C" fn take_sample(packet: Argument, outcome: u32, flags: u8) -> u32 {
+pub unsafe extern "C" fn take_sample(packet: Argument, outcome: u32, flags: u8, link: u32) -> u32 {
     // SAFETY: the caller vouches for `packet`.
     if let Some(packet) = unsafe { receive(packet) } {
-        sample::take(packet, bytemuck::cast(outcome), flags, &Maps);
+        sample::take(packet, bytemuck::cast(outcome), flags, link, &Maps);
     }
     core::hint::black_box(0)
 }

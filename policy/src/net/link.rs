@@ -37,9 +37,7 @@ impl NamePattern {
 
 impl LinkGlobs {
     pub fn add(&mut self, glob: &str) -> Result<(), String> {
-        if glob.is_empty()
-            || glob.contains(|c: char| c.is_whitespace() || c.is_control() || "/:,".contains(c))
-        {
+        if glob.is_empty() || glob.contains(|c: char| !c.is_ascii_graphic() || "/:,".contains(c)) {
             return Err(format!("{glob:?} cannot be a link's name; write it like eth0 or \"wg*\""));
         }
         let (mut starts, mut rest) = (vec![Vec::new()], glob.trim_end_matches('*'));
@@ -75,7 +73,7 @@ impl LinkGlobs {
     }
 }
 
-/// Returns all that the first part of a glob can stand for, and the rest of the glob.
+/// Returns all that the first part of a glob in ASCII can stand for, and the rest of the glob.
 fn first_choices(glob: &str) -> Option<(Vec<Vec<Option<u8>>>, &str)> {
     Some(match glob.chars().next()? {
         '*' => ((0..MAX_LINK_NAME).map(|length| vec![None; length]).collect(), glob.trim_start_matches('*')),
@@ -86,10 +84,7 @@ fn first_choices(glob: &str) -> Option<(Vec<Vec<Option<u8>>>, &str)> {
             let members = (b'!'..=b'~').filter(|&byte| class.matches(&char::from(byte).to_string()));
             (members.map(|byte| vec![Some(byte)]).collect(), rest)
         }
-        plain => {
-            let (plain, rest) = glob.split_at(plain.len_utf8());
-            (vec![plain.bytes().map(Some).collect()], rest)
-        }
+        plain => (vec![vec![Some(plain as u8)]], &glob[1..]),
     })
 }
 

@@ -21,7 +21,7 @@ pub struct SampledPacket {
     /// The hook at which the packet was sampled, unless that is one of [`Hook::USUAL`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hook: Option<Hook>,
-    /// The link that the packet arrived on or left by. It is only noted while some rule has `interfaces`.
+    /// The link that the packet arrived on or left by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub link: Option<LinkName>,
 }

@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use rolewall_lab::packets::UDP;
 use rolewall_lab::*;
 
-on_each_backend!(vlans_have_the_same_verdicts_and_count_once);
+on_each_backend!(vlans_have_the_same_verdicts_and_count_once, a_vlan_has_its_own_rules);
 
 fn add_vlan(scene: &Scene, id: u16) {
     for (host, end) in [(&scene.node, 1), (&scene.stranger, 2)] {
@@ -71,4 +71,28 @@ fn vlans_have_the_same_verdicts_and_count_once(backend: Backend) {
             agent.assert_counts(&expected, &format!("VLAN {id}, offload {offload}"));
         }
     }
+}
+
+fn a_vlan_has_its_own_rules(backend: Backend) {
+    let scene = Scene::new();
+    let Scene { node, stranger, .. } = &scene;
+    add_vlan(&scene, 10);
+    let policy = egress_policy(
+        &[
+            "name: tagged, from: [any], interfaces: [vlan10], ports: [8080/tcp]",
+            "name: untagged, from: [any], interfaces: [eth0], ports: [8081/tcp], limit: 1/hour",
+        ],
+        &["name: mail, action: deny, to: [any], interfaces: [eth0], ports: [25/tcp]"],
+    );
+    let agent = node.agent(backend).with_policy(&policy).start();
+    agent.wait_for_backend("vlan10", backend);
+    stranger.dial(node, "192.168.10.1", 8080).assert_open();
+    stranger.dial(node, "192.168.10.1", 8081).assert_closed();
+    node.dial(stranger, "192.168.10.2", 25).assert_open();
+    stranger.dial(node, CONTROLLER[0], 8080).assert_closed();
+    stranger.dial(node, CONTROLLER[0], 8081).assert_open();
+    stranger.dial(node, CONTROLLER[0], 8081).assert_closed();
+    node.dial(stranger, OUTSIDER[0], 25).assert_closed();
+    agent.assert_drops(&[("default/no-rule", 2), ("mail/denied", 1), ("untagged/rate-limited", 1)]);
+    assert!(node.sh("nft list ruleset").contains("iifname \"vlan10\""));
 }

@@ -1,4 +1,4 @@
-//! ICMP errors pass if they are about an allowed flow.
+//! ICMP errors pass if they are about an allowed flow, and other messages by their type and code.
 
 use std::io::ErrorKind;
 
@@ -6,7 +6,11 @@ use rolewall_lab::packets::{ACK, ICMP, ICMPV6, Packet};
 use rolewall_lab::traffic::{ARRIVAL, at, ip};
 use rolewall_lab::*;
 
-on_each_backend!(transfers_cross_a_narrow_hop, only_errors_about_allowed_flows_pass);
+on_each_backend!(
+    transfers_cross_a_narrow_hop,
+    only_errors_about_allowed_flows_pass,
+    a_rule_names_types_and_codes
+);
 
 const FAR: Addresses = ["198.51.100.2", "fd98::2"];
 
@@ -76,4 +80,27 @@ fn only_errors_about_allowed_flows_pass(backend: Backend) {
         assert!(!arrives(outside, [40_000, 443], false));
     }
     agent.assert_drops(&[("default/no-rule", 4)]);
+}
+
+fn a_rule_names_types_and_codes(backend: Backend) {
+    let Scene { node, stranger, .. } = &Scene::new();
+    let rules = ["name: some, from: [any], ports: [icmp/42, icmp/43/7, icmpv6/200, icmpv6/201/7]"];
+    let agent = node.agent(backend).with_rules(&rules).start();
+    let (wire, mac, mut expected) = (stranger.wire("eth0"), node.mac("eth0"), agent.counts());
+    for (family, first, of_other_family) in [(0, 42, 200), (1, 200, 42)] {
+        for (message, series) in [
+            ([first, 0], "some"),
+            ([first, 255], "some"),
+            ([first + 1, 7], "some"),
+            ([first + 1, 6], "default/no-rule"),
+            ([first + 1, 8], "default/no-rule"),
+            ([first - 1, 255], "default/no-rule"),
+            ([of_other_family, 0], "default/no-rule"),
+        ] {
+            let packet = Packet::icmp(ip(OUTSIDER[family]), ip(CONTROLLER[family]), message, &[0; 8]);
+            wire.send(&packet.frame(mac));
+            expected.add(series, 1, packet.bytes().len() as u64);
+        }
+    }
+    agent.assert_counts(&expected, "seven messages in each family");
 }

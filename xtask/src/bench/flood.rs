@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rolewall_lab::{Backend, EXAMPLE_POLICY, Lab};
+use rolewall_lab::{Backend, EXAMPLE_POLICY, Lab, policy};
 
 use super::contenders::{Contender, Verdict, Way};
 use super::loads::{FEW_FLOWS, Flooding, Load, PACKETS, VARIETY};
@@ -14,6 +14,16 @@ use super::process::cpu_time;
 use super::table::{Table, Target};
 
 const ROUNDS: usize = 61;
+/// The same limit, as it is usually written by hand.
+const METER: &str = "
+    table inet filter {
+        set sources { type ipv4_addr; flags dynamic, timeout; timeout 1h; }
+        chain input {
+            type filter hook input priority filter
+            ct state established,related accept
+            tcp dport 6443 ct state new update @sources { ip saddr limit rate over 3/hour burst 3 packets } counter drop
+        }
+    }";
 const EBPF: [Backend; 2] = [Backend::Xdp, Backend::Tc];
 
 pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
@@ -21,6 +31,7 @@ pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
     // Conntrack's hash table is shared by all namespaces. A large contender's flows would slow the
     // peers, so those come last, and one at a time.
     peers(lab, table, &syns)?;
+    limits(lab, table)?;
     overlay(lab, table)?;
     two_cores(lab, table, &syns)?;
     from_a_pod(lab, table)?;
@@ -45,6 +56,27 @@ fn peers(lab: &Lab, table: &mut Table, syns: &Load) -> Result<()> {
                 .headline(Some(format!("SYN flood, {hook} backend, against {peer}")))
                 .print(Target::AtMost(0.1));
         }
+    }
+    Ok(())
+}
+
+fn limits(lab: &Lab, table: &mut Table) -> Result<()> {
+    let (node, syns) = (|| Contender::new(lab, Way::Uplink), Load::syns_from_a_few());
+    let policy = policy(&["name: limited, priority: 10, from: [any], ports: [6443/tcp], limit: 3/hour"]);
+    let (meter, floor) = (node().nftables(METER), node().floor(Backend::Nftables, Verdict::Drop));
+    let use_up_bursts = |contender: &Contender| {
+        let sender = &contender.senders[0];
+        sender.send(&contender.frames(sender, &syns.packets));
+    };
+    use_up_bursts(&meter);
+    for backend in [Backend::Xdp, Backend::Tc, Backend::Nftables] {
+        let (ours, drops) = (node().rolewall(backend, &policy), node().floor(backend, Verdict::Drop));
+        use_up_bursts(&ours);
+        let [limited, drops, meter, floor] = time([&ours, &drops, &meter, &floor].map(|one| (one, &syns)))?;
+        table
+            .row(&format!("{}, SYNs past a `limit`", ours.name), [limited.above(&drops)])
+            .against("a meter", [meter.above(&floor)])
+            .print(if backend == Backend::Nftables { Target::None } else { Target::AtMost(0.2) });
     }
     Ok(())
 }

@@ -48,6 +48,13 @@ impl Load {
         })
     }
 
+    /// To the API, from 1,024 sources.
+    pub fn syns_from_a_few() -> Self {
+        Self::new(Verdict::Drop, VARIETY, |rng| {
+            syn(Ipv4Addr::from_bits(11 << 24 | rng.u32(..1024)), 6443, rng)
+        })
+    }
+
     pub fn syns_from_pods() -> Self {
         Self::new(Verdict::Drop, VARIETY, |rng| syn(Ipv4Addr::new(10, 244, 0, rng.u8(2..255)), 2379, rng))
     }

@@ -1,20 +1,20 @@
 //! Lowering the desired state to one generation of tables.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::net::IpAddr;
 
 use bytemuck::Zeroable;
 use rolewall_datapath::layout::{
-    self, Address, AddressTrie, Class, Entry, Header, PackedOutcome, lowest_bit_hash,
+    self, Address, AddressTrie, Class, Entry, Header, PackedOutcome, PortTries, lowest_bit_hash,
 };
+use rolewall_datapath::sample::SECOND;
 use rolewall_datapath::tables::Tables;
-use rolewall_policy::net::{Partition, ProtoPort, RangeSet};
-use rolewall_policy::plan::{Addresses, Clause, ClauseSet, Hook, Outcome, Plan, Rules};
+use rolewall_policy::net::{IndexSet, Partition, ProtoPort, RangeSet};
+use rolewall_policy::plan::{Addresses, Clause, ClauseSet, Hook, Limit, Outcome, Plan, Rules};
 
+use super::link_table::LinkTable;
 use super::trie::Writer;
-use crate::model::{AttachPoint, Desired, Uplinks, topics};
-
-const ETHERNET_HEADER_LENGTH: u32 = 14;
+use crate::model::{AttachPoint, Desired, topics};
 
 /// What the tables hold beside the desired state.
 pub struct Settings {
@@ -46,11 +46,24 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     let first = attach_points.iter().find(|attach_point| attach_point.link.is_up);
     let own = desired.own_ranges();
     let primary_addresses = primary_addresses(attach_points);
+    let links = LinkTable::new(&mut writer, &desired.plan, &desired.uplinks, reaching_nftables);
+    let clauses = desired.plan.stages.iter().flat_map(|stage| &stage.rules.clauses);
+    let limits = clauses.filter_map(|clause| clause.limit).collect();
+    let lowering = Lowering { plan: &desired.plan, outcomes: &outcomes, limits, links: &links.examples };
+    let has_limits = |rules: &Rules| rules.clauses.iter().any(|clause| clause.limit.is_some());
+    let first_link_index = first.map_or(0, |attach_point| attach_point.link.index);
     let mut header = Header {
         primary_addresses,
-        first_link: first.map_or(Zeroable::zeroed(), |attach_point| link(attach_point, reaching_nftables)),
-        first_link_index: first.map_or(0, |attach_point| attach_point.link.index),
-        links: links(&mut writer, &desired.uplinks, reaching_nftables),
+        first_link: links.record(first_link_index),
+        first_link_index,
+        links: links.write(&mut writer),
+        limits: writer.push(&lowering.limit_records()).0,
+        audits_limits: desired
+            .plan
+            .stages_at(Hook::Ingress)
+            .skip(1)
+            .any(|stage| has_limits(&stage.rules))
+            .into(),
         beside_foreign_nat: settings.beside_foreign_nat.into(),
         keeps_exact_flows: settings.keeps_exact_flows.into(),
         overlay_ports: std::array::from_fn(|index| {
@@ -61,13 +74,14 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
         known: address_set(&mut writer, &own.union(&desired.plan.named_destinations())),
         timeouts: desired.timeouts,
         lowest_bit,
-        ingress: hook(&mut writer, &desired.plan, Hook::Ingress, &outcomes),
-        egress: hook(&mut writer, &desired.plan, Hook::Egress, &outcomes),
+        ingress: lowering.hook(&mut writer, Hook::Ingress),
+        egress: lowering.hook(&mut writer, Hook::Egress),
         to_nodes: match settings.keeps_exact_flows {
-            true => hook(&mut writer, &desired.plan, Hook::PodToOtherNode, &outcomes),
+            true => lowering.hook(&mut writer, Hook::PodToOtherNode),
             false => Zeroable::zeroed(),
         },
         digest: 0,
+        padding: 0,
     };
     if !settings.filters_egress {
         (header.egress.stages, header.to_nodes.stages) = (0, 0);
@@ -93,98 +107,94 @@ fn primary_addresses(attach_points: &[AttachPoint]) -> [Address; 2] {
     })
 }
 
-fn framed(mac: Option<[u8; 6]>) -> layout::Link {
-    match mac {
-        Some(mac) => layout::Link {
-            mac: bytemuck::cast(mac),
-            flags: layout::Link::HAS_MAC,
-            header_length: ETHERNET_HEADER_LENGTH,
-        },
-        None => layout::Link { flags: layout::Link::IS_BARE, ..Zeroable::zeroed() },
-    }
-}
-
-fn link(attach_point: &AttachPoint, reaching_nftables: &[u32]) -> layout::Link {
-    let mut link = framed(attach_point.mac);
-    if attach_point.is_shared {
-        link.flags |= layout::Link::DROPS_ONLY;
-    }
-    if attach_point.is_switch_port || attach_point.link.is_open_vswitch() {
-        link.flags |= layout::Link::IS_STACKED;
-    }
-    if reaching_nftables.contains(&attach_point.link.index) {
-        link.flags |= layout::Link::REACHES_NFTABLES;
-    }
-    link
-}
-
-fn links(writer: &mut Writer, uplinks: &Uplinks, reaching_nftables: &[u32]) -> Entry {
-    let Uplinks { attach_points, other_exits, .. } = uplinks;
-    // An unknown link is a bond's new member, or a link that got another index as it was moved into a pod.
-    let mut unknown = layout::Link { header_length: ETHERNET_HEADER_LENGTH, ..Zeroable::zeroed() };
-    let mut bonds = attach_points.iter().filter(|attach_point| !attach_point.members.is_empty());
-    if bonds.all(|bond| reaching_nftables.contains(&bond.link.index)) {
-        unknown.flags = layout::Link::REACHES_NFTABLES;
-    }
-    let unknown = writer.push(&[unknown]);
-    let mut records = BTreeMap::new();
-    for attach_point in attach_points {
-        let lowest = link(attach_point, reaching_nftables);
-        let [record, stacked] = [0, layout::Link::IS_STACKED]
-            .map(|flag| writer.push(&[layout::Link { flags: lowest.flags | flag, ..lowest }]));
-        // XDP on a bond runs on its members.
-        let indices = attach_point.members.iter().chain([&attach_point.link.index]);
-        records.extend(indices.map(|&index| (index.into(), record)));
-        records.extend(attach_point.vlans.iter().map(|&index| (index.into(), stacked)));
-    }
-    for exit in other_exits {
-        let link = framed(exit.mac());
-        records.insert(
-            exit.index.into(),
-            writer.push(&[layout::Link { flags: link.flags | layout::Link::IS_OTHER_EXIT, ..link }]),
-        );
-    }
-    let runs =
-        records.into_iter().flat_map(|(index, record): (u64, _)| [(index, record), (index + 1, unknown)]);
-    writer.trie([(0, unknown)].into_iter().chain(runs), u32::MAX.into())
-}
-
 fn address_set(writer: &mut Writer, addresses: &RangeSet<IpAddr>) -> AddressTrie {
     let set = &Partition::of_layers([addresses].into_iter());
     let entry = |class: usize| if set.classes()[class].is_clear() { Entry::NO } else { Entry::YES };
     writer.address_trie(|family| set.within(family).map(move |(range, class)| (range.first, entry(class))))
 }
 
-fn hook(writer: &mut Writer, plan: &Plan, hook: Hook, outcomes: &[PackedOutcome]) -> layout::Hook {
-    let mut lowered = layout::Hook::zeroed();
-    for (stage, place) in plan.stages_at(hook).zip([&mut lowered.first, &mut lowered.second]) {
-        *place = rules(writer, &stage.rules, outcomes);
-        lowered.stages += 1;
-    }
-    lowered.malformed =
-        plan.stages_at(hook).next().map_or(lowered.malformed, |first| outcomes[first.malformed]);
-    lowered
+struct Lowering<'a> {
+    plan: &'a Plan,
+    outcomes: &'a [PackedOutcome],
+    limits: IndexSet<Limit>,
+    /// The name of one link of each class.
+    links: &'a [Option<&'a str>],
 }
 
-fn rules(writer: &mut Writer, rules: &Rules, outcomes: &[PackedOutcome]) -> layout::Rules {
-    let partition = rules.classify_ports();
-    let record = |(clauses, fallback): &(ClauseSet, usize)| {
-        let needs_destination =
-            clauses.ones().any(|clause| rules.clauses[clause].to != Addresses::Any).into();
-        class(writer, clauses, Class { fallback: outcomes[*fallback], needs_destination, ..Class::zeroed() })
-    };
-    let records: Vec<_> = partition.classes().iter().map(record).collect();
-    let ports = std::array::from_fn(|protocol| {
-        let runs = partition.within(ProtoPort::all_of(protocol as u8));
-        writer.trie(runs.map(|(range, class)| (range.first.port.into(), records[class])), u16::MAX.into())
-    });
-    let by_clause: Vec<_> = rules.clauses.iter().map(|clause| outcomes[clause.outcome]).collect();
-    layout::Rules {
-        sources: addresses(writer, rules, |clause| &clause.from),
-        destinations: addresses(writer, rules, |clause| &clause.to),
-        primary_destinations: Zeroable::zeroed(),
-        outcomes: writer.push(&by_clause).0,
-        ports,
+impl Lowering<'_> {
+    fn limit_records(&self) -> Vec<layout::Limit> {
+        let record = |&Limit { rate, excess }: &Limit| {
+            let price = u64::from(rate.seconds) * SECOND / u64::from(rate.flows);
+            layout::Limit {
+                price,
+                period: price * u64::from(rate.flows),
+                excess: self.outcomes[excess],
+                padding: 0,
+            }
+        };
+        self.limits.iter().map(record).collect()
+    }
+
+    fn hook(&self, writer: &mut Writer, hook: Hook) -> layout::Hook {
+        let mut lowered = layout::Hook::zeroed();
+        for (stage, place) in self.plan.stages_at(hook).zip([&mut lowered.first, &mut lowered.second]) {
+            *place = self.rules(writer, &stage.rules);
+            lowered.stages += 1;
+        }
+        lowered.malformed = self
+            .plan
+            .stages_at(hook)
+            .next()
+            .map_or(lowered.malformed, |first| self.outcomes[first.malformed]);
+        lowered
+    }
+
+    fn rules(&self, writer: &mut Writer, rules: &Rules) -> layout::Rules {
+        let outcome = |clause: &Clause| {
+            let (outcome, limit) = (
+                self.outcomes[clause.outcome],
+                clause.limit.and_then(|limit| self.limits.get_index_of(&limit)),
+            );
+            limit.map_or(outcome, |index| outcome.limited_by(index as u32))
+        };
+        layout::Rules {
+            ports: self.ports(writer, rules).0,
+            sources: addresses(writer, rules, |clause| &clause.from),
+            destinations: addresses(writer, rules, |clause| &clause.to),
+            primary_destinations: Zeroable::zeroed(),
+            outcomes: writer.push(&Vec::from_iter(rules.clauses.iter().map(outcome))).0,
+        }
+    }
+
+    /// Writes the tries of ports for each class of link. A class's tries lead only to the clauses that apply on it.
+    fn ports(&self, writer: &mut Writer, rules: &Rules) -> Entry {
+        let (partition, mut written) = (rules.classify_ports(), HashMap::new());
+        let mut write = |applying: &ClauseSet| -> PortTries {
+            let record = |(clauses, fallback): &(ClauseSet, usize)| {
+                let clauses = clauses & applying;
+                let needs_destination =
+                    clauses.ones().any(|clause| rules.clauses[clause].to != Addresses::Any).into();
+                class(
+                    writer,
+                    &clauses,
+                    Class { fallback: self.outcomes[*fallback], needs_destination, ..Class::zeroed() },
+                )
+            };
+            let records: Vec<_> = partition.classes().iter().map(record).collect();
+            std::array::from_fn(|protocol| {
+                let runs = partition.within(ProtoPort::all_of(protocol as u8));
+                writer.trie(
+                    runs.map(|(range, class)| (range.first.port.into(), records[class])),
+                    u16::MAX.into(),
+                )
+            })
+        };
+        let tries = |&link| {
+            let applying = (0..rules.clauses.len()).filter(|&clause| rules.clauses[clause].applies_on(link));
+            *written.entry(applying.collect()).or_insert_with_key(&mut write)
+        };
+        let tries: Vec<_> = self.links.iter().flat_map(tries).collect();
+        writer.push(&tries)
     }
 }
 

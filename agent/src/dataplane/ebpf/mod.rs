@@ -11,6 +11,7 @@ mod hook;
 mod kept;
 mod kernel;
 mod lease;
+mod link_table;
 mod pins;
 mod programs;
 mod samples;

@@ -16,7 +16,8 @@ use super::{access, counters, flows, kept, kernel, lease, samples};
 const NEEDS: &str = "eBPF needs Linux 5.10, CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
 const TABLES: (&str, &str) = ("TABLES", "tables");
 const IS_OFF: (&str, &str) = ("IS_OFF", "off_switch");
-pub const MAPS: [(&str, &str); 3] = [TABLES, IS_OFF, lease::MAP];
+const LIMITS: (&str, &str) = ("LIMITS", "limits_v1");
+pub const MAPS: [(&str, &str); 4] = [TABLES, IS_OFF, LIMITS, lease::MAP];
 /// Growing past a capacity means loading the programs again, so the block starts with room to spare.
 const MIN_CAPACITY: usize = 256 << 10;
 

@@ -41,6 +41,6 @@ impl Ring {
             return Ok(Vec::new());
         }
         let by_slot = Counters::by_slot(&self.pins, &plan.outcomes)?;
-        Ok(samples.into_iter().map(|sample| (sample, by_slot.get(&(sample.slot as u32)).copied())).collect())
+        Ok(samples.into_iter().map(|sample| (sample, by_slot.get(&sample.slot).copied())).collect())
     }
 }

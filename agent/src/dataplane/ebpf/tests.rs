@@ -11,8 +11,10 @@ use rolewall_datapath::flow::State;
 use rolewall_datapath::flow_filter::{Epochs, FlowFilter};
 use rolewall_datapath::ingress;
 use rolewall_datapath::layout::{Flow, FlowKey, PackedOutcome};
+use rolewall_datapath::limiter::{self, Allowance, Buckets, Line};
 use rolewall_datapath::packet::Packet;
 use rolewall_datapath::recorder::Stats;
+use rolewall_datapath::sample::SECOND;
 use rolewall_policy::net::{Direction, ProtoPort, TCP};
 use rolewall_policy::plan::{Delivery, Outcome, Plan, Reason};
 
@@ -29,6 +31,7 @@ struct Maps {
     flows: RefCell<HashMap<Vec<u8>, Flow>>,
     epochs: Cell<Epochs>,
     cells: RefCell<HashMap<u32, u8>>,
+    buckets: RefCell<HashMap<u32, Line>>,
     last_counter: Cell<Option<u32>>,
 }
 
@@ -77,7 +80,17 @@ impl Stats for Maps {
         false
     }
 
-    fn sample(&self, _packet: &Packet, _outcome: PackedOutcome, _flags: u8) {}
+    fn sample(&self, _packet: &Packet, _outcome: PackedOutcome, _flags: u8, _link: u32) {}
+
+    fn is_within(&self, packet: &Packet, id: u32, allowance: Allowance) -> bool {
+        limiter::admits(packet, id, allowance, u64::from(self.now()) * SECOND, self)
+    }
+}
+
+impl Buckets for Maps {
+    fn with_line(&self, index: u32, act: impl FnOnce(&mut Line) -> bool) -> bool {
+        act(self.buckets.borrow_mut().entry(index).or_default())
+    }
 }
 
 /// The example's controller.

@@ -6,5 +6,5 @@ mod lifecycle;
 mod ruleset;
 mod transport;
 
-pub use self::lifecycle::{CounterReader, Nftables, Prepared, cache_usage, open_flows, untracked_flows};
+pub use self::lifecycle::{CounterReader, Nftables, Prepared, open_flows, set_usage, untracked_flows};
 pub use self::transport::Log;

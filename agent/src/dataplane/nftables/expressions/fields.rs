@@ -15,6 +15,8 @@ pub struct Field {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
+    /// A number that is the same for every packet, for a key that several rules share a set by.
+    Constant(u32),
     Meta(u32),
     Conntrack(u32),
     /// A part of the first packet of the flow, as it was before NAT.
@@ -46,6 +48,7 @@ mod data_type {
     pub const PORT: u32 = 13;
     pub const ICMP_TYPE: u32 = 14;
     pub const LINK_INDEX: u32 = 20;
+    pub const MARK: u32 = 19;
     pub const PRIORITY: u32 = 23;
     pub const ICMPV6_TYPE: u32 = 29;
     pub const LINK_NAME: u32 = 41;
@@ -74,6 +77,10 @@ const fn network(offset: u32, length: u32, data_type: u32) -> Field {
 /// Bytes at an offset from the transport header. A rule that loads past the packet's end fails.
 pub const fn transport(offset: u32, length: u32) -> Field {
     payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, length, data_type::INTEGER)
+}
+
+pub const fn constant(value: u32) -> Field {
+    Field { source: Source::Constant(value), length: 4, data_type: data_type::MARK }
 }
 
 const fn address_type(flags: u32) -> Field {
@@ -124,6 +131,7 @@ pub const SAME_LINK_TO_SOURCE: Field =
 pub const ORIGINAL_PORT: Field = original(libc::NFT_CT_PROTO_DST as u32, 2, data_type::PORT);
 pub const SOURCE_PORT: Field = Field { data_type: data_type::PORT, ..transport(0, 2) };
 pub const DESTINATION_PORT: Field = Field { data_type: data_type::PORT, ..transport(2, 2) };
+pub const ICMP_TYPE_AND_CODE: Field = SOURCE_PORT;
 pub const TCP_FLAGS_WORD: Field = transport(12, 4);
 pub const CT_STATE: Field = conntrack(libc::NFT_CT_STATE, 4);
 /// A rule that loads `ct status` or `ct direction` fails on a packet that conntrack has no entry for.
@@ -159,6 +167,8 @@ pub struct Family {
     pub number: u8,
     pub addresses: Range<IpAddr>,
     pub source: Field,
+    /// The last two bytes of the source.
+    pub end_of_source: Field,
     pub destination: Field,
     pub original_destination: Field,
     pub hop_limit: Field,
@@ -171,6 +181,7 @@ pub const IPV4: Family = Family {
     number: libc::NFPROTO_IPV4 as u8,
     addresses: ALL_IPV4,
     source: network(12, 4, data_type::IPV4),
+    end_of_source: network(14, 2, data_type::PORT),
     destination: network(16, 4, data_type::IPV4),
     original_destination: original(NFT_CT_DST_IP, 4, data_type::IPV4),
     hop_limit: network(8, 1, data_type::INTEGER),
@@ -182,6 +193,7 @@ pub const IPV6: Family = Family {
     number: libc::NFPROTO_IPV6 as u8,
     addresses: ALL_IPV6,
     source: network(8, 16, data_type::IPV6),
+    end_of_source: network(22, 2, data_type::PORT),
     destination: network(24, 16, data_type::IPV6),
     original_destination: original(NFT_CT_DST_IP6, 16, data_type::IPV6),
     hop_limit: network(7, 1, data_type::INTEGER),

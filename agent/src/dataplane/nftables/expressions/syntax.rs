@@ -7,6 +7,7 @@
 
 use std::rc::Rc;
 
+use rolewall_policy::net::Rate;
 use smallvec::SmallVec;
 
 use super::fields::{FAMILY, Family, Field, IN_LINK_TYPE, PRIORITY, PROTOCOL, TCP_FLAGS_WORD};
@@ -56,6 +57,11 @@ pub enum Expr {
         set: Name,
         seconds: u32,
     },
+    /// Takes a token from the key's bucket in a set, and fails unless there is none.
+    Meter {
+        set: Name,
+        rate: Rate,
+    },
     /// Adds the key to a map, with the number that starts at `register`.
     Remember {
         map: Name,
@@ -84,7 +90,11 @@ pub enum Expr {
 impl Expr {
     /// Returns the same expression, with the name of its set passed through `rename`.
     pub fn with_set(mut self, rename: impl FnOnce(&Name) -> Name) -> Self {
-        if let Self::Lookup { set, .. } | Self::Update { set, .. } | Self::Delete(set) = &mut self {
+        if let Self::Lookup { set, .. }
+        | Self::Update { set, .. }
+        | Self::Meter { set, .. }
+        | Self::Delete(set) = &mut self
+        {
             *set = rename(set);
         }
         self
@@ -190,6 +200,11 @@ impl NftRule {
     /// Adds the key to a set, or renews it. The rule fails if the set is full.
     pub fn update(self, fields: &[Field], set: &Name, seconds: u32) -> Self {
         self.load(fields).with(Expr::Update { set: set.clone(), seconds })
+    }
+
+    /// Tests that packets with this key have come faster than `rate`. The rule fails if the set is full.
+    pub fn is_over(self, fields: &[Field], set: &Name, rate: Rate) -> Self {
+        self.load(fields).with(Expr::Meter { set: set.clone(), rate })
     }
 
     pub fn delete(self, fields: &[Field], set: &Name) -> Self {

@@ -56,6 +56,7 @@ struct Written {
 
 struct Decision {
     plan: Arc<Plan>,
+    overlay_ports: BTreeSet<u16>,
     /// The first chain of each of the plan's stages.
     chains: Vec<Name>,
     /// The counter of each of the plan's outcomes.
@@ -163,9 +164,11 @@ impl Nftables {
         let mut tracking = self.tracking(desired).ruleset(salt);
         tracking.named_chain(&salt.chain_name(), Vec::new());
         self.install(&tracking, &mut present)?;
-        let decision = match self.decision.clone().filter(|decision| decision.plan == desired.plan) {
+        let decision = match self.decision.clone().filter(|decision| {
+            decision.plan == desired.plan && decision.overlay_ports == desired.overlay_ports
+        }) {
             Some(decision) => decision,
-            None => self.build_decision(&desired.plan, salt, &mut present)?.into(),
+            None => self.build_decision(desired, salt, &mut present)?.into(),
         };
         Ok(Prepared { salt, decision, tracking, present })
     }
@@ -186,7 +189,8 @@ impl Nftables {
         probed.inspect_err(|error| tracing::warn!("{harm}; load nft_socket: {error}")).is_ok()
     }
 
-    fn build_decision(&self, plan: &Arc<Plan>, salt: Salt, present: &mut Contents) -> Result<Decision> {
+    fn build_decision(&self, desired: &Desired, salt: Salt, present: &mut Contents) -> Result<Decision> {
+        let Desired { plan, overlay_ports, .. } = desired;
         let last = self.decision.as_deref();
         let counters =
             last.filter(|last| last.plan.outcomes == plan.outcomes).map(|last| last.counters.clone());
@@ -196,7 +200,7 @@ impl Nftables {
         ruleset.counters.extend(counters.iter().cloned());
         let mut chains = Vec::new();
         for stage in &plan.stages {
-            chains.push(lower(&mut ruleset, stage, &plan.outcomes, &counters));
+            chains.push(lower(&mut ruleset, stage, &plan.outcomes, &counters, overlay_ports));
             // Each stage is installed at once, so that memory holds only one stage's elements at a time.
             self.install(&ruleset, present)?;
             ruleset.sets.clear();
@@ -204,6 +208,7 @@ impl Nftables {
         let (lengths, digests) = (ruleset.lengths().collect(), ruleset.digests().collect());
         Ok(Decision {
             plan: plan.clone(),
+            overlay_ports: overlay_ports.clone(),
             chains,
             counters,
             lengths,

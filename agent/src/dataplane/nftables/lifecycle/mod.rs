@@ -9,4 +9,4 @@ mod untracked;
 
 pub use self::backend::{Nftables, Prepared};
 pub use self::counters::CounterReader;
-pub use self::untracked::{cache_usage, open_flows, untracked_flows};
+pub use self::untracked::{open_flows, set_usage, untracked_flows};

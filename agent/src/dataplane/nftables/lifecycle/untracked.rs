@@ -6,7 +6,9 @@ use anyhow::{Context, Result};
 use rolewall_control::report::FlowTableUsage;
 use rolewall_datapath::layout::Flow;
 
-use crate::dataplane::nftables::ruleset::{ADMITTED, CACHE, CACHE_CAPACITY, OPENED, RESERVED, SETTLED};
+use crate::dataplane::nftables::ruleset::{
+    ADMITTED, CACHE, CACHE_CAPACITY, LIMITED, LIMITED_CAPACITY, OPENED, RESERVED, SETTLED,
+};
 use crate::dataplane::nftables::transport::Table;
 use crate::host::{ExistingFlow, Origin, existing_flows};
 
@@ -34,17 +36,17 @@ pub fn untracked_flows(origin: Origin) -> Result<Vec<ExistingFlow>> {
     read().context("cannot read our nftables sets")
 }
 
-/// How full the fullest cache is.
-pub fn cache_usage() -> Result<FlowTableUsage> {
-    let read = || {
+/// How full the fullest cache is, and the fullest set of limited sources.
+pub fn set_usage() -> Result<Vec<FlowTableUsage>> {
+    let usage = |(name, capacity): (&str, u32)| {
         let (table, mut entries) = (Table::open()?, 0);
-        for set in table.contents()?.sets.iter().filter(|set| set.starts_with(CACHE)) {
+        for set in table.contents()?.sets.iter().filter(|set| set.starts_with(name)) {
             entries = entries.max(table.keys_in(set, |_| Some(()))?.len());
         }
-        std::io::Result::Ok(entries as u64)
+        Ok(FlowTableUsage { name: name.into(), flows: entries as u64, capacity: capacity.into() })
     };
-    let flows = read().context("cannot read our nftables sets")?;
-    Ok(FlowTableUsage { name: CACHE.into(), flows, capacity: CACHE_CAPACITY.into() })
+    let all = [(CACHE, CACHE_CAPACITY), (LIMITED, LIMITED_CAPACITY)].into_iter().map(usage);
+    all.collect::<std::io::Result<_>>().context("cannot read our nftables sets")
 }
 
 /// A key is two addresses, the protocol and maybe two ports, each padded to four bytes.

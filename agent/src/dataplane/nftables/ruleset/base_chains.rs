@@ -14,7 +14,7 @@ use rolewall_policy::plan::{Addresses, Hook, Outcome, Stage};
 use super::builder::{Ruleset, Salt};
 use super::cache::cache;
 use super::links::{ChainHook, LinkTests};
-use super::pods::{Lowered, PodRules};
+use super::pods::{Lowered, PodRules, is_open_tcp};
 use super::preliminaries::{in_mode, preliminaries, routed_discovery};
 use super::sampling::{counter_name, ending, loss_counter};
 use super::tracking::Tracking;
@@ -33,6 +33,8 @@ const ADMIT_OUT: &str = "admit_out";
 /// The tag that prerouting gives the node's own multicast as it comes back, for the chains at input.
 const LOOPED: u32 = 0x7201;
 
+/// The tag that prerouting gives a pod's segment to the node which it has found in the cache and counted.
+const CACHED: u32 = 0x7202;
 /// This priority comes after conntrack (-200), and before mangling (-150) and destination NAT (-100).
 const BEFORE_NAT: i32 = -175;
 const AFTER_NAT: i32 = -95;
@@ -126,7 +128,8 @@ impl<'a> BaseChains<'a> {
         let admit = rule().is_not(PROTOCOL, [TCP]).jump(&note_admitted);
         ruleset.named_chain(ADMIT, vec![admit.clone()]);
 
-        let cached = cache(ruleset, &tracking, (stage, decision), &self.desired.plan.outcomes, &admit);
+        let hits = cache(ruleset, &tracking, (stage, decision), &self.desired.plan.outcomes, &admit);
+        let cached = hits.of_overlays.iter().chain(&hits.of_open_tcp).cloned().map(NftRule::accept).collect();
         let filter = &[cached, ingress.filter()].concat()[..];
 
         let admitted = Verdict::Goto(ruleset.named_chain("admitted_by_ebpf", vec![admit, rule().accept()]));
@@ -136,9 +139,21 @@ impl<'a> BaseChains<'a> {
         prerouting.push(
             is_own_multicast().is(ROUTE_ENCRYPTS, [0]).is(WAS_DECRYPTED, [0]).set_priority(LOOPED).accept(),
         );
-        let not_uplink = pods.not_uplink(ruleset);
+        // Counting a pod's open connections here spares them all of `input`. The tag has room for only one stage.
+        // nft: ct status ! dnat HIT meta priority set 0:7202 accept
+        let is_first =
+            self.desired.plan.stages_at(Hook::Ingress).next().is_some_and(|first| first.mode == mode);
+        let is_direct = rule().masked(CT_STATUS, STATUS_DNAT, [0; 4]);
+        let early_hits = hits.of_open_tcp.iter().filter(|_| is_first);
+        let early_hits = early_hits.map(|hit| is_direct.clone().and(hit).set_priority(CACHED).accept());
+        let not_uplink = pods.not_uplink(ruleset, early_hits.collect());
         prerouting.extend(links.skip_unfiltered(ruleset, ChainHook::Prerouting(not_uplink)));
         let mut input = links.skip_unfiltered(ruleset, ChainHook::Input);
+        // nft: meta priority 0:7202 meta l4proto tcp ct state established accept
+        let was_counted =
+            is_first.then(|| rule().is(PRIORITY, CACHED.to_ne_bytes()).and(&is_open_tcp()).accept());
+        // The last rule so far is the slow one, for the links other than the first uplink.
+        input.splice(input.len() - 1..input.len() - 1, was_counted);
         input.push(is_looped().accept());
         input.push(for_transparent_proxy().accept());
         input.extend(pods.at_input(ruleset));
@@ -198,11 +213,9 @@ impl<'a> BaseChains<'a> {
 fn guarded_addresses(Stage { rules, .. }: &Stage) -> RangeSet<IpAddr> {
     let fallbacks = rules.fallbacks.iter().map(|(_, outcome)| (*outcome, &Addresses::Any));
     let decisions = rules.clauses.iter().map(|clause| (clause.outcome, &clause.to)).chain(fallbacks);
-    let ranges = |(_, to): (_, &Addresses)| match to {
-        Addresses::Any => vec![Range::ALL],
-        Addresses::In(groups) => {
-            groups.iter().flat_map(|&group| rules.groups[group].addresses.iter()).collect()
-        }
+    let ranges = |(_, to): (_, &Addresses)| match to.parts() {
+        (None, _) => vec![Range::ALL],
+        (Some(groups), _) => groups.iter().flat_map(|&group| rules.groups[group].addresses.iter()).collect(),
     };
     decisions.filter(|&(outcome, _)| outcome != Outcome::UNCOUNTED).flat_map(ranges).collect()
 }

@@ -14,7 +14,7 @@ use super::sampling::{counter_name, ending_chain};
 use super::tracking::Tracking;
 use crate::dataplane::counts::outcome_key;
 use crate::dataplane::nftables::expressions::{
-    CT_DIRECTION, CT_STATE, DESTINATION_PORT, Element, FAMILIES, Family, Field, Name, NftRule, ORIGINAL,
+    CT_DIRECTION, CT_STATE, DESTINATION_PORT, Element, FAMILIES, Family, IN_LINK, Name, NftRule, ORIGINAL,
     PRIORITY, PROTOCOL, STATE_ESTABLISHED, Set, SetKind, Value, key, rule,
 };
 
@@ -44,36 +44,48 @@ pub fn priorities(stage: &Stage, outcomes: &[Outcome]) -> BTreeMap<OutcomeId, u3
     priorities
 }
 
-/// Adds the stage's cache and its [`allowed_chain`]. Returns rules that count and accept a packet that hits the cache.
+/// Rules that count a packet which hits the cache, and have no verdict yet.
+#[derive(Default)]
+pub struct Hits {
+    pub of_overlays: Vec<NftRule>,
+    pub of_open_tcp: Vec<NftRule>,
+}
+
+/// Adds the stage's cache and its [`allowed_chain`].
 pub fn cache(
     ruleset: &mut Ruleset,
     tracking: &Tracking<'_>,
     (stage, decision): (&Stage, &Name),
     outcomes: &[Outcome],
     admit: &NftRule,
-) -> Vec<NftRule> {
+) -> Hits {
     let element = |(id, priority): (OutcomeId, u32)| Element {
         key: key(&[&priority.to_ne_bytes()]),
         value: Value::Counter(counter_name(&outcomes[id])),
     };
     let elements: Vec<_> = priorities(stage, outcomes).into_iter().map(element).collect();
     if elements.is_empty() {
-        return Vec::new();
+        return Hits::default();
     }
     let counters = ruleset.set("counters", Set { key: vec![PRIORITY], kind: SetKind::Exact, elements });
-    // nft: counter name meta priority map @counters_… accept
-    let count = rule().count_by(PRIORITY, &counters).accept();
+    // nft: counter name meta priority map @counters_…
+    let count = rule().count_by(PRIORITY, &counters);
+    let link = stage.rules.depend_on_links().then_some(IN_LINK);
+    let fields = |family: &Family| {
+        Vec::from_iter(
+            [family.source, family.destination, PROTOCOL, DESTINATION_PORT].into_iter().chain(link),
+        )
+    };
     let caches = FAMILIES.map(|family| {
         let name = Name::from(format!("{CACHE}{}_{decision}", family.version));
         let kind = SetKind::Cache { capacity: CACHE_CAPACITY, seconds: SECONDS };
-        ruleset.lasting_sets.push((name.clone(), Set { key: fields(family).into(), kind, elements: vec![] }));
+        ruleset.lasting_sets.push((name.clone(), Set { key: fields(family), kind, elements: vec![] }));
         (family, name)
     });
 
     // Only well-formed packets in their flow's first direction pass these tests, and `admit` records none of them.
     // nft: ct state established ct direction original meta l4proto tcp
     let segment = rule().has(CT_STATE, STATE_ESTABLISHED).is(CT_DIRECTION, ORIGINAL).protocol(TCP);
-    let (mut hits, mut allowed) = (Vec::new(), Vec::new());
     let remember =
         caches.iter().map(|(family, cache)| rule().family(family).remember_priority(&fields(family), cache));
     // nft: add @cache4_… { KEY : meta priority }
@@ -83,19 +95,19 @@ pub fn cache(
     let own = stage.rules.local_addresses().map(|own| ruleset.among(|family| family.destination, own));
     let remember = own.unwrap_or_default().into_iter().map(|test| test.goto(&remember)).collect();
     let remember = ruleset.hashed_chain("remember_if_own", remember);
-    for test in tracking.overlay_requests().chain([segment]) {
-        for (family, cache) in &caches {
-            // nft: TEST meta priority set KEY map @cache4_… COUNT
-            hits.push(test.clone().family(family).set_priority_by(&fields(family), cache).and(&count));
-        }
-        // nft: TEST jump remember_if_own_…
-        allowed.push(test.jump(&remember));
-    }
-    allowed.extend([admit.clone(), count]);
+    // nft: TEST jump remember_if_own_…
+    let mut allowed: Vec<_> =
+        tracking.overlay_requests().chain([segment.clone()]).map(|test| test.jump(&remember)).collect();
+    allowed.extend([admit.clone(), count.clone().accept()]);
     ruleset.named_chain(&allowed_chain(stage), allowed);
-    hits
-}
-
-fn fields(family: &Family) -> [Field; 4] {
-    [family.source, family.destination, PROTOCOL, DESTINATION_PORT]
+    // nft: TEST meta priority set KEY map @cache4_… COUNT
+    let hits = |test: NftRule| {
+        caches.each_ref().map(|(family, cache)| {
+            test.clone().family(family).set_priority_by(&fields(family), cache).and(&count)
+        })
+    };
+    Hits {
+        of_overlays: tracking.overlay_requests().flat_map(hits).collect(),
+        of_open_tcp: hits(segment).into(),
+    }
 }

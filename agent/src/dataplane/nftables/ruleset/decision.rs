@@ -8,18 +8,22 @@
 //! A large map of addresses is cut into pieces. When a Node comes or goes, the next generation shares
 //! with the last one every piece but the one that holds that Node.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use rolewall_policy::net::{Key, Partition, ProtoPort, Range, RangeSet};
-use rolewall_policy::plan::{Addresses, Clause, ClauseSet, Delivery, Hook, Outcome, OutcomeId, Rules, Stage};
+use rolewall_policy::net::{Direction, Key, Partition, ProtoPort, Range, RangeSet};
+use rolewall_policy::plan::{
+    Addresses, Clause, ClauseSet, Delivery, Hook, Limit, Outcome, OutcomeId, Rules, Stage,
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::base_chains::admit_chain;
 use super::builder::{Interval, Ruleset};
 use super::cache::{allowed_chain, priorities};
+use super::limits::excess_tests;
 use super::linear::Linear;
+use super::links::is_named;
 use super::pods::prelude_chain;
 use super::ports::Destination;
 use super::sampling::ending_chain;
@@ -53,7 +57,13 @@ enum Target {
 type Run = (Interval, Target);
 
 /// Returns the chain that accepts or drops each packet that the stage is about. `counters` has a name for each of `outcomes`.
-pub fn lower(ruleset: &mut Ruleset, stage: &Stage, outcomes: &[Outcome], counters: &[Name]) -> Name {
+pub fn lower(
+    ruleset: &mut Ruleset,
+    stage: &Stage,
+    outcomes: &[Outcome],
+    counters: &[Name],
+    overlay_ports: &BTreeSet<u16>,
+) -> Name {
     let purpose = if stage.hook == Hook::Spoofed { "spoofed" } else { stage.hook.direction().name() };
     let admit = admit_chain(stage.hook);
     ruleset.awaited_chains.extend(admit.clone());
@@ -66,6 +76,8 @@ pub fn lower(ruleset: &mut Ruleset, stage: &Stage, outcomes: &[Outcome], counter
         allowed,
         admit: admit.as_ref(),
         destination: Destination::NOW,
+        direction: stage.hook.direction(),
+        overlay_ports,
     };
     let decide = |ruleset: &mut Ruleset, rules: &Rules| lowering.of(ruleset, rules).chain();
     if stage.hook == Hook::PodToService {
@@ -124,6 +136,8 @@ struct Settings<'a> {
     /// The chain that a passing packet jumps to before it is counted.
     admit: Option<&'a Name>,
     destination: Destination,
+    direction: Direction,
+    overlay_ports: &'a BTreeSet<u16>,
 }
 
 impl<'a> Settings<'a> {
@@ -147,7 +161,17 @@ impl Lowering<'_> {
     /// Returns rules that end each packet but those whose outcome is the stage's `otherwise`.
     fn matches(&mut self) -> Vec<NftRule> {
         let rules = self.rules;
-        let mut chain = self.tier(0..rules.clauses.len());
+        let (mut chain, mut start) = (Vec::new(), 0);
+        // Each run of clauses that are for the same links is a tier of its own.
+        for run in rules.clauses.chunk_by(|one, next| one.links == next.links) {
+            let tests = run[0]
+                .links
+                .as_ref()
+                .map_or_else(|| vec![rule()], |globs| is_named(globs, self.settings.direction));
+            let tier = self.tier(start..start + run.len());
+            chain.extend(tests.iter().flat_map(|test| tier.iter().map(|rule| test.clone().and(rule))));
+            start += run.len();
+        }
         let fallbacks = Partition::of_layers(rules.fallbacks.iter().map(|(ports, _)| ports)).map(|layers| {
             let outcome = rules.fallbacks[layers.minimum()?].1;
             (outcome != rules.otherwise).then_some(Target::Outcome(outcome))
@@ -171,11 +195,32 @@ impl Lowering<'_> {
         admit.into_iter().chain([rule().count(&self.settings.counters[id]).then(self.ending(id))]).collect()
     }
 
+    /// Returns the rules that end each packet which `clause` matches.
+    fn conclude_clause(&mut self, clause: &Clause) -> Vec<NftRule> {
+        let mut chain = Vec::new();
+        if let Some(Limit { rate, excess }) = clause.limit {
+            let Settings { outcomes, counters, overlay_ports, .. } = self.settings;
+            // nft: OVER_THE_LIMIT counter name EXCESS goto ENDING
+            let ending = rule().count(&counters[excess]).then(self.ending(excess));
+            let tests = excess_tests(self.ruleset, rate, &outcomes[excess], overlay_ports);
+            chain.extend(tests.into_iter().map(|test| test.and(&ending)));
+        }
+        [chain, self.conclude(clause.outcome)].concat()
+    }
+
+    fn target(&mut self, clause: &Clause) -> Target {
+        if clause.limit.is_none() {
+            return Target::Outcome(clause.outcome);
+        }
+        let chain = self.conclude_clause(clause);
+        Target::Chain(self.ruleset.hashed_chain("limit", chain))
+    }
+
     fn tier(&mut self, clauses: std::ops::Range<usize>) -> Vec<NftRule> {
         if self.ruleset.set_count() >= MAX_SETS {
             let (mut linear, rules) = (Linear::new(self.rules, self.settings.destination), self.rules);
             let lower = |clause: &Clause| {
-                let conclusion = self.conclude(clause.outcome);
+                let conclusion = self.conclude_clause(clause);
                 linear.clause(self.ruleset, clause, conclusion)
             };
             return rules.clauses[clauses].iter().flat_map(lower).collect();
@@ -237,14 +282,14 @@ impl Lowering<'_> {
         let rules = self.rules;
         let first = &rules.clauses[*candidates.first()?];
         if first.to == Addresses::Any {
-            return Some(Target::Outcome(first.outcome));
+            return Some(self.target(first));
         }
         if let Some(chain) = self.destination_chains.get(&candidates) {
             return Some(Target::Chain(chain.clone()));
         }
         let destinations = rules
             .classify_addresses(candidates.iter().copied(), |clause| &clause.to)
-            .map(|clauses| Some(Target::Outcome(rules.clauses[clauses.minimum()?].outcome)));
+            .map(|clauses| Some(self.target(&rules.clauses[clauses.minimum()?])));
         let chain = self.by_address(&destinations, self.settings.destination.address, 0);
         let chain = self.ruleset.hashed_chain("to", chain);
         self.destination_chains.insert(candidates, chain.clone());

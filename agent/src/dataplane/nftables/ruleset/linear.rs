@@ -3,11 +3,11 @@
 
 use std::collections::HashMap;
 
-use rolewall_policy::plan::{Addresses, Clause, Rules};
+use rolewall_policy::plan::{Clause, Rules};
 
 use super::builder::Ruleset;
 use super::ports::Destination;
-use crate::dataplane::nftables::expressions::{FAMILIES, Family, Field, NftRule, bits, rule};
+use crate::dataplane::nftables::expressions::{FAMILIES, Family, Field, NftRule, Verdict, bits, rule};
 
 pub struct Linear<'a> {
     rules: &'a Rules,
@@ -28,25 +28,20 @@ impl<'a> Linear<'a> {
         clause: &Clause,
         conclusion: Vec<NftRule>,
     ) -> Vec<NftRule> {
-        let steps = [
-            self.addresses(ruleset, &clause.to, self.destination.address),
-            self.addresses(ruleset, &clause.from, |family| family.source),
-            self.destination.port_tests(ruleset, &clause.ports),
-        ];
-        // nft: TEST jump clause_…
-        steps.into_iter().fold(conclusion, |rest, tests| {
-            let rest = ruleset.hashed_chain("clause", rest);
-            tests.into_iter().map(|test| test.jump(&rest)).collect()
-        })
+        let (mut rest, source) = (conclusion, |family: &Family| family.source);
+        for (addresses, side) in [(&clause.to, self.destination.address), (&clause.from, source)] {
+            let (included, excepted) = addresses.parts();
+            // nft: EXCEPTED return
+            let excepted =
+                self.tests(ruleset, excepted, side).into_iter().map(|test| test.then(Verdict::Return));
+            let included = included.map_or_else(|| vec![rule()], |groups| self.tests(ruleset, groups, side));
+            rest = jumps(ruleset, included, excepted.chain(rest).collect());
+        }
+        let ports = self.destination.port_tests(ruleset, &clause.ports);
+        jumps(ruleset, ports, rest)
     }
 
-    fn addresses(
-        &mut self,
-        ruleset: &mut Ruleset,
-        addresses: &Addresses,
-        side: fn(&Family) -> Field,
-    ) -> Vec<NftRule> {
-        let Addresses::In(groups) = addresses else { return vec![rule()] };
+    fn tests(&mut self, ruleset: &mut Ruleset, groups: &[usize], side: fn(&Family) -> Field) -> Vec<NftRule> {
         let mut tests = Vec::new();
         for (&group, family) in groups.iter().flat_map(|group| FAMILIES.map(|family| (group, family))) {
             tests.extend_from_slice(self.groups.entry((group, side(family))).or_insert_with(|| {
@@ -57,4 +52,10 @@ impl<'a> Linear<'a> {
         }
         tests
     }
+}
+
+fn jumps(ruleset: &mut Ruleset, tests: Vec<NftRule>, rest: Vec<NftRule>) -> Vec<NftRule> {
+    let rest = ruleset.hashed_chain("clause", rest);
+    // nft: TEST jump clause_…
+    tests.into_iter().map(|test| test.jump(&rest)).collect()
 }

@@ -1,5 +1,7 @@
 //! Telling uplinks, pods' links and tunnels apart, and the node's frames from its guests'.
 
+use rolewall_policy::net::{Direction, LinkGlobs, NamePattern};
+
 use super::builder::Ruleset;
 use crate::dataplane::nftables::expressions::{
     DESTINATION_MAC, DESTINATION_TYPE, Field, IN_LINK, IN_LINK_KIND, IN_LINK_NAME, LOCAL, LOOPBACK, NO_LINK,
@@ -28,6 +30,9 @@ const TUNNEL_KINDS: [&str; 15] = [
     "vti6",
     "ppp",
 ];
+
+/// `nft --json list` aborts on a mask for a name unless the mask is text too.
+const ASCII_BITS: u8 = 0x7f;
 
 #[derive(Clone, PartialEq)]
 pub enum ChainHook {
@@ -60,6 +65,26 @@ pub fn is_from_tunnel(ruleset: &mut Ruleset) -> NftRule {
 fn is_of_kind(ruleset: &mut Ruleset, kinds: &[&str]) -> NftRule {
     let kinds: Vec<_> = kinds.iter().map(|kind| vec![padded(kind)]).collect();
     rule().is_in(&[IN_LINK_KIND], &ruleset.exact_set("kinds", &[IN_LINK_KIND], &kinds))
+}
+
+/// Returns tests of which one passes if `globs` match the link that a packet arrives on, or for egress leaves by.
+pub fn is_named(globs: &LinkGlobs, direction: Direction) -> Vec<NftRule> {
+    let (field, _) = direction.peer_and_own(IN_LINK_NAME, OUT_LINK_NAME);
+    let test = |NamePattern { bytes, is_prefix }: &NamePattern| {
+        if let Some(mut name) = bytes.iter().copied().collect::<Option<Vec<_>>>() {
+            name.resize(if *is_prefix { name.len() } else { libc::IFNAMSIZ }, 0);
+            // nft: iifname "NAME"|"PREFIX*"
+            return rule().is(field, name);
+        }
+        let wanted = |place: usize| bytes.get(place).copied().unwrap_or((!is_prefix).then_some(0));
+        let mask: [u8; libc::IFNAMSIZ] = std::array::from_fn(|place| wanted(place).map_or(0, |_| ASCII_BITS));
+        let last: [u8; libc::IFNAMSIZ] =
+            std::array::from_fn(|place| if place + 1 == bytes.len() { ASCII_BITS } else { 0 });
+        // A name is padded with zeros, which a wildcard must not match.
+        // nft: iifname & MASK == VALUE iifname & LAST != 0
+        rule().masked(field, mask, std::array::from_fn(|place| wanted(place).unwrap_or(0))).has(field, last)
+    };
+    globs.patterns.iter().map(test).collect()
 }
 
 pub struct LinkTests<'a>(pub &'a Uplinks);

@@ -23,7 +23,7 @@
 //! 4. `preliminaries_in`, which drops malformed packets and accepts replies and link control
 //!    (`preliminaries.rs`, with `replies.rs` for ingress and `answers.rs` for egress).
 //! 5. `ingress_…`, `from_…` and `to_…`, which find the policy's winning rule (`decision.rs`, and `linear.rs`).
-//!    A packet that passes visits `admit` before it is counted.
+//!    `limit_…` applies its limit (`limits.rs`). A packet that passes visits `admit` before it is counted.
 //! 6. `allowed`, which fills the cache (`cache.rs`). Or `dropped`, `audited` or `allowed_logged`, which sample
 //!    the packet (`sampling.rs`).
 //!
@@ -41,6 +41,7 @@ mod builder;
 mod cache;
 mod decision;
 mod flow_sets;
+mod limits;
 mod linear;
 mod links;
 mod pods;
@@ -57,6 +58,7 @@ pub use self::builder::{Ruleset, Salt};
 pub use self::cache::{CACHE, CACHE_CAPACITY};
 pub use self::decision::lower;
 pub use self::flow_sets::{ADMITTED, OPENED, OVERFLOW_COUNTER, RESERVED, SETTLED};
+pub use self::limits::{LIMITED, LIMITED_CAPACITY};
 pub use self::preliminaries::in_mode;
 pub use self::sampling::{GROUP, SPOOFED_PREFIXES, counter_name, loss_counter};
 pub use self::tracking::Tracking;

@@ -64,8 +64,9 @@ impl PodRules<'_> {
     }
 
     /// Returns the chain for what arrives by a link that is no uplink. It returns for a tunnel's packet to the node,
-    /// which is then filtered before NAT as an uplink's is, so that hostPorts and NodePorts are covered.
-    pub fn not_uplink(&self, ruleset: &mut Ruleset) -> Name {
+    /// which is then filtered before NAT as an uplink's is, so that hostPorts and NodePorts are covered. `hits`
+    /// end what is for the node and is in the cache.
+    pub fn not_uplink(&self, ruleset: &mut Ruleset, hits: Vec<NftRule>) -> Name {
         // nft: POD_LINK goto check_source
         let check = self.stages.get(&Hook::Spoofed).map(|spoofed| {
             let check_source = self.check_source(ruleset, spoofed.decision);
@@ -81,7 +82,7 @@ impl PodRules<'_> {
             tunnel.then(Verdict::Return),
             is_open_tcp().accept(),
         ];
-        let to_own = self.chain(ruleset, "not_uplink_to_own", [to_own, check.clone()].concat());
+        let to_own = self.chain(ruleset, "not_uplink_to_own", [hits, to_own, check.clone()].concat());
         let from_own = self.chain(ruleset, "not_uplink_from_own", check.clone());
         // A pod could pose as either end of the node's own flows, but for TCP, whose sequence numbers it does not know.
         // nft: meta l4proto tcp ct direction reply accept
@@ -270,7 +271,7 @@ fn is_request() -> NftRule {
     rule().is(CT_DIRECTION, ORIGINAL)
 }
 
-fn is_open_tcp() -> NftRule {
+pub fn is_open_tcp() -> NftRule {
     rule().protocol(TCP).has(CT_STATE, STATE_ESTABLISHED)
 }
 

@@ -4,7 +4,7 @@ use rolewall_policy::net::{ProtoPort, Range, RangeSet, WITH_PORTS, WITH_TYPES};
 
 use super::builder::Ruleset;
 use crate::dataplane::nftables::expressions::{
-    DESTINATION_PORT, Family, Field, IPV4, IPV6, NftRule, ORIGINAL_PORT, PROTOCOL, rule,
+    DESTINATION_PORT, Family, Field, ICMP_TYPE_AND_CODE, NftRule, ORIGINAL_PORT, PROTOCOL, rule,
 };
 
 #[derive(Clone, Copy)]
@@ -19,16 +19,11 @@ impl Destination {
 
     /// The protocols that a rule can match in part, each with the field that it matches and all that field's values.
     pub fn port_fields(self) -> impl Iterator<Item = (u8, Field, Range<ProtoPort>)> {
-        let ports = WITH_PORTS.map(|protocol| (protocol, self.port, ProtoPort::all_of(protocol)));
-        let types = WITH_TYPES.map(|protocol| {
-            let field = if protocol == IPV4.icmp { IPV4.icmp_type } else { IPV6.icmp_type };
-            (
-                protocol,
-                field,
-                Range { last: ProtoPort { protocol, port: u8::MAX.into() }, ..ProtoPort::all_of(protocol) },
-            )
-        });
-        ports.into_iter().chain(types)
+        let fields = WITH_PORTS
+            .map(|protocol| (protocol, self.port))
+            .into_iter()
+            .chain(WITH_TYPES.map(|protocol| (protocol, ICMP_TYPE_AND_CODE)));
+        fields.map(|(protocol, field)| (protocol, field, ProtoPort::all_of(protocol)))
     }
 
     /// Returns tests of which one passes for a packet to one of `ports`.

@@ -17,8 +17,11 @@ fn the_ruleset_of_the_example_is_as_listed() {
     let plan = &desired.plan;
     let counters: Vec<_> = plan.outcomes.iter().map(counter_name).collect();
     let mut decision = Ruleset::new(salt);
-    let chains: Vec<_> =
-        plan.stages.iter().map(|stage| lower(&mut decision, stage, &plan.outcomes, &counters)).collect();
+    let chains: Vec<_> = plan
+        .stages
+        .iter()
+        .map(|stage| lower(&mut decision, stage, &plan.outcomes, &counters, &desired.overlay_ports))
+        .collect();
     let tracking =
         Tracking { timeouts: &desired.timeouts, overlay_ports: &desired.overlay_ports, finds_sockets: true };
     let coverage = Coverage { links: vec![example::LINK_INDEX], ..Coverage::default() };

@@ -11,6 +11,7 @@ use std::ptr::NonNull;
 use nftnl::expr::Expression;
 use nftnl::{MsgType, NlMsg, nftnl_sys as sys};
 use rolewall_datapath::layout;
+use rolewall_policy::net::Rate;
 
 use crate::dataplane::nftables::expressions::{
     Element, Expr, ORIGINAL, PRIORITY, Set, SetKind, Source, Value, Verdict,
@@ -63,7 +64,22 @@ macro_rules! object {
 impl Expression for Expr {
     fn to_expr(&self, _: &nftnl::Rule<'_>) -> NonNull<sys::nftnl_expr> {
         let (name, attributes) = self.attributes();
-        object!(sys::nftnl_expr_alloc(name.as_ptr()), sys::nftnl_expr_set, attributes)
+        let expression = object!(sys::nftnl_expr_alloc(name.as_ptr()), sys::nftnl_expr_set, attributes);
+        if let Self::Meter { rate, .. } = self {
+            let mut attributes = limit(rate.flows.into(), rate.seconds, rate.flows);
+            attributes.push(number(sys::NFTNL_EXPR_LIMIT_FLAGS, libc::NFT_LIMIT_F_INV as u32));
+            let bucket = object!(sys::nftnl_expr_alloc(c"limit".as_ptr()), sys::nftnl_expr_set, attributes);
+            // SAFETY: both expressions are live, and the outer one takes the inner one over.
+            unsafe {
+                sys::nftnl_expr_set(
+                    expression.as_ptr(),
+                    sys::NFTNL_EXPR_DYNSET_EXPR as u16,
+                    bucket.as_ptr().cast(),
+                    0,
+                )
+            };
+        }
+        expression
     }
 }
 
@@ -109,7 +125,7 @@ impl Expr {
             Self::VerdictByMap(map) => {
                 (c"lookup", and(lookup(map), number(sys::NFTNL_EXPR_LOOKUP_DREG, VERDICT_REGISTER)))
             }
-            Self::Update { set, seconds } => {
+            Self::Update { set, seconds } | Self::Meter { set, rate: Rate { seconds, .. } } => {
                 let timeout = milliseconds(sys::NFTNL_EXPR_DYNSET_TIMEOUT, *seconds);
                 (c"dynset", and(dynset(set, libc::NFT_DYNSET_OP_UPDATE as u32), timeout))
             }
@@ -149,14 +165,7 @@ impl Expr {
                     text(sys::NFTNL_EXPR_OBJREF_SET_NAME, map),
                 ],
             ),
-            Self::Limit { per_second, burst } => (
-                c"limit",
-                vec![
-                    (sys::NFTNL_EXPR_LIMIT_RATE, per_second.to_ne_bytes().into()),
-                    (sys::NFTNL_EXPR_LIMIT_UNIT, 1_u64.to_ne_bytes().into()),
-                    number(sys::NFTNL_EXPR_LIMIT_BURST, *burst),
-                ],
-            ),
+            Self::Limit { per_second, burst } => (c"limit", limit(*per_second, 1, *burst)),
             Self::Log { group, prefix } => (
                 c"log",
                 vec![
@@ -169,6 +178,14 @@ impl Expr {
     }
 }
 
+fn limit(packets: u64, seconds: u32, burst: u32) -> Vec<Attribute> {
+    vec![
+        (sys::NFTNL_EXPR_LIMIT_RATE, packets.to_ne_bytes().into()),
+        (sys::NFTNL_EXPR_LIMIT_UNIT, u64::from(seconds).to_ne_bytes().into()),
+        number(sys::NFTNL_EXPR_LIMIT_BURST, burst),
+    ]
+}
+
 fn load(source: Source, length: u32, register: u32) -> (&'static CStr, Vec<Attribute>) {
     let numbers =
         |pairs: &[(u32, u32)]| pairs.iter().map(|&(attribute, value)| number(attribute, value)).collect();
@@ -177,6 +194,10 @@ fn load(source: Source, length: u32, register: u32) -> (&'static CStr, Vec<Attri
         (c"fib", numbers(&[(to, register), (asked, result), (sys::NFTNL_EXPR_FIB_FLAGS, flags)]))
     };
     match source {
+        Source::Constant(value) => (
+            c"immediate",
+            numbers(&[(sys::NFTNL_EXPR_IMM_DREG, register), (sys::NFTNL_EXPR_IMM_DATA, value)]),
+        ),
         Source::Meta(key) => {
             (c"meta", numbers(&[(sys::NFTNL_EXPR_META_DREG, register), (sys::NFTNL_EXPR_META_KEY, key)]))
         }

@@ -54,7 +54,7 @@ impl Log {
                 continue;
             };
             let (mut topic, mut flags, mut bytes) = (None, 0, &[][..]);
-            let mut has_arrived = false;
+            let (mut arrived_on, mut leaves_by) = (None, None);
             for attribute in &attributes {
                 match attribute {
                     PacketNla::Prefix(prefix) => {
@@ -64,8 +64,8 @@ impl Log {
                             .chain(SPOOFED_PREFIXES);
                         topic = prefixes.into_iter().find(|(_, known)| known.as_bytes() == prefix.to_bytes());
                     }
-                    PacketNla::IfIndexInDev(_) => has_arrived = true,
-                    PacketNla::IfIndexOutDev(_) => flags |= Sample::IS_EGRESS,
+                    PacketNla::IfIndexInDev(index) => arrived_on = Some(*index),
+                    PacketNla::IfIndexOutDev(index) => leaves_by = Some(*index),
                     PacketNla::Payload(payload) => bytes = payload,
                     PacketNla::Seq(number) => {
                         lost += u64::from(number.saturating_sub(self.next_number));
@@ -79,13 +79,15 @@ impl Log {
                 flags |= Sample::IS_MALFORMED;
             }
             let Some(prefix @ (topic, _)) = topic else { continue };
-            let hooks: &[_] = match (flags & Sample::IS_EGRESS != 0, has_arrived) {
+            let hooks: &[_] = match (leaves_by.is_some(), arrived_on.is_some()) {
                 _ if SPOOFED_PREFIXES.contains(&prefix) => &[Some(Hook::Spoofed)],
                 (true, true) => &[None, Some(Hook::PodToOtherNode)],
                 (true, false) => &[None, Some(Hook::HostToOtherNode)],
                 (false, _) => &[None, Some(Hook::PodToOwnNode), Some(Hook::Translated)],
             };
-            samples.push((Sample::new(&packet, topic, flags, 0), hooks));
+            flags |= leaves_by.map_or(0, |_| Sample::IS_EGRESS);
+            samples
+                .push((Sample::new(&packet, topic, flags, 0, leaves_by.or(arrived_on).unwrap_or(0)), hooks));
         }
         Ok(lost)
     }
