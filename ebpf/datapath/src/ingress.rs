@@ -27,8 +27,8 @@ where
     let had_tag = frame.take_tag(COUNTED_IN);
     let recorder = Recorder { frame, stats: state, link, counts_passing: true, had_tag, flags: 0 };
     // The usual packets get copies of the filter, from which the compiler removes all that cannot apply to them.
-    // The verifier of Linux 6.1 has no room for a second stage in them.
-    if T::HAS_FAST_PATH && header.ingress.stages <= 1 {
+    // The verifier of Linux 6.1 has no room for a second stage or a limit in them.
+    if T::HAS_FAST_PATH && header.is_simple != 0 {
         if let Some(packet) = usual_packet::<false>(frame, link, tables) {
             return filter_arriving::<false>(&packet, tables, &recorder);
         }
@@ -73,7 +73,7 @@ fn usual_packet<const IS_IPV6: bool>(
 }
 
 #[inline(always)]
-fn filter_arriving<const MAY_HAVE_SECOND_STAGE: bool>(
+fn filter_arriving<const IS_GENERAL: bool>(
     packet: &Packet,
     tables: &(impl Tables + ?Sized),
     recorder: &Recorder<'_, impl Frame + ?Sized, impl State + Stats>,
@@ -89,19 +89,16 @@ fn filter_arriving<const MAY_HAVE_SECOND_STAGE: bool>(
         || !outcome.passes() && is_new_address(frame, packet.destination, packet.is_ipv6, link, tables, state)
         || !outcome.allows() && may_be_expected(packet, link, state)
         || frame.was_decrypted(!outcome.passes() && is_for_a_client(packet))
-        || (outcome.limit().is_some()
-            || MAY_HAVE_SECOND_STAGE && header.audits_limits != 0 && outcome.passes())
+        || IS_GENERAL
+            && (outcome.limit().is_some() || header.audits_limits != 0 && outcome.passes())
             && is_limited_by_nftables(packet, link)
     {
         return true;
     }
-    if !recorder.record(packet, recorder.limit(packet, outcome, tables)) {
+    if !recorder.record(packet, if IS_GENERAL { recorder.limit(packet, outcome, tables) } else { outcome }) {
         return false;
     }
-    if MAY_HAVE_SECOND_STAGE
-        && header.ingress.stages > 1
-        && !may_be_translated_reply(packet, link, tables, &flows)
-    {
+    if IS_GENERAL && header.ingress.stages > 1 && !may_be_translated_reply(packet, link, tables, &flows) {
         recorder.record_stage(packet, tables, &header.ingress.second);
     }
     if (header.keeps_exact_flows != 0 || header.egress.stages != 0) && !is_overlay(packet, header) {

@@ -37,7 +37,7 @@ pub struct Header {
     /// them, and their destination then takes no search.
     pub primary_addresses: [Address; 2],
     /// Most nodes have one uplink, which is then found with no search.
-    pub first_link: Link,
+    pub first_link: Entry,
     pub first_link_index: u32,
     /// A trie from interface index to [`Link`].
     pub links: Entry,
@@ -57,7 +57,9 @@ pub struct Header {
     /// The offset of the [`Limit`]s that outcomes refer to.
     pub limits: u32,
     /// Nonzero if the second stage of ingress has a limit.
-    pub audits_limits: u32,
+    pub audits_limits: u16,
+    /// Nonzero if ingress has no second stage and no limit.
+    pub is_simple: u16,
     /// eBPF has no instruction that finds a word's lowest set bit. See [`lowest_bit_hash`].
     pub lowest_bit: [u8; 64],
     pub ingress: Hook,
@@ -66,7 +68,6 @@ pub struct Header {
     pub to_nodes: Hook,
     /// A hash of the block, which tells it from other blocks.
     pub digest: u32,
-    pub padding: u32,
 }
 
 /// A distinct number below 64 for each position of the lowest set bit, by a de Bruijn sequence.

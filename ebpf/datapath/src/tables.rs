@@ -21,23 +21,20 @@ pub trait Tables {
 
     #[inline(always)]
     fn link(&self, index: u32) -> &Link {
-        let header = self.header();
-        match index == header.first_link_index {
-            true => &header.first_link,
-            false => self.at(search::<32>(self, header.links, index.into()).0),
-        }
+        self.at(find_link(self, index).0)
     }
 
     /// The link that a frame really belongs to, which is a VLAN if it is tagged for one.
     #[inline(always)]
     fn link_of(&self, frame: &(impl Frame + ?Sized), index: u32) -> &Link {
-        let link = self.link(index);
-        match frame.vlan_id() {
-            Some(id) if link.vlans != 0 => {
-                self.at(self.at::<Entry>(link.vlans + u32::from(id) * size_of::<Entry>() as u32).0)
-            }
-            _ => link,
+        let mut link = find_link(self, index);
+        let vlans = self.at::<Link>(link.0).vlans;
+        if vlans != 0
+            && let Some(id) = frame.vlan_id()
+        {
+            link = *self.at(vlans + u32::from(id) * size_of::<Entry>() as u32);
         }
+        self.at(link.0)
     }
 
     #[inline(always)]
@@ -112,6 +109,17 @@ pub trait Tables {
             words &= words - 1;
         }
         class.fallback
+    }
+}
+
+/// Every link is reached by an offset, as the verifier would follow the rest of the filter once for each kind of pointer.
+#[inline(always)]
+fn find_link(tables: &(impl Tables + ?Sized), index: u32) -> Entry {
+    let header = tables.header();
+    if index == header.first_link_index {
+        header.first_link
+    } else {
+        search::<32>(tables, header.links, index.into())
     }
 }
 

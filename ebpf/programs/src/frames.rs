@@ -254,6 +254,18 @@ parser!(parse_xdp, xdp_md, XdpContext, XdpFrame<'_, false>);
 parser!(parse_xdp_mb, xdp_md, XdpContext, XdpFrame<'_, true>);
 parser!(parse_tc, __sk_buff, TcContext, TcFrame<'_>);
 
+/// Does nothing. The verifier takes a global function to change all that it is given, so it forgets which way the
+/// parser went, and follows the rest of the filter once and not for each way.
+///
+/// # Safety
+/// `packet` must have been made for this call.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub unsafe extern "C" fn forget_contents(packet: Argument) -> bool {
+    black_box(packet);
+    black_box(true)
+}
+
 /// The part of a frame that can be read in place.
 struct FirstBuffer {
     start: *const u8,
@@ -274,10 +286,14 @@ impl FirstBuffer {
     fn try_plain(&self, offset: u32, is_ipv6: bool, packet: &mut Packet) -> bool {
         let is_complete = offset == IP
             && if is_ipv6 { self.parse_start::<true>(packet) } else { self.parse_start::<false>(packet) };
-        if !is_complete {
-            *packet = Packet::default();
+        match is_complete {
+            // SAFETY: the argument is made for this call.
+            true => pass_mut(packet, |packet| unsafe { forget_contents(packet) }).unwrap_or(false),
+            false => {
+                *packet = Packet::default();
+                false
+            }
         }
-        is_complete
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use rolewall_datapath::layout::{
 use rolewall_datapath::sample::SECOND;
 use rolewall_datapath::tables::Tables;
 use rolewall_policy::net::{IndexSet, Partition, ProtoPort, RangeSet};
-use rolewall_policy::plan::{Addresses, Clause, ClauseSet, Hook, Limit, Outcome, Plan, Rules};
+use rolewall_policy::plan::{Addresses, Clause, ClauseSet, Hook, Limit, Outcome, Plan, Rules, Stage};
 
 use super::link_table::LinkTable;
 use super::trie::Writer;
@@ -50,20 +50,17 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     let clauses = desired.plan.stages.iter().flat_map(|stage| &stage.rules.clauses);
     let limits = clauses.filter_map(|clause| clause.limit).collect();
     let lowering = Lowering { plan: &desired.plan, outcomes: &outcomes, limits, links: &links.examples };
-    let has_limits = |rules: &Rules| rules.clauses.iter().any(|clause| clause.limit.is_some());
+    let has_limits = |stage: &Stage| stage.rules.clauses.iter().any(|clause| clause.limit.is_some());
+    let ingress = || desired.plan.stages_at(Hook::Ingress);
     let first_link_index = first.map_or(0, |attach_point| attach_point.link.index);
     let mut header = Header {
         primary_addresses,
-        first_link: links.record(first_link_index),
+        first_link: writer.push(&[links.record(first_link_index)]),
         first_link_index,
         links: links.write(&mut writer),
         limits: writer.push(&lowering.limit_records()).0,
-        audits_limits: desired
-            .plan
-            .stages_at(Hook::Ingress)
-            .skip(1)
-            .any(|stage| has_limits(&stage.rules))
-            .into(),
+        audits_limits: ingress().skip(1).any(has_limits).into(),
+        is_simple: (ingress().count() <= 1 && !ingress().any(has_limits)).into(),
         beside_foreign_nat: settings.beside_foreign_nat.into(),
         keeps_exact_flows: settings.keeps_exact_flows.into(),
         overlay_ports: std::array::from_fn(|index| {
@@ -81,7 +78,6 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
             false => Zeroable::zeroed(),
         },
         digest: 0,
-        padding: 0,
     };
     if !settings.filters_egress {
         (header.egress.stages, header.to_nodes.stages) = (0, 0);
