@@ -8,6 +8,7 @@ use serde_saphyr::Spanned;
 
 use super::bare_keys;
 use super::document::{API_VERSION, KIND, Policy, Spec};
+use super::foreign::point_to_import;
 use super::size::ExpandedSize;
 use super::yaml::{self, Labels, Text, empty_if_null};
 use crate::diagnostic::{Diagnostic, Diagnostics, Place, Source};
@@ -40,6 +41,10 @@ struct Metadata {
 
 /// The policies in one file. A file without any is an error: it may be half written.
 pub fn parse_file(source: &Source) -> Result<Vec<Policy>, Diagnostic> {
+    parse_policies(source).map_err(|error| point_to_import(source).unwrap_or(error))
+}
+
+fn parse_policies(source: &Source) -> Result<Vec<Policy>, Diagnostic> {
     bare_keys::check(source)?;
     let (file, mut policies) = (source.name.as_str().into(), Vec::new());
     for object in yaml::documents(source)? {
