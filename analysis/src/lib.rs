@@ -5,6 +5,7 @@
 mod breadth;
 pub mod explain;
 pub mod exposure;
+pub mod import;
 pub mod lint;
 pub mod lockout;
 pub mod profiles;

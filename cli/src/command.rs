@@ -6,8 +6,8 @@ use anyhow::Result;
 use rolewall_sources::kubernetes::Kubeconfig;
 
 use crate::{
-    check, diff, drops, explain, exposure, generate, init, matrix, monitor, preflight, rollout, status,
-    suggest, trial,
+    check, diff, drops, explain, exposure, generate, import, init, matrix, monitor, preflight, rollout,
+    status, suggest, trial,
 };
 
 #[derive(clap::Subcommand)]
@@ -17,6 +17,10 @@ pub enum Command {
         after_help = "Examples:\n  rolewall init > policy.yaml\n  rolewall init kubeadm --with flannel --audit --role controller=10.20.0.0/28 --network admins=10.20.8.0/24"
     )]
     Init(init::Arguments),
+    /// Print a policy in Audit mode that says what Cilium, Calico or Talos host policies say
+    #[command(after_help = "Examples:\n  rolewall import host-policy.yaml > policy.yaml\n  \
+        kubectl get ciliumclusterwidenetworkpolicies -o yaml | rolewall import /dev/stdin")]
+    Import(import::Arguments),
     /// Find errors in policies
     #[command(after_help = "Example:\n  rolewall check policy.yaml --nodes nodes.yaml --strict")]
     Check(check::Arguments),
@@ -68,6 +72,7 @@ impl Command {
     pub fn run(self, cluster: &Kubeconfig) -> Result<ExitCode> {
         match self {
             Self::Init(arguments) => init::run(arguments, cluster),
+            Self::Import(arguments) => import::run(arguments),
             Self::Check(arguments) => check::run(arguments, cluster),
             Self::Explain(arguments) => explain::run(arguments, cluster),
             Self::Matrix(arguments) => matrix::run(arguments, cluster),

@@ -10,6 +10,7 @@ mod duration;
 mod explain;
 mod exposure;
 pub mod generate;
+mod import;
 mod init;
 mod matrix;
 mod monitor;

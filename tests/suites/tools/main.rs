@@ -8,6 +8,7 @@ mod confinement;
 mod diff;
 mod etcd_restore;
 mod explain;
+mod import;
 mod init;
 mod install;
 mod lifelines;

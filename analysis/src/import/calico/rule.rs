@@ -1,0 +1,200 @@
+//! One rule of a Calico policy or profile.
+
+use rolewall_policy::api::Action;
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, ICMP, ICMPV6, RangeSet};
+
+use super::effort::COPY;
+use super::inventory::{self, Inventory};
+use super::ports;
+use super::selector::{Constants, Selector};
+use crate::import::draft::Rule;
+use crate::import::findings::Findings;
+use crate::import::peers::{Group, Peers};
+use crate::import::tree::{Result, Tree, addresses};
+
+const RULE_FIELDS: &str = "action protocol notProtocol icmp notICMP ipVersion source destination metadata";
+const END_FIELDS: &str = "nets notNets selector notSelector namespaceSelector";
+
+#[derive(Clone)]
+pub struct Step<'a> {
+    pub at: &'a Tree,
+    /// What the step matches. One that passes has the action deny, because it too cannot be left out safely.
+    pub rule: Rule,
+    /// Whether a match goes on to the next tier.
+    pub passes: bool,
+}
+
+pub struct RuleReader<'a, 'r> {
+    pub inventory: &'r Inventory<'a>,
+    pub findings: &'r mut Findings,
+}
+
+/// Where a selector stands.
+#[derive(Clone, Copy)]
+struct Position {
+    action: Action,
+    /// Whether a selector that matched too few would open more.
+    must_be_whole: bool,
+    can_name_workloads: bool,
+}
+
+impl<'a> RuleReader<'a, '_> {
+    /// The rules that `spec` has for one direction. Their own ends are not yet limited to the host.
+    pub fn steps(&mut self, name: &str, spec: &'a Tree, direction: Direction) -> Result<Vec<Step<'a>>> {
+        let (list, mut steps) = (spec.list(direction.name())?, Vec::new());
+        for (at, number) in list.iter().zip(1..) {
+            let allow = Some((Action::Allow, false));
+            let actions = [
+                ("Allow", allow),
+                ("Deny", Some((Action::Deny, false))),
+                ("Pass", Some((Action::Deny, true))),
+                ("Log", None),
+            ];
+            let Some((action, passes)) = at.need("action")?.word(&actions)? else {
+                self.findings.warn(
+                    at,
+                    "left out a Log rule, which decides nothing; put `log: true` on the rule that does",
+                );
+                continue;
+            };
+            let rule = Rule::numbered(name, direction, action, (list.len() > 1).then_some(number));
+            steps.extend(self.rule(at, rule, passes)?.into_iter().map(|rule| Step { at, rule, passes }));
+        }
+        Ok(steps)
+    }
+
+    fn rule(&mut self, written: &Tree, blank: Rule, passes: bool) -> Result<Vec<Rule>> {
+        let action = blank.action;
+        let is_known = self.findings.can_carry(written, RULE_FIELDS, action)?;
+        let ports = ports::read(written, action, self.findings)?;
+        let (peer, own) = blank.direction.peer_and_own("source", "destination");
+        let (mut peers, owns) =
+            (self.end(written, peer, action, passes)?, self.end(written, own, action, passes)?);
+        if let Some(version) = written.get("ipVersion") {
+            let family = Peers::of([version.word(&[("4", ALL_IPV4), ("6", ALL_IPV6)])?.into()]);
+            // An ICMP rule is for one family anyway, and the API server adds its version.
+            if written
+                .filled("protocol")
+                .map(ports::protocol)
+                .transpose()?
+                .is_none_or(|only| !is_icmp_of(only, version))
+            {
+                peers = self.within(version, &peers, &family)?;
+            }
+        }
+        let mut rules = Vec::new();
+        for own in owns.into_iter().filter(|_| is_known) {
+            let Some(own) = own.without_exceptions() else {
+                self.findings.leave_out(
+                    written,
+                    action,
+                    "a selector of the host's own end, with notSelector or nets",
+                );
+                continue;
+            };
+            let rule = |peer: &Peers| Rule {
+                peer: peer.clone(),
+                own: own.clone(),
+                ports: ports.clone(),
+                ..blank.clone()
+            };
+            rules.extend(peers.iter().map(rule));
+        }
+        Ok(rules)
+    }
+
+    fn within(&self, at: &Tree, parts: &[Peers], limit: &Peers) -> Result<Vec<Peers>> {
+        let narrowed = parts.iter().map(|part| self.inventory.effort.both(at, part, limit));
+        Ok(narrowed.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// The `source` or the `destination`, in as many parts as it takes.
+    fn end(&mut self, rule: &Tree, key: &str, action: Action, passes: bool) -> Result<Vec<Peers>> {
+        let Some(end) = rule.get(key) else { return Ok(vec![Peers::any()]) };
+        let known = if key == "source" { END_FIELDS.into() } else { format!("{END_FIELDS} ports notPorts") };
+        if !self.findings.can_carry(end, &known, action)? {
+            return Ok(Vec::new());
+        }
+        if let Some(all) = end.get("serviceAccounts") {
+            self.findings.leave_out(all, action, "the field \"serviceAccounts\"");
+            return Ok(Vec::new());
+        }
+        let position =
+            Position { action, must_be_whole: action == Action::Deny, can_name_workloads: key == "source" };
+        let mut peers = Peers::any();
+        let (selector, namespaces) = (end.filled("selector"), end.filled("namespaceSelector"));
+        if let Some(at) = selector.or(namespaces) {
+            let Some(groups) = self.selected(at, selector, namespaces, position)? else {
+                return Ok(Vec::new());
+            };
+            peers = Peers::of(groups);
+        }
+        if let Some(at) = end.filled("notSelector") {
+            // What a Pass matches may be allowed or denied later, so it is wrong in either direction.
+            let position = Position { must_be_whole: passes || !position.must_be_whole, ..position };
+            let Some(groups) = self.selected(at, Some(at), None, position)? else { return Ok(Vec::new()) };
+            peers = peers.without(groups);
+        }
+        let (nets, not_nets) = (addresses(end.list("nets")?)?, addresses(end.list("notNets")?)?);
+        // Felix applies a rule only in the families that each of its lists has an address of.
+        let families = [ALL_IPV4, ALL_IPV6].into_iter();
+        let families: RangeSet<_> =
+            families.filter(|&all| not_nets.is_empty() || not_nets.within(all).next().is_some()).collect();
+        let nets = if nets.is_empty() { families } else { nets.intersection(&families) };
+        self.within(end, &[peers], &Peers::of([nets.into()]).without([not_nets.into()]))
+    }
+
+    /// What a pair of selectors matches, or `None` if that cannot be carried over.
+    fn selected(
+        &mut self,
+        at: &Tree,
+        selector: Option<&Tree>,
+        namespaces: Option<&Tree>,
+        Position { action, must_be_whole, can_name_workloads }: Position,
+    ) -> Result<Option<Vec<Group>>> {
+        self.inventory
+            .effort
+            .spend(at, selector.into_iter().chain(namespaces).map(inventory::cost_of_terms).sum())?;
+        let selector = Selector::parse(selector, Constants::USUAL)?;
+        let pods = inventory::pods(&Selector::parse(namespaces, Constants::USUAL)?, &selector);
+        self.inventory.effort.spend(at, COPY * pods.iter().flatten().map(Group::size).sum::<usize>())?;
+        let pods = pods.filter(|groups| can_name_workloads || !groups.iter().any(Group::is_workload));
+        let hosts = match inventory::spares_hosts(namespaces)? {
+            _ if namespaces.is_some() && self.inventory.has_namespaced_set(&selector) => None,
+            true => self.inventory.hosts_and_sets(&selector, at)?,
+            false => Some(Vec::new()),
+        };
+        let is_in_the_files = hosts.iter().flatten().any(|group| group.addresses().is_some());
+        let is_of_labels = pods.as_ref().is_none_or(|pods| pods.iter().any(Group::is_workload));
+        if must_be_whole && namespaces.is_none() && is_of_labels && !is_in_the_files {
+            self.findings.warn(
+                at,
+                "this selector matches no network set or endpoint in the files; pass any that it should",
+            );
+        }
+        match (hosts, pods) {
+            (Some(hosts), Some(pods)) if must_be_whole || hosts.is_empty() || !is_of_labels => {
+                Ok(Some([hosts, pods].concat()))
+            }
+            // Any tenant can give a pod the label of a host, and few who write such a rule mean to let it in.
+            (Some(hosts), _) if !hosts.is_empty() => {
+                let effect = if must_be_whole { "opens" } else { "closes" };
+                let message = format!(
+                    "this selector is taken to be about hosts and sets, so the import {effect} more if a pod has such labels"
+                );
+                self.findings.warn(at, message);
+                Ok(Some(hosts))
+            }
+            _ => {
+                let what =
+                    if can_name_workloads { "no role or workload" } else { "as a destination, no role" };
+                self.findings.leave_out(at, action, &format!("this selector, which {what} can say"));
+                Ok(None)
+            }
+        }
+    }
+}
+
+fn is_icmp_of(protocol: u8, version: &Tree) -> bool {
+    matches!((protocol, version.text()), (ICMP, Ok("4")) | (ICMPV6, Ok("6")))
+}
