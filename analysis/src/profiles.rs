@@ -7,7 +7,9 @@ use indexmap::IndexSet;
 use jiff::Timestamp;
 use rolewall_policy::api::{Mode, Policy, Spec, made, parse_file, to_yaml};
 use rolewall_policy::diagnostic::{Diagnostic, Source, suggestion};
-use rolewall_policy::net::{ProtoPort, RangeSet, parse_ports, parse_prefix, width};
+use rolewall_policy::net::{
+    ProtoPort, RangeSet, looks_like_address, parse_ports, parse_prefix, parse_range, width,
+};
 use rolewall_policy::resolve::PolicySet;
 
 pub const PROFILES: &[BuiltIn] = include!(concat!(env!("OUT_DIR"), "/profiles"));
@@ -74,6 +76,9 @@ impl FromStr for Definition {
         let prefixes = prefixes.split(',').map(str::trim).filter(|prefix| !prefix.is_empty());
         let checked = |prefix: &str| match parse_prefix(prefix) {
             Some(_) => Ok(prefix.into()),
+            None if prefix.contains('-') && looks_like_address(prefix) => {
+                parse_range(prefix).map(|_| prefix.into())
+            }
             None => {
                 Err(format!("{prefix:?} is not an address or a CIDR; write it like 10.0.0.0/24 or fd00::1"))
             }

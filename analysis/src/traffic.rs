@@ -7,11 +7,12 @@ use std::net::{IpAddr, SocketAddr};
 
 use rolewall_policy::api::Mode;
 use rolewall_policy::cluster::{Identity, Snapshot, Whois};
-use rolewall_policy::net::{Direction, Hook, Part, ProtoPort, SampledPacket};
-use rolewall_policy::plan::{Delivery, Outcome, Plan};
+use rolewall_policy::net::{Direction, Hook, LinkName, Part, ProtoPort, SampledPacket};
+use rolewall_policy::plan::{Outcome, Plan, Stage};
 use rolewall_policy::resolve::PolicySet;
 use serde::{Deserialize, Serialize};
 
+use crate::lockout::{OwnLink, Routes, on_all};
 use crate::suggest::is_stray;
 
 /// What an agent tells of its node for `preflight`.
@@ -25,6 +26,11 @@ pub struct Traffic {
     pub audited: Vec<(SampledPacket, u64)>,
     /// How many flows and audited packets found no room in these lists.
     pub left_out: u64,
+    #[serde(default)]
+    pub links: Vec<OwnLink>,
+    /// The routes to the Nodes and the API servers.
+    #[serde(default)]
+    pub routes: Routes,
 }
 
 /// A node's addresses and sockets.
@@ -50,6 +56,9 @@ pub struct Flow {
     pub source: IpAddr,
     pub destination: IpAddr,
     pub port: ProtoPort,
+    /// The link that the route to the peer leaves by, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub link: Option<LinkName>,
 }
 
 /// How a flow crosses its node, which decides the rules that it meets.
@@ -69,8 +78,8 @@ pub enum Path {
 }
 
 impl Flow {
-    /// The outcome that stops the flow, if the policies up to `mode` are enforced.
-    pub fn stopped_by<'a>(&self, plan: &'a Plan, mode: Mode) -> Option<&'a Outcome> {
+    pub fn stopped_by<'a>(&self, judge: &Judge<'a>) -> Option<&'a Outcome> {
+        let plan = judge.plan;
         let mut own_pods = plan.stages_at(Hook::PodToOwnNode).filter_map(|stage| stage.scope.as_ref());
         let is_from_own_pod =
             own_pods.any(|scope| scope.addresses.contains(self.source) && scope.ports.contains(self.port));
@@ -81,13 +90,32 @@ impl Flow {
             Path::FromNode => &[Hook::Egress, Hook::HostToOtherNode],
             Path::FromPod => &[Hook::Egress, Hook::PodToOtherNode],
         };
-        let outcomes = plan.evaluate_at(
-            hooks.iter().copied(),
-            [Some(self.source), Some(self.destination)],
-            self.port,
-            None,
-        );
-        outcomes.into_iter().map(|(_, outcome)| outcome).find(|outcome| outcome.stops(mode))
+        let ends = [Some(self.source), Some(self.destination)];
+        judge
+            .stop(self.link, |link| plan.evaluate_at(hooks.iter().copied(), ends, self.port, link.as_deref()))
+    }
+}
+
+/// A plan, and up to which mode its policies count as enforced.
+pub struct Judge<'a> {
+    plan: &'a Plan,
+    mode: Mode,
+    example_links: Vec<Option<LinkName>>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(plan: &'a Plan, mode: Mode) -> Self {
+        Self { plan, mode, example_links: plan.example_links() }
+    }
+
+    /// The outcome that stops some traffic. If its `link` is unknown, it must be stopped on all.
+    fn stop(
+        &self,
+        link: Option<LinkName>,
+        evaluate: impl Fn(Option<LinkName>) -> Vec<(&'a Stage, &'a Outcome)>,
+    ) -> Option<&'a Outcome> {
+        let on = |link| evaluate(link).into_iter().map(|(_, outcome)| outcome).find(|it| it.stops(self.mode));
+        if link.is_some() { on(link) } else { on_all(&self.example_links, on) }
     }
 }
 
@@ -124,9 +152,9 @@ pub struct Proposed<'a> {
 impl Proposed<'_> {
     /// What the plan cuts of `flows` and of the `audited` packets, with the most flows first.
     pub fn cuts(&self, flows: &[(Flow, u64)], audited: &[(SampledPacket, u64)]) -> Vec<Cut> {
-        let mut cuts = BTreeMap::new();
+        let (judge, mut cuts) = (Judge::new(self.plan, self.mode), BTreeMap::new());
         for (flow, count) in flows {
-            if let Some(outcome) = flow.stopped_by(self.plan, self.mode) {
+            if let Some(outcome) = flow.stopped_by(&judge) {
                 self.entry(&mut cuts, (flow.port, flow.source, flow.destination), outcome).live_flows +=
                     count;
             }
@@ -135,12 +163,8 @@ impl Proposed<'_> {
         for (packet, count) in
             audited.iter().filter(|(packet, _)| packet.part != Part::Malformed && !is_stray(packet))
         {
-            let ends = [Some(packet.source), Some(packet.destination)];
-            let outcomes = match packet.hook {
-                Some(_) => self.plan.outcomes_of(packet),
-                None => self.plan.evaluate(packet.direction, Delivery::Transit, ends, packet.proto_port),
-            };
-            if let Some((_, outcome)) = outcomes.into_iter().find(|(_, outcome)| outcome.stops(self.mode)) {
+            let evaluate = |link| self.plan.first_outcomes_of(&SampledPacket { link, ..*packet });
+            if let Some(outcome) = judge.stop(packet.link, evaluate) {
                 let key = (packet.proto_port, packet.source, packet.destination);
                 self.entry(&mut cuts, key, outcome).audited_packets += count;
             }
@@ -166,5 +190,34 @@ impl Proposed<'_> {
             live_flows: 0,
             audited_packets: 0,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rolewall_policy::diagnostic::Source;
+    use rolewall_policy::plan::compile;
+
+    use super::*;
+
+    #[test]
+    fn a_flow_is_cut_on_its_own_link_or_else_on_all() {
+        let text = "{apiVersion: rolewall.dev/v1alpha1, kind: RolePolicy, metadata: {name: p}, spec: {
+            ingress: [{name: a, from: [any], except: [10.0.0.9], interfaces: [wg0], ports: [80/tcp]}]}}";
+        let (policies, _) = PolicySet::parse(&[Source { name: "p".into(), text: text.into() }]).unwrap();
+        let node = Identity { addresses: vec![[10, 0, 0, 1].into()], ..Identity::default() };
+        let plan = compile(&policies, &Snapshot::default(), &node, jiff::Timestamp::UNIX_EPOCH).unwrap();
+        for (host, link, is_cut) in
+            [(2, Some("wg0"), false), (2, Some("eth0"), true), (2, None, false), (9, None, true)]
+        {
+            let flow = Flow {
+                path: Path::ToSocket,
+                source: [10, 0, 0, host].into(),
+                destination: node.addresses[0],
+                port: ProtoPort::tcp(80),
+                link: link.map(|name| LinkName::from(name).unwrap()),
+            };
+            assert_eq!(flow.stopped_by(&Judge::new(&plan, Mode::Enforce)).is_some(), is_cut, "{flow:?}");
+        }
     }
 }

@@ -54,10 +54,10 @@ pub fn run(arguments: Arguments, kubeconfig: &Kubeconfig) -> Result<ExitCode> {
     let rows = diff(&old.set, &new.set, cluster.as_ref(), &objects.objects, jiff::Timestamp::now())?;
     let note = match rows.last().and_then(|row| row.change) {
         None => Some("Nothing opens or closes."),
-        Some(Change::WouldOpen | Change::WouldClose) => {
+        Some(Change::WouldOpen | Change::WouldClose | Change::WouldChangeLimit) => {
             Some("What would open or close does so once the Audit policies are enforced.")
         }
-        Some(Change::Opens | Change::Closes) => None,
+        Some(Change::Opens | Change::Closes | Change::ChangesLimit) => None,
     };
     let fails = arguments.exit_code && !rows.is_empty();
     Review { rows, note }.print(&arguments.output)?;

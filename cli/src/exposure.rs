@@ -20,7 +20,7 @@ use serde::Serialize;
 
 use crate::agents::{Cluster, Missing};
 use crate::output::{print_warning, print_warnings};
-use crate::table::{Format, Quote, TableOutput};
+use crate::table::{Format, Quote, TableOutput, add_column};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -119,15 +119,17 @@ fn rows(policies: &PolicySet, cluster: &Snapshot, machines: &BTreeMap<String, Ma
     let of_services: Vec<_> =
         cluster.objects.services.iter().flat_map(|service| Offer::of_service(service)).collect();
 
-    let mut by_roles = BTreeMap::<_, (Vec<Access>, Vec<String>)>::new();
+    let mut by_roles = BTreeMap::<_, (Vec<Vec<Access>>, Vec<String>)>::new();
     let mut rows = BTreeMap::<_, Vec<String>>::new();
     for (node, machine) in machines {
         // A node with no policy in force, as after `rolewall uninstall`, drops nothing.
         let membership = enforced.as_ref().filter(|_| machine.revision.is_some());
         let identity = &machine.identity;
         let exposure = membership.map(|membership| Exposure::new(membership, identity, now));
-        let access = |offer: &Offer| {
-            exposure.as_ref().map_or_else(Access::of_anyone, |exposure| exposure.access(offer))
+        let access = |offer: &Offer| match exposure.as_ref().map(|exposure| exposure.access(offer)) {
+            None => vec![Access::of_anyone()],
+            Some(accesses) if accesses.is_empty() => vec![Access::default()],
+            Some(accesses) => accesses,
         };
 
         let of_pods = of_pods.remove(node).unwrap_or_default();
@@ -135,13 +137,15 @@ fn rows(policies: &PolicySet, cluster: &Snapshot, machines: &BTreeMap<String, Ma
         let listeners = Offer::of_listeners(machine)
             .filter(|listener| of_pods.iter().all(|pod| pod.port != listener.port));
         for mut offer in listeners.chain(of_pods.iter().cloned()).collect::<BTreeSet<_>>() {
-            let access = access(&offer);
+            let accesses = access(&offer);
             // A socket at the node's only address of a family is the same thing on each node.
             offer.address.take_if(|address| {
                 machine.addresses.iter().filter(|own| own.is_ipv4() == address.is_ipv4()).eq([&*address])
             });
-            let nodes = rows.entry((offer, access)).or_default();
-            nodes.extend((nodes.last() != Some(node)).then(|| node.clone()));
+            for access in accesses {
+                let nodes = rows.entry((offer.clone(), access)).or_default();
+                nodes.extend((nodes.last() != Some(node)).then(|| node.clone()));
+            }
         }
         // A Service is the same on all nodes that have the same roles.
         let roles = membership.map(|membership| membership.view.held_by(identity));
@@ -152,8 +156,10 @@ fn rows(policies: &PolicySet, cluster: &Snapshot, machines: &BTreeMap<String, Ma
             .push(node.clone());
     }
     for (accesses, nodes) in by_roles.into_values() {
-        for key in of_services.iter().cloned().zip(accesses) {
-            rows.entry(key).or_default().extend(nodes.iter().cloned());
+        for (offer, accesses) in of_services.iter().zip(accesses) {
+            for access in accesses {
+                rows.entry((offer.clone(), access)).or_default().extend(nodes.iter().cloned());
+            }
         }
     }
     let row = |((Offer { port, address, what, .. }, access), mut nodes): (_, Vec<String>)| {
@@ -181,5 +187,9 @@ fn cells(rows: &[Row], node_count: usize, is_brief: bool, quote: Quote) -> Vec<V
         vec![nodes, quote(port), address, quote(what), from, list(&access.rules)]
     };
     let header = ["NODES", "PORT", "ADDRESS", "WHAT", "REACHABLE FROM", "RULES"].map(String::from).into();
-    [header].into_iter().chain(rows.iter().map(cells)).collect()
+    let mut table: Vec<_> = [header].into_iter().chain(rows.iter().map(cells)).collect();
+    let links = rows.iter().map(|row| Some(list(&row.access.interfaces)).filter(|links| !links.is_empty()));
+    add_column(&mut table, "INTERFACES", &quote("*"), links);
+    add_column(&mut table, "LIMIT", "-", rows.iter().map(|row| row.access.limit.clone()));
+    table
 }

@@ -1,13 +1,13 @@
 //! `rolewall preflight`, which shows the live and audited traffic that policies would cut.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use rolewall_analysis::lockout::{self, Facts};
+use rolewall_analysis::lockout::{self, Facts, Links};
 use rolewall_analysis::traffic::{Cut, Machine, Proposed, Traffic};
 use rolewall_control::protocol::Request;
 use rolewall_policy::api::{Mode, parse_documents};
@@ -82,7 +82,7 @@ pub fn run(Arguments { files, nodes, output }: Arguments, kubeconfig: &Kubeconfi
         [&current, &proposed].map(|policies| Compiler::new(&policies.set, &cluster, Timestamp::now()));
     let by_name: HashMap<_, _> = cluster.nodes().iter().map(|node| (&node.name, node)).collect();
     let (mut cuts, mut lockouts, mut guarded) = (Vec::new(), BTreeMap::new(), HashSet::new());
-    for (node, Traffic { machine, flows, audited, left_out }) in &traffic.given {
+    for (node, Traffic { machine, flows, audited, left_out, links, routes }) in &traffic.given {
         let plan = after.compile(&machine.identity)?;
         let proposed = Proposed { plan: &plan, policies: &proposed.set, cluster: &cluster, mode };
         cuts.extend(proposed.cuts(flows, audited).into_iter().map(|cut| NodeCut { node: node.clone(), cut }));
@@ -96,8 +96,14 @@ pub fn run(Arguments { files, nodes, output }: Arguments, kubeconfig: &Kubeconfi
         let roles: Vec<_> = plan.roles.iter().map(|role| role.held).collect();
         let ports: Vec<_> =
             machine.tcp_listeners.iter().map(|socket| socket.port()).filter(|&port| port < 30000).collect();
-        if guarded.insert((roles, ports, machine.tunnel_ports.clone())) {
-            for found in find_lockouts([&before, &after], mode, machine, by_name.get(node).copied())? {
+        let peers =
+            cluster.nodes().iter().flat_map(|node| &node.addresses).filter(|_| plan.depends_on_links());
+        let used_links: BTreeSet<_> = peers.filter_map(|&peer| routes.link_to(peer)).collect();
+        let addressed = links.iter().filter(|link| plan.depends_on_links() && !link.subnets.is_empty());
+        let own_links: BTreeSet<_> = addressed.map(|link| link.name).collect();
+        if guarded.insert((roles, ports, machine.tunnel_ports.clone(), used_links, own_links)) {
+            let links = Links { own: links, route: &|peer| routes.link_to(peer) };
+            for found in find_lockouts([&before, &after], mode, machine, links, by_name.get(node).copied())? {
                 lockouts
                     .entry(found.lifeline)
                     .or_insert(NodeLockout { node: node.clone(), message: found.message });
@@ -123,6 +129,7 @@ fn find_lockouts(
     [before, after]: [&Compiler<'_>; 2],
     mode: Mode,
     machine: &Machine,
+    links: Links<'_>,
     node: Option<&Node>,
 ) -> Result<Vec<lockout::Lockout>> {
     let facts = Facts {
@@ -140,7 +147,7 @@ fn find_lockouts(
         lockout::plan_for_guard(before, &machine.identity).ok(),
     );
     let earlier = earlier.as_ref().map(|plan| (before.policies, plan));
-    let mut findings = lockout::guard((after.policies, &plan), earlier, after.cluster, &facts);
+    let mut findings = lockout::guard((after.policies, &plan), earlier, after.cluster, &facts, links);
     findings.refused.extend(findings.would_refuse.into_iter().filter(|_| mode == Mode::Audit));
     Ok(findings.refused)
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use rolewall_analysis::reach::{Change, Description, Only, Reach};
 use serde::Serialize;
 
-use crate::table::{Quote, TableOutput};
+use crate::table::{Quote, TableOutput, add_column};
 
 #[derive(Serialize)]
 pub struct Review {
@@ -30,6 +30,8 @@ fn cells(rows: &[Reach], quote: Quote) -> Vec<Vec<String>> {
         let change = row.change.map(|change| match change {
             Change::Opens => "opens",
             Change::Closes => "closes",
+            Change::ChangesLimit => "changes limit",
+            Change::WouldChangeLimit => "would change limit",
             Change::WouldOpen => "would open",
             Change::WouldClose => "would close",
         });
@@ -44,5 +46,21 @@ fn cells(rows: &[Reach], quote: Quote) -> Vec<Vec<String>> {
     };
     let change = rows.iter().any(|row| row.change.is_some()).then_some("CHANGE");
     let header = change.into_iter().chain(["ON", "DIRECTION", "FROM", "TO", "PORTS"]).map(String::from);
-    [header.collect()].into_iter().chain(rows.iter().map(cells)).collect()
+    let mut table: Vec<_> = [header.collect()].into_iter().chain(rows.iter().map(cells)).collect();
+    add_column(
+        &mut table,
+        "INTERFACES",
+        &quote("*"),
+        rows.iter().map(|row| row.interfaces.as_ref().map(describe)),
+    );
+    add_column(&mut table, "LIMIT", "-", rows.iter().map(limit));
+    table
+}
+
+fn limit(row: &Reach) -> Option<String> {
+    let [old, new] = [&row.old_limit, &row.limit].map(|limit| limit.as_deref().unwrap_or("none"));
+    match row.change {
+        Some(Change::ChangesLimit | Change::WouldChangeLimit) => Some(format!("{new}, was {old}")),
+        _ => row.limit.clone(),
+    }
 }

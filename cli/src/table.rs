@@ -44,6 +44,21 @@ impl TableOutput {
     }
 }
 
+/// Adds a column to a header and its rows, unless it would have nothing but the `usual` cell.
+pub fn add_column(
+    table: &mut [Vec<String>],
+    header: &str,
+    usual: &str,
+    cells: impl Iterator<Item = Option<String>>,
+) {
+    let cells: Vec<_> = cells.collect();
+    if cells.iter().any(Option::is_some) {
+        let column =
+            [header.into()].into_iter().chain(cells.into_iter().map(|cell| cell.unwrap_or(usual.into())));
+        table.iter_mut().zip(column).for_each(|(row, cell)| row.push(cell));
+    }
+}
+
 /// Lays out a table whose cells do not wrap. The columns from `first_number` on are aligned to the right.
 pub fn plain(header: &[&str], first_number: usize, rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();

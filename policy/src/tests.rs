@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::cluster::{Identity, Snapshot, parse_nodes};
 use crate::diagnostic::{Source, printable};
-use crate::net::{Direction, ProtoPort};
+use crate::net::{Direction, Hook, ProtoPort};
 use crate::plan::{Delivery, compile};
 use crate::resolve::PolicySet;
 
@@ -69,6 +69,24 @@ fn the_lower_priority_wins_and_a_deny_wins_a_tie() {
     let ssh = |rule: &str| outcome(&with_rule(rule), "10.20.8.1", CONTROLLER, "22/tcp");
     assert_eq!(ssh(deny), "no denied");
     assert_eq!(ssh(&format!("{deny}, priority: 1001")), "ssh allowed");
+}
+
+#[test]
+fn a_sender_applies_the_deny_that_the_receiver_leaves_to_it() {
+    let rules =
+        "name: no, action: deny, from: [any], except: [scraper], interfaces: [eth0], ports: [9790/tcp]";
+    let policy =
+        with_rule(rules).replace("  networks:\n", "  workloads: {scraper: {namespaces: [a]}}\n  networks:\n");
+    let (policies, _) = PolicySet::parse(&[source(&policy)]).unwrap();
+    let (nodes, _) = parse_nodes(&source(NODES)).unwrap();
+    let cluster = Snapshot::of_nodes(nodes.clone());
+    let drops = |node: usize, hook, link| {
+        let plan =
+            compile(&policies, &cluster, &Identity::from(&nodes[node]), Timestamp::UNIX_EPOCH).unwrap();
+        let ends = ["10.244.1.7", CONTROLLER].map(|address| address.parse().ok());
+        plan.evaluate_at([hook].into_iter(), ends, ProtoPort::tcp(9790), link)[0].1.drops()
+    };
+    assert!(!drops(0, Hook::Ingress, Some("eth0")) && drops(1, Hook::PodToOtherNode, None));
 }
 
 #[test]

@@ -152,8 +152,7 @@ fn find(
         .collect();
     let mut warnings = HashSet::new();
     for (uid, service) in services {
-        let is_closed =
-            |offer: &Offer| exposures.iter().all(|exposure| exposure.access(offer).from.is_empty());
+        let is_closed = |offer: &Offer| exposures.iter().all(|exposure| exposure.is_closed(offer));
         // The clients of a load balancer need either its addresses or its NodePorts, whichever it sends to.
         let offers: Vec<_> = Offer::of_service(service).collect();
         let is_served = offers.iter().any(|offer| offer.address.is_some()) && !offers.iter().all(is_closed);
@@ -168,7 +167,7 @@ fn find(
         let Some(pods) = identity.name.as_ref().and_then(|name| by_node.get(name)) else { continue };
         let exposure = Exposure::new(&membership, identity, now);
         for (uid, pod) in pods {
-            let closed = Offer::of_pod(pod).filter(|offer| exposure.access(offer).from.is_empty());
+            let closed = Offer::of_pod(pod).filter(|offer| exposure.is_closed(offer));
             warnings.extend(warning(
                 "Pod",
                 uid,

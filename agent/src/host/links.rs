@@ -77,6 +77,7 @@ pub fn routes() -> Result<Routes> {
     Ok(routes)
 }
 
+#[derive(Clone, Copy)]
 pub enum Route {
     /// The address is the node's own, or is for a whole link.
     Local,

@@ -1,6 +1,6 @@
 //! Listing the flows that cross an uplink or end at the node, for judging them by another policy.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
@@ -10,8 +10,8 @@ use rolewall_datapath::packet::{ICMP, ICMPV6, TCP, UDP};
 use rolewall_policy::net::{ProtoPort, RangeSet, for_the_whole_link};
 
 use super::conntrack::{Entry, conntrack_entries};
-use super::links::{Route, route_to};
-use super::netlink::Netlink;
+use super::links::Route;
+use super::peer_links::PeerLinks;
 use super::sockets::{tcp_sockets, udp_sockets};
 
 /// Where an address is, as the node's routes have it.
@@ -25,23 +25,22 @@ enum Side {
 }
 
 struct Sides<'a> {
-    netlink: Netlink,
+    peer_links: &'a PeerLinks<'a>,
     uplinks: &'a [u32],
-    known: HashMap<IpAddr, Side>,
 }
 
 impl Sides<'_> {
-    fn of(&mut self, address: IpAddr) -> Side {
-        *self.known.entry(address).or_insert_with(|| match route_to(&self.netlink, address) {
+    fn of(&self, address: IpAddr) -> Side {
+        match self.peer_links.route_to(address) {
             Some(Route::Local) => Side::Own,
             Some(Route::Link(index)) if !self.uplinks.contains(&index) => Side::Inside,
             Some(Route::Link(_)) | None => Side::Outside,
-        })
+        }
     }
 }
 
 /// Each kind of flow that is open or has just closed, and how many there are. `uplinks` are links' indexes.
-pub fn live_flows(uplinks: &[u32]) -> Result<BTreeMap<Flow, u64>> {
+pub fn live_flows(uplinks: &[u32], peer_links: &PeerLinks<'_>) -> Result<BTreeMap<Flow, u64>> {
     let (tcp, udp) = (tcp_sockets()?, udp_sockets()?);
     let served = |protocol, sockets: &[(SocketAddr, SocketAddr)]| {
         let listeners = sockets.iter().filter(|(_, remote)| remote.port() == 0);
@@ -77,13 +76,13 @@ pub fn live_flows(uplinks: &[u32]) -> Result<BTreeMap<Flow, u64>> {
         });
     }
 
-    let mut sides = Sides { netlink: Netlink::open(libc::NETLINK_ROUTE)?, uplinks, known: HashMap::new() };
+    let sides = Sides { peer_links, uplinks };
     let (whole_link, mut flows) = (RangeSet::from_iter(for_the_whole_link()), BTreeMap::new());
     for entry in entries {
         // DHCP and the discovery of neighbours need no rule.
         let is_link_control = entry.original.0.ip().is_unspecified()
             || whole_link.contains(entry.original.1.ip()) && entry.protocol == ICMPV6;
-        if let Some(flow) = classify(&entry, &mut sides, &served).filter(|_| !is_link_control) {
+        if let Some(flow) = classify(&entry, &sides, &served).filter(|_| !is_link_control) {
             *flows.entry(flow).or_default() += 1;
         }
     }
@@ -91,7 +90,7 @@ pub fn live_flows(uplinks: &[u32]) -> Result<BTreeMap<Flow, u64>> {
 }
 
 /// What arrives by an uplink is judged before NAT, and what the node or a pod sends is judged after it.
-fn classify(entry: &Entry, sides: &mut Sides<'_>, served: &HashSet<ProtoPort>) -> Option<Flow> {
+fn classify(entry: &Entry, sides: &Sides<'_>, served: &HashSet<ProtoPort>) -> Option<Flow> {
     let Entry { protocol, original: (source, dialled), reply: (reached, _), .. } = *entry;
     let is_icmp = matches!(protocol, ICMP | ICMPV6);
     let is_translated = dialled.ip() != reached.ip() || !is_icmp && dialled.port() != reached.port();
@@ -103,10 +102,12 @@ fn classify(entry: &Entry, sides: &mut Sides<'_>, served: &HashSet<ProtoPort>) -
         (Side::Own, Side::Outside) => (Path::FromNode, reached),
         (Side::Own | Side::Inside, Side::Inside) | (Side::Own, Side::Own) => return None,
     };
-    // An ICMP entry has its type in place of the source port.
+    // An ICMP entry has its type and code in place of the source port.
     let port = ProtoPort { protocol, port: if is_icmp { source.port() } else { to.port() } };
+    let peer = if matches!(path, Path::FromNode | Path::FromPod) { to } else { source };
+    let link = sides.peer_links.link_to(peer.ip());
     let is_unanswered = matches!(path, Path::ToSocket | Path::PodToSocket)
         && matches!(protocol, TCP | UDP)
         && !served.contains(&port);
-    (!is_unanswered).then_some(Flow { path, source: source.ip(), destination: to.ip(), port })
+    (!is_unanswered).then_some(Flow { path, source: source.ip(), destination: to.ip(), port, link })
 }

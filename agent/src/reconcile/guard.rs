@@ -9,7 +9,7 @@ use rolewall_control::report::ErrorSource;
 use rolewall_policy::cluster::Node;
 use rolewall_policy::plan::Compiler;
 
-use crate::host::{machine_addresses, tcp_sockets, tunnel_ports};
+use crate::host::{PeerLinks, machine_addresses, tcp_sockets, tunnel_ports};
 use crate::model::{Compiled, Links, Rejection};
 use crate::store::LockoutRefusal;
 
@@ -81,7 +81,11 @@ impl Guard {
             reads_cluster: self.reads_cluster,
             pods: compiler.memberships.first().map(lockout::example_pods).unwrap_or_default(),
         };
-        let find = |facts: &Facts| lockout::guard((&new.policies.set, &plan), before, &new.cluster, facts);
+        let peer_links =
+            PeerLinks::new(links).map_err(|error| Rejection::new(ErrorSource::Policy, &error))?;
+        let links = lockout::Links { own: &peer_links.own(), route: &|peer| peer_links.link_to(peer) };
+        let find =
+            |facts: &Facts| lockout::guard((&new.policies.set, &plan), before, &new.cluster, facts, links);
 
         let (mut findings, revision) = (find(&facts), new.policies.revision.clone());
         self.refusal.take_if(|(_, seen)| seen.elapsed() > REFUSAL_TIMEOUT);

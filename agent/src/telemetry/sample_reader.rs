@@ -8,7 +8,6 @@ use rolewall_analysis::suggest::AuditStore;
 use rolewall_control::record::Record;
 use rolewall_datapath::sample::Topic;
 use rolewall_policy::net::{Part, SampledPacket};
-use rolewall_policy::plan::Delivery;
 
 use super::drop_store::DropStore;
 use super::record::{log, record_of};
@@ -85,12 +84,7 @@ fn still_audited(
 ) -> AuditStore {
     let mut audit_store = AuditStore::default();
     for (packet, count) in samples.into_iter().filter(|(packet, _)| packet.part != Part::Malformed) {
-        let ends = [Some(packet.source), Some(packet.destination)];
-        let outcomes = match packet.hook {
-            Some(_) => plan.outcomes_of(&packet),
-            None => plan.evaluate(packet.direction, Delivery::Transit, ends, packet.proto_port),
-        };
-        if outcomes.iter().any(|(_, outcome)| outcome.is_audited) {
+        if plan.first_outcomes_of(&packet).iter().any(|(_, outcome)| outcome.is_audited) {
             audit_store.note_many(&packet, &policies.set.whois(packet.peer(), cluster), count);
         }
     }

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Identity, Node, Snapshot};
-use rolewall_policy::net::{Direction, Key};
+use rolewall_policy::net::{Direction, Key, Rate};
 use rolewall_policy::plan::{CompileError, Compiler, Delivery, Outcome};
-use rolewall_policy::resolve::{Peer, PolicySet};
+use rolewall_policy::resolve::{Peer, PolicySet, Rule};
 use serde::Serialize;
 
 use super::near_miss::{NearMiss, RuleMatches};
@@ -20,6 +20,10 @@ pub struct Explanation {
     pub roles: Vec<String>,
     /// The outcome that drops the packet, or else the first stage's outcome.
     pub outcome: Outcome,
+    /// The description of the outcome's rule.
+    pub description: Option<String>,
+    /// The limit of the rule that allows the packet.
+    pub limit: Option<Rate>,
     /// The outcome that would drop the packet if the Audit policies were enforced.
     pub audit: Option<Outcome>,
     /// The forwardOnly rule that lets the packet in.
@@ -65,7 +69,9 @@ pub fn explain(
     let (peer, _) = packet.direction.peer_and_own(packet.from, packet.to);
     let is_own_traffic = peer.is_some_and(|peer| peer.is_loopback() || node.addresses.contains(&peer));
     let delivery = if packet.is_for_the_node { Delivery::Local } else { Delivery::Transit };
-    let mut outcomes = plan.evaluate(packet.direction, delivery, [packet.from, packet.to], packet.proto_port);
+    let on_link = plan.on_link(packet.link.as_deref());
+    let mut outcomes =
+        on_link.evaluate(packet.direction, delivery, [packet.from, packet.to], packet.proto_port);
     let pods = PodFacts { compiler: &compiler, plan: &plan, node, packet };
     let is_between_pods = pods.is_between_pods();
     let is_unfiltered = is_own_traffic || is_between_pods;
@@ -78,7 +84,17 @@ pub fn explain(
         && (outcome.drops() || dropped.is_none())
     {
         let (audit, note) = (outcome.is_audited.then(|| outcome.clone()), Some(Note::ByTheReceiversRules));
-        return Ok(Explanation { roles, outcome, audit, forward_only: None, near_miss: None, note });
+        let description = rule_of(&outcome, policies).and_then(|rule| rule.description.clone());
+        return Ok(Explanation {
+            roles,
+            outcome,
+            description,
+            limit: None,
+            audit,
+            forward_only: None,
+            near_miss: None,
+            note,
+        });
     }
     let audited = outcomes.iter().find(|(_, outcome)| outcome.is_audited && dropped.is_none());
     let outcome =
@@ -108,13 +124,23 @@ pub fn explain(
         let if_own = explain(policies, cluster, node, Packet { is_for_the_node: true, ..packet }, now)?;
         note = (if_own.outcome.drops() || if_own.audit.is_some()).then_some(Note::MayBeOwnAddress);
     }
+    let rule = rule_of(outcome, policies);
     Ok(Explanation {
         roles,
         outcome: outcome.clone(),
+        description: rule.and_then(|rule| rule.description.clone()),
+        limit: rule.filter(|_| outcome.allows()).and_then(|rule| rule.limit),
         audit: audited.map(|&(_, outcome)| outcome.clone()),
         forward_only: winner.filter(|rule| rule.is_forward_only).map(Outcome::of),
         near_miss: matches.and_then(|matches| matches.nearest(opposite)),
         note,
+    })
+}
+
+fn rule_of<'a>(outcome: &Outcome, policies: &'a PolicySet) -> Option<&'a Rule> {
+    let mut rules = policies.views.iter().flat_map(|view| &view.rules);
+    rules.find(|rule| {
+        (&rule.policy, &rule.name, rule.direction) == (&outcome.policy, &outcome.rule, outcome.direction)
     })
 }
 

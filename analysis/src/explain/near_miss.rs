@@ -3,11 +3,12 @@
 use jiff::Timestamp;
 use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Endpoint, Identity, Matcher, Membership};
-use rolewall_policy::net::{ProtoPort, covers_all_tcp_or_udp, protocol, width};
+use rolewall_policy::net::{Direction, ProtoPort, Range, covers_all_tcp_or_udp, protocol, width};
 use rolewall_policy::resolve::{Peer, Rule, View};
 use serde::Serialize;
 
 use super::packet::Packet;
+use crate::reach::icmp_entry;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct NearMiss {
@@ -26,6 +27,9 @@ pub struct NearMiss {
 pub enum Miss {
     Expired,
     Outranked,
+    Interface,
+    /// The rule names the peer, and leaves it out by `except`.
+    Excepted,
     Source,
     Role,
     Destination,
@@ -36,7 +40,7 @@ pub enum Miss {
 /// One packet, matched against each rule of a view.
 pub struct RuleMatches<'a> {
     view: &'a View,
-    proto_port: ProtoPort,
+    packet: Packet,
     /// Each rule with its misses, in order of precedence. Rules for quite another port are left out.
     misses: Vec<(&'a Rule, Vec<Miss>)>,
 }
@@ -51,19 +55,26 @@ impl<'a> RuleMatches<'a> {
         let (mut misses, mut is_decided) = (Vec::new(), false);
         for rule in view.rules.iter().filter(|rule| rule.direction == packet.direction) {
             let Some((port_miss, _)) = nearest_port(rule, packet.proto_port) else { continue };
+            let is_excepted = matcher.excepts(rule, packet.direction.peer_and_own(from, to).0);
+            let is_excepted_in = |direction| is_excepted && packet.direction == direction;
             let tests = [
                 (Miss::Expired, !rule.has_expired(now)),
                 (Miss::Outranked, !is_decided),
-                (Miss::Source, matcher.matches_source(rule, from)),
+                (Miss::Interface, rule.applies_on(packet.link.as_deref())),
+                (Miss::Excepted, !is_excepted),
+                (Miss::Source, is_excepted_in(Direction::Ingress) || matcher.matches_source(rule, from)),
                 (Miss::Role, rule.applies_with(&held)),
-                (Miss::Destination, matcher.matches_destination(rule, to)),
+                (
+                    Miss::Destination,
+                    is_excepted_in(Direction::Egress) || matcher.matches_destination(rule, to),
+                ),
             ];
             let failed = tests.into_iter().filter(|&(_, passes)| !passes).map(|(miss, _)| miss);
             let failed: Vec<_> = failed.chain(port_miss).collect();
             is_decided |= failed.is_empty();
             misses.push((rule, failed));
         }
-        Self { view, proto_port: packet.proto_port, misses }
+        Self { view, packet, misses }
     }
 
     pub fn winner(&self) -> Option<&'a Rule> {
@@ -78,7 +89,7 @@ impl<'a> RuleMatches<'a> {
         });
         let (rule, miss) = near.min_by_key(|&(rule, miss)| {
             // A rule that gives others every port is near every packet, and says little of this one.
-            let is_vague = miss > Miss::Outranked && covers_all_tcp_or_udp(&rule.ports);
+            let is_vague = miss > Miss::Excepted && covers_all_tcp_or_udp(&rule.ports);
             (is_vague, miss, width(&rule.ports))
         })?;
         Some(NearMiss {
@@ -102,6 +113,12 @@ impl<'a> RuleMatches<'a> {
                 };
                 format!("is outranked by rule {:?}: {how}", winner.name)
             }
+            Miss::Interface => match rule.interfaces.as_deref()? {
+                links if links.globs.is_empty() => "is for other interfaces: its list is empty".into(),
+                links if self.packet.link.is_some() => format!("is for other interfaces: {links}"),
+                links => format!("is only for some interfaces: {links}; name one with --interface"),
+            },
+            Miss::Excepted => format!("leaves it out by except: {}", self.names(rule.except.iter().copied())),
             Miss::Source => format!("is for other sources: {}", self.names(rule.from.iter().copied())),
             Miss::Role => {
                 let roles = rule.roles.iter().flatten().map(|&role| Peer::Role(role));
@@ -114,7 +131,12 @@ impl<'a> RuleMatches<'a> {
                 format!("is for other destinations: {}", self.names(rule.to.iter().copied()))
             }
             Miss::Protocol | Miss::Port => {
-                format!("is for {}, not {}", nearest_port(rule, self.proto_port)?.1, self.proto_port)
+                let spell = |port: ProtoPort| match protocol::WITH_TYPES.contains(&port.protocol) {
+                    true => icmp_entry(Range::one(port)),
+                    false => port.to_string(),
+                };
+                let asked = self.packet.proto_port;
+                format!("is for {}, not {}", spell(nearest_port(rule, asked)?.1), spell(asked))
             }
         })
     }
@@ -134,6 +156,9 @@ impl<'a> RuleMatches<'a> {
 
 /// `asked` if the rule has it, or else a port of the rule's that is one slip away, and which slip that is.
 fn nearest_port(rule: &Rule, asked: ProtoPort) -> Option<(Option<Miss>, ProtoPort)> {
+    if protocol::WITH_TYPES.contains(&asked.protocol) && !rule.ports.contains(asked) {
+        return rule.ports.within(asked.with_any_code()).next().map(|codes| (Some(Miss::Port), codes.first));
+    }
     let protocols =
         protocol::WITH_PORTS.map(|protocol| (Some(Miss::Protocol), ProtoPort { protocol, ..asked }));
     let ports = [asked.port.saturating_sub(1), asked.port.saturating_add(1)];

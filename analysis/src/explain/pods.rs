@@ -41,8 +41,14 @@ impl PodFacts<'_> {
             return false;
         }
         let Some(sender) = self.other_node_of(from) else { return self.node_of(from).is_some() };
-        let admits =
-            |port| sender.addresses.iter().any(|&address| self.passes(self.plan, address, None, port));
+        // The overlay's own packets arrive on some other link than what they carry.
+        let plans: Vec<_> =
+            self.plan.example_links().iter().map(|link| self.plan.on_link(link.as_deref())).collect();
+        let admits = |port| {
+            plans
+                .iter()
+                .any(|plan| sender.addresses.iter().any(|&address| self.passes(plan, address, None, port)))
+        };
         !self.plan.named_destinations().contains(to) && overlay_ports().any(admits)
     }
 
@@ -83,6 +89,7 @@ impl PodFacts<'_> {
     }
 
     fn passes(&self, plan: &Plan, from: IpAddr, to: Option<IpAddr>, port: ProtoPort) -> bool {
+        let plan = plan.on_link(self.packet.link.as_deref());
         let outcomes = plan.evaluate(Direction::Ingress, Delivery::Local, [Some(from), to], port);
         outcomes.iter().all(|(_, outcome)| !outcome.drops())
     }

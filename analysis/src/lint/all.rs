@@ -5,7 +5,7 @@ use rolewall_policy::diagnostic::{Diagnostic, Diagnostics};
 use rolewall_policy::plan::Compiler;
 use rolewall_policy::resolve::PolicySet;
 
-use super::{joining, labels, members, objects, pods, rules};
+use super::{exceptions, joining, labels, limits, members, objects, pods, rules};
 use crate::lockout::lifeline_warnings;
 
 /// Every warning, in the order of the files. Some need the Nodes, and are left out unless `are_nodes_known`.
@@ -19,6 +19,8 @@ pub fn warnings(compiler: &Compiler<'_>, are_nodes_known: bool) -> Vec<Diagnosti
         found.extend(first_few(rules::exposing(membership, now)));
         found.extend(first_few(rules::expired(view, now)));
         found.extend(first_few(rules::never_winning(view, now)));
+        found.extend(first_few(exceptions::without_effect(view)));
+        found.extend(first_few(limits::on_the_clusters_ports(view, now).into_iter()));
         found.extend(first_few(labels::self_assignable(view)));
         found.extend(first_few(joining::without_cidrs(membership, are_nodes_known, now)));
         found.extend(first_few(members::against_the_selector(membership)));

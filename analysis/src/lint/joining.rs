@@ -60,8 +60,10 @@ fn gates(view: &View, now: Timestamp) -> BTreeMap<(Option<usize>, bool), Gate<'_
             && !rule.has_expired(now)
             && ports.iter().any(|&port| rule.ports.contains(port))
     };
-    let mut peers = PeerSets::new(&view.definitions);
-    let shapes = view.rules.iter().filter(admits).map(|rule| (rule, Shape::of(rule, &mut peers)));
+    let mut peers = PeerSets::new(view);
+    // A joining machine is taken to come by the links that a rule names, and to be none of its exceptions.
+    let mut shape = |rule| Shape::of(rule, &mut peers).without_except().on_every_link();
+    let shapes = view.rules.iter().filter(admits).map(|rule| (rule, shape(rule)));
     let (closed, open): (Vec<_>, Vec<_>) = shapes.partition(|(_, shape)| shape.open_families().is_empty());
     let mut to_any = CoverSearch::new();
     open.into_iter().for_each(|(_, shape)| to_any.add(shape));
@@ -75,7 +77,7 @@ fn gates(view: &View, now: Timestamp) -> BTreeMap<(Option<usize>, bool), Gate<'_
             continue;
         };
         let is_wide = covers_all_ports(&rule.ports, TCP);
-        for peer in &rule.from {
+        for peer in rule.from.iter().filter(|peer| !rule.except.contains(peer)) {
             let key = match *peer {
                 Peer::Role(role) => Some(role),
                 Peer::Nodes => None,

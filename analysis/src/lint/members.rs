@@ -36,11 +36,14 @@ pub fn empty_pods(Membership { view, cluster, .. }: &Membership<'_>) -> Option<D
     )))
 }
 
-/// Warns of a deny rule that misses a Node, because someone else holds an address that the Node claims.
+/// Warns of a deny rule, or an allow's `except`, that misses a Node, because someone else holds an address that the Node claims.
 pub fn disputed_claims(membership: &Membership<'_>) -> impl Iterator<Item = Diagnostic> {
     let (view, nodes) = (membership.view, membership.cluster.nodes());
-    let denies = view.own_rules().filter(|rule| rule.action == Action::Deny);
-    let peers = denies.flat_map(|rule| rule.from.iter().chain(&rule.to).map(move |&peer| (rule, peer)));
+    let peers = view.own_rules().flat_map(|rule| {
+        let lists =
+            if rule.action == Action::Deny { [&rule.from[..], &rule.to] } else { [&rule.except[..], &[]] };
+        lists.into_iter().flatten().map(move |&peer| (rule, peer))
+    });
     let mut seen = HashSet::new();
     let by_claims = peers.filter(|&(_, peer)| PeerGroup::of(peer, Action::Deny) != PeerGroup::Peer(peer));
     by_claims.filter(move |&(_, peer)| seen.insert(peer)).filter_map(move |(rule, peer)| {
@@ -52,9 +55,10 @@ pub fn disputed_claims(membership: &Membership<'_>) -> impl Iterator<Item = Diag
         let claimants: Vec<_> =
             nodes.iter().filter(claims_it).take(2).map(|node| format!("Node {:?}", node.name)).collect();
         Some(rule.place.warning(format!(
-            "rule {:?} does not deny {missed}, as the claim of {} to it is disputed; if it should, name the \
+            "rule {:?} does not {} {missed}, as the claim of {} to it is disputed; if it should, name the \
              address in the rule, or in the role's cidrs",
             rule.name,
+            if rule.action == Action::Deny { "deny" } else { "leave out" },
             claimants.join(" and ")
         )))
     })
@@ -90,5 +94,6 @@ pub fn pods_among_nodes(membership: &Membership<'_>) -> Option<Diagnostic> {
 }
 
 fn first_with_pods(view: &View) -> Option<&Rule> {
-    view.own_rules().find(|rule| rule.from.contains(&Peer::Pods) || rule.to.contains(&Peer::Pods))
+    view.own_rules()
+        .find(|rule| [&rule.from, &rule.to, &rule.except].iter().any(|peers| peers.contains(&Peer::Pods)))
 }

@@ -2,8 +2,10 @@
 
 mod all;
 mod cover;
+mod exceptions;
 mod joining;
 mod labels;
+mod limits;
 mod members;
 mod objects;
 mod pods;

@@ -4,6 +4,7 @@ use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Membership, PeerGroup};
 use rolewall_policy::diagnostic::Diagnostic;
 use rolewall_policy::net::Direction;
+use rolewall_policy::plan::LinkClasses;
 use rolewall_policy::resolve::{Peer, PolicySet, Rule};
 
 /// Names each rule whose meaning for pods is not what it was in 0.1.0, when a masqueraded pod passed as its node.
@@ -66,13 +67,17 @@ fn only_named(rule: &Rule) -> Option<Named> {
 pub fn denied_with_their_nodes(membership: &Membership<'_>) -> impl Iterator<Item = Diagnostic> {
     let nodes = membership.addresses(PeerGroup::Peer(Peer::Nodes));
     let is_of_pods = |peer: &Peer| matches!(peer, Peer::Pods | Peer::Workload(_));
-    let mut denies: Vec<&Rule> = Vec::new();
+    let (mut denies, links) = (Vec::<&Rule>::new(), LinkClasses::of_rules(&membership.view.rules));
     membership.view.own_rules().filter(|rule| rule.direction == Direction::Ingress).filter_map(move |rule| {
         if rule.action == Action::Deny {
-            let names_nodes = |&peer: &Peer| {
-                matches!(peer, Peer::Nodes | Peer::Role(_)) || membership.addresses(PeerGroup::Peer(peer)).overlaps(&nodes)
+            let addresses = |&peer: &Peer| membership.addresses(PeerGroup::Peer(peer));
+            let kept = rule.except.iter().fold(nodes.clone(), |kept, peer| kept.without(&addresses(peer)).into());
+            let names_nodes = |peer: &Peer| {
+                let is_of_nodes = matches!(peer, Peer::Nodes | Peer::Role(_)) && !rule.except.contains(peer);
+                is_of_nodes && !rule.except.contains(&Peer::Nodes) || addresses(peer).overlaps(&kept)
             };
-            let spares_pods = !rule.from.contains(&Peer::Any) && !rule.from.contains(&Peer::Pods);
+            let spares_pods = !rule.from.contains(&Peer::Any) && !rule.from.contains(&Peer::Pods)
+                || rule.except.iter().any(is_of_pods);
             denies.extend((spares_pods && rule.from.iter().any(names_nodes)).then_some(rule));
             return None;
         }
@@ -80,8 +85,10 @@ pub fn denied_with_their_nodes(membership: &Membership<'_>) -> impl Iterator<Ite
             (Some(ones), Some(others)) => ones.iter().any(|role| others.contains(role)),
             _ => true,
         };
+        let shares_a_link =
+            |deny: &Rule| !links.set(deny.interfaces.as_deref()).is_disjoint(&links.set(rule.interfaces.as_deref()));
         let mut earlier = denies.iter().filter(|_| rule.from.iter().any(is_of_pods) && rule.to.contains(&Peer::Local));
-        let deny = earlier.find(|deny| deny.ports.overlaps(&rule.ports) && shares_a_role(deny))?;
+        let deny = earlier.find(|deny| deny.ports.overlaps(&rule.ports) && shares_a_role(deny) && shares_a_link(deny))?;
         Some(rule.place.warning(format!(
             "rule {:?} does not admit the masqueraded pods of the nodes that rule {:?} denies; if it should, give it a \
              lower priority number",

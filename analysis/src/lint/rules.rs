@@ -8,6 +8,7 @@ use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Membership, PeerGroup};
 use rolewall_policy::diagnostic::Diagnostic;
 use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, RangeSet, WellKnownPort, sensitive_ports};
+use rolewall_policy::plan::LOOPBACK;
 use rolewall_policy::resolve::{Peer, Published, Rule, View};
 
 use super::cover::{CoverSearch, Shape};
@@ -16,7 +17,7 @@ use crate::breadth::{THE_INTERNET, anyone_in, breadth};
 
 pub fn exposing(membership: &Membership<'_>, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
     let view = membership.view;
-    let (mut peers, mut denies) = (PeerSets::new(&view.definitions), CoverSearch::new());
+    let (mut peers, mut denies) = (PeerSets::new(view), CoverSearch::new());
     let mut strangers_of = strangers(membership);
     let matters = move |rule: &&Rule| {
         rule.direction == Direction::Ingress
@@ -28,10 +29,13 @@ pub fn exposing(membership: &Membership<'_>, now: Timestamp) -> impl Iterator<It
         let strangers = strangers_of(rule)?;
         let shape = Shape::of(rule, &mut peers);
         if rule.action == Action::Deny {
-            denies.add(shape);
+            // A deny that spares only a few still keeps the internet out.
+            let spares_few = anyone_in(&excepted(membership, rule)).is_empty();
+            denies.add(if spares_few { shape.without_except() } else { shape });
             return None;
         }
-        if rule.mode != view.mode || !may_reach_the_node(view, rule) {
+        // Which links face the internet is not known, and `interfaces` is a way to keep it out.
+        if rule.mode != view.mode || rule.interfaces.is_some() || !may_reach_the_node(view, rule) {
             return None;
         }
         let (from, mut is_open_now, mut open) =
@@ -68,12 +72,18 @@ fn strangers(membership: &Membership<'_>) -> impl FnMut(&Rule) -> Option<RangeSe
         let at_most =
             groups.iter().map(|(peer, group)| *breadths.entry(*peer).or_insert_with(|| breadth(group)));
         (at_most.sum::<f64>() >= THE_INTERNET)
-            .then(|| anyone_in(&groups.iter().flat_map(|(_, group)| group.iter()).collect()))
+            .then(|| RangeSet::from_iter(groups.iter().flat_map(|(_, group)| group.iter())))
+            .map(|named| anyone_in(&named.without(&excepted(membership, rule))))
             .filter(|strangers| !strangers.is_empty())
     }
 }
 
-fn end_of(rule: &Rule) -> Timestamp {
+fn excepted(membership: &Membership<'_>, rule: &Rule) -> RangeSet<IpAddr> {
+    let groups = rule.except.iter().map(|&peer| membership.addresses(PeerGroup::excepted(peer, rule.action)));
+    groups.fold(RangeSet::default(), |all, group| all.union(&group))
+}
+
+pub fn end_of(rule: &Rule) -> Timestamp {
     rule.expires.unwrap_or(Timestamp::MAX)
 }
 
@@ -94,19 +104,27 @@ pub fn expired(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> 
 }
 
 pub fn never_winning(view: &View, now: Timestamp) -> impl Iterator<Item = Diagnostic> {
-    let (mut peers, mut ingress, mut egress) =
-        (PeerSets::new(&view.definitions), CoverSearch::new(), CoverSearch::new());
+    let (mut peers, mut ingress, mut egress) = (PeerSets::new(view), CoverSearch::new(), CoverSearch::new());
     view.own_rules().filter(move |rule| !rule.has_expired(now)).filter_map(move |rule| {
         let warn = |why| Some(rule.place.warning(format!("rule {:?} can never win: {why}", rule.name)));
         if let Some(key) = empty_list(rule) {
             return warn(format!("its {key:?} is empty and matches nothing; fill it in, or remove the rule"));
+        }
+        if rule.interfaces.as_ref().is_some_and(|links| links.globs == [LOOPBACK]) {
+            return warn("loopback is never filtered; name other interfaces, or remove the rule".into());
+        }
+        let shape = Shape::of(rule, &mut peers);
+        if shape.is_empty() {
+            let key = rule.direction.peer_key();
+            return warn(format!(
+                "its \"except\" leaves out all of its {key:?}; narrow it, or remove the rule"
+            ));
         }
         // What a rule follows changes with the cluster, so it neither shadows nor is shadowed.
         if rule.published.is_some() {
             return None;
         }
         let earlier = if rule.direction == Direction::Ingress { &mut ingress } else { &mut egress };
-        let shape = Shape::of(rule, &mut peers);
         let Some(shadows) = earlier.find(&shape, |other| end_of(other) >= end_of(rule)) else {
             earlier.add(shape);
             return None;
@@ -121,6 +139,7 @@ fn empty_list(rule: &Rule) -> Option<&'static str> {
         ("roles", rule.roles.as_ref().is_some_and(Vec::is_empty)),
         ("from", rule.from.is_empty()),
         ("to", rule.to.is_empty()),
+        ("interfaces", rule.interfaces.as_ref().is_some_and(|links| links.globs.is_empty())),
         ("ports", rule.ports.is_empty() && rule.published.is_none()),
         (
             "hostPorts",

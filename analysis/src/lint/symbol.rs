@@ -1,11 +1,12 @@
-//! Ports, roles and peers as sets in one space, whatever Nodes the cluster has today.
+//! Ports, roles, links and peers as sets in one space, whatever Nodes the cluster has today.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
 use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Key, ProtoPort, Range, RangeSet};
-use rolewall_policy::resolve::{Definitions, Peer};
+use rolewall_policy::plan::LinkClasses;
+use rolewall_policy::resolve::{Definitions, Peer, Rule, View};
 
 pub type Set = Rc<RangeSet<Symbol>>;
 
@@ -23,6 +24,8 @@ const PODS: u8 = 5;
 /// The addresses that an empty network will be filled with, by the network's index.
 const BLANK: u8 = 6;
 const LOCAL: u8 = 7;
+/// The links of a class, by its index.
+const LINK: u8 = 8;
 
 impl Key for Symbol {
     const MIN: Self = Self(0, 0);
@@ -75,15 +78,28 @@ pub fn fixed_addresses(ranges: &RangeSet<IpAddr>) -> impl Iterator<Item = Range<
     [ALL_IPV4, ALL_IPV6].into_iter().flat_map(|family| ranges.within(family)).map(addresses)
 }
 
+/// Whether `set` is only addresses that the policies spell out, and none that come of Nodes or pods.
+pub fn is_fixed(set: &RangeSet<Symbol>) -> bool {
+    set.iter().all(|range| range.first.0 == range.last.0 && [IPV4, IPV6].contains(&range.first.0))
+}
+
 /// Works out each peer's set once, so that rules share a long list and do not copy it.
 pub struct PeerSets<'a> {
     definitions: &'a Definitions,
     known: HashMap<(Peer, bool), Set>,
+    links: LinkClasses,
+    every_link: Set,
 }
 
 impl<'a> PeerSets<'a> {
-    pub fn new(definitions: &'a Definitions) -> Self {
-        Self { definitions, known: HashMap::new() }
+    pub fn new(view: &'a View) -> Self {
+        let (links, every_link) = (LinkClasses::of_rules(&view.rules), set([Range::ALL]));
+        Self { definitions: &view.definitions, known: HashMap::new(), links, every_link }
+    }
+
+    pub fn links(&self, rule: &Rule) -> Set {
+        let Some(globs) = rule.interfaces.as_deref() else { return self.every_link.clone() };
+        set(self.links.set(Some(globs)).ones().map(|class| Range::one(Symbol(LINK, class as u128))))
     }
 
     pub fn set(&mut self, peer: Peer, is_destination: bool) -> Set {

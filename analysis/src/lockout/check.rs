@@ -3,9 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use rolewall_policy::api::Mode;
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, Part, RangeSet, SampledPacket};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, LinkName, Part, RangeSet, SampledPacket};
 use rolewall_policy::plan::{Clause, Hook, Outcome, Plan};
 
+use super::links::{Links, on_all};
 use super::machines::Machine;
 use super::requirements::{RemoteEnd, Requirement};
 
@@ -25,11 +26,18 @@ pub struct PortCheck<'a> {
     requirement: &'a Requirement<'a>,
     /// The plan, with only the clauses for the requirement's port.
     plan: Plan,
+    links: Links<'a>,
+    /// One link of each kind that the plan tells apart.
+    example_links: Vec<Option<LinkName>>,
 }
 
 impl<'a> PortCheck<'a> {
-    pub fn new(requirement: &'a Requirement<'a>, plan: &Plan) -> Self {
-        Self { requirement, plan: plan.narrowed(requirement.direction, requirement.proto_port()) }
+    pub fn new(requirement: &'a Requirement<'a>, plan: &Plan, links: Links<'a>) -> Self {
+        let plan = plan.narrowed(requirement.direction, requirement.proto_port());
+        // Pods come by links that come and go, and by another if they are masqueraded.
+        let links =
+            if plan.depends_on_links() && !requirement.is_for_pods() { links } else { Links::UNKNOWN };
+        Self { requirement, example_links: plan.example_links(), plan, links }
     }
 
     /// The peers that `mode` blocks. Audit mode leaves out those that Enforce mode blocks already.
@@ -64,7 +72,7 @@ impl<'a> PortCheck<'a> {
             if direction == Direction::Ingress { (peer, local) } else { (local, peer) };
         let proto_port = self.requirement.proto_port();
         SampledPacket {
-            link: None,
+            link: (self.links.route)(peer),
             direction,
             source,
             destination,
@@ -75,13 +83,19 @@ impl<'a> PortCheck<'a> {
         }
     }
 
-    /// The outcome that keeps `packet` from getting through, if the policies up to `mode` are enforced.
+    /// The outcome that keeps `packet` from getting through, if the policies up to `mode` are enforced. Unless its link
+    /// is known, it must be stopped on each one that it may use.
     pub fn blocking_outcome(&self, packet: &SampledPacket, mode: Mode) -> Option<&Outcome> {
-        self.plan
-            .outcomes_of(packet)
-            .into_iter()
-            .map(|(_, outcome)| outcome)
-            .find(|outcome| outcome.stops(mode))
+        let on = |link| {
+            let outcomes = self.plan.outcomes_of(&SampledPacket { link, ..*packet });
+            outcomes.into_iter().map(|(_, outcome)| outcome).find(|outcome| outcome.stops(mode))
+        };
+        if packet.link.is_some() {
+            return on(packet.link);
+        }
+        let own = self.links.own.iter().filter(|link| link.has_family_of(packet.peer()));
+        let own: Vec<_> = own.map(|link| Some(link.name)).collect();
+        on_all(if own.is_empty() { &self.example_links } else { &own }, on)
     }
 
     /// Sources to try. The first is one that a rule means to let in, as what stops it is the likeliest fault.
@@ -99,11 +113,23 @@ impl<'a> PortCheck<'a> {
 
     fn admits_anyone(&self, local: IpAddr, mode: Mode) -> bool {
         let RemoteEnd::Anyone { except } = &self.requirement.peers else { return false };
-        let family = if local.is_ipv4() { ALL_IPV4 } else { ALL_IPV6 };
-        let mut stopped: Vec<_> = except.iter().collect();
+        if self.links.own.is_empty() {
+            let mut links = self.example_links.iter();
+            return links.any(|link| !self.admitted(local, link.as_deref(), mode).without(except).is_empty());
+        }
+        self.links.own.iter().any(|link| {
+            let admitted = self.admitted(local, Some(&link.name), mode);
+            let sources = admitted.without(except);
+            !sources.is_empty() && self.links.may_bring(link, &sources, &admitted)
+        })
+    }
+
+    /// The sources that get through to `local` on one link.
+    fn admitted(&self, local: IpAddr, link: Option<&str>, mode: Mode) -> RangeSet<IpAddr> {
+        let (family, mut stopped) = (if local.is_ipv4() { ALL_IPV4 } else { ALL_IPV6 }, Vec::new());
         for rules in self.plan.stages.iter().map(|stage| &stage.rules) {
-            let clauses =
-                (0..rules.clauses.len()).filter(|&at| rules.holds(&rules.clauses[at].to, Some(local)));
+            let applies = |clause: &Clause| clause.applies_on(link) && rules.holds(&clause.to, Some(local));
+            let clauses = (0..rules.clauses.len()).filter(|&at| applies(&rules.clauses[at]));
             let sources = rules.classify_addresses(clauses, |clause| &clause.from).map(|clauses| {
                 let outcome = clauses.minimum().map_or(rules.otherwise, |first| rules.clauses[first].outcome);
                 self.plan.outcomes[outcome].stops(mode)
@@ -112,6 +138,6 @@ impl<'a> PortCheck<'a> {
                 sources.within(family).filter(|&(_, class)| sources.classes()[class]).map(|run| run.0),
             );
         }
-        !RangeSet::from_iter(stopped).covers(family)
+        RangeSet::from_iter([family]).without(&stopped.into_iter().collect())
     }
 }

@@ -10,6 +10,7 @@ use rolewall_policy::plan::Plan;
 
 use super::check::PortCheck;
 use super::facts::Facts;
+use super::links::Links;
 use super::requirements::{RemoteEnd, Requirement};
 
 const MAX_NAMED: usize = 8;
@@ -20,6 +21,7 @@ pub fn warnings(
     plan: &Plan,
     before: Option<&Plan>,
     facts: &Facts,
+    links: Links<'_>,
 ) -> Vec<String> {
     let inbound = requirements.iter().filter(|requirement| {
         requirement.direction == Direction::Ingress && requirement.lifeline != Lifeline::Overlay
@@ -43,16 +45,19 @@ pub fn warnings(
             .collect();
         let requirement =
             Requirement { lifeline, direction, port, local: Vec::new(), peers: RemoteEnd::Each(Vec::new()) };
-        let (check, earlier) =
-            (PortCheck::new(&requirement, plan), before.map(|plan| PortCheck::new(&requirement, plan)));
+        let (check, earlier) = (
+            PortCheck::new(&requirement, plan, links),
+            before.map(|plan| PortCheck::new(&requirement, plan, links)),
+        );
         let (mut dropped, mut audited) = (BTreeSet::new(), BTreeSet::new());
-        for packet in ends.into_iter().map(|(local, peer)| check.packet(local, peer)) {
-            if earlier
-                .as_ref()
-                .is_some_and(|earlier| earlier.blocking_outcome(&packet, Mode::Enforce).is_some())
-            {
+        for (local, peer) in ends {
+            let was_cut = |earlier: &PortCheck<'_>| {
+                earlier.blocking_outcome(&earlier.packet(local, peer), Mode::Enforce).is_some()
+            };
+            if earlier.as_ref().is_some_and(was_cut) {
                 continue;
             }
+            let packet = check.packet(local, peer);
             if check.blocking_outcome(&packet, Mode::Enforce).is_some() {
                 dropped.insert(packet.peer());
             } else if check.blocking_outcome(&packet, Mode::Audit).is_some() {

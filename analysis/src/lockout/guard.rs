@@ -9,6 +9,7 @@ use rolewall_policy::resolve::PolicySet;
 use super::check::PortCheck;
 use super::connections;
 use super::facts::Facts;
+use super::links::Links;
 use super::machines::Machines;
 use super::requirements::{self, Requirement};
 use super::violation::Violation;
@@ -47,6 +48,7 @@ pub fn guard(
     before: Option<(&PolicySet, &Plan)>,
     cluster: &Snapshot,
     facts: &Facts,
+    links: Links<'_>,
 ) -> Findings {
     let requirements = requirements::of(facts, &Machines::new(cluster, API_PORT));
     let mut findings = Findings::default();
@@ -56,7 +58,7 @@ pub fn guard(
         for requirement in
             requirements.iter().filter(|requirement| !view.may_cut.contains(&requirement.lifeline))
         {
-            let (refused, excused) = find_violations(requirement, plan, view.mode, before);
+            let (refused, excused) = find_violations(requirement, plan, view.mode, before, links);
             if cuts.iter().all(|cut| cut.lifeline != requirement.lifeline) {
                 cuts.extend(refused.map(|violation| Lockout {
                     lifeline: requirement.lifeline,
@@ -67,7 +69,13 @@ pub fn guard(
             findings.warnings.extend(excused.map(|violation| violation.to_string()));
         }
     }
-    findings.warnings.extend(connections::warnings(&requirements, plan, before.map(|(_, plan)| plan), facts));
+    findings.warnings.extend(connections::warnings(
+        &requirements,
+        plan,
+        before.map(|(_, plan)| plan),
+        facts,
+        links,
+    ));
     findings
 }
 
@@ -77,12 +85,13 @@ fn find_violations<'a>(
     plan: &Plan,
     mode: Mode,
     before: Option<(&PolicySet, &Plan)>,
+    links: Links<'a>,
 ) -> (Option<Violation<'a>>, Option<Violation<'a>>) {
-    let blocked_peers = PortCheck::new(requirement, plan).blocked_peers(mode);
+    let blocked_peers = PortCheck::new(requirement, plan, links).blocked_peers(mode);
     let (mut excused, mut refused): (Vec<_>, Vec<_>) = match before {
         _ if blocked_peers.is_empty() => return (None, None),
         Some((policies, plan)) if !policies.may_cut(requirement.lifeline) => {
-            let earlier = PortCheck::new(requirement, plan);
+            let earlier = PortCheck::new(requirement, plan, links);
             blocked_peers
                 .into_iter()
                 .partition(|blocked_peer| earlier.blocked_peer(blocked_peer.machine, Mode::Enforce).is_some())

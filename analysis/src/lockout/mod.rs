@@ -7,6 +7,7 @@ mod check;
 mod connections;
 mod facts;
 mod guard;
+mod links;
 mod machines;
 mod offline;
 mod requirements;
@@ -14,5 +15,7 @@ mod violation;
 
 pub use self::facts::Facts;
 pub use self::guard::{Findings, Lockout, guard, plan_for_guard};
+pub(crate) use self::links::on_all;
+pub use self::links::{Links, OwnLink, Routes};
 pub use self::offline::lifeline_warnings;
 pub use self::requirements::example_pods;

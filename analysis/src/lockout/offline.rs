@@ -1,4 +1,4 @@
-//! The guard's test with no machine to look at: it assumes the usual listeners.
+//! The guard's test with no machine to look at: it assumes the usual listeners, and whichever links suit the policy.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -17,6 +17,7 @@ use rolewall_policy::resolve::{PolicySet, Rule};
 
 use super::check::PortCheck;
 use super::facts::Facts;
+use super::links::Links;
 use super::machines::{ETCD, Machines, labelled};
 use super::requirements::{self, RemoteEnd, Requirement};
 use super::violation::Violation;
@@ -150,7 +151,7 @@ impl OfflineCheck<'_, '_> {
                 if !self.reported.contains(&key)
                     && let Some(violation) = Violation::new(
                         requirement,
-                        PortCheck::new(requirement, plan).blocked_peers(view.mode),
+                        PortCheck::new(requirement, plan, Links::UNKNOWN).blocked_peers(view.mode),
                     )
                 {
                     let outcome = violation.outcome();

@@ -61,12 +61,13 @@ impl<'a> Violation<'a> {
 impl fmt::Display for Violation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (lifeline, direction) = (self.requirement.lifeline.name(), self.requirement.direction.name());
-        let SampledPacket { source, destination, proto_port, .. } = self.blocked_peers[0].packet;
+        let SampledPacket { source, destination, proto_port, link, .. } = self.blocked_peers[0].packet;
         let Outcome { policy, rule, reason, is_audited, .. } = self.outcome();
         let (cuts, is) = if *is_audited { ("would cut", "would be") } else { ("cuts", "is") };
         let way = self.requirement.direction.peer_key();
         write!(f, "the policy {cuts} lifeline {lifeline} {way} {}: ", self.who())?;
-        write!(f, "a packet from {source} to {destination} on {proto_port} {is} dropped, as ")?;
+        let by = link.map(|link| format!(" by interface {link:?}")).unwrap_or_default();
+        write!(f, "a packet from {source} to {destination} on {proto_port}{by} {is} dropped, as ")?;
         match reason {
             Some(Reason::Denied) => {
                 write!(

@@ -8,17 +8,17 @@ use rolewall_policy::plan::{CompileError, Plan};
 use rolewall_policy::resolve::{PolicySet, View};
 
 use super::atoms::Set;
-use super::drops::Stages;
+use super::drops::{Drops, Stages};
 use super::pairs::{Block, Pairs};
-use super::published;
 use super::receivers::Receivers;
-use super::row::{Change, Reach, Way};
+use super::row::{Change, Kind, Reach};
 use super::side::Side;
 use super::space::Space;
+use super::{links, published};
 use crate::synthetic_nodes::SyntheticNodes;
 
-/// The rows of what opens and closes. There are none exactly when every receiver passes the same packets,
-/// both as enforced and as audited.
+/// The rows of what opens and closes. There are none exactly when every receiver passes the same packets
+/// under the same limits, both as enforced and as audited.
 pub fn diff(
     old: &PolicySet,
     new: &PolicySet,
@@ -42,15 +42,15 @@ pub fn diff(
         }
     }
     let mut rows = IndexMap::<_, Set>::new();
-    for (Cell { change, way, block, port }, on) in by_port {
-        rows.entry((change, way, block, on)).or_insert_with(|| space.ports.none()).insert(port);
+    for (Cell { kind, block, links, port }, on) in by_port {
+        rows.entry((kind, block, links, on)).or_insert_with(|| space.ports.none()).insert(port);
     }
-    rows.sort_by_key(|&(change, way, ..), _| (change, way));
+    rows.sort_by_key(|(kind, ..), _| (kind.change, kind.way));
 
     let (mut writer, mut names) = (space.writer(&sides, &synthetic), receivers.vocabulary(&sides));
-    let rows = rows.iter().map(|((change, way, block, on), ports)| {
-        writer.row(Some(*change), names.describe(on), *way, block, ports)
-    });
+    let rows = rows
+        .iter()
+        .map(|((kind, block, links, on), ports)| writer.row(*kind, names.describe(on), block, ports, links));
     let mut rows: Vec<_> = rows.chain(published_changes([old, new], now)).collect();
     rows.sort_by_key(|row| row.change);
     Ok(rows)
@@ -79,9 +79,9 @@ fn published_changes(sides: [&PolicySet; 2], now: Timestamp) -> Vec<Reach> {
 
 #[derive(PartialEq, Eq, Hash)]
 struct Cell {
-    change: Change,
-    way: Way,
+    kind: Kind,
     block: Block,
+    links: Set,
     port: usize,
 }
 
@@ -91,31 +91,56 @@ fn changes(plans: &[Plan; 2], audits: [bool; 2], space: &Space) -> Vec<Cell> {
     let audited = [0, 1].map(|side| audits[side].then(|| Stages::new(&plans[side], Mode::Audit, space)));
     let as_if = [0, 1].map(|side| audited[side].as_ref().unwrap_or(&enforced[side]));
 
-    let mut cells = Vec::new();
+    let (everything, mut cells) = (Drops::everything(space), Vec::new());
     for port in 0..space.ports.count() {
-        let real = moved(enforced.each_ref(), port);
-        let mut would = if audits.contains(&true) { moved(as_if, port) } else { Vec::new() };
-        for ((.., would), (.., real)) in would.iter_mut().zip(&real) {
-            *would = std::mem::take(would).without(real);
+        let differ = |[old, new]: &[&Stages; 2]| !old.agrees_with(new, port);
+        let real = Some(enforced.each_ref()).filter(differ);
+        let would = Some(as_if).filter(|stages| audits.contains(&true) && differ(stages));
+        if real.or(would).is_none() {
+            continue;
         }
-        let as_audited =
-            |change| if change == Change::Opens { Change::WouldOpen } else { Change::WouldClose };
-        let would = would.into_iter().map(|(change, way, pairs)| (as_audited(change), way, pairs));
-        for (change, way, pairs) in real.into_iter().chain(would) {
-            let blocks = pairs.blocks().filter(|block| space.addresses.is_possible(block));
-            cells.extend(blocks.map(|block| Cell { change, way, block, port }));
-        }
+        let on_link = |link| {
+            let moved = |stages: [&Stages; 2]| moved(stages.map(|side| side.drops(port, link)), &everything);
+            let [real, mut would] = [real, would].map(|stages| stages.map(moved).unwrap_or_default());
+            for (kind, pairs) in &mut would {
+                if let Some((_, real)) = real.iter().find(|(other, _)| other == kind) {
+                    *pairs = std::mem::take(pairs).without(real);
+                }
+                kind.change = kind.change.map(Change::audited);
+            }
+            real.into_iter().chain(would).collect()
+        };
+        let stages = real.into_iter().chain(would).flatten();
+        let groups = stages.fold(vec![space.links.set(None)], |groups, side| side.split_links(groups, port));
+        let blocks = links::blocks(groups, on_link, &space.addresses);
+        cells.extend(blocks.into_iter().map(|(kind, block, links)| Cell { kind, block, links, port }));
     }
     cells
 }
 
-/// The pairs that open and close in each way, always in one order. It is empty if the stages plainly agree.
-fn moved([old, new]: [&Stages; 2], port: usize) -> Vec<(Change, Way, Pairs)> {
-    if old.agrees_with(new, port) {
-        return Vec::new();
+/// The pairs that open, that close, and that pass under another limit.
+fn moved([old, new]: [Drops; 2], everything: &Drops) -> Vec<(Kind, Pairs)> {
+    let mut moved = Vec::new();
+    let mut add = |change, way, [old_limit, limit]: [_; 2], pairs| {
+        moved.push((Kind { change: Some(change), way, limit, old_limit }, pairs));
+    };
+    for (way, pairs) in old.passed_by(&new) {
+        for (limit, pairs) in new.by_limit(way, pairs) {
+            add(Change::Opens, way, [None, limit], pairs);
+        }
     }
-    let (old, new) = (old.drops(port), new.drops(port));
-    let opened = old.passed_by(&new).map(|(way, pairs)| (Change::Opens, way, pairs));
-    let closed = new.passed_by(&old).map(|(way, pairs)| (Change::Closes, way, pairs));
-    opened.into_iter().chain(closed).collect()
+    for (way, pairs) in new.passed_by(&old) {
+        add(Change::Closes, way, [None, None], pairs);
+    }
+    let kept = (old.has_limits() || new.has_limits()).then(|| everything.passed_by(&old.with(&new)));
+    for (way, pairs) in kept.into_iter().flatten() {
+        for (old_limit, pairs) in old.by_limit(way, pairs) {
+            for (limit, pairs) in
+                new.by_limit(way, pairs).into_iter().filter(|(limit, _)| *limit != old_limit)
+            {
+                add(Change::ChangesLimit, way, [old_limit, limit], pairs);
+            }
+        }
+    }
+    moved
 }

@@ -1,9 +1,10 @@
-//! What one node's plan drops, port by port.
+//! What one node's plan drops and limits, port by port and link by link.
 
 use rolewall_policy::api::Mode;
-use rolewall_policy::plan::{AddressGroup, Addresses, Delivery, Hook, Plan, Stage};
+use rolewall_policy::net::{Direction, IndexSet, Rate};
+use rolewall_policy::plan::{AddressGroup, Addresses, Clause, Delivery, Hook, Plan, Stage};
 
-use super::atoms::Set;
+use super::atoms::{Set, both, without};
 use super::pairs::{Block, Pairs};
 use super::row::Way;
 use super::space::Space;
@@ -36,26 +37,70 @@ impl Stages {
             .all(|(one, other)| one.about(port).eq(other.about(port)))
     }
 
-    pub fn drops(&self, port: usize) -> Drops {
-        let forwarded = self.ingress.drops(port);
-        let local = self.sockets.drops(port).with(&forwarded);
-        Drops { forwarded, local, egress: self.egress.drops(port) }
+    /// Splits `groups` of links, until these stages treat the links of each alike on `port`.
+    pub fn split_links(&self, mut groups: Vec<Set>, port: usize) -> Vec<Set> {
+        let stages = [&self.ingress, &self.sockets, &self.egress].into_iter().filter(|stage| stage.has_links);
+        for links in stages.flat_map(|stage| stage.about(port)).filter_map(|step| step.links.as_ref()) {
+            let parts = groups.iter().flat_map(|group| [both(group, links), without(group, links)]);
+            groups = parts.filter(|part| !part.is_clear()).collect();
+        }
+        groups
+    }
+
+    pub fn drops(&self, port: usize, link: usize) -> Drops {
+        let dropped = |steps: &Steps| steps.pairs(port, link, |step| step.drops);
+        let forwarded = dropped(&self.ingress);
+        let local = dropped(&self.sockets).with(&forwarded);
+        let mut limits = Vec::new();
+        for (direction, steps) in [(Direction::Ingress, &self.ingress), (Direction::Egress, &self.egress)] {
+            let rates: IndexSet<_> = steps.about(port).filter_map(|step| step.limit).collect();
+            let limited = |rate| (direction, rate, steps.pairs(port, link, |step| step.limit == Some(rate)));
+            limits.extend(rates.into_iter().map(limited));
+        }
+        Drops { forwarded, local, egress: dropped(&self.egress), limits }
     }
 }
 
-/// The pairs that are dropped on one atom of ports.
+/// The pairs that are dropped on one atom of ports, and one of links.
 pub struct Drops {
     forwarded: Pairs,
     /// The pairs that are kept from the node's own sockets. They include all of `forwarded`.
     local: Pairs,
     egress: Pairs,
+    /// The pairs that are dropped only past a rate.
+    limits: Vec<(Direction, Rate, Pairs)>,
 }
 
 impl Drops {
     pub fn everything(space: &Space) -> Self {
         let (mut all, any) = (Pairs::default(), space.addresses.any());
         all.add(&Block { to: space.addresses.destinations(&any, None), from: any });
-        Self { forwarded: all.clone(), local: all.clone(), egress: all }
+        Self { forwarded: all.clone(), local: all.clone(), egress: all, limits: Vec::new() }
+    }
+
+    pub fn has_limits(&self) -> bool {
+        !self.limits.is_empty()
+    }
+
+    /// What either drops at any rate.
+    pub fn with(&self, other: &Self) -> Self {
+        Self {
+            forwarded: self.forwarded.clone().with(&other.forwarded),
+            local: self.local.clone().with(&other.local),
+            egress: self.egress.clone().with(&other.egress),
+            limits: Vec::new(),
+        }
+    }
+
+    /// Splits `pairs` that pass by the limit that they pass under.
+    pub fn by_limit(&self, way: Way, mut pairs: Pairs) -> Vec<(Option<Rate>, Pairs)> {
+        let mut parts = Vec::new();
+        for (_, rate, limited) in self.limits.iter().filter(|(direction, ..)| *direction == way.direction) {
+            parts.push((Some(*rate), pairs.clone().within(limited)));
+            pairs = pairs.without(limited);
+        }
+        parts.insert(0, (None, pairs));
+        parts
     }
 
     /// The pairs that `self` drops and `other` passes. No pair is in two of the ways of ingress.
@@ -71,7 +116,10 @@ impl Drops {
 #[derive(PartialEq, Eq)]
 struct Step {
     block: Block,
+    /// `None` is every link.
+    links: Option<Set>,
     drops: bool,
+    limit: Option<Rate>,
 }
 
 /// One stage's clauses, and then its fallbacks.
@@ -80,6 +128,7 @@ struct Steps {
     steps: Vec<Step>,
     /// For each atom of the ports, the steps that hold it.
     by_port: Vec<Set>,
+    has_links: bool,
 }
 
 impl Steps {
@@ -94,41 +143,48 @@ impl Steps {
         let as_destinations = |(set, group): (&Set, &AddressGroup)| atoms.destinations(set, group.only);
         let destinations: Vec<_> = sources.iter().zip(&rules.groups).map(as_destinations).collect();
         let (any_source, any_destination) = (atoms.any(), atoms.destinations(&atoms.any(), None));
-        let clauses = rules.clauses.iter().map(|c| (&c.from, &c.to, &c.ports, c.outcome));
-        let any = &Addresses::Any;
-        let fallbacks = rules.fallbacks.iter().map(|(ports, outcome)| (any, any, ports, *outcome));
+        let for_all = |(ports, outcome)| Clause::new(Addresses::Any, Addresses::Any, ports, outcome);
+        let fallbacks: Vec<_> = rules.fallbacks.iter().cloned().map(for_all).collect();
 
         let count = rules.clauses.len() + rules.fallbacks.len();
         let (mut steps, mut by_port) = (Vec::new(), vec![Set::with_capacity(count); space.ports.count()]);
-        for (from, to, ports, outcome) in clauses.chain(fallbacks) {
+        for Clause { from, to, ports, links, outcome, limit } in rules.clauses.iter().chain(&fallbacks) {
             space.ports.set(ports.iter()).ones().for_each(|port| by_port[port].insert(steps.len()));
             let block = Block {
-                from: union(from, &sources, &any_source),
-                to: union(to, &destinations, &any_destination),
+                from: atoms_of(from, &sources, &any_source),
+                to: atoms_of(to, &destinations, &any_destination),
             };
-            steps.push(Step { block, drops: !plan.outcomes[outcome].allows() });
+            steps.push(Step {
+                block,
+                links: links.as_deref().map(|globs| space.links.set(Some(globs))),
+                drops: !plan.outcomes[*outcome].allows(),
+                limit: limit.map(|limit| limit.rate),
+            });
         }
-        Self { steps, by_port }
+        Self { steps, by_port, has_links: rules.depend_on_links() }
     }
 
     fn about(&self, port: usize) -> impl DoubleEndedIterator<Item = &Step> {
         self.by_port.get(port).into_iter().flat_map(Set::ones).map(|step| &self.steps[step])
     }
 
-    /// The first step that matches decides, so each is laid over those that come after it.
-    fn drops(&self, port: usize) -> Pairs {
-        let mut dropped = Pairs::default();
-        for Step { block, drops } in self.about(port).rev() {
-            if *drops { dropped.add(block) } else { dropped.remove(block) }
+    /// The pairs that a step decides which `is_wanted`. The first step that matches decides, so each is laid over
+    /// those that come after it.
+    fn pairs(&self, port: usize, link: usize, is_wanted: impl Fn(&Step) -> bool) -> Pairs {
+        let mut pairs = Pairs::default();
+        for step in self.about(port).rev().filter(|step| step.links.as_ref().is_none_or(|links| links[link]))
+        {
+            if is_wanted(step) { pairs.add(&step.block) } else { pairs.remove(&step.block) }
         }
-        dropped
+        pairs
     }
 }
 
 /// `groups` has the atoms of each of a stage's groups.
-fn union(addresses: &Addresses, groups: &[Set], any: &Set) -> Set {
-    let Addresses::In(some) = addresses else { return any.clone() };
-    let mut union = Set::with_capacity(any.len());
-    some.iter().for_each(|&group| union.union_with(&groups[group]));
-    union
+fn atoms_of(addresses: &Addresses, groups: &[Set], any: &Set) -> Set {
+    let (included, excepted) = addresses.parts();
+    let mut atoms = if included.is_some() { Set::with_capacity(any.len()) } else { any.clone() };
+    addresses.ids().iter().for_each(|&group| atoms.union_with(&groups[group]));
+    excepted.iter().for_each(|&group| atoms.difference_with(&groups[group]));
+    atoms
 }

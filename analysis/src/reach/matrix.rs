@@ -10,11 +10,11 @@ use rolewall_policy::resolve::PolicySet;
 use super::atoms::Set;
 use super::drops::{Drops, Stages};
 use super::pairs::Block;
-use super::published;
-use super::row::{EVERY_NODE, Reach, Way};
+use super::row::{EVERY_NODE, Kind, Reach, Way};
 use super::side::Side;
 use super::space::Space;
 use super::vocabulary::Description;
+use super::{links, published};
 use crate::synthetic_nodes::SyntheticNodes;
 
 /// What passes at a node that has just one role, for each role. It follows the Enforce policies, or
@@ -42,33 +42,43 @@ pub fn matrix(
         let stages = Stages::new(&sides[0].plan(&identity)?, view.mode, &space);
         let passing = passing(&stages, &space);
         rows.extend(
-            passing.iter().map(|((way, block), ports)| writer.row(None, on.clone(), *way, block, ports)),
+            passing
+                .iter()
+                .map(|((kind, block, links), ports)| writer.row(*kind, on.clone(), block, ports, links)),
         );
     }
     rows.extend(published::rows(view, objects, now));
     Ok(rows)
 }
 
-/// The ports that pass, by their way and their pairs.
-fn passing(stages: &Stages, space: &Space) -> IndexMap<(Way, Block), Set> {
+/// The ports that pass, by their way and limit, their pairs and their links.
+fn passing(stages: &Stages, space: &Space) -> IndexMap<(Kind, Block, Set), Set> {
     let is_filtered = |way: &Way| way.direction == Direction::Ingress || stages.filters_egress();
+    let kind = |way, limit| Kind { change: None, way, limit, old_limit: None };
     let (everything, mut passing) = (Drops::everything(space), IndexMap::new());
     for port in 0..space.ports.count() {
-        let ways = everything.passed_by(&stages.drops(port));
-        for (way, pairs) in ways.into_iter().filter(|(way, _)| is_filtered(way)) {
-            for block in pairs.blocks().filter(|block| space.addresses.is_possible(block)) {
-                passing.entry((way, block)).or_insert_with(|| space.ports.none()).insert(port);
+        let on_link = |link| {
+            let (drops, mut found) = (stages.drops(port, link), Vec::new());
+            for (way, pairs) in everything.passed_by(&drops).into_iter().filter(|(way, _)| is_filtered(way)) {
+                found.extend(
+                    drops.by_limit(way, pairs).into_iter().map(|(limit, pairs)| (kind(way, limit), pairs)),
+                );
             }
+            found
+        };
+        let groups = stages.split_links(vec![space.links.set(None)], port);
+        for (kind, block, links) in links::blocks(groups, on_link, &space.addresses) {
+            passing.entry((kind, block, links)).or_insert_with(|| space.ports.none()).insert(port);
         }
     }
     // With no row, a direction that passes nothing would look like one that is not filtered.
     for way in [Way::INGRESS, Way::EGRESS].into_iter().filter(is_filtered) {
-        if passing.keys().all(|(known, _)| known.direction != way.direction) {
+        if passing.keys().all(|(known, ..)| known.way.direction != way.direction) {
             let none = space.addresses.none();
             let nothing = Block { to: space.addresses.destinations(&none, None), from: none };
-            passing.insert((way, nothing), space.ports.none());
+            passing.insert((kind(way, None), nothing, space.links.set(None)), space.ports.none());
         }
     }
-    passing.sort_by_key(|&(way, _), _| way);
+    passing.sort_by_key(|(kind, ..), _| kind.way);
     passing
 }

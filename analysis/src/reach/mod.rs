@@ -1,13 +1,14 @@
 //! Who may reach what in effect, and how a change moves that. It reads compiled plans, not rules.
 //!
-//! Addresses and ports are cut once into [`atoms`], so that every set is a bit set. For each atom of
-//! ports, [`drops`] finds the [`pairs`] of addresses that a node drops. What one plan drops and
+//! Addresses, ports and [`links`] are cut once into [`atoms`], so that every set is a bit set. For each atom of
+//! ports and of links, [`drops`] finds the [`pairs`] of addresses that a node drops or limits. What one plan drops and
 //! another does not becomes rows, whose sets a [`vocabulary`] puts into words.
 
 mod addresses;
 mod atoms;
 mod diff;
 mod drops;
+mod links;
 mod matrix;
 mod pairs;
 mod ports;
@@ -21,5 +22,6 @@ mod vocabulary;
 pub(crate) use self::addresses::cidrs;
 pub use self::diff::diff;
 pub use self::matrix::matrix;
+pub(crate) use self::ports::icmp_entry;
 pub use self::row::{Change, Only, Reach};
 pub use self::vocabulary::Description;

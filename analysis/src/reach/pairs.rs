@@ -44,6 +44,11 @@ impl Pairs {
         self
     }
 
+    pub fn within(self, other: &Self) -> Self {
+        let outside = self.clone().without(other);
+        self.without(&outside)
+    }
+
     /// One block for each distinct set of sources, so that equal sets give equal blocks.
     pub fn blocks(self) -> impl Iterator<Item = Block> {
         let mut by_source = IndexMap::<Set, Set>::new();

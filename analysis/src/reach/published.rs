@@ -41,9 +41,15 @@ pub fn rows(view: &View, objects: &Objects, now: Timestamp) -> Vec<Reach> {
             change: None,
             on: listing(roles.unwrap_or(vec![EVERY_NODE.into()])),
             way: Way::INGRESS,
-            from: listing(rule.from.iter().flat_map(words).collect()),
+            from: Description {
+                include: rule.from.iter().flat_map(words).collect(),
+                except: rule.except.iter().flat_map(words).collect(),
+            },
             to: listing(to),
             ports: listing(vec![ports.into()]),
+            interfaces: rule.interfaces.as_ref().map(|links| listing(links.globs.clone())),
+            limit: rule.limit.map(|rate| rate.to_string()),
+            old_limit: None,
         })
     };
     view.rules.iter().filter(|rule| !rule.has_expired(now)).filter_map(row).collect()

@@ -1,6 +1,6 @@
 //! One row of a matrix or a diff.
 
-use rolewall_policy::net::Direction;
+use rolewall_policy::net::{Direction, Rate};
 use serde::Serialize;
 
 use super::vocabulary::Description;
@@ -19,6 +19,23 @@ pub struct Reach {
     pub from: Description,
     pub to: Description,
     pub ports: Description,
+    /// The globs of the links, unless the row is for all of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interfaces: Option<Description>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<String>,
+    /// The limit before a change of it, if there was one.
+    #[serde(rename = "oldLimit", skip_serializing_if = "Option::is_none")]
+    pub old_limit: Option<String>,
+}
+
+/// What a row says of its traffic.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Kind {
+    pub change: Option<Change>,
+    pub way: Way,
+    pub limit: Option<Rate>,
+    pub old_limit: Option<Rate>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -26,9 +43,23 @@ pub struct Reach {
 pub enum Change {
     Opens,
     Closes,
+    /// The traffic passes before and after, but under another limit.
+    ChangesLimit,
     /// The traffic would open if the Audit policies were enforced too.
     WouldOpen,
     WouldClose,
+    WouldChangeLimit,
+}
+
+impl Change {
+    /// The same change, as one that waits for the Audit policies to be enforced.
+    pub fn audited(self) -> Self {
+        match self {
+            Self::Opens | Self::WouldOpen => Self::WouldOpen,
+            Self::Closes | Self::WouldClose => Self::WouldClose,
+            Self::ChangesLimit | Self::WouldChangeLimit => Self::WouldChangeLimit,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]

@@ -17,7 +17,7 @@ use crate::breadth::{anyone_in, breadth};
 pub(super) struct Entry {
     pub name: PeerName,
     pub peer: Peer,
-    /// Whether the entry is a network that rules only ever deny.
+    /// Whether the entry is a network that rules only ever deny or leave out.
     pub is_blocklist: bool,
     pub may_use_etcd: bool,
     addresses: Arc<RangeSet<IpAddr>>,
@@ -112,8 +112,10 @@ impl Directory {
 
 fn blocklists(view: &View) -> HashSet<Peer> {
     let networks_in = |action| {
-        let rules = view.rules.iter().filter(|rule| rule.action == action);
-        let peers = rules.flat_map(|rule| rule.from.iter().chain(&rule.to)).copied();
+        // To be left out of an allow is as to be denied, and the reverse.
+        let (same, opposite): (Vec<_>, Vec<_>) = view.rules.iter().partition(|rule| rule.action == action);
+        let named = same.into_iter().flat_map(|rule| rule.from.iter().chain(&rule.to));
+        let peers = named.chain(opposite.into_iter().flat_map(|rule| &rule.except)).copied();
         peers.filter(|peer| matches!(peer, Peer::Network(_))).collect::<HashSet<_>>()
     };
     &networks_in(Action::Deny) - &networks_in(Action::Allow)

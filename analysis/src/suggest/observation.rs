@@ -39,6 +39,9 @@ pub struct Observation {
     pub denied_by: Option<String>,
     /// An allow rule that admitted the packet until the rule expired.
     pub once_allowed_by: Option<String>,
+    /// An allow rule whose `except` or `interfaces` a new rule would undo.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left_out_by: Option<String>,
     /// Whether a forwardOnly rule lets the packet in, and only keeps it from the node's sockets.
     #[serde(default)]
     pub is_forward_only: bool,
@@ -78,6 +81,7 @@ pub fn observe(
         });
         let far = peer.map_or(Endpoint::Address(sample.peer()), |entry| Endpoint::OneOf(entry.peer));
         let near = to.as_ref().map_or(Endpoint::OneOf(Peer::Any), |&(_, end)| end);
+        let ends = if is_ingress { [far, near] } else { [near, far] };
         let called = |rule: &Rule| format!("{}/{}", rule.policy, rule.name);
         Some(Observation {
             sample,
@@ -93,10 +97,9 @@ pub fn observe(
                 .objects
                 .service_at(destination, sample.proto_port, !is_passing_through)
                 .map(|service| service.meta.to_string()),
-            denied_by: existing_rules
-                .denying(&sample, if is_ingress { [far, near] } else { [near, far] })
-                .map(called),
+            denied_by: existing_rules.denying(&sample, ends).map(called),
             once_allowed_by: existing_rules.once_admitting(&sample).map(called),
+            left_out_by: existing_rules.leaving_out(&sample, ends).map(called),
             is_forward_only: stage.hook == Hook::Sockets,
             is_blocklisted: peer.is_some_and(|entry| entry.is_blocklist),
             may_use_etcd: peer.is_some_and(|entry| entry.may_use_etcd),
@@ -129,6 +132,9 @@ spec:
   networks: {internet: [0.0.0.0/1, 128.0.0.0/1, '2000::/3'], lan: [10.0.0.0/8], office: [10.20.8.0/24]}
   ingress:
     - {name: ssh, from: [office], ports: [22/tcp]}
+    - {name: admin, from: [lan], except: [10.99.0.0/16], ports: [81/tcp]}
+    - {name: vpn, from: [office], interfaces: [wg0], ports: [82/tcp]}
+    - {name: guests, action: deny, from: [lan], interfaces: [wlan0], ports: [83/tcp]}
     - {name: telnet, action: deny, from: [any], ports: [23/tcp]}
     - {name: rest, action: deny, priority: 65535, from: [any], ports: [any]}
 ";
@@ -148,6 +154,9 @@ spec:
             ("10.20.1.1", "10.244.0.7", "80/tcp", Some("all pods -")),
             ("10.244.1.7", "224.0.0.18", "vrrp", Some("pods - -")),
             ("10.99.0.1", own, "80/tcp", Some("lan - -")),
+            ("10.99.0.1", own, "81/tcp", Some("lan - trial/admin")),
+            ("10.20.8.1", own, "82/tcp", Some("office - trial/vpn")),
+            ("10.20.8.1", own, "83/tcp", Some("office - -")),
             ("192.0.2.1", own, "80/tcp", Some("- - -")),
             ("2001:db8::1", "fd20::1", "80/tcp", Some("- - -")),
         ] {
@@ -166,7 +175,10 @@ spec:
                 assert_eq!(seen.may_use_etcd, matches!(seen.peer, Some(PeerName::Role(_))));
                 let [peer, to] =
                     [&seen.peer, &seen.to].map(|name| name.as_ref().map_or("-".into(), PeerName::to_string));
-                format!("{peer} {to} {}", seen.denied_by.as_deref().unwrap_or("-"))
+                format!(
+                    "{peer} {to} {}",
+                    seen.denied_by.as_deref().or(seen.left_out_by.as_deref()).unwrap_or("-")
+                )
             });
             assert_eq!(names.as_deref(), expected, "{from} to {to} {port}");
         }

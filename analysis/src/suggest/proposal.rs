@@ -111,7 +111,7 @@ fn merge(of_nodes: Vec<Evidence>, policies: Option<Vec<Source>>) -> Result<(Evid
 }
 
 fn need(seen: &Observation) -> Result<Grant<'_>, String> {
-    // The port is read back from its text, so that `ping` or `icmp` is one `ProtoPort` in both families.
+    // The port is read back from its text, so that `ping` is one `ProtoPort` in both families.
     let proto_port = ProtoPort::parse_one(&seen.sample.proto_port.to_string(), false)?;
     let peer = seen.peer.as_ref().map_or_else(|| seen.sample.peer().to_string(), PeerName::to_string);
     // An overlay must join all nodes, even two that have had nothing to send each other so far.
@@ -151,7 +151,9 @@ fn unmet<'a>(needs: &BTreeSet<Grant<'a>>, policies: &PolicySet) -> BTreeSet<Gran
         let (ends, port) = (need.direction.peer_and_own(peer, own).into(), *need.ports.first()?);
         let mut rules =
             view.rules.iter().filter(|rule| is_as_strong_as_a_new_one(rule) && rule.applies_with(&held));
-        rules.find(|rule| matcher.matches(rule, need.direction, ends, port))
+        // A need for `ping` may have come of either family.
+        let has_both = |rule: &Rule| port != ProtoPort::PING || rule.ports.contains(ProtoPort::PING6);
+        rules.find(|rule| matcher.matches(rule, need.direction, ends, port) && has_both(rule))
     };
     let has_wider = |need: &Grant<'a>| {
         let on_every_node = Grant { roles: [None].into(), ..need.clone() };
@@ -163,7 +165,7 @@ fn unmet<'a>(needs: &BTreeSet<Grant<'a>>, policies: &PolicySet) -> BTreeSet<Gran
 fn is_as_strong_as_a_new_one(rule: &Rule) -> bool {
     let allows =
         rule.may_open_a_socket() || (rule.direction, rule.action) == (Direction::Egress, Action::Allow);
-    allows && rule.priority <= DEFAULT_PRIORITY && rule.expires.is_none()
+    allows && rule.priority <= DEFAULT_PRIORITY && rule.expires.is_none() && rule.interfaces.is_none()
 }
 
 /// Adds a rule for each grant. Also returns their names, in the order of the grants.
@@ -197,7 +199,7 @@ fn stem(grant: &Grant<'_>) -> String {
     let ports = entries(&grant.ports);
     let first = ports.first().map_or("", String::as_str);
     let name = match first.split_once('/') {
-        Some(("ip", number)) => format!("ip-{number}"),
+        Some(("ip" | "icmp" | "icmpv6", _)) => first.replace('/', "-"),
         Some((ports, protocol)) => format!("{protocol}-{ports}"),
         None => first.into(),
     };

@@ -28,6 +28,7 @@ pub(super) enum RejectReason {
     Spoofed,
     ForwardOnly,
     Denied,
+    LeftOut,
     Expired,
     Scan,
     UnknownName,
@@ -44,6 +45,9 @@ impl RejectReason {
             Self::Spoofed => "a pod sent it under a source that is not its own",
             Self::ForwardOnly => "a forwardOnly rule keeps it from the sockets of the node",
             Self::Denied => "a rule denies it, or a part of what its rule would admit",
+            Self::LeftOut => {
+                "a rule leaves it out by except or interfaces, or a part of what its rule would admit"
+            }
             Self::Expired => "the rule that admitted it has expired",
             Self::Scan => "the peer tried very many ports",
             Self::UnknownName => "its node used a name that these policies lack",
@@ -106,6 +110,7 @@ impl<'a> Screen<'a> {
             (is_stray(sample), RejectReason::StrayReply),
             (is_scan, RejectReason::Scan),
             (seen.denied_by.is_some(), RejectReason::Denied),
+            (seen.left_out_by.is_some(), RejectReason::LeftOut),
             (seen.is_blocklisted, RejectReason::Stranger),
             (seen.is_forward_only, RejectReason::ForwardOnly),
             (seen.once_allowed_by.is_some(), RejectReason::Expired),
@@ -130,6 +135,8 @@ struct Traffic {
     service: Option<String>,
     denied_by: Option<String>,
     once_allowed_by: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    left_out_by: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -156,6 +163,7 @@ pub(super) fn list(objections: Vec<(RejectReason, &Observation)>) -> Vec<Rejecte
             service: seen.service.clone().filter(|_| reason != RejectReason::Scan),
             denied_by: seen.denied_by.clone().filter(|_| reason == RejectReason::Denied),
             once_allowed_by: seen.once_allowed_by.clone().filter(|_| reason == RejectReason::Expired),
+            left_out_by: seen.left_out_by.clone().filter(|_| reason == RejectReason::LeftOut),
         };
         let (count, ports) = counts.entry(traffic).or_default();
         *count = count.saturating_add(seen.packets);
@@ -192,13 +200,14 @@ pub(super) fn comments(list: &[Rejected]) -> String {
 
 impl Rejected {
     fn in_words(&self) -> String {
-        let Traffic { direction, peer, name, service, denied_by, once_allowed_by, .. } = &self.traffic;
+        let Traffic { direction, peer, name, service, denied_by, once_allowed_by, left_out_by, .. } =
+            &self.traffic;
         let way = direction.peer_key();
         let more = if self.more_ports > 0 { format!(" and {} more", self.more_ports) } else { String::new() };
         let service = service.as_ref().map(|service| format!(" (Service {service})")).unwrap_or_default();
         let ports = self.ports.join(", ") + &more + &service;
         let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-        let rule = denied_by.as_ref().or(once_allowed_by.as_ref());
+        let rule = denied_by.as_ref().or(once_allowed_by.as_ref()).or(left_out_by.as_ref());
         let rule = rule.map(|rule| format!(", by {rule}")).unwrap_or_default();
         let packets = if self.packets == 1 { "packet" } else { "packets" };
         format!("  {ports} {way} {peer}{name}{rule}: {} {packets}", self.packets)

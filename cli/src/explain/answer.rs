@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use rolewall_analysis::explain::{Explanation, NearMiss, Note, Packet};
 use rolewall_policy::cluster::Whois;
 use rolewall_policy::diagnostic::printable;
-use rolewall_policy::net::Direction;
+use rolewall_policy::net::{Direction, LinkName};
 use rolewall_policy::plan::{Outcome, Reason};
 use serde::Serialize;
 
@@ -18,10 +18,16 @@ pub struct Answer {
     verdict: &'static str,
     #[serde(flatten)]
     outcome: Cause,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    description: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limit: Option<String>,
     /// The roles of the node that filters the packet.
     roles: Vec<String>,
     direction: Direction,
     port: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    interface: Option<LinkName>,
     from: Party,
     to: Party,
     audit: Option<Cause>,
@@ -63,7 +69,8 @@ impl Answer {
         service: Option<String>,
         whois: impl Fn(IpAddr) -> Whois,
     ) -> Self {
-        let Explanation { roles, outcome, audit, forward_only, near_miss, note } = explanation;
+        let Explanation { roles, outcome, description, limit, audit, forward_only, near_miss, note } =
+            explanation;
         let end = |address: Option<IpAddr>| Party {
             address,
             whois: address.map(&whois).unwrap_or_default(),
@@ -72,9 +79,12 @@ impl Answer {
         Self {
             verdict: if outcome.drops() { "drop" } else { "allow" },
             outcome: outcome.into(),
+            description,
+            limit: limit.map(|rate| rate.to_string()),
             roles,
             direction: packet.direction,
             port,
+            interface: packet.link,
             from: end(packet.from),
             to: Party { service, ..end(packet.to) },
             audit: audit.map(Cause::from),
@@ -96,11 +106,20 @@ impl Answer {
             _ => format!("{}{}", paint(BAD, "drop"), self.cause(&self.outcome)),
         }];
         let mut add = |label: &str, text: String| lines.push(format!("  {label:<9}{text}"));
+        if let Some(description) = &self.description {
+            add("about:", printable(&description.split_whitespace().collect::<Vec<_>>().join(" ")));
+        }
+        if let Some(limit) = &self.limit {
+            add("limit:", format!("{limit} of new flows from each source; the rest count as rate-limited"));
+        }
         if let Some(audit) = self.audit.as_ref().filter(|&audit| *audit != self.outcome) {
             add("audit:", would_drop(audit));
         }
         add("from:", self.from.in_words());
         add("to:", self.to.in_words());
+        if let Some(link) = &self.interface {
+            add("link:", printable(link));
+        }
         match &self.roles[..] {
             [] => add("node:", "has no role".into()),
             [role] => add("node:", format!("has the role {}", printable(role))),

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use ipnet::IpNet;
 use rolewall_policy::cluster::{Node, NodeFields, Snapshot};
 use rolewall_policy::diagnostic::suggestion;
-use rolewall_policy::net::{ProtoPort, looks_like_address, parse_prefix};
+use rolewall_policy::net::{ICMPV6, ProtoPort, looks_like_address, parse_prefix};
 
 #[derive(Clone, Debug)]
 pub enum Host {
@@ -37,8 +37,8 @@ pub fn named<'a>(name: &str, nodes: &'a [Node], instead: &str) -> Result<&'a Nod
     })
 }
 
-/// The source and the destination, in a family that both have: IPv4, if there is a choice. An end that is not
-/// given is one of the node's `own` addresses.
+/// The source and the destination, in a family that both have: IPv4, if there is a choice and `port` is not
+/// ICMPv6. An end that is not given is one of the node's `own` addresses.
 pub fn ends(
     [from, to]: [Option<&Host>; 2],
     port: ProtoPort,
@@ -79,8 +79,11 @@ pub fn ends(
         None => Ok(own.to_vec()),
     };
     let choices = [choices(from, false)?, choices(to, true)?];
-    let pairs = [IpAddr::is_ipv4, IpAddr::is_ipv6]
+    let mut pairs = [IpAddr::is_ipv4, IpAddr::is_ipv6]
         .map(|is_of_family| choices.each_ref().map(|addresses| addresses.iter().copied().find(is_of_family)));
+    if port.protocol == ICMPV6 {
+        pairs.reverse();
+    }
     // Only the node's own address may stay unknown.
     let has_those_given = |[source, destination]: &[Option<IpAddr>; 2]| {
         (source.is_some() || from.is_none()) && (destination.is_some() || to.is_none())

@@ -6,11 +6,11 @@ mod ends;
 use std::net::IpAddr;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use rolewall_analysis::explain::{Packet, explain};
 use rolewall_policy::cluster::{Identity, Membership, PeerGroup, Snapshot};
-use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, ProtoPort};
+use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, ICMP, ICMPV6, LinkName, MAX_LINK_NAME, ProtoPort};
 use rolewall_policy::resolve::{Kinds, Peer, PolicySet};
 use rolewall_sources::files::Files;
 use rolewall_sources::kubernetes::Kubeconfig;
@@ -40,15 +40,25 @@ pub struct Arguments {
     /// The packet's destination: an address, a Node's name, NAMESPACE/POD or NAMESPACE/SERVICE [default: the node itself]
     #[arg(long, value_name = "ADDR", value_parser = host)]
     to: Option<Host>,
-    /// One port or protocol, such as 2379/tcp, ping or esp
+    /// One port or protocol, such as 2379/tcp, ping, icmp/3/4 or esp
     #[arg(long, value_name = "PORT", value_parser = one_port)]
     port: String,
+    /// The link that the packet arrives on, or with --egress leaves by [default: one that no rule names]
+    #[arg(long, value_name = "NAME", value_parser = one_link)]
+    interface: Option<LinkName>,
     #[command(flatten)]
     output: Output,
 }
 
 fn one_port(text: &str) -> Result<String, String> {
     ProtoPort::parse_one(text, false).map(|_| text.trim().into())
+}
+
+fn one_link(text: &str) -> Result<LinkName, String> {
+    let name = text.trim();
+    let is_plain = !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || "*?[/:,".contains(c));
+    let name = LinkName::from(name).ok().filter(|_| is_plain);
+    name.ok_or(format!("write the name of one link, such as eth0, in at most {MAX_LINK_NAME} bytes"))
 }
 
 pub fn run(arguments: Arguments, kubeconfig: &Kubeconfig) -> Result<ExitCode> {
@@ -73,11 +83,18 @@ pub fn run(arguments: Arguments, kubeconfig: &Kubeconfig) -> Result<ExitCode> {
         |&to: &IpAddr| policies.whois(to, &cluster).roles.iter().any(|role| arguments.roles.contains(role));
     identity.shared_addresses.extend(to.filter(is_in_its_roles));
     let is_ipv6 = from.or(to).is_some_and(|address| address.is_ipv6());
+    let (foreign, family, fix) = if is_ipv6 { (ICMP, "IPv6", "icmpv6") } else { (ICMPV6, "IPv4", "icmp") };
+    ensure!(
+        port(is_ipv6)?.protocol != foreign || arguments.port.to_ascii_lowercase().starts_with("ip"),
+        "no {family} packet is {:?}; write {fix}/TYPE, or give addresses of the other family",
+        arguments.port
+    );
     let packet = Packet {
         direction: if arguments.egress { Direction::Egress } else { Direction::Ingress },
         from,
         to,
         proto_port: port(is_ipv6)?,
+        link: arguments.interface,
         is_for_the_node: arguments.to.is_none()
             || to.is_some_and(|to| is_own(to, &identity, &policies, &cluster)),
     };

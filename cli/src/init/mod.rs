@@ -28,10 +28,10 @@ pub struct Arguments {
     /// Open what one more component needs; may be repeated
     #[arg(long = "with", value_name = "ADDON", value_delimiter = ',', value_parser = one_of(ADDONS))]
     addons: Vec<BuiltIn>,
-    /// Add addresses to a role; may be repeated
+    /// Add addresses, CIDRs or ranges to a role; may be repeated
     #[arg(long = "role", value_name = "NAME=CIDR,..")]
     roles: Vec<Definition>,
-    /// Add addresses to a network; may be repeated
+    /// Add addresses, CIDRs or ranges to a network; may be repeated
     #[arg(long = "network", value_name = "NAME=CIDR,..")]
     networks: Vec<Definition>,
     /// Drop nothing, and count what would be dropped

@@ -24,12 +24,22 @@ pub enum Endpoint {
     AllOf(Peer),
 }
 
+/// A group, what is left out of it, and a name that may share an address with the rest.
+type Overlap = (PeerGroup, Vec<PeerGroup>, Peer);
+
 pub struct Matcher<'m, 'a> {
     pub membership: &'m Membership<'a>,
     /// The node's own addresses.
     local: RangeSet<IpAddr>,
     /// A cache of whether two names share an address, which is slow to find out for large ones.
-    overlaps: RefCell<HashMap<(PeerGroup, Peer), bool>>,
+    overlaps: RefCell<HashMap<Overlap, bool>>,
+}
+
+impl Rule {
+    /// A link of `None` is one that no glob matches.
+    pub fn applies_on(&self, link: Option<&str>) -> bool {
+        self.interfaces.as_ref().is_none_or(|globs| link.is_some_and(|name| globs.matches(name)))
+    }
 }
 
 impl<'m, 'a> Matcher<'m, 'a> {
@@ -37,6 +47,7 @@ impl<'m, 'a> Matcher<'m, 'a> {
         Self { membership, local: node.local_addresses(), overlaps: RefCell::default() }
     }
 
+    /// The link is left to [`Rule::applies_on`].
     pub fn matches(
         &self,
         rule: &Rule,
@@ -51,7 +62,14 @@ impl<'m, 'a> Matcher<'m, 'a> {
     }
 
     pub fn matches_source(&self, rule: &Rule, source: Endpoint) -> bool {
-        rule.from.iter().any(|&peer| self.holds(PeerGroup::of(peer, rule.action), source))
+        self.any_holds(rule, rule.from.iter(), rule.excepted_sources(), source)
+    }
+
+    /// Whether the rule names the packet's `peer`, and leaves some of it out by `except`.
+    pub fn excepts(&self, rule: &Rule, peer: Endpoint) -> bool {
+        let (named, _) = rule.direction.peer_and_own(&rule.from, &rule.to);
+        rule.except.iter().any(|&name| self.holds(PeerGroup::excepted(name, rule.action), &[], peer))
+            && self.any_holds(rule, named.iter(), &[], peer)
     }
 
     /// In the `to` of an ingress rule, `self` is only the node's own addresses, and `pods` is
@@ -64,20 +82,42 @@ impl<'m, 'a> Matcher<'m, 'a> {
             Endpoint::Address(_) | Endpoint::AllOf(_) => Some(Peer::Local),
             Endpoint::OneOf(_) => None,
         };
-        let mut peers = rule.to.iter().filter(|&&peer| Some(peer) != left_out);
-        peers.any(|&peer| self.holds(PeerGroup::of(peer, rule.action), destination))
+        let peers = rule.to.iter().filter(|&&peer| Some(peer) != left_out);
+        self.any_holds(rule, peers, rule.excepted_destinations(), destination)
     }
 
-    fn holds(&self, group: PeerGroup, endpoint: Endpoint) -> bool {
+    fn any_holds<'p>(
+        &self,
+        rule: &Rule,
+        mut peers: impl Iterator<Item = &'p Peer>,
+        excepted: &[Peer],
+        endpoint: Endpoint,
+    ) -> bool {
+        let excepted: Vec<_> = excepted.iter().map(|&peer| PeerGroup::excepted(peer, rule.action)).collect();
+        peers.any(|&peer| self.holds(PeerGroup::of(peer, rule.action), &excepted, endpoint))
+    }
+
+    fn holds(&self, group: PeerGroup, excepted: &[PeerGroup], endpoint: Endpoint) -> bool {
         let addresses = self.membership.addresses(group);
+        let is_kept = || !excepted.iter().any(|&hole| self.holds(hole, &[], endpoint));
         match endpoint {
-            Endpoint::Address(address) => addresses.contains(address),
-            Endpoint::Own => addresses.covers(Range::ALL),
-            Endpoint::AllOf(name) => name == group.peer() || addresses.covers(Range::ALL),
-            Endpoint::OneOf(name) => *self.overlaps.borrow_mut().entry((group, name)).or_insert_with(|| {
-                let named = self.membership.addresses(PeerGroup::Peer(name));
-                named.iter().any(|range| addresses.within(range).next().is_some())
-            }),
+            Endpoint::Address(address) => addresses.contains(address) && is_kept(),
+            Endpoint::Own => addresses.covers(Range::ALL) && is_kept(),
+            Endpoint::AllOf(name) => {
+                // Only networks stay apart whichever Nodes the cluster has.
+                let is_apart = |&hole: &PeerGroup| {
+                    matches!((name, hole.peer()), (Peer::Network(_), Peer::Network(_)))
+                        && !self.holds(hole, &[], Endpoint::OneOf(name))
+                };
+                (name == group.peer() || addresses.covers(Range::ALL)) && excepted.iter().all(is_apart)
+            }
+            Endpoint::OneOf(name) => {
+                *self.overlaps.borrow_mut().entry((group, excepted.into(), name)).or_insert_with(|| {
+                    let shared = self.membership.addresses(PeerGroup::Peer(name)).intersection(&addresses);
+                    let holes = excepted.iter().map(|&hole| self.membership.addresses(hole));
+                    !holes.fold(shared, |rest, hole| rest.without(&hole)).is_empty()
+                })
+            }
         }
     }
 }

@@ -8,6 +8,7 @@ mod builder;
 mod compile;
 mod groups;
 mod hook;
+mod link_classes;
 mod openings;
 mod outcome;
 mod receiver;
@@ -16,8 +17,9 @@ mod sender;
 mod stages;
 
 pub use self::compile::{CompileError, Compiler, compile};
+pub use self::link_classes::LinkClasses;
 pub use self::openings::{Opening, Publisher};
 pub use self::outcome::{Outcome, OutcomeId, Reason};
 pub use self::rules::{AddressGroup, Addresses, Clause, ClauseSet, Delivery, Limit, Rules};
-pub use self::stages::{Plan, RoleSummary, Scope, Stage};
+pub use self::stages::{LOOPBACK, Plan, RoleSummary, Scope, Stage};
 pub use crate::net::Hook;

@@ -166,9 +166,11 @@ impl Receiver<'_, '_> {
         outcome
     }
 
-    /// A rule's limit is applied where its packets are counted, and only in the stage of its own mode.
+    /// A rule's limit is applied where its packets are counted, and only in the stage of its own mode. A plan that is
+    /// not to be enforced has it in both, as each of its stages says all that the policies up to that mode mean.
     fn limit(&mut self, rule: &Rule) -> Option<Limit> {
-        let is_here = self.builder.hook.effect_of(rule) == Effect::Allow && rule.mode == self.builder.mode;
+        let is_here = self.builder.hook.effect_of(rule) == Effect::Allow
+            && (rule.mode == self.builder.mode || !self.builder.context.allows_for_masquerade);
         let rate = rule.limit.filter(|_| is_here)?;
         Some(Limit { rate, excess: self.builder.dropped(Outcome::of(rule), Reason::RateLimited) })
     }

@@ -76,16 +76,15 @@ impl Sender<'_, '_> {
                 self.pass(from, certain, &opening.ports);
                 continue;
             }
-            if rule.interfaces.is_some()
-                && !rule.from.iter().any(|&peer| peer == Peer::Pods || peer.is_workload())
-            {
+            if rule.interfaces.is_some() && !tells_pods_apart(rule) {
                 continue;
             }
             if from.parts().0.is_none() {
                 self.pass_lifelines();
             }
             // The receiver itself drops what is denied to everyone.
-            let (to, ports) = match rule.from.contains(&Peer::Any) && rule.except.is_empty() {
+            let is_for_all = rule.from.contains(&Peer::Any) && rule.except.is_empty();
+            let (to, ports) = match is_for_all && rule.interfaces.is_none() {
                 true => (
                     self.builder.groups.intersection(&to, &self.claimed),
                     opening.ports.intersection(&sure_ports),
@@ -296,6 +295,11 @@ impl Sender<'_, '_> {
         };
         self.builder.decide(from, to, ports, outcome);
     }
+}
+
+/// Whether the receiver counts on the sender to apply a deny, as it cannot tell which pods the rule is about.
+fn tells_pods_apart(rule: &Rule) -> bool {
+    rule.from.contains(&Peer::Pods) || rule.from.iter().chain(&rule.except).any(|peer| peer.is_workload())
 }
 
 /// The ports at which a packet is surely a request. A CNI may deliver a request past conntrack, and the reply to an

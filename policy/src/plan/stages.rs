@@ -6,10 +6,13 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 
+use super::link_classes::LinkClasses;
 use super::outcome::{Outcome, OutcomeId};
 use super::rules::{Clause, Delivery, Rules};
 use crate::api::Mode;
-use crate::net::{Direction, Hook, Part, ProtoPort, RangeSet, SampledPacket};
+use crate::net::{Direction, Hook, LinkName, Part, ProtoPort, RangeSet, SampledPacket};
+
+pub const LOOPBACK: &str = "lo";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Plan {
@@ -76,6 +79,21 @@ impl Plan {
         let ends = [Some(source), Some(destination)];
         let usual = Hook::USUAL.into_iter().filter(|usual| hook.is_none() && usual.direction() == direction);
         self.evaluate_at(usual.chain(hook), ends, proto_port, packet.link.as_deref())
+    }
+
+    /// Evaluates `packet` only where it enters or leaves the node, or at the hook that sampled it.
+    pub fn first_outcomes_of(&self, packet: &SampledPacket) -> Vec<(&Stage, &Outcome)> {
+        let usual = if packet.direction == Direction::Ingress { Hook::Ingress } else { Hook::Egress };
+        self.outcomes_of(&SampledPacket { hook: packet.hook.or(Some(usual)), ..*packet })
+    }
+
+    /// A name for each kind of link that the plan tells apart, with `None` first. Loopback is never filtered, so it is
+    /// not among them.
+    pub fn example_links(&self) -> Vec<Option<LinkName>> {
+        let clauses = self.stages.iter().flat_map(|stage| &stage.rules.clauses);
+        let mut examples = LinkClasses::new(clauses.filter_map(|clause| clause.links.as_deref())).examples;
+        examples.retain(|name| name.as_deref() != Some(LOOPBACK));
+        examples
     }
 
     pub fn depends_on_links(&self) -> bool {

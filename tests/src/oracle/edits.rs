@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 
+use super::random::LIMITS;
 use super::text::strings;
 use super::{Ports, Rule, World};
 use crate::packets::TCP;
@@ -29,15 +30,17 @@ impl World {
     pub fn reword(&mut self, rng: &mut Rng) {
         let at = rng.usize(..self.rules.len());
         let mut twin = Rule { name: format!("twin-{}", rng.u64(..)), ..self.rules[at].clone() };
-        match rng.u8(..7) {
+        match rng.u8(..8) {
+            // The order decides between two limits.
+            0 if self.rules.iter().any(|rule| rule.limit.is_some()) => {}
             0 => rng.shuffle(&mut self.rules),
             1 => {
                 twin.ports = self.rules[at].ports.split_off(twin.ports.len() / 2);
-                self.rules.push(twin);
+                self.rules.insert(at, twin);
             }
             2 => {
                 twin.from = self.rules[at].from.split_off(twin.from.len() / 2);
-                self.rules.push(twin);
+                self.rules.insert(at, twin);
             }
             3 => self.rules.push(Rule { denies: !twin.denies, has_expired: Some(true), ..twin }),
             4 => {
@@ -49,6 +52,11 @@ impl World {
                 let Some((name, cidrs)) = self.networks.first().cloned() else { return };
                 self.replace_peer(&name, &strings(&cidrs));
             }
+            6 => {
+                let Some(globs) = &mut self.rules[at].interfaces else { return };
+                twin.interfaces = Some(globs.split_off(globs.len() / 2));
+                self.rules.insert(at, twin);
+            }
             _ => self.rename_first_role(),
         }
     }
@@ -58,7 +66,7 @@ impl World {
         let (at, role, other) =
             (rng.usize(..self.rules.len()), rng.usize(..self.roles.len()), Self::small(rng));
         let fresh = Rule { name: format!("new-{}", rng.u64(..)), ..self.random_rule(rng, 0, 0) };
-        match rng.u8(..10) {
+        match rng.u8(..13) {
             0 => self.rules[at].has_expired = Some(true),
             1 => self.rules[at].denies ^= true,
             2 => self.rules[at].priority = fresh.priority,
@@ -68,6 +76,11 @@ impl World {
             6 => self.roles[role].selector = other.roles[0].selector,
             7 => self.roles[role].cidrs = other.roles[0].cidrs.clone(),
             8 if !self.has_third_policy() => self.is_audit_only ^= true,
+            9 => self.rules[at].except = fresh.from,
+            10 => self.rules[at].interfaces = fresh.interfaces.or(Some(vec!["eth*"])),
+            11 => {
+                self.rules[at].limit = rng.choice(LIMITS).filter(|&limit| self.rules[at].limit != Some(limit))
+            }
             _ => self.rules.push(fresh),
         }
     }
@@ -85,7 +98,11 @@ impl World {
     }
 
     fn replace_peer(&mut self, old: &str, new: &[String]) {
-        for peers in self.rules.iter_mut().flat_map(|rule| rule.to.iter_mut().chain([&mut rule.from])) {
+        for peers in self
+            .rules
+            .iter_mut()
+            .flat_map(|rule| rule.to.iter_mut().chain([&mut rule.from, &mut rule.except]))
+        {
             if peers.iter().any(|peer| peer == old) {
                 peers.retain(|peer| peer != old);
                 peers.extend_from_slice(new);

@@ -4,16 +4,18 @@ pub mod comparison;
 mod edits;
 mod pods;
 mod random;
+mod rule;
 mod text;
 
-use std::cell::OnceCell;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 pub use self::pods::{Pod, Workload};
+pub use self::random::LINKS;
+use self::rule::literal;
+pub use self::rule::{Ports, Rule, fits};
 use crate::Counts;
-use crate::packets::{ICMP, ICMPV6, SCTP, TCP, UDP};
 
 /// Policies and Nodes. The first Node is the one that filters.
 #[derive(Clone, Debug, Default)]
@@ -57,33 +59,6 @@ pub enum Selector {
     DoesNotExist,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Rule {
-    pub policy: &'static str,
-    pub name: String,
-    pub roles: Option<Vec<String>>,
-    pub from: Vec<String>,
-    pub to: Option<Vec<String>>,
-    pub ports: Vec<Ports>,
-    pub denies: bool,
-    pub is_egress: bool,
-    /// Whether it has expired, if it ever does.
-    pub has_expired: Option<bool>,
-    pub logs: bool,
-    pub priority: Option<u16>,
-    /// Counting ports one by one is slow, so it is done once.
-    pub known_width: OnceCell<Option<usize>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ports {
-    Range(u8, u16, u16),
-    Protocol(u8),
-    Icmp,
-    Ping,
-    Any,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct Probe {
     pub is_egress: bool,
@@ -94,6 +69,17 @@ pub struct Probe {
     pub protocol: u8,
     /// The destination port, or the ICMP type.
     pub port: u16,
+    /// The ICMP code.
+    pub code: u8,
+    /// The link that it arrives on or leaves by.
+    pub link: &'static str,
+}
+
+impl Probe {
+    /// A packet that arrives on `eth0` for the node itself.
+    pub fn new(from: IpAddr, to: IpAddr, protocol: u8, port: u16) -> Self {
+        Self { is_egress: false, from, to, is_local: true, protocol, port, code: 0, link: "eth0" }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -179,16 +165,18 @@ impl World {
             let is_to = |peer: &String| match peer.as_str() {
                 "self" => probe.is_local,
                 "pods" if probe.is_local => false,
-                _ => self.holds(peer, probe.to, rule),
+                _ => self.holds(peer, probe.to, rule.denies),
             };
             let is_to_default = rule.denies || probe.is_local;
-            rule.ports.iter().any(|ports| ports.hold(probe.protocol, probe.port))
+            rule.opens(probe.protocol, probe.port, probe.code)
+                && rule.is_on(probe.link)
                 && rule.to.as_ref().map_or(is_to_default, |peers| peers.iter().any(is_to))
         };
         // Among the rules between two denies, one that names the source comes before one that admits its pods.
         for run in rules.chunk_by(|_, next| !next.denies || next.ports.is_empty()) {
-            let run = || run.iter().filter(|rule| is_about(rule));
-            let by_name = run().find(|rule| rule.from.iter().any(|peer| self.holds(peer, probe.from, rule)));
+            let run = || run.iter().filter(|rule| is_about(rule) && !self.excepts(rule, probe));
+            let by_name =
+                run().find(|rule| rule.from.iter().any(|peer| self.holds(peer, probe.from, rule.denies)));
             if let Some(rule) = by_name.or_else(|| run().find(|rule| self.admits_masqueraded(rule, probe))) {
                 return verdict(rule.policy, &rule.name, rule.denies.then_some("denied"));
             }
@@ -226,7 +214,14 @@ impl World {
             .is_none_or(|names| self.roles.iter().any(|role| names.contains(&role.name) && is_held(role)))
     }
 
-    fn holds(&self, peer: &str, address: IpAddr, rule: &Rule) -> bool {
+    /// To be left out of an allow is as to be denied, and the reverse.
+    fn excepts(&self, rule: &Rule, probe: &Probe) -> bool {
+        let peer = if probe.is_egress { probe.to } else { probe.from };
+        rule.except.iter().any(|name| self.holds(name, peer, !rule.denies))
+    }
+
+    /// What `denies` skips the addresses whose claims are disputed.
+    fn holds(&self, peer: &str, address: IpAddr, denies: bool) -> bool {
         let claimants = || self.nodes.iter().filter(|node| node.addresses.contains(&address));
         if let Some((_, cidrs)) = self.networks.iter().find(|(name, _)| name == peer) {
             return within(cidrs, address);
@@ -240,10 +235,10 @@ impl World {
         let in_other_cidrs =
             |node: &Node| self.roles.iter().any(|role| within(&role.cidrs, address) && !role.selects(node));
         let is_disputed =
-            || rule.denies && (claimants().any(in_other_cidrs) || self.is_in_a_network_of_others(address));
+            || denies && (claimants().any(in_other_cidrs) || self.is_in_a_network_of_others(address));
         if let Some(role) = self.roles.iter().find(|role| role.name == peer) {
             let is_lent = claimants().any(|node| role.selects(node));
-            let is_claimed_twice = rule.denies && claimants().count() > 1;
+            let is_claimed_twice = denies && claimants().count() > 1;
             return within(&role.cidrs, address) || is_lent && !is_claimed_twice && !is_disputed();
         }
         let in_cidrs = || self.roles.iter().any(|role| within(&role.cidrs, address));
@@ -252,9 +247,9 @@ impl World {
             "nodes" => in_cidrs() || claimants().count() > 0 && !is_disputed(),
             "pods" => {
                 (0..self.nodes.len()).any(|node| within(&self.pod_cidrs(node), address))
-                    && !(rule.denies && (in_cidrs() || self.is_in_a_network_of_others(address)))
+                    && !(denies && (in_cidrs() || self.is_in_a_network_of_others(address)))
             }
-            cidr => cidr.parse::<IpNet>().unwrap().contains(&address),
+            entry => within(&literal(entry).unwrap(), address),
         }
     }
 
@@ -294,40 +289,5 @@ impl Role {
             Selector::Exists => node.pool.is_some(),
             Selector::DoesNotExist => node.pool.is_none(),
         })
-    }
-}
-
-impl Rule {
-    fn opens(&self, protocol: u8, port: u16) -> bool {
-        self.ports.iter().any(|ports| ports.hold(protocol, port))
-    }
-
-    /// `None` if drops are never charged to it.
-    fn chargeable_width(&self) -> Option<usize> {
-        let is_sweeping = || [TCP, UDP].iter().any(|&p| (1..=u16::MAX).all(|port| self.opens(p, port)));
-        *self.known_width.get_or_init(|| (!self.denies && !is_sweeping()).then(|| self.width()))
-    }
-
-    /// A port, an ICMP type and a protocol without either count as one each. So does `ping`.
-    fn width(&self) -> usize {
-        let of = |protocol| match protocol {
-            TCP | UDP | SCTP => (0..=u16::MAX).filter(|&port| self.opens(protocol, port)).count(),
-            ICMPV6 if !self.opens(protocol, 0) => 0,
-            ICMP | ICMPV6 => (0..256).filter(|&kind| self.opens(protocol, kind)).count(),
-            _ => self.opens(protocol, 0).into(),
-        };
-        (0..=u8::MAX).map(of).sum()
-    }
-}
-
-impl Ports {
-    fn hold(self, protocol: u8, port: u16) -> bool {
-        match self {
-            Self::Range(only, first, last) => protocol == only && (first..=last).contains(&port),
-            Self::Protocol(only) => protocol == only,
-            Self::Icmp => matches!(protocol, ICMP | ICMPV6),
-            Self::Ping => matches!((protocol, port), (ICMP, 8) | (ICMPV6, 128)),
-            Self::Any => true,
-        }
     }
 }

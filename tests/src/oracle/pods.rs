@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use fastrand::Rng;
 use ipnet::IpNet;
 
-use super::{Node, Ports, Probe, Role, Rule, Selector, World, within};
+use super::random::LIMITS;
+use super::{Node, Ports, Probe, Role, Rule, Selector, World, literal, within};
 use crate::packets::{TCP, UDP};
 
 #[derive(Clone, Debug)]
@@ -78,6 +79,9 @@ impl World {
                 roles: (rng.u8(..3) == 0).then(|| vec![role(rng.u8(..2)).name]),
                 from: (0..rng.usize(1..3)).map(|_| peer(rng)).collect(),
                 ports: (0..rng.usize(1..3)).map(|_| port(rng)).collect(),
+                except: (0..[0, 0, 0, 1, 1, 2][rng.usize(..6)]).map(|_| peer(rng)).collect(),
+                interfaces: (rng.u8(..5) == 0).then(|| vec![rng.choice(["eth0", "pod*", "eth1"]).unwrap()]),
+                limit: rng.choice(LIMITS).filter(|_| rng.u8(..5) == 0),
                 denies: rng.u8(..5) == 0,
                 priority: rng.bool().then(|| rng.u16(998..1003)),
                 ..Rule::default()
@@ -107,6 +111,19 @@ impl World {
         Self { is_after_masquerade: true, ..self.clone() }
     }
 
+    /// The rules as another node applies them to what it sends, which is a pod's packet if it `is_for_pods`. It cannot
+    /// know the link, so it leaves a deny that has `interfaces` to the receiver, unless that tells pods apart.
+    pub fn at_the_sender(&self, is_for_pods: bool) -> Self {
+        let is_workload = |peer: &String| self.workloads.iter().any(|workload| workload.name == *peer);
+        let mut world = self.clone();
+        world.rules.retain_mut(|rule| {
+            let names_pods =
+                rule.from.contains(&"pods".into()) || rule.from.iter().chain(&rule.except).any(is_workload);
+            rule.interfaces.take().is_none() || !rule.denies || is_for_pods && names_pods
+        });
+        world
+    }
+
     pub(super) fn includes(&self, workload: &Workload, pod: &Pod) -> bool {
         workload.namespace == pod.namespace
             && workload.app.is_none_or(|app| app == pod.app)
@@ -128,17 +145,17 @@ impl World {
             if let Some(workload) = self.workloads.iter().find(|workload| workload.name == peer) {
                 return self.may_run(workload, &self.nodes[node]);
             }
-            let cidrs = network(peer).or(peer.parse().ok().map(|cidr| vec![cidr])).unwrap_or_default();
+            let cidrs = network(peer).or(literal(peer)).unwrap_or_default();
             let pods = network("pods").unwrap_or_else(|| self.pod_cidrs(node));
             peer == "pods" || pods.iter().any(|own| cidrs.iter().any(|cidr| overlaps(own, cidr)))
         };
         let mut senders =
             (0..self.nodes.len()).filter(|&node| self.nodes[node].addresses.contains(&probe.from));
         self.is_after_masquerade
-            && !(rule.denies || probe.is_egress)
+            && !(rule.denies || probe.is_egress || rule.except.contains(&"pods".into()))
             && self.nodes[0].addresses.contains(&probe.to)
             // An address that a deny rule would leave out is disputed, and other nodes do not take it for this one's.
-            && self.holds("nodes", probe.to, &Rule { denies: true, ..Rule::default() })
+            && self.holds("nodes", probe.to, true)
             && senders.any(|node| rule.from.iter().any(|peer| may_have_pods_of(node, peer)))
     }
 

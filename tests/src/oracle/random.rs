@@ -15,6 +15,15 @@ const IPV4_CENTRES: [u32; 5] = [0, 0x0a00_0000, 0x0a00_ff00, 0xc0a8_0100, u32::M
 const IPV6_CENTRES: [u128; 5] =
     [0x100, 0xffff_0a00_0000, 0xfd00 << 112, 0xfd00 << 112 | 1 << 64, 0x2001_0db8 << 96 | 1 << 63];
 
+/// The links that random packets use, and globs that tell them apart in several ways.
+pub const LINKS: [&str; 2] = ["eth0", "wan10"];
+const GLOBS: [&str; 8] = ["eth0", "eth*", "wan10", "w*", "*0", "???0", "[ew]?0", "wg[01]"];
+pub(super) const LIMITS: [&str; 2] = ["100000/second", "1000000/minute"];
+/// No two of these types are neighbours, nor two of the codes, so that each counts as one in a rule's width.
+const MESSAGES: [(u8, u8); 8] =
+    [(ICMP, 0), (ICMP, 3), (ICMP, 8), (ICMP, 13), (ICMPV6, 1), (ICMPV6, 128), (ICMPV6, 135), (ICMPV6, 200)];
+const CODES: [u8; 4] = [0, 0, 4, 255];
+
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
@@ -44,19 +53,32 @@ fn cidr(rng: &mut Rng) -> IpNet {
     IpNet::new(address, bits - pick(rng, &[0, 0, 1, 2, 4, 8, bits / 2, anything])).unwrap().trunc()
 }
 
+fn range(rng: &mut Rng) -> String {
+    let is_ipv6 = rng.bool();
+    let (one, other) = (address(rng, is_ipv6), address(rng, is_ipv6));
+    // A wide range is hundreds of CIDRs, which makes the oracle slow.
+    let is_near = IpNet::new(one, if is_ipv6 { 112 } else { 16 }).unwrap().contains(&other);
+    let other = if is_near { other } else { one };
+    format!("{}-{}", one.min(other), one.max(other))
+}
+
 fn port(rng: &mut Rng) -> u16 {
     pick(rng, &PORTS).saturating_add_signed(rng.i16(-1..=1))
 }
 
 fn ports(rng: &mut Rng) -> Ports {
     let (protocol, one, other) = (pick(rng, &[TCP, TCP, UDP, SCTP]), port(rng).max(1), port(rng).max(1));
-    match rng.u8(..40) {
+    match rng.u8(..46) {
         0 => Ports::Any,
         1 | 2 => Ports::Protocol(protocol),
         3 | 4 => Ports::Icmp,
         5..8 => Ports::Ping,
         8..12 => Ports::Protocol(pick(rng, &PORTLESS)),
         12..20 => Ports::Range(protocol, one.min(other), one.max(other)),
+        20..26 => {
+            let (protocol, kind) = pick(rng, &MESSAGES);
+            Ports::Message(protocol, kind, rng.bool().then(|| pick(rng, &CODES)))
+        }
         _ => Ports::Range(protocol, one, one),
     }
 }
@@ -101,7 +123,10 @@ impl World {
         let has_egress = rng.bool();
         world.rules =
             (0..rng.usize(most / 2..=most)).map(|number| world.random_rule(rng, number, most)).collect();
+        // A policy that tells no links apart takes other paths through the product.
+        let has_interfaces = rng.u8(..3) != 0;
         for rule in &mut world.rules {
+            rule.interfaces.take_if(|_| !has_interfaces);
             (rule.policy, rule.is_egress) = (pick(rng, policies), has_egress && rng.u8(..3) == 0);
             if rule.is_egress {
                 let from = rule.to.take().unwrap_or(vec!["any".into()]);
@@ -122,6 +147,7 @@ impl World {
             2 => "pods".into(),
             3..6 => role(rng),
             6 | 7 if !self.networks.is_empty() => self.networks[rng.usize(..self.networks.len())].0.clone(),
+            8 => range(rng),
             _ => cidr(rng).to_string(),
         };
         Rule {
@@ -130,7 +156,11 @@ impl World {
             roles: (rng.u8(..4) == 0).then(|| several(rng, 0..3, role)),
             from: several(rng, 0..4, peer),
             to: (rng.u8(..4) == 0).then(|| several(rng, 0..3, peer)),
+            except: if rng.u8(..3) == 0 { several(rng, 0..3, peer) } else { Vec::new() },
+            interfaces: (rng.u8(..4) == 0).then(|| several(rng, 0..3, |rng| pick(rng, &GLOBS))),
             ports: several(rng, 0..4, ports),
+            limit: (rng.u8(..5) == 0).then(|| pick(rng, &LIMITS)),
+            description: rng.bool().then(|| format!("about: {number}")),
             denies: rng.u8(..3) == 0,
             priority: rng.bool().then(|| pick(rng, &[0, 999, 1000, 1001, 65535])),
             has_expired: (rng.u8(..6) == 0).then(|| rng.bool()),
@@ -143,14 +173,15 @@ impl World {
         let is_ipv6 = rng.bool();
         let own = self.nodes[0].addresses.iter().find(|own| own.is_ipv6() == is_ipv6);
         let to = own.copied().filter(|_| rng.bool()).unwrap_or_else(|| address(rng, is_ipv6));
-        let (protocol, port) = match rng.u8(..10) {
+        let (protocol, port) = match rng.u8(..11) {
             0 => (pick(rng, &PORTLESS), 0),
-            1 if is_ipv6 => (ICMPV6, pick(rng, &[1, 128, 128, 129, 135, 200])),
-            1 => (ICMP, pick(rng, &[0, 3, 8, 8, 13, 200])),
+            1 | 2 if is_ipv6 => (ICMPV6, pick(rng, &[1, 128, 128, 129, 135, 200])),
+            1 | 2 => (ICMP, pick(rng, &[0, 3, 8, 8, 13, 200])),
             _ => (pick(rng, &[TCP, TCP, UDP, SCTP]), port(rng)),
         };
         let (is_egress, peer) = (rng.u8(..3) == 0, address(rng, is_ipv6));
         let (from, to) = if is_egress { (to, peer) } else { (peer, to) };
-        Probe { is_egress, from, to, is_local: !is_egress && self.is_local(to), protocol, port }
+        let (code, link) = (pick(rng, &CODES), pick(rng, &LINKS));
+        Probe { is_egress, from, to, is_local: !is_egress && self.is_local(to), protocol, port, code, link }
     }
 }

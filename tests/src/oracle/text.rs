@@ -1,19 +1,20 @@
 //! A world as the files that the product reads.
 
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::{Node, Pod, Ports, Role, Rule, Selector, Workload, World};
-use crate::packets::{SCTP, TCP, UDP};
+use crate::packets::{ICMP, SCTP, TCP, UDP};
 
 impl World {
     /// Roles are defined in one policy and networks in another.
     pub fn policy_text(&self) -> String {
         let role = |role: &Role| {
-            let mut definition = json!({"cidrs": strings(&role.cidrs)});
+            let mut definition = json!({"cidrs": entries(&role.cidrs)});
             role.selector.into_iter().for_each(|selector| definition["nodeSelector"] = selector.to_json());
             (role.name.clone(), definition)
         };
-        let networks = self.networks.iter().map(|(name, cidrs)| (name.clone(), json!(strings(cidrs))));
+        let networks = self.networks.iter().map(|(name, cidrs)| (name.clone(), json!(entries(cidrs))));
         let document = |name: &str, key: &str, definitions: Value| {
             let rules = |is_egress| {
                 let own = self.rules.iter().filter(|rule| (rule.policy, rule.is_egress) == (name, is_egress));
@@ -75,6 +76,15 @@ impl Workload {
     }
 }
 
+/// Writes some of the CIDRs as ranges.
+fn entries(cidrs: &[IpNet]) -> Vec<String> {
+    let entry = |cidr: &IpNet| match cidr.prefix_len() % 3 {
+        0 => format!("{}-{}", cidr.network(), cidr.broadcast()),
+        _ => cidr.to_string(),
+    };
+    cidrs.iter().map(entry).collect()
+}
+
 pub(super) fn strings(values: &[impl ToString]) -> Vec<String> {
     values.iter().map(ToString::to_string).collect()
 }
@@ -99,6 +109,8 @@ impl Rule {
         let mut rule = json!({
             "name": self.name, "roles": self.roles, "from": self.from, "to": self.to,
             "ports": strings(&self.ports), "action": action, "priority": self.priority, "log": self.logs,
+            "except": (!self.except.is_empty()).then_some(&self.except), "interfaces": self.interfaces,
+            "limit": self.limit.filter(|_| !self.denies), "description": self.description,
             "expires": self.has_expired.map(|has| if has { "2001-01-01T00:00:00Z" } else { "2999-01-01T00:00:00+01:00" }),
         });
         rule.as_object_mut().unwrap().retain(|_, value| !value.is_null());
@@ -129,6 +141,10 @@ impl std::fmt::Display for Ports {
             Self::Range(protocol, first, last) => write!(f, "{first}-{last}/{}", name(protocol)),
             Self::Protocol(protocol) => f.write_str(&name(protocol)),
             Self::Icmp => f.write_str("icmp"),
+            Self::Message(protocol, kind, code) => {
+                write!(f, "{}/{kind}", if protocol == ICMP { "icmp" } else { "icmpv6" })?;
+                code.iter().try_for_each(|code| write!(f, "/{code}"))
+            }
             Self::Ping => f.write_str("ping"),
             Self::Any => f.write_str("any"),
         }

@@ -79,6 +79,33 @@ fn each_lifeline_is_guarded_until_it_is_waived() {
 }
 
 #[test]
+fn a_lifeline_is_judged_on_the_link_that_leads_to_its_peer() {
+    let guarded = Guarded::new();
+    let Scene { node, friend, .. } = &guarded.scene;
+    node.cable("vpn0", friend, "vpn0");
+    node.address("vpn0", &["100.64.0.1/24"]);
+    node.sh("ip route add 10.30.0.0/24 dev vpn0; ip link add cni0 up type bridge; ip address add 10.244.0.1/24 dev cni0");
+    let agent = guarded.launch(Backend::Auto).start();
+    let edited = |old: &str, new: &str| EXAMPLE_POLICY.replace(old, new);
+    let etcd_on = |link| edited("from: [controller],", &format!("from: [controller], interfaces: [{link}],"));
+    let ssh = |keys| edited("from: [office],", keys);
+
+    assert_refuses(&agent, &etcd_on("vpn0"), "etcd");
+    wait_until("the log names the link", || agent.process.log().contains("on 2379/tcp by interface"));
+    agent.set_policy(&etcd_on("eth0"));
+    assert!(friend.reaches(CONTROLLER[0], 2379));
+    for (refused, sound) in [
+        ("from: [office], interfaces: [vpn0],", "from: [office], interfaces: [eth0],"),
+        ("from: [10.30.0.0/24], interfaces: [eth0],", "from: [10.30.0.0/24], interfaces: [vpn0],"),
+        ("from: [any], interfaces: [cni0],", "from: [any], interfaces: [\"e*\"],"),
+        ("from: [any], interfaces: [wg0],", "from: [any], interfaces: [vpn0],"),
+    ] {
+        assert_refuses(&agent, &ssh(refused), "ssh");
+        agent.set_policy(&ssh(sound));
+    }
+}
+
+#[test]
 fn a_port_that_listens_only_on_loopback_is_no_lifeline() {
     let Scene { node, .. } = &Scene::new();
     let _listener = node.enter(|| TcpListener::bind("127.0.0.1:22")).unwrap();

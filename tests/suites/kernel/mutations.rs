@@ -42,19 +42,31 @@ fn nor_beside_a_translator(backend: Backend) {
 }
 
 fn world() -> World {
+    let ranges = |addresses: Addresses| addresses.map(|address| format!("{address}-{address}")).to_vec();
     let rule = Rule {
         policy: "a",
         name: "open".into(),
-        from: JOINER.iter().zip([32, 128]).map(|(address, length)| format!("{address}/{length}")).collect(),
+        // The outsider is named and left out, so that a frame that slips past `except` is seen too.
+        from: [ranges(JOINER), ranges(OUTSIDER)].concat(),
+        except: ranges(OUTSIDER),
+        interfaces: Some(vec!["eth*"]),
         ports: [TCP, UDP, SCTP]
             .map(|protocol| Ports::Range(protocol, OPEN, OPEN))
             .into_iter()
-            .chain([Ports::Ping])
+            .chain([Ports::Message(ICMP, 8, Some(0)), Ports::Message(ICMPV6, 128, Some(0))])
             .collect(),
         ..Rule::default()
     };
+    let elsewhere = Rule {
+        policy: "a",
+        name: "elsewhere".into(),
+        from: vec!["any".into()],
+        interfaces: Some(vec!["eth1"]),
+        ports: vec![Ports::Any],
+        ..Rule::default()
+    };
     let node = Node { pool: None, addresses: CONTROLLER.map(ip).into(), pod_cidrs: vec![] };
-    World { nodes: vec![node], rules: vec![rule], ..World::default() }
+    World { nodes: vec![node], rules: vec![rule, elsewhere], ..World::default() }
 }
 
 fn mutate_and_send(backend: Backend, company: Company) {
@@ -157,12 +169,12 @@ fn received(own: &str, protocol: u8, receiver: &Datagrams) -> Vec<Probe> {
     let mut buffer = [0; 2048];
     while let Ok((length, from)) = receiver.0.recv_from(&mut buffer) {
         let start = if from.is_ipv4() { usize::from(buffer[0] & 0x0f) * 4 } else { 0 };
-        let port = match (protocol, &buffer[start..length]) {
-            (TCP | UDP | SCTP, [_, _, high, low, ..]) => u16::from_be_bytes([*high, *low]),
-            (ICMP | ICMPV6, [kind, ..]) => (*kind).into(),
-            _ => 0,
+        let (port, code) = match (protocol, &buffer[start..length]) {
+            (TCP | UDP | SCTP, [_, _, high, low, ..]) => (u16::from_be_bytes([*high, *low]), 0),
+            (ICMP | ICMPV6, [kind, rest @ ..]) => ((*kind).into(), rest.first().copied().unwrap_or(0)),
+            _ => (0, 0),
         };
-        probes.push(Probe { is_egress: false, from: from.ip(), to: ip(own), is_local: true, protocol, port });
+        probes.push(Probe { code, ..Probe::new(from.ip(), ip(own), protocol, port) });
     }
     probes
 }

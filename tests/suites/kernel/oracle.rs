@@ -6,7 +6,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rolewall_lab::oracle::{Ports, Probe, Verdict, World};
+use ipnet::IpNet;
+use rolewall_lab::oracle::{LINKS, Ports, Probe, Verdict, World};
 use rolewall_lab::packets::{ACK, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP, Wire, words};
 use rolewall_lab::traffic::ip;
 use rolewall_lab::*;
@@ -14,6 +15,8 @@ use rolewall_lab::*;
 on_each_backend!(the_kernel_agrees_with_the_oracle);
 
 const OWN: [&str; 2] = ["10.0.0.1", "fd00::1"];
+/// What the node routes by its second link.
+const BEHIND_THE_SECOND: [&str; 2] = ["10.0.128.0/17", "2001:db8::/32"];
 const PROBES: usize = 400;
 /// A raw socket of this protocol sends packets as they are, through netfilter.
 const WHOLE_PACKETS: u8 = 255;
@@ -27,8 +30,8 @@ const WITNESS: &str = "
     table inet witness {
         set arrived { typeof ether saddr; flags dynamic; }
         set passed { typeof ether saddr; flags dynamic; }
-        chain early { type filter hook prerouting priority -500; iifname eth0 add @arrived { ether saddr }; }
-        chain late { type filter hook prerouting priority -160; iifname eth0 add @passed { ether saddr } drop; }
+        chain early { type filter hook prerouting priority -500; iifname { eth0, wan10 } add @arrived { ether saddr }; }
+        chain late { type filter hook prerouting priority -160; iifname { eth0, wan10 } add @passed { ether saddr } drop; }
     }";
 
 /// The same worlds and probes in every test.
@@ -45,10 +48,16 @@ fn cases() -> impl Iterator<Item = (u64, World, Vec<Probe>)> {
             .filter(is_sendable)
             // What leaves for another node meets that node's rules too, which takes a test with two nodes.
             .filter(|probe| !(probe.is_egress && world.may_be_a_node(probe.to)))
+            .map(on_its_route)
             .take(PROBES)
             .collect();
         (seed, world, probes)
     })
+}
+
+fn on_its_route(probe: Probe) -> Probe {
+    let is_second = BEHIND_THE_SECOND.iter().any(|cidr| cidr.parse::<IpNet>().unwrap().contains(&probe.to));
+    if probe.is_egress { Probe { link: LINKS[usize::from(is_second)], ..probe } } else { probe }
 }
 
 /// Whether the node can route it, and no packet in the other direction could make it a reply.
@@ -76,15 +85,22 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
     let lab = Lab::new();
     let (node, sender) = (lab.bare_host("node"), lab.bare_host("sender"));
     sender.set("ipv6/conf/default/disable_ipv6", "1");
-    node.cable("eth0", &sender, "eth0");
+    LINKS.iter().for_each(|link| node.cable(link, &sender, link));
     node.address("eth0", &OWN);
     node.nft(WITNESS);
-    node.sh("ip neighbour add 169.254.0.1 lladdr 02:00:00:00:00:ee dev eth0; ip route add default via 169.254.0.1 dev eth0 onlink
-             ip neighbour add fe80::1 lladdr 02:00:00:00:00:ee dev eth0; ip route add default via fe80::1 dev eth0");
-    let (wire, mac) = (sender.wire("eth0"), node.mac("eth0"));
+    for (link, [ipv4, ipv6]) in LINKS.into_iter().zip([["default"; 2], BEHIND_THE_SECOND]) {
+        node.sh(&format!(
+            "ip neighbour add 169.254.0.1 lladdr 02:00:00:00:00:ee dev {link}; ip route add {ipv4} via 169.254.0.1 dev {link} onlink
+             ip neighbour add fe80::1 lladdr 02:00:00:00:00:ee dev {link}; ip route add {ipv6} via fe80::1 dev {link}"
+        ));
+    }
+    let wires = LINKS.map(|link| (sender.wire(link), node.mac(link)));
     let raw = ["0.0.0.0", "::"].map(|any| node.raw(any, WHOLE_PACKETS));
-    let far_ends = [0x0800, 0x86dd].map(|ethertype| sender.receiver("eth0", ethertype));
-    let agent = node.agent(backend).with_arguments(&["--node-name=node-0", "--interface=eth0"]).start();
+    let far_ends = LINKS.map(|link| [0x0800, 0x86dd].map(|ethertype| sender.receiver(link, ethertype)));
+    let agent = node
+        .agent(backend)
+        .with_arguments(&["--node-name=node-0", "--interface=eth0", "--interface=wan10"])
+        .start();
 
     let (mut outcomes, mut false_hits) = (BTreeSet::new(), 0);
     for (seed, world, probes) in cases() {
@@ -99,12 +115,14 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
         let fate_of = world.after_masquerade().views();
         for (number, probe) in probes.iter().enumerate() {
             let (packet, fate) = (packet(probe, number as u16, &mut rng), fate_of(probe));
+            let link = usize::from(probe.link != LINKS[0]);
             if probe.is_egress {
                 // It fails if nftables drops the packet.
                 let _ = raw[usize::from(probe.to.is_ipv6())].0.send_to(&packet.bytes(), (probe.to, 0));
-                left.extend(received(&far_ends[usize::from(probe.to.is_ipv6())]));
+                left.extend(received(&far_ends[link][usize::from(probe.to.is_ipv6())]));
             } else {
-                let mut frame = packet.frame(mac);
+                let (wire, mac) = &wires[link];
+                let mut frame = packet.frame(*mac);
                 frame[9..12].copy_from_slice(&[0xaa, (number >> 8) as u8, number as u8]);
                 wire.send(&frame);
             }
@@ -116,7 +134,7 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
 
         let context = format!("seed {seed:#x}\n{}{}", world.policy_text(), world.nodes_text());
         agent.assert_counts(&expected, &context);
-        left.extend(far_ends.iter().flat_map(received));
+        left.extend(far_ends.iter().flatten().flat_map(received));
         if backend != Backend::Nftables {
             false_hits += witnessed(&node, "arrived").difference(&passed[0]).count();
         }
@@ -142,7 +160,11 @@ fn received(wire: &Wire) -> Vec<usize> {
     frames.filter_map(number).collect()
 }
 
-fn packet(&Probe { is_egress, from, to, protocol, port, .. }: &Probe, number: u16, rng: &mut Rng) -> Packet {
+fn packet(
+    &Probe { is_egress, from, to, protocol, port, code, .. }: &Probe,
+    number: u16,
+    rng: &mut Rng,
+) -> Packet {
     // Lengths differ, so that the byte counts tell which packets were counted where.
     let data = [vec![is_egress.into(); rng.usize(8..400)], TAG.into(), words(&[number])].concat();
     let ports = [rng.u16(1024..), port];
@@ -150,7 +172,7 @@ fn packet(&Probe { is_egress, from, to, protocol, port, .. }: &Probe, number: u1
         TCP => Packet::tcp(from, to, ports, if is_egress || rng.bool() { SYN } else { ACK }, &data),
         UDP => Packet::udp(from, to, ports, &data),
         SCTP => Packet::new(from, to, SCTP, &[words(&ports), data].concat()),
-        ICMP | ICMPV6 => Packet::icmp(from, to, [port as u8, 0], &data),
+        ICMP | ICMPV6 => Packet::icmp(from, to, [port as u8, code], &data),
         // Newer kernels drop an IPv6 packet whose chain of headers is broken, so this header says that TCP follows.
         AH => Packet::new(from, to, AH, &[vec![TCP, 4], vec![0; 42], data].concat()),
         _ => Packet::new(from, to, protocol, &data),
@@ -174,8 +196,10 @@ fn explain_agrees_with_the_oracle() {
         let spelt = probes.iter().filter_map(|probe| match (probe.protocol, probe.port) {
             (TCP | UDP | SCTP, 0) => None,
             (protocol @ (TCP | UDP | SCTP), port) => Some((probe, Ports::Range(protocol, port, port))),
-            (ICMP, 8) | (ICMPV6, 128) => Some((probe, Ports::Ping)),
-            (ICMP | ICMPV6, _) => Some((probe, Ports::Icmp)),
+            (ICMP, 8) | (ICMPV6, 128) if probe.code == 0 => Some((probe, Ports::Ping)),
+            (protocol @ (ICMP | ICMPV6), kind) => {
+                Some((probe, Ports::Message(protocol, kind as u8, Some(probe.code))))
+            }
             (protocol, _) => Some((probe, Ports::Protocol(protocol))),
         });
         // `explain` takes the node's own address as a peer to mean loopback, and the oracle a forgery.
@@ -194,6 +218,7 @@ fn explain_agrees_with_the_oracle() {
                 format!("--from={}", probe.from),
                 format!("--to={}", probe.to),
                 format!("--port={port}"),
+                format!("--interface={}", probe.link),
             ]);
             explain.args(probe.is_egress.then_some("--egress"));
             let output = explain.output().unwrap();
@@ -220,6 +245,14 @@ fn explain_agrees_with_the_oracle() {
             assert!(
                 named == fate.enforced || is_undecided && named == fate.audited,
                 "{named:?}, {fate:?}, {context}"
+            );
+            let rule = world.rules.iter().find(|rule| answer["rule"] == rule.name);
+            let limit = rule.and_then(|rule| rule.limit).filter(|_| answer["reason"].is_null());
+            let description = rule.and_then(|rule| rule.description.as_deref());
+            assert_eq!(
+                (answer["limit"].as_str(), answer["description"].as_str()),
+                (limit, description),
+                "{context}"
             );
         }
     }

@@ -67,7 +67,8 @@ fn worlds() -> impl Iterator<Item = (u64, World, Vec<Case>)> {
                 {
                     let from = pod.map_or(nodes[sender].addresses[family], |pod| pods[pod].1[family]);
                     let to = nodes[receiver].addresses[family];
-                    let probe = Probe { is_egress: false, from, to, is_local: true, protocol, port };
+                    let link = if sender == receiver { "pod0" } else { "eth0" };
+                    let probe = Probe { link, ..Probe::new(from, to, protocol, port) };
                     cases.push(Case { sender, pod, receiver, probe });
                 }
             }
@@ -78,13 +79,35 @@ fn worlds() -> impl Iterator<Item = (u64, World, Vec<Case>)> {
 
 impl Case {
     /// A receiver that denies a node cannot tell that node's masqueraded pods from it.
-    fn passes(&self, world: &World, is_masqueraded: bool) -> bool {
-        let receiver = world.at_node(self.receiver);
-        let from: IpAddr = ip(NODES[self.sender][usize::from(self.probe.to.is_ipv6())]);
+    fn is_meant_to_pass(&self, world: &World, is_masqueraded: bool) -> bool {
         let is_hidden = is_masqueraded && self.pod.is_some() && self.sender != self.receiver;
-        receiver.evaluate(&self.probe).reason.is_none()
-            && (!is_hidden
-                || receiver.after_masquerade().evaluate(&Probe { from, ..self.probe }).reason.is_none())
+        world.at_node(self.receiver).evaluate(&self.probe).reason.is_none()
+            && (!is_hidden || self.passes_as_its_node(world))
+    }
+
+    fn passes_as_its_node(&self, world: &World) -> bool {
+        let from: IpAddr = ip(NODES[self.sender][usize::from(self.probe.to.is_ipv6())]);
+        world
+            .at_node(self.receiver)
+            .after_masquerade()
+            .evaluate(&Probe { from, ..self.probe })
+            .reason
+            .is_none()
+    }
+
+    /// The sender knows who sends and the receiver knows the link, and each drops what it can. That leaves the fate
+    /// open of a pod that keeps its address and is kept out by its link alone, as it may be taken for a workload's.
+    fn passes(&self, world: &World, is_masqueraded: bool) -> Option<bool> {
+        let at_the_sender = || world.at_node(self.receiver).at_the_sender(self.pod.is_some());
+        if self.sender == self.receiver {
+            Some(self.is_meant_to_pass(world, false))
+        } else if at_the_sender().evaluate(&self.probe).reason.is_some() {
+            Some(false)
+        } else if is_masqueraded || self.pod.is_none() {
+            Some(self.passes_as_its_node(world))
+        } else {
+            self.is_meant_to_pass(world, false).then_some(true)
+        }
     }
 }
 
@@ -129,7 +152,7 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
                 .map(|agent| agent.counts().drops().iter().map(|(_, packets)| packets).sum::<u64>())
                 .sum::<u64>()
         };
-        let (before, mut expected) = (dropped(), BTreeSet::new());
+        let (before, mut expected, mut open) = (dropped(), BTreeSet::new(), BTreeSet::new());
         for (number, case) in cases.iter().enumerate() {
             let Probe { from, to, protocol, port, .. } = case.probe;
             let ports = [1024 + (seed as u16 % 100) * 256 + number as u16, port];
@@ -144,7 +167,10 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
             let sockets = if case.pod.is_some() { &of_pods } else { &of_nodes };
             // It fails if the sender's own node drops the packet.
             let _ = sockets[case.sender][usize::from(to.is_ipv6())].0.send_to(&packet.bytes(), (to, 0));
-            let passes = case.passes(&world, is_masqueraded);
+            let Some(passes) = case.passes(&world, is_masqueraded) else {
+                open.insert(number);
+                continue;
+            };
             expected.extend(passes.then_some(number));
             kinds.insert((case.pod.is_some(), case.sender == case.receiver, passes));
         }
@@ -155,6 +181,7 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
         });
         let wrong: Vec<_> = passed
             .symmetric_difference(&expected)
+            .filter(|number| !open.contains(number))
             .map(|&number| (&cases[number], passed.contains(&number)))
             .collect();
         let context = format!(
@@ -191,13 +218,13 @@ fn explain_agrees_with_the_oracle() {
             write(&folder.join(name), text);
         }
         for case in Rng::with_seed(seed).choose_multiple(cases.iter(), 24) {
-            let Probe { from, protocol, port, .. } = case.probe;
+            let Probe { from, protocol, port, link, .. } = case.probe;
             let from = match case.pod.map(|pod| &world.pods[pod]) {
                 Some(pod) if from.is_ipv4() => format!("{}/{}", pod.namespace, pod.name),
                 _ => from.to_string(),
             };
             let arguments = format!(
-                "explain --output=json --policy=policy --nodes=nodes --objects=objects --node=node-{} --from={from} --port={}",
+                "explain --output=json --policy=policy --nodes=nodes --objects=objects --node=node-{} --from={from} --interface={link} --port={}",
                 case.receiver,
                 Ports::Range(protocol, port, port)
             );
@@ -211,10 +238,10 @@ fn explain_agrees_with_the_oracle() {
                 world.objects_text()
             );
             let is_allowed = answer["verdict"] == "allow";
-            assert_eq!(is_allowed, case.passes(&world, false), "{context}");
+            assert_eq!(is_allowed, case.is_meant_to_pass(&world, false), "{context}");
             assert_eq!(
                 is_allowed && answer["note"] != "denied-if-masqueraded",
-                case.passes(&world, true),
+                case.is_meant_to_pass(&world, true),
                 "{context}"
             );
             assert_eq!(answer["rule"], world.at_node(case.receiver).evaluate(&case.probe).rule, "{context}");

@@ -182,7 +182,7 @@ fn sweep(backend: Backend, role: &str, own: Addresses, worker: Addresses) {
                 probes.push((
                     source,
                     destination,
-                    Probe { is_egress: false, from, to, is_local: false, protocol, port },
+                    Probe { is_local: false, ..Probe::new(from, to, protocol, port) },
                 ));
             }
         }

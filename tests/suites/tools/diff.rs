@@ -10,7 +10,7 @@ use crate::watches::{answer, kubeconfig, page, request_line};
 
 const NOTHING: &str = "Nothing opens or closes.\n";
 
-fn diff(desk: &Desk, old: &str, new: &str, options: &str) -> Vec<String> {
+pub fn diff(desk: &Desk, old: &str, new: &str, options: &str) -> Vec<String> {
     desk.write("old.yaml", old);
     desk.write("new.yaml", new);
     let outcome = desk.run(format!("diff old.yaml new.yaml --exit-code {options}").trim());
@@ -18,7 +18,7 @@ fn diff(desk: &Desk, old: &str, new: &str, options: &str) -> Vec<String> {
     lines(&outcome.out)
 }
 
-fn edited(edits: &[(&str, &str)]) -> String {
+pub fn edited(edits: &[(&str, &str)]) -> String {
     edits.iter().fold(EXAMPLE_POLICY.into(), |text: String, (old, new)| {
         assert!(text.contains(old), "{old}");
         text.replace(old, new)

@@ -18,6 +18,7 @@ mod packages;
 mod pods;
 mod prometheus;
 mod reach;
+mod rule_fields;
 mod schema;
 mod suggest;
 mod suggest_on_a_node;

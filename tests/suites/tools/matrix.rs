@@ -31,7 +31,7 @@ pub fn lines(table: &str) -> Vec<String> {
     table.lines().skip(1).map(cells).filter(|line| !line.is_empty()).collect()
 }
 
-fn matrix(desk: &Desk, policy: &str) -> Vec<String> {
+pub fn matrix(desk: &Desk, policy: &str) -> Vec<String> {
     desk.write("other.yaml", policy);
     let outcome = desk.run("matrix --policy other.yaml");
     assert_eq!(outcome.status, 0, "{}", outcome.err);

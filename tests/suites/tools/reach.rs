@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use fastrand::Rng;
 use ipnet::IpNet;
-use rolewall_lab::oracle::comparison::{Receiver, entry_holds, probes, receivers};
+use rolewall_lab::oracle::comparison::{Limit, Receiver, entry_fits, entry_holds, probes, receivers};
 use rolewall_lab::oracle::{Probe, World};
 use rolewall_lab::{rounds, seed};
 use serde_json::Value;
@@ -50,6 +50,8 @@ impl Meanings {
     fn holds_probe(&self, row: &Value, probe: &Probe) -> bool {
         (row["direction"] == "egress") == probe.is_egress
             && holds(&row["ports"], |entry| entry_holds(entry, probe))
+            && (row["interfaces"].is_null()
+                || holds(&row["interfaces"], |entry| entry_fits(entry, probe.link)))
             && holds(&row["from"], |word| self.holds_address(word, probe.from))
             && holds(&row["to"], |word| self.holds_destination(word, probe))
     }
@@ -77,20 +79,29 @@ fn rows(desk: &Desk, command: &str) -> Vec<Value> {
     desk.json(command)["rows"].as_array().unwrap().clone()
 }
 
+/// A change, with the limits before and after it as a row gives them.
+type Change<'a> = (&'a str, Option<&'a str>, Option<&'a str>);
+
 /// What `diff` should say of a packet at `receiver`.
-fn changes_at(sides: [&World; 2], receiver: &Receiver) -> impl Fn(&Probe) -> Vec<&'static str> + use<> {
+fn changes_at(sides: [&World; 2], receiver: &Receiver) -> impl Fn(&Probe) -> Vec<Change<'static>> + use<> {
     let enforced = sides.map(|world| world.enforced().map(|world| world.passes_at(receiver)));
     let audited = sides.map(|world| world.audited().passes_at(receiver));
+    let change = |passes: [Option<Limit>; 2]| match passes {
+        [None, Some(limit)] => Some((0, None, limit)),
+        [Some(_), None] => Some((1, None, None)),
+        [Some(old), Some(new)] if old != new => Some((2, old, new)),
+        _ => None,
+    };
     move |probe| {
-        let real = enforced.each_ref().map(|passes| passes.as_ref().is_none_or(|passes| passes(probe)));
-        let would = audited.each_ref().map(|passes| passes(probe));
-        let changes = [
-            ("opens", real == [false, true]),
-            ("closes", real == [true, false]),
-            ("would-open", would == [false, true] && would != real),
-            ("would-close", would == [true, false] && would != real),
-        ];
-        changes.into_iter().filter_map(|(change, happens)| happens.then_some(change)).collect()
+        let real = change(
+            enforced.each_ref().map(|passes| passes.as_ref().map_or(Some(None), |passes| passes(probe))),
+        );
+        let would =
+            change(audited.each_ref().map(|passes| passes(probe))).filter(|&would| Some(would) != real);
+        let names =
+            [["opens", "closes", "changes-limit"], ["would-open", "would-close", "would-change-limit"]];
+        let named = names.into_iter().zip([real, would]);
+        named.filter_map(|(names, change)| change.map(|(kind, old, new)| (names[kind], old, new))).collect()
     }
 }
 
@@ -119,15 +130,20 @@ fn a_diff_holds_exactly_the_packets_whose_fate_changes() {
         };
 
         let (meanings, mut differs) = (Meanings::of(&[("new", &new), ("old", &old)]), false);
+        let probes = probes(&[&old, &new]);
         for receiver in receivers(&[&old, &new]) {
             let is_here = |row: &&Value| holds(&row["on"], |word| meanings.holds_receiver(word, &receiver));
             let here: Vec<_> = found.iter().filter(is_here).collect();
             let changes = changes_at([&old, &new], &receiver);
-            for probe in probes(&[&old, &new]) {
+            for &probe in &probes {
                 let expected = changes(&probe);
                 differs |= !expected.is_empty();
                 let said = here.iter().filter(|row| meanings.holds_probe(row, &probe));
-                let said: Vec<_> = said.map(|row| row["change"].as_str().unwrap()).collect();
+                let said: Vec<_> = said
+                    .map(|row| {
+                        (row["change"].as_str().unwrap(), row["oldLimit"].as_str(), row["limit"].as_str())
+                    })
+                    .collect();
                 assert!(said == expected, "{said:?} of {probe:?} at {receiver:?}, {}", story());
             }
         }
@@ -155,11 +171,12 @@ fn a_matrix_holds_exactly_the_packets_that_pass() {
             let (passes, filters_egress) =
                 (shown.passes_at(&receiver), here.iter().any(|r| r["direction"] == "egress"));
             for probe in probes(&[&world]) {
-                let said = here.iter().filter(|row| meanings.holds_probe(row, &probe)).count()
-                    + usize::from(probe.is_egress && !filters_egress);
-                let expected = usize::from(passes(&probe));
+                let rows = here.iter().filter(|row| meanings.holds_probe(row, &probe));
+                let unfiltered = (probe.is_egress && !filters_egress).then_some(None);
+                let said: Vec<_> = rows.map(|row| row["limit"].as_str()).chain(unfiltered).collect();
+                let expected = Vec::from_iter(passes(&probe));
                 assert_eq!(said, expected, "round {round}: {probe:?} at {receiver:?} in {world:?}: {here:?}");
-                outcomes[expected] += usize::from(!probe.is_egress);
+                outcomes[expected.len()] += usize::from(!probe.is_egress);
             }
         }
     }

@@ -34,7 +34,7 @@ pub fn assert_warns(desk: &Desk, command: &str, policy: &str, expected: &[(&str,
 }
 
 /// The example with more ingress rules, named `a`, `b` and so on.
-fn with_rules(rules: &[&str]) -> String {
+pub fn with_rules(rules: &[&str]) -> String {
     let rules = rules.iter().zip('a'..).map(|(rule, name)| format!("    - {{name: {name}, {rule}}}\n"));
     let networks = "  networks:\n    world: [0.0.0.0/1, 128.0.0.0/1]\n    spare: []\n";
     EXAMPLE_POLICY.replace("  networks:\n", networks) + &rules.collect::<String>()
