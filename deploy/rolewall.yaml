@@ -118,8 +118,9 @@ spec:
                       items:
                         pattern: ^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])(
                           *- *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?
-                          */ *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][pP]
-                          */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
+                          */ *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][cC][mM][pP][vV]6|[iI][pP]
+                          */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)|[iI][cC][mM][pP]([vV]6)?(
+                          */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){1,2}) *$
                         type: string
                       nullable: true
                       type: array
@@ -143,6 +144,22 @@ spec:
                       - allow
                       nullable: true
                       type: string
+                    description:
+                      description: Free text, which explain shows.
+                      maxLength: 4096
+                      nullable: true
+                      type: string
+                    except:
+                      description: |-
+                        Names and addresses that are left out of an ingress rule's from, or an egress rule's to. Later rules still
+                        see them.
+                      items:
+                        pattern: ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)|
+                          *- *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)|
+                          *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
+                        type: string
+                      nullable: true
+                      type: array
                     expires:
                       description: When the rule stops applying, such as 2030-01-31T12:00:00Z.
                       format: date-time
@@ -156,11 +173,12 @@ spec:
                       type: boolean
                     from:
                       description: |-
-                        The packet's source: roles, networks, workloads, addresses, CIDRs, or the built-in any, nodes and pods.
-                        Left out of an egress rule, any address.
+                        The packet's source: roles, networks, workloads, addresses, CIDRs, ranges, or the built-in any, nodes and
+                        pods. Left out of an egress rule, any address.
                       items:
-                        pattern: ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?)
-                          *)$
+                        pattern: ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)|
+                          *- *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)|
+                          *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
                         type: string
                       nullable: true
                       type: array
@@ -172,6 +190,22 @@ spec:
                         type: string
                       nullable: true
                       type: array
+                    interfaces:
+                      description: Globs of the links that the packet arrives on,
+                        or for egress leaves by. Left out, every link.
+                      items:
+                        pattern: ^ *[^\s/:,]+ *$
+                        type: string
+                      nullable: true
+                      type: array
+                    limit:
+                      description: |-
+                        How many new flows each source may open, such as 10/second or 3/minute, with a burst of as many. The rest
+                        are dropped, and open flows go on.
+                      nullable: true
+                      pattern: ^ *([1-9]\d{0,5}|1000000) */ *([sS][eE][cC][oO][nN][dD]|[mM][iI][nN][uU][tT][eE]|[hH][oO][uU][rR])
+                        *$
+                      type: string
                     log:
                       description: Whether to write matches to the agent's log, at
                         a limited rate.
@@ -184,13 +218,15 @@ spec:
                       minLength: 1
                       type: string
                     ports:
-                      description: Ports such as 22/tcp and 2379-2380/tcp; protocols
-                        such as udp, esp and ip/89; ping; or any.
+                      description: |-
+                        Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ICMP types and codes such as
+                        icmp/3/4 and icmpv6/128; ping; or any.
                       items:
                         pattern: ^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])(
                           *- *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?
-                          */ *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][pP]
-                          */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
+                          */ *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][cC][mM][pP][vV]6|[iI][pP]
+                          */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)|[iI][cC][mM][pP]([vV]6)?(
+                          */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){1,2}) *$
                         type: string
                       type: array
                     priority:
@@ -331,8 +367,9 @@ spec:
                         The packet's destination, written like from. In an ingress rule, self is the node itself. Left out,
                         an ingress rule that allows is for self, and one that denies is for any address.
                       items:
-                        pattern: ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?)
-                          *)$
+                        pattern: ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)|
+                          *- *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)|
+                          *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
                         type: string
                       type: array
                   required:
@@ -340,6 +377,10 @@ spec:
                   - to
                   - ports
                   type: object
+                  x-kubernetes-validations:
+                  - message: limit is for a rule that allows
+                    rule: '!has(self.limit) || !has(self.action) || self.action ==
+                      ''allow'''
                 type: array
                 x-kubernetes-list-map-keys:
                 - name
@@ -359,6 +400,22 @@ spec:
                       - allow
                       nullable: true
                       type: string
+                    description:
+                      description: Free text, which explain shows.
+                      maxLength: 4096
+                      nullable: true
+                      type: string
+                    except:
+                      description: |-
+                        Names and addresses that are left out of an ingress rule's from, or an egress rule's to. Later rules still
+                        see them.
+                      items:
+                        pattern: ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)|
+                          *- *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)|
+                          *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
+                        type: string
+                      nullable: true
+                      type: array
                     expires:
                       description: When the rule stops applying, such as 2030-01-31T12:00:00Z.
                       format: date-time
@@ -372,11 +429,12 @@ spec:
                       type: boolean
                     from:
                       description: |-
-                        The packet's source: roles, networks, workloads, addresses, CIDRs, or the built-in any, nodes and pods.
-                        Left out of an egress rule, any address.
+                        The packet's source: roles, networks, workloads, addresses, CIDRs, ranges, or the built-in any, nodes and
+                        pods. Left out of an egress rule, any address.
                       items:
-                        pattern: ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?)
-                          *)$
+                        pattern: ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)|
+                          *- *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)|
+                          *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
                         type: string
                       type: array
                     hostPorts:
@@ -387,6 +445,22 @@ spec:
                         type: string
                       nullable: true
                       type: array
+                    interfaces:
+                      description: Globs of the links that the packet arrives on,
+                        or for egress leaves by. Left out, every link.
+                      items:
+                        pattern: ^ *[^\s/:,]+ *$
+                        type: string
+                      nullable: true
+                      type: array
+                    limit:
+                      description: |-
+                        How many new flows each source may open, such as 10/second or 3/minute, with a burst of as many. The rest
+                        are dropped, and open flows go on.
+                      nullable: true
+                      pattern: ^ *([1-9]\d{0,5}|1000000) */ *([sS][eE][cC][oO][nN][dD]|[mM][iI][nN][uU][tT][eE]|[hH][oO][uU][rR])
+                        *$
+                      type: string
                     log:
                       description: Whether to write matches to the agent's log, at
                         a limited rate.
@@ -399,13 +473,15 @@ spec:
                       minLength: 1
                       type: string
                     ports:
-                      description: Ports such as 22/tcp and 2379-2380/tcp; protocols
-                        such as udp, esp and ip/89; ping; or any.
+                      description: |-
+                        Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ICMP types and codes such as
+                        icmp/3/4 and icmpv6/128; ping; or any.
                       items:
                         pattern: ^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])(
                           *- *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?
-                          */ *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][pP]
-                          */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
+                          */ *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][cC][mM][pP][vV]6|[iI][pP]
+                          */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)|[iI][cC][mM][pP]([vV]6)?(
+                          */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){1,2}) *$
                         type: string
                       type: array
                     priority:
@@ -546,8 +622,9 @@ spec:
                         The packet's destination, written like from. In an ingress rule, self is the node itself. Left out,
                         an ingress rule that allows is for self, and one that denies is for any address.
                       items:
-                        pattern: ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?)
-                          *)$
+                        pattern: ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*| *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)|
+                          *- *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)|
+                          *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
                         type: string
                       nullable: true
                       type: array
@@ -556,6 +633,9 @@ spec:
                   - from
                   type: object
                   x-kubernetes-validations:
+                  - message: limit is for a rule that allows
+                    rule: '!has(self.limit) || !has(self.action) || self.action ==
+                      ''allow'''
                   - message: a rule needs ports, or else one of services and hostPorts
                       in place of to and ports
                     rule: 'has(self.ports) ? !has(self.services) && !has(self.hostPorts)
@@ -576,13 +656,14 @@ spec:
               networks:
                 additionalProperties:
                   items:
-                    pattern: ^ *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?)
-                      *$
+                    pattern: ^ *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)|
+                      *- *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)|
+                      *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *$
                     type: string
                   nullable: true
                   type: array
-                description: Lists of addresses and CIDRs, by name. All policies share
-                  these names.
+                description: Lists of addresses, CIDRs and ranges, by name. All policies
+                  share these names.
                 nullable: true
                 type: object
                 x-kubernetes-validations:
@@ -597,8 +678,9 @@ spec:
                       description: Addresses that have the role, so that a machine
                         can join before it has a Node.
                       items:
-                        pattern: ^ *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?)
-                          *$
+                        pattern: ^ *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)|
+                          *- *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)|
+                          *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *$
                         type: string
                       nullable: true
                       type: array
@@ -1234,7 +1316,7 @@ spec:
       initContainers:
         - name: boot-unit
           args: [boot-unit, install, --state-dir=/host/state, --unit-dir=/host/etc/systemd/system, --init-dir=/host/init]
-          image: "localhost/rolewall:0.1.0"
+          image: "localhost/rolewall:0.2.0"
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsUser: 0
@@ -1259,7 +1341,7 @@ spec:
       containers:
         - name: agent
           args: [agent]
-          image: "localhost/rolewall:0.1.0"
+          image: "localhost/rolewall:0.2.0"
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsUser: 0
@@ -1335,7 +1417,7 @@ spec:
       containers:
         - name: controller
           args: [controller]
-          image: "localhost/rolewall:0.1.0"
+          image: "localhost/rolewall:0.2.0"
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsUser: 65532

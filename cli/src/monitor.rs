@@ -10,7 +10,7 @@ use rolewall_control::protocol::{MonitorMessage, Request};
 use rolewall_control::record::{Record, Verdict};
 use rolewall_policy::cluster::Whois;
 use rolewall_policy::diagnostic::printable;
-use rolewall_policy::net::{Direction, ProtoPort};
+use rolewall_policy::net::{Direction, ProtoPort, RangeSet, parse_ports};
 use rolewall_policy::plan::Reason;
 use rolewall_sources::kubernetes::{Exec, Kubeconfig};
 use rolewall_sources::runtime::block_on;
@@ -46,9 +46,9 @@ struct Filters {
     reason: Vec<String>,
     #[arg(long, value_delimiter = ',', value_parser = [Direction::Ingress, Direction::Egress].map(Direction::name))]
     direction: Vec<String>,
-    /// One port or protocol, such as 2379/tcp, ping or esp
-    #[arg(long, value_delimiter = ',', value_parser = |text: &str| ProtoPort::parse_one(text, false).map(|port| port.to_string()))]
-    port: Vec<String>,
+    /// Ports as a rule names them, such as 2379-2380/tcp, udp, ping or icmp/3
+    #[arg(long, value_delimiter = ',', value_parser = |text: &str| parse_ports(text).map(RangeSet::from_iter))]
+    port: Vec<RangeSet<ProtoPort>>,
     /// The other end: an address, a CIDR, a Node, a role, a network, a workload or NAMESPACE/POD
     #[arg(long, value_delimiter = ',')]
     peer: Vec<String>,
@@ -66,11 +66,12 @@ impl Filters {
             let cidr = peer.parse::<IpNet>().ok().or_else(|| peer.parse::<IpAddr>().ok().map(IpNet::from));
             cidr.is_some_and(|cidr| cidr.contains(&address)) || names.any(|name| name == peer)
         };
+        let port = ProtoPort::parse_one(&record.port, address.is_ipv6());
         among(&self.verdict, |verdict| *verdict == record.verdict)
             && among(&self.rule, |rule| *rule == record.rule)
             && among(&self.reason, |reason| record.reason.is_some_and(|own| own.name() == reason))
             && among(&self.direction, |direction| direction == record.direction.name())
-            && among(&self.port, |port| *port == record.port)
+            && among(&self.port, |ports| port.as_ref().is_ok_and(|&port| ports.contains(port)))
             && among(&self.peer, is_peer)
     }
 }

@@ -26,7 +26,6 @@ pub struct Report {
     pub uninstalled: bool,
     /// Whether the next boot will restore the policy before the network is up. If not,
     /// `boot_problem` says why.
-    #[serde(default)]
     pub boot_covered: bool,
     pub boot_problem: Option<String>,
     pub revision: String,
@@ -49,18 +48,14 @@ pub struct Report {
     pub watches: BTreeMap<String, WatchReport>,
     pub flow_tables: Vec<FlowTableUsage>,
     /// The packets whose flows found no room in one of nftables' sets.
-    #[serde(default)]
     pub flow_overflows: u64,
     pub lost_events: Vec<LostEvents>,
-    #[serde(default)]
     pub lost_log_lines: u64,
     /// The digest of the version of each of a cluster's policies that the node should hold, by its name.
     #[serde(skip)]
     pub wanted: BTreeMap<String, String>,
-    #[serde(default)]
     pub rollout: RolloutState,
     /// The ports with the most sampled drops of late, and how many each has had.
-    #[serde(default)]
     pub top_dropped_ports: Vec<(String, u64)>,
 }
 

@@ -9,7 +9,7 @@ use rolewall_datapath::layout::{Address, Link};
 use rolewall_datapath::link_control::is_link_control;
 use rolewall_datapath::packet::{Kind, Packet, Parsed};
 
-const ETHERNET: Link = Link { mac: [0; 3], flags: 0, header_length: 14 };
+const ETHERNET: Link = Link { mac: [0; 3], flags: 0, header_length: 14, index: 0, ports: 0, vlans: 0 };
 const AUTHENTICATION: u8 = 51;
 
 fuzz_target!(|frame: &[u8]| {
@@ -59,8 +59,12 @@ fuzz_target!(|frame: &[u8]| {
         TransportSlice::Udp(udp) => {
             assert_eq!((ours.protocol, ports), (17, (udp.source_port(), udp.destination_port())))
         }
-        TransportSlice::Icmpv4(icmp) => assert_eq!((ours.protocol, ports.1), (1, icmp.type_u8().into())),
-        TransportSlice::Icmpv6(icmp) => assert_eq!((ours.protocol, ports.1), (58, icmp.type_u8().into())),
+        TransportSlice::Icmpv4(icmp) => {
+            assert_eq!((ours.protocol, ports.1.to_be_bytes()), (1, [icmp.type_u8(), icmp.code_u8()]))
+        }
+        TransportSlice::Icmpv6(icmp) => {
+            assert_eq!((ours.protocol, ports.1.to_be_bytes()), (58, [icmp.type_u8(), icmp.code_u8()]))
+        }
         _ => {}
     }
 });

@@ -29,8 +29,8 @@ pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "shellcheck {SCRIPTS...}").run()?;
     imports::check(sh)?;
     cmd!(sh, "cargo fmt --all --check").run()?;
-    cmd!(sh, "rustfmt --edition 2024 --check fuzz/fuzz_targets/packet.rs fuzz/fuzz_targets/policy.rs")
-        .run()?;
+    let fuzzers = sh.read_dir("fuzz/fuzz_targets")?;
+    cmd!(sh, "rustfmt --edition 2024 --check {fuzzers...}").run()?;
     // The release profile shares its build scripts and macros with the tests.
     cmd!(sh, "cargo clippy --release --locked --workspace --all-targets {strictly...}").run()?;
     for_ebpf(cmd!(sh, "cargo clippy --package rolewall-programs --package rolewall-lab-programs"))

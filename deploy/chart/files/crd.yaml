@@ -68,7 +68,7 @@ spec:
                         pattern: >-
                           ^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
                           *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))? */
-                          *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][pP] */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
+                          *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][cC][mM][pP][vV]6|[iI][pP] */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)|[iI][cC][mM][pP]([vV]6)?( */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){1,2}) *$
                         type: string
                       nullable: true
                       type: array
@@ -92,6 +92,23 @@ spec:
                       - allow
                       nullable: true
                       type: string
+                    description:
+                      description: Free text, which explain shows.
+                      maxLength: 4096
+                      nullable: true
+                      type: string
+                    except:
+                      description: |-
+                        Names and addresses that are left out of an ingress rule's from, or an egress rule's to. Later rules still
+                        see them.
+                      items:
+                        pattern: >-
+                          ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*|
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)| *-
+                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)| *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
+                        type: string
+                      nullable: true
+                      type: array
                     expires:
                       description: When the rule stops applying, such as 2030-01-31T12:00:00Z.
                       format: date-time
@@ -105,12 +122,13 @@ spec:
                       type: boolean
                     from:
                       description: |-
-                        The packet's source: roles, networks, workloads, addresses, CIDRs, or the built-in any, nodes and pods.
-                        Left out of an egress rule, any address.
+                        The packet's source: roles, networks, workloads, addresses, CIDRs, ranges, or the built-in any, nodes and
+                        pods. Left out of an egress rule, any address.
                       items:
                         pattern: >-
-                          ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
-                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
+                          ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*|
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)| *-
+                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)| *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
                         type: string
                       nullable: true
                       type: array
@@ -122,6 +140,24 @@ spec:
                         type: string
                       nullable: true
                       type: array
+                    interfaces:
+                      description: >-
+                        Globs of the links that the packet arrives on, or for egress leaves by. Left
+                        out, every link.
+                      items:
+                        pattern: ^ *[^\s/:,]+ *$
+                        type: string
+                      nullable: true
+                      type: array
+                    limit:
+                      description: |-
+                        How many new flows each source may open, such as 10/second or 3/minute, with a burst of as many. The rest
+                        are dropped, and open flows go on.
+                      nullable: true
+                      pattern: >-
+                        ^ *([1-9]\d{0,5}|1000000) */
+                        *([sS][eE][cC][oO][nN][dD]|[mM][iI][nN][uU][tT][eE]|[hH][oO][uU][rR]) *$
+                      type: string
                     log:
                       description: Whether to write matches to the agent's log, at a limited rate.
                       nullable: true
@@ -132,14 +168,14 @@ spec:
                       minLength: 1
                       type: string
                     ports:
-                      description: >-
-                        Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89;
-                        ping; or any.
+                      description: |-
+                        Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ICMP types and codes such as
+                        icmp/3/4 and icmpv6/128; ping; or any.
                       items:
                         pattern: >-
                           ^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
                           *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))? */
-                          *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][pP] */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
+                          *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][cC][mM][pP][vV]6|[iI][pP] */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)|[iI][cC][mM][pP]([vV]6)?( */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){1,2}) *$
                         type: string
                       type: array
                     priority:
@@ -275,8 +311,9 @@ spec:
                         an ingress rule that allows is for self, and one that denies is for any address.
                       items:
                         pattern: >-
-                          ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
-                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
+                          ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*|
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)| *-
+                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)| *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
                         type: string
                       type: array
                   required:
@@ -284,6 +321,9 @@ spec:
                   - to
                   - ports
                   type: object
+                  x-kubernetes-validations:
+                  - message: limit is for a rule that allows
+                    rule: "!has(self.limit) || !has(self.action) || self.action == 'allow'"
                 type: array
                 x-kubernetes-list-map-keys:
                 - name
@@ -300,6 +340,23 @@ spec:
                       - allow
                       nullable: true
                       type: string
+                    description:
+                      description: Free text, which explain shows.
+                      maxLength: 4096
+                      nullable: true
+                      type: string
+                    except:
+                      description: |-
+                        Names and addresses that are left out of an ingress rule's from, or an egress rule's to. Later rules still
+                        see them.
+                      items:
+                        pattern: >-
+                          ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*|
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)| *-
+                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)| *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
+                        type: string
+                      nullable: true
+                      type: array
                     expires:
                       description: When the rule stops applying, such as 2030-01-31T12:00:00Z.
                       format: date-time
@@ -313,12 +370,13 @@ spec:
                       type: boolean
                     from:
                       description: |-
-                        The packet's source: roles, networks, workloads, addresses, CIDRs, or the built-in any, nodes and pods.
-                        Left out of an egress rule, any address.
+                        The packet's source: roles, networks, workloads, addresses, CIDRs, ranges, or the built-in any, nodes and
+                        pods. Left out of an egress rule, any address.
                       items:
                         pattern: >-
-                          ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
-                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
+                          ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*|
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)| *-
+                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)| *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
                         type: string
                       type: array
                     hostPorts:
@@ -329,6 +387,24 @@ spec:
                         type: string
                       nullable: true
                       type: array
+                    interfaces:
+                      description: >-
+                        Globs of the links that the packet arrives on, or for egress leaves by. Left
+                        out, every link.
+                      items:
+                        pattern: ^ *[^\s/:,]+ *$
+                        type: string
+                      nullable: true
+                      type: array
+                    limit:
+                      description: |-
+                        How many new flows each source may open, such as 10/second or 3/minute, with a burst of as many. The rest
+                        are dropped, and open flows go on.
+                      nullable: true
+                      pattern: >-
+                        ^ *([1-9]\d{0,5}|1000000) */
+                        *([sS][eE][cC][oO][nN][dD]|[mM][iI][nN][uU][tT][eE]|[hH][oO][uU][rR]) *$
+                      type: string
                     log:
                       description: Whether to write matches to the agent's log, at a limited rate.
                       nullable: true
@@ -339,14 +415,14 @@ spec:
                       minLength: 1
                       type: string
                     ports:
-                      description: >-
-                        Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89;
-                        ping; or any.
+                      description: |-
+                        Ports such as 22/tcp and 2379-2380/tcp; protocols such as udp, esp and ip/89; ICMP types and codes such as
+                        icmp/3/4 and icmpv6/128; ping; or any.
                       items:
                         pattern: >-
                           ^ *((\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])( *-
                           *(\d{1,4}|[0-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))? */
-                          *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][pP] */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)) *$
+                          *([tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP])|[tT][cC][pP]|[uU][dD][pP]|[sS][cC][tT][pP]|[eE][sS][pP]|[aA][hH]|[iI][pP][iI][pP]|[gG][rR][eE]|[vV][rR][rR][pP]|[aA][nN][yY]|[pP][iI][nN][gG]|[iI][cC][mM][pP]|[iI][cC][mM][pP][vV]6|[iI][pP] */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)|[iI][cC][mM][pP]([vV]6)?( */ *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){1,2}) *$
                         type: string
                       type: array
                     priority:
@@ -482,8 +558,9 @@ spec:
                         an ingress rule that allows is for self, and one that denies is for any address.
                       items:
                         pattern: >-
-                          ^([^:/.]+|[^:/]*[^:/\d.*-][^:/]*|
-                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *)$
+                          ^([^:/.]+|[^:/]*[^:/\d.* -][^:/]*|
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)| *-
+                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)| *- *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *)$
                         type: string
                       nullable: true
                       type: array
@@ -492,6 +569,8 @@ spec:
                   - from
                   type: object
                   x-kubernetes-validations:
+                  - message: limit is for a rule that allows
+                    rule: "!has(self.limit) || !has(self.action) || self.action == 'allow'"
                   - message: >-
                       a rule needs ports, or else one of services and hostPorts in place of to and
                       ports
@@ -515,11 +594,13 @@ spec:
                   items:
                     pattern: >-
                       ^
-                      *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *$
+                      *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)| *-
+                      *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)| *-
+                      *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *$
                     type: string
                   nullable: true
                   type: array
-                description: Lists of addresses and CIDRs, by name. All policies share these names.
+                description: Lists of addresses, CIDRs and ranges, by name. All policies share these names.
                 nullable: true
                 type: object
                 x-kubernetes-validations:
@@ -536,7 +617,9 @@ spec:
                       items:
                         pattern: >-
                           ^
-                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d))?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d))?) *$
+                          *((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}(/(3[0-2]|[0-2]?\d)| *-
+                          *(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3})?|[0-9a-fA-F]*:[0-9a-fA-F:.]+(/(12[0-8]|1[01]\d|\d?\d)| *-
+                          *[0-9a-fA-F]*:[0-9a-fA-F:.]+)?) *$
                         type: string
                       nullable: true
                       type: array

@@ -120,8 +120,9 @@ impl<'a> Compiler<'a> {
         for context in &contexts {
             let mut rules: Vec<_> =
                 context.membership.view.rules_for(node).filter(|rule| is_wanted(rule)).collect();
-            if rules.len() > MAX_RULES_PER_NODE {
-                return Err(CompileError::TooManyRules(rules.len()));
+            let size = rules.iter().map(|rule| rule.size()).sum();
+            if size > MAX_RULES_PER_NODE {
+                return Err(CompileError::TooManyRules(size));
             }
             outcomes.extend(rules.iter().flat_map(|rule| Outcome::all_of(rule)));
             rules.retain(|rule| !rule.has_expired(self.now));

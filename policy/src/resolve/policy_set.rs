@@ -177,10 +177,10 @@ impl RuleLoad {
     }
 
     fn add(&mut self, rule: &Rule) {
-        self.everywhere += usize::from(rule.roles.is_none());
+        self.everywhere += if rule.roles.is_none() { rule.size() } else { 0 };
         for &role in rule.roles.iter().flatten() {
             let count = self.by_role.entry(role).or_default();
-            *count += 1;
+            *count += rule.size();
             self.busiest_role = self.busiest_role.max(*count);
         }
     }

@@ -136,6 +136,11 @@ impl Rule {
         (self.direction, self.action) == (Direction::Ingress, Action::Allow) && !self.is_forward_only
     }
 
+    /// How many rules' room the rule takes on a node. A limit needs counters of its own.
+    pub fn size(&self) -> usize {
+        1 + usize::from(self.limit.is_some())
+    }
+
     /// What `except` leaves out of `from`.
     pub fn excepted_sources(&self) -> &[Peer] {
         if self.direction == Direction::Ingress { &self.except } else { &[] }

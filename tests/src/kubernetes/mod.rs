@@ -81,10 +81,7 @@ impl Cluster {
 
     #[track_caller]
     pub fn run(&self, script: &str) -> String {
-        match self.try_run(script) {
-            Ok(output) => output,
-            Err(error) => panic!("{script}\n{error}"),
-        }
+        output_of(script, self.try_run(script))
     }
 
     #[track_caller]
@@ -144,6 +141,15 @@ pub fn run_as_admin(host: &Host, folder: &Path, script: &str) -> Result<String, 
         Ok(text(&output.stdout))
     } else {
         Err(text(&output.stdout) + &text(&output.stderr))
+    }
+}
+
+/// What a script that must succeed has printed.
+#[track_caller]
+pub fn output_of(script: &str, result: Result<String, String>) -> String {
+    match result {
+        Ok(output) => output,
+        Err(error) => panic!("{script}\n{error}"),
     }
 }
 

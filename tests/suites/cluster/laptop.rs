@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::symlink;
 
-use rolewall_lab::kubernetes::{repository, run_as_admin};
+use rolewall_lab::kubernetes::{output_of, repository, run_as_admin};
 use rolewall_lab::{Host, binary};
 use serde_json::Value;
 
@@ -31,10 +31,7 @@ impl Laptop<'_> {
 
     #[track_caller]
     pub fn run(&self, script: &str) -> String {
-        match self.try_run(script) {
-            Ok(output) => output,
-            Err(error) => panic!("{script}\n{error}"),
-        }
+        output_of(script, self.try_run(script))
     }
 
     /// Runs a script that must fail, and must say each of `expected`.

@@ -35,10 +35,19 @@ pub fn the_api_server_refuses_what_it_can(site: &mut Site) {
         ("spec:\n", "spec:\n  mode: Watch\n", "Unsupported value"),
         ("spec:\n", "spec:\n  egress: [{name: out, ports: [any]}]\n", "to: Required"),
         ("priority: 0", "expires: tomorrow", "date-time"),
+        ("priority: 0", "limit: 1/second", "limit is for a rule that allows"),
+        ("[22/tcp]", "[22/tcp], limit: 10/day", "should match"),
+        ("[22/tcp]", "[icmp/256]", "should match"),
+        ("[22/tcp]", "[22/tcp], except: [10.0.0.5-9]", "should match"),
+        ("[22/tcp]", "[22/tcp], interfaces: ['eth0 eth1']", "should match"),
     ] {
         let refusal = site.cluster.try_apply(&EXAMPLE_POLICY.replacen(old, new, 1)).expect_err(new);
         assert!(refusal.contains(message), "{new}: {refusal}");
     }
+    let rule = "name: all, description: Any text., from: [10.0.0.5-10.0.0.9, 'fd00::1-fd00::9'], except: [10.0.0.7], \
+                interfaces: ['eth*'], ports: [icmp/3/4, icmpv6/128, icmpv6], limit: 3/minute";
+    let policy = extra_policy(&format!("{{ingress: [{{{rule}}}]}}"));
+    site.cluster.run(&format!("kubectl apply --dry-run=server -f - <<'END'\n{policy}END"));
     assert!(
         site.cluster.run("kubectl explain rolepolicy.spec.ingress.priority").contains("lowest priority wins")
     );

@@ -131,7 +131,8 @@ fn monitor_shows_drops_and_audited_packets(backend: Backend) {
     assert_eq!(socket.permissions().mode() & 0o777, 0o600);
 
     let all = monitor(&agent, "--output=json");
-    let mut one = monitor(&agent, "--count=1 --verdict=drop --peer=worker --port=2379/TCP --rule=ssh,etcd");
+    let mut one =
+        monitor(&agent, "--count=1 --verdict=drop --peer=worker --port=icmp,2379-2380/TCP --rule=ssh,etcd");
     stranger.dial(node, CONTROLLER[1], 2379).assert_closed();
     node.dial(&worker, WORKER[1], 53).over(UDP).assert_open();
     worker.dial(node, CONTROLLER[0], 22).assert_closed();

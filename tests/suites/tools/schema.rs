@@ -16,7 +16,12 @@ fn the_schema_takes_good_policies() {
     let desk = Desk::new();
     let profiles = TABLES.iter().map(|table| desk.run(&format!("init {}", table.init)).out);
     let in_any_case = EXAMPLE_POLICY.replace("[22/tcp]", "[22/TCP, Ping, IP/89]");
-    for policy in profiles.chain([EXAMPLE_POLICY.into(), in_any_case]) {
+    let narrowed = EXAMPLE_POLICY.replace(
+        "[22/tcp]",
+        "[22/tcp, icmp/3/4, icmpv6/128], except: [10.20.8.5-10.20.8.9], interfaces: ['eth*'], limit: 3/minute, \
+         description: Any text.",
+    );
+    for policy in profiles.chain([EXAMPLE_POLICY.into(), in_any_case, narrowed]) {
         let outcome = validate(&desk, &policy);
         assert_eq!(outcome.status, 0, "{}", outcome.err);
     }
@@ -36,6 +41,10 @@ fn the_schema_refuses_what_check_does() {
         ("spec:\n", "spec:\n  mode: Watch\n", "is not one of"),
         ("[22/tcp]", "[22]", "is not of type"),
         ("[22/tcp]", "[70000/tcp]", "does not match"),
+        ("[22/tcp]", "[icmp/256]", "does not match"),
+        ("[22/tcp]", "[22/tcp], limit: 10/day", "does not match"),
+        ("[22/tcp]", "[22/tcp], except: [10.0.0.5-9]", "does not match"),
+        ("[22/tcp]", "[22/tcp], interfaces: ['eth0 eth1']", "does not match"),
         ("10.20.8.0/24", "10.20.8.0/33", "does not match"),
         ("priority: 0", "priority: 65536", "maximum"),
         ("roles: [worker]", "roles: null", "is not of type"),

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use rolewall_lab::{Backend, EXAMPLE_POLICY, Lab, binary, scale, wait_until, write};
 
 use super::contenders::{Contender, Way};
+use super::foreign;
 use super::loads::{Flooding, Load, PACKETS};
 use super::measure::{Figure, milliseconds, repeated};
 use super::policies::{INIT_TYPHOON, NODES, RULES};
@@ -44,6 +45,13 @@ pub fn run(lab: &Lab, table: &mut Table) -> Result<()> {
     // With the example's own, each count is just within its limit.
     let largest = |rules| scale::enlarged(EXAMPLE_POLICY, rules, 199_000);
     read("at the limits", &largest, 2020, &scale::nodes(9990), Target::None)?;
+
+    for rules in [10, 2000] {
+        foreign::policies(rules).iter().for_each(|(file, text)| write(&folder.join(file), text));
+        let imports = ["import cilium.yaml", "import calico.yaml", "import talos.yaml"];
+        let figures = time(&folder, imports.map(|command| (command, "20009/tcp")))?;
+        table.row(&format!("`import` from Cilium / Calico / Talos, {rules} rules"), figures).print(TARGET);
+    }
 
     let auditor = auditor(lab)?;
     let asking = [("status --state-dir=state", "eth0"), ("suggest --state-dir=state", "rule-999")];

@@ -8,6 +8,7 @@ mod commands;
 mod contenders;
 mod fleet;
 mod flood;
+mod foreign;
 mod loads;
 mod measure;
 mod objects;
