@@ -128,3 +128,15 @@ pub fn warn_of_forwarding(findings: &mut Findings, at: &Tree, product: Product, 
         ),
     );
 }
+
+/// Says that a masqueraded pod loses its node's rights. `when` is where the product's pods have them.
+pub fn warn_of_masquerading(findings: &mut Findings, at: &Tree, product: Product, when: &str) {
+    let fix = "add rules from pods or workloads for the nodes' ports that they use, such as the kubelet's";
+    findings.warn(
+        at,
+        format!(
+            "{when}, {product:?} judges a pod that reaches another node by its own node's address. rolewall does not, \
+             so rules for nodes or their subnets no longer let it in; {fix}"
+        ),
+    );
+}

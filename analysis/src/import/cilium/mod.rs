@@ -10,10 +10,11 @@ use rolewall_policy::api::{Action, Product};
 use rolewall_policy::net::Direction;
 
 use self::peers::PeerReader;
-use super::draft::{Draft, Origin, Rule, warn_of_forwarding};
+use super::draft::{Draft, Origin, Rule, warn_of_forwarding, warn_of_masquerading};
 use super::findings::Findings;
 use super::labels::Selection;
 use super::objects::{Object, of_kind};
+use super::peers::Group;
 use super::ports::Ports;
 use super::tree::{Result, Tree};
 
@@ -48,6 +49,7 @@ pub fn draft(objects: &[&Object], first: &Tree, findings: &mut Findings) -> Resu
             policy.tree.need("spec")?;
         }
         policy.tree.only("apiVersion kind metadata spec specs status description")?;
+        check_status(policy)?;
         for spec in specs(policy)?.filter(|spec| !is_for_pods(spec)) {
             let nodes = selector::own_nodes(spec.only(SPEC_FIELDS)?.need("nodeSelector")?, findings)?;
             for direction in [Direction::Ingress, Direction::Egress] {
@@ -57,6 +59,10 @@ pub fn draft(objects: &[&Object], first: &Tree, findings: &mut Findings) -> Resu
                 }
             }
         }
+    }
+    if rules.iter().any(admits_nodes_without_pods) {
+        let when = "where it masquerades between nodes, as iptables does beside a tunnel";
+        warn_of_masquerading(findings, first, Product::Cilium, when);
     }
     rules.sort_by_key(|rule| rule.action);
     rules.insert(0, Rule::for_pods(Product::Cilium, Direction::Egress));
@@ -81,11 +87,34 @@ pub fn draft(objects: &[&Object], first: &Tree, findings: &mut Findings) -> Resu
     Ok(Draft { rules, ..Draft::default() })
 }
 
+/// An invalid policy cannot be skipped, because Cilium may still enforce the last version that was valid.
+fn check_status(policy: &Object) -> Result<()> {
+    for condition in policy.tree.at(&["status", "conditions"]).map_or(Ok(&[][..]), Tree::items)? {
+        let text = |key| condition.get(key).and_then(|field| field.text().ok()).unwrap_or_default();
+        if text("type") == "Valid" && text("status").eq_ignore_ascii_case("false") {
+            return Err(condition.error(format!(
+                "Cilium does not enforce {:?} as it is written, since its condition Valid is False: {:?}; correct the \
+                 policy and remove its status, or leave it out",
+                policy.name,
+                text("message"),
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn admits_nodes_without_pods(Rule { direction, action, peer, .. }: &Rule) -> bool {
+    (*direction, *action) == (Direction::Ingress, Action::Allow)
+        && peer.include.iter().any(|group| matches!(group, Group::Nodes(_)))
+        && !peer.include.contains(&Group::pods())
+}
+
+/// `enableDefaultDeny` belongs to each rule, so it closes no direction that has none.
 fn denies_by_default(spec: &Tree, direction: Direction) -> Result<bool> {
     let key = direction.name();
     let chosen =
         spec.get("enableDefaultDeny").map_or(Ok(None), |choice| choice.only("ingress egress")?.flag(key))?;
-    Ok(chosen.unwrap_or(spec.filled(key).or(spec.filled(&format!("{key}Deny"))).is_some()))
+    Ok(chosen != Some(false) && spec.filled(key).or(spec.filled(&format!("{key}Deny"))).is_some())
 }
 
 /// The rules that one spec has for one direction.

@@ -6,7 +6,7 @@ use rolewall_policy::api::Action;
 use rolewall_policy::cluster::CONTROL_PLANE;
 use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Direction, Range, RangeSet};
 
-use super::selector::{Requirement, requirements};
+use super::selector::{NAMESPACE, Requirement, Subject, requirements};
 use crate::import::findings::Findings;
 use crate::import::labels::{Term, Test};
 use crate::import::peers::{Group, NAMESPACE_NAME, Peers};
@@ -104,7 +104,8 @@ impl PeerReader<'_> {
     }
 
     fn selected(&mut self, selector: &Tree, are_nodes: bool, found: &mut Found) -> Result<()> {
-        let requirements = requirements(selector)?;
+        let subject = if are_nodes { Subject::PeerNode } else { Subject::Endpoint };
+        let requirements = requirements(selector, subject, self.findings)?;
         if let [Requirement { at, key, test }] = &requirements[..]
             && let Some(entity) = key.strip_prefix("reserved:")
             && !are_nodes
@@ -114,11 +115,19 @@ impl PeerReader<'_> {
             self.entity(at, entity, found);
             return Ok(());
         }
+        // Cilium keeps a selector to pods by asking for a namespace, but not if the selector has that key itself.
+        if !are_nodes
+            && requirements.iter().any(|requirement| requirement.key == NAMESPACE)
+            && requirements.iter().all(|requirement| requirement.test.accepts(None))
+        {
+            let what = "the nodes and the world, which this selector matches too unless it asks that a namespace Exists";
+            self.findings.leave_out(selector, self.action, what);
+        }
         let (mut namespace, mut own) = (Some(Term::default()), Some(Term::default()));
         for Requirement { at, key, test } in &requirements {
             let (term, key) = match key.strip_prefix("io.cilium.k8s.namespace.labels.") {
                 Some(key) if !are_nodes => (&mut namespace, key),
-                _ if *key == "io.kubernetes.pod.namespace" && !are_nodes => match *test == Test::exists() {
+                _ if *key == NAMESPACE && !are_nodes => match *test == Test::exists() {
                     true => continue,
                     false => (&mut namespace, NAMESPACE_NAME),
                 },

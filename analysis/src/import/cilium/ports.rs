@@ -60,7 +60,7 @@ pub fn read(rule: &Tree, action: Action, findings: &mut Findings) -> Result<Opti
             match key {
                 _ if !findings.can_carry(entry, known, action)? => {}
                 "ports" => ranges.extend(port(entry, action, findings)?),
-                _ => ranges.push(icmp_type(entry)?),
+                _ => ranges.push(icmp_type(entry, action, findings)?),
             }
         }
     }
@@ -94,7 +94,7 @@ fn port(entry: &Tree, action: Action, findings: &mut Findings) -> Result<Vec<Ran
     Ok(protocols.iter().map(|&protocol| span(protocol, first, last)).collect())
 }
 
-fn icmp_type(field: &Tree) -> Result<Range<ProtoPort>> {
+fn icmp_type(field: &Tree, action: Action, findings: &mut Findings) -> Result<Range<ProtoPort>> {
     let families = [("IPv4", (ICMP, ICMP_TYPES)), ("IPv6", (ICMPV6, ICMPV6_TYPES))];
     let (protocol, names) =
         field.filled("family").map_or(Ok(families[0].1), |family| family.word(&families))?;
@@ -104,5 +104,19 @@ fn icmp_type(field: &Tree) -> Result<Range<ProtoPort>> {
     let named = names.split(' ').find_map(|pair| pair.strip_prefix(&text)?.strip_prefix('='));
     let kind =
         decimal(named.unwrap_or(&text)).ok_or_else(|| written.expected("an ICMP type of this family"))?;
-    Ok(icmp(protocol, kind, None))
+    if kind != 0 {
+        return Ok(icmp(protocol, kind, None));
+    }
+    // Cilium keeps the type where it keeps a port, and port 0 is a wildcard. Few who write the type mean that.
+    let (range, effect) = match action {
+        Action::Allow => {
+            (icmp(protocol, kind, None), "but the import allows only that one; list any others that you need")
+        }
+        Action::Deny => (
+            ProtoPort::all_of(protocol),
+            "so the import denies them all; narrow the rule if you mean only that one",
+        ),
+    };
+    findings.warn(written, format!("to Cilium, ICMP type 0 matches every type, {effect}"));
+    Ok(range)
 }

@@ -6,6 +6,35 @@ use crate::import::findings::Findings;
 use crate::import::labels::{Selection, Term, Test};
 use crate::import::tree::{Result, Tree};
 
+pub const NAMESPACE: &str = "io.kubernetes.pod.namespace";
+
+/// The starts of the keys that Cilium's default label filter hides.
+const HIDDEN: [&str; 14] = [
+    "annotation",
+    "apps.kubernetes.io/pod-index",
+    "batch.kubernetes.io/controller-uid",
+    "batch.kubernetes.io/job-completion-index",
+    "controller-revision-hash",
+    "controller-uid",
+    "etcd_node",
+    "io.kubernetes",
+    "k8s.io",
+    "kubernetes.io",
+    "pod-template-generation",
+    "pod-template-hash",
+    "statefulset.kubernetes.io/pod-name",
+    "topology.kubernetes.io",
+];
+
+/// Whose labels a selector is about.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    /// A pod, or the node that enforces the policy. Its labels have the source `k8s`, and are filtered.
+    Endpoint,
+    /// A node in `fromNodes` or `toNodes`. Its labels have the source `node`, and none is hidden.
+    PeerNode,
+}
+
 pub struct Requirement<'a> {
     pub at: &'a Tree,
     /// The key, without a source that stands for Kubernetes.
@@ -13,9 +42,18 @@ pub struct Requirement<'a> {
     pub test: Test,
 }
 
-pub fn requirements<'a>(selector: &'a Tree) -> Result<Vec<Requirement<'a>>> {
-    let requirement = |at, key: &'a str, test| {
-        let key = ["k8s:", "any:", "node:"].iter().find_map(|source| key.strip_prefix(source)).unwrap_or(key);
+pub fn requirements<'a>(
+    selector: &'a Tree,
+    subject: Subject,
+    findings: &mut Findings,
+) -> Result<Vec<Requirement<'a>>> {
+    let mut requirement = |at, written: &'a str, test| {
+        let known = written.split_once(':').filter(|(source, _)| ["k8s", "any", "node"].contains(source));
+        let (source, key) = known.unwrap_or(("any", written));
+        if let Some((cause, fix)) = why_unseen(subject, source, key) {
+            let effect = "so the import may select other nodes or pods than Cilium does";
+            findings.warn(at, format!("{cause} {written:?}, {effect}; {fix}"));
+        }
         Requirement { at, key, test }
     };
     let mut all = Vec::new();
@@ -50,10 +88,24 @@ pub fn requirements<'a>(selector: &'a Tree) -> Result<Vec<Requirement<'a>>> {
     Ok(all)
 }
 
+/// Why Cilium finds no such label on an object that has it, and what to do about that.
+fn why_unseen(subject: Subject, source: &str, key: &str) -> Option<(&'static str, &'static str)> {
+    let is_hidden = HIDDEN.iter().any(|start| key.starts_with(start)) || key.contains("beta.kubernetes.io");
+    match (subject, source) {
+        (Subject::Endpoint, "node") | (Subject::PeerNode, "k8s") if !key.starts_with("io.cilium.") => {
+            Some(("Cilium has another source for the label", "check that the rule is meant to match"))
+        }
+        (Subject::Endpoint, _) if is_hidden && key != NAMESPACE => {
+            Some(("Cilium's default label filter hides", "check that your filter keeps it"))
+        }
+        _ => None,
+    }
+}
+
 /// The nodes that a policy is for.
 pub fn own_nodes(selector: &Tree, findings: &mut Findings) -> Result<Selection> {
     let mut term = Some(Term::default());
-    for Requirement { at, key, test } in requirements(selector)? {
+    for Requirement { at, key, test } in requirements(selector, Subject::Endpoint, findings)? {
         if key == "reserved:host" && test.accepts(Some("")) {
             continue;
         }
@@ -61,12 +113,6 @@ pub fn own_nodes(selector: &Tree, findings: &mut Findings) -> Result<Selection> 
             return Err(
                 at.error(format!("{key:?} is no label of a Node; select the nodes by their own labels"))
             );
-        }
-        if ["kubernetes.io/", "k8s.io/"].iter().any(|start| key.starts_with(start))
-            || key.contains("beta.kubernetes.io/")
-        {
-            let effect = "so the import may select other nodes than Cilium does";
-            findings.warn(at, format!("Cilium's default label filter hides {key:?} from policies, {effect}"));
         }
         term = term.and_then(|term| term.with(key, &test));
     }

@@ -4,15 +4,16 @@ use serde_json::{Value, json};
 use super::cluster::{
     CIDRS, NODES, PODS, Packet, Who, as_map, compare, holds, is_from_stranger_to_pod, items, pick, some,
 };
+use super::messages::{CILIUM, run};
 
 const NAMESPACE: &str = "io.kubernetes.pod.namespace";
 const TEAM: &str = "io.cilium.k8s.namespace.labels.team";
 
-fn selector(rng: &mut Rng, labels: &[(&str, &str)]) -> Value {
+fn selector(rng: &mut Rng, source: &str, labels: &[(&str, &str)]) -> Value {
     let mut selector = json!({"matchLabels": {}, "matchExpressions": []});
     for _ in 0..rng.u8(..3) {
         let (key, value) = pick(rng, labels);
-        let key = format!("{}{key}", pick(rng, &["", "k8s:", "any:"]));
+        let key = format!("{}{key}", pick(rng, &["", source, "any:"]));
         let expression = match pick(rng, &["=", "=", "In", "NotIn", "Exists", "DoesNotExist"]) {
             "=" => {
                 selector["matchLabels"][key] = json!(value);
@@ -28,21 +29,32 @@ fn selector(rng: &mut Rng, labels: &[(&str, &str)]) -> Value {
     selector
 }
 
-fn node_selector(rng: &mut Rng) -> Value {
-    selector(rng, &[("zone", "a"), ("zone", "b"), ("app", "web")])
+fn node_selector(rng: &mut Rng, source: &str) -> Value {
+    selector(rng, source, &[("zone", "a"), ("zone", "b"), ("app", "web")])
+}
+
+/// A selector that matches nothing but pods, since the import reports any other.
+fn pod_selector(rng: &mut Rng) -> Value {
+    let mut selector = selector(rng, "k8s:", &[("app", "web"), (NAMESPACE, "red"), (TEAM, "blue")]);
+    if selects_endpoint(&selector, &json!({})) {
+        selector["matchExpressions"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"key": NAMESPACE, "operator": "Exists"}));
+    }
+    selector
 }
 
 fn rule(rng: &mut Rng, side: &str) -> Value {
     let entities = ["all", "world", "world-ipv4", "world-ipv6", "cluster", "remote-node", "host"];
-    let pod_labels = [("app", "web"), (NAMESPACE, "red"), (TEAM, "blue")];
     let (kind, peers) = match rng.u8(..13) {
         0..3 => ("Entities", some(rng, 2, |rng| json!(pick(rng, &entities)))),
         3..5 => ("CIDR", some(rng, 2, |rng| json!(pick(rng, &CIDRS)))),
         5..7 => {
             ("CIDRSet", some(rng, 2, |rng| json!({"cidr": pick(rng, &CIDRS), "except": [pick(rng, &CIDRS)]})))
         }
-        7 => ("Nodes", some(rng, 2, node_selector)),
-        8..10 if side == "from" => ("Endpoints", some(rng, 2, |rng| selector(rng, &pod_labels))),
+        7 => ("Nodes", some(rng, 2, |rng| node_selector(rng, "node:"))),
+        8..10 if side == "from" => ("Endpoints", some(rng, 2, pod_selector)),
         8..11 => ("Endpoints", pick(rng, &[json!([]), json!([{}])])),
         _ => ("CIDR", Value::Null),
     };
@@ -65,7 +77,7 @@ fn rule(rng: &mut Rng, side: &str) -> Value {
 }
 
 fn spec(rng: &mut Rng) -> Value {
-    let mut spec = json!({"nodeSelector": node_selector(rng)});
+    let mut spec = json!({"nodeSelector": node_selector(rng, "k8s:")});
     for (key, side, odds) in
         [("ingress", "from", 3), ("ingressDeny", "from", 1), ("egress", "to", 2), ("egressDeny", "to", 1)]
     {
@@ -73,8 +85,8 @@ fn spec(rng: &mut Rng) -> Value {
             spec[key] = some(rng, 3, |rng| rule(rng, side));
         }
     }
-    if rng.u8(..4) == 0 {
-        spec["enableDefaultDeny"] = json!({"ingress": false, "egress": false});
+    if rng.bool() {
+        spec["enableDefaultDeny"] = json!({"ingress": rng.bool(), "egress": rng.bool()});
     }
     spec
 }
@@ -90,6 +102,10 @@ fn selects(selector: &Value, labels: &Value) -> bool {
                 operator => value.is_null() == (operator == "DoesNotExist"),
             }
         })
+}
+
+fn selects_endpoint(selector: &Value, labels: &Value) -> bool {
+    selects(selector, labels) && (selector.to_string().contains(NAMESPACE) || labels[NAMESPACE].is_string())
 }
 
 fn is_peer(kind: &str, entry: &Value, packet: &Packet) -> bool {
@@ -108,8 +124,9 @@ fn is_peer(kind: &str, entry: &Value, packet: &Packet) -> bool {
         ("Endpoints", _, Who::Pod(pod)) => {
             let (namespace, mut labels) = (PODS[pod].0, as_map(PODS[pod].1));
             (labels[NAMESPACE], labels[TEAM]) = (json!(namespace), json!(namespace));
-            selects(entry, &labels)
+            selects_endpoint(entry, &labels)
         }
+        ("Endpoints", ..) => selects_endpoint(entry, &json!({})),
         _ => false,
     }
 }
@@ -169,4 +186,90 @@ fn an_import_decides_as_cilium_does() {
         passes,
         is_from_stranger_to_pod,
     );
+}
+
+#[test]
+fn a_default_deny_closes_no_direction_that_has_no_rule() {
+    let spec = "  enableDefaultDeny: {ingress: true, egress: true}\n  ingress: [{fromEntities: [cluster]}]";
+    let policy = run(&format!("{CILIUM}{spec}")).0.unwrap();
+    assert!(!policy.contains("egress") && !policy.contains("unselected-nodes"), "{policy}");
+}
+
+#[test]
+fn a_policy_that_cilium_calls_invalid_fails_with_its_reason() {
+    for (status, fails) in [("True", false), ("False", true)] {
+        let status =
+            format!("status: {{conditions: [{{type: Valid, status: '{status}', message: needs a flag}}]}}");
+        let (policy, found) = run(&format!("{CILIUM}  ingress: [{{fromNodes: [{{}}]}}]\n{status}"));
+        assert_eq!(
+            (policy.is_none(), found.contains("Valid is False: \"needs a flag\"")),
+            (fails, fails),
+            "{found}"
+        );
+    }
+}
+
+#[test]
+fn a_selector_that_also_matches_what_has_no_namespace_is_told_in_an_allow_and_fails_a_deny() {
+    let not_in = format!("{{key: {NAMESPACE}, operator: NotIn, values: [red]}}");
+    for (expressions, is_wide) in [
+        (not_in.clone(), true),
+        (format!("{{key: 'k8s:{NAMESPACE}', operator: DoesNotExist}}"), true),
+        (format!("{not_in}, {{key: app, operator: DoesNotExist}}"), true),
+        (format!("{not_in}, {{key: app, operator: Exists}}"), false),
+        (format!("{not_in}, {{key: {NAMESPACE}, operator: Exists}}"), false),
+        ("{key: app, operator: DoesNotExist}".into(), false),
+    ] {
+        for key in ["ingress", "ingressDeny"] {
+            let (policy, found) = run(&format!(
+                "{CILIUM}  {key}: [{{fromEndpoints: [{{matchExpressions: [{expressions}]}}]}}]"
+            ));
+            assert_eq!(found.contains("the nodes and the world"), is_wide, "{expressions}\n{found}");
+            assert_eq!(policy.is_none(), is_wide && key == "ingressDeny", "{expressions}\n{found}");
+        }
+    }
+}
+
+#[test]
+fn a_label_that_cilium_does_not_see_is_told() {
+    for (field, key, is_unseen) in [
+        ("nodeSelector", "topology.kubernetes.io/zone", true),
+        ("nodeSelector", "k8s:kubernetes.io/hostname", true),
+        ("nodeSelector", "node-role.kubernetes.io/control-plane", false),
+        ("fromEndpoints", "statefulset.kubernetes.io/pod-name", true),
+        ("fromEndpoints", "node:app", true),
+        ("fromEndpoints", "app.kubernetes.io/name", false),
+        ("fromEndpoints", NAMESPACE, false),
+        ("fromEndpoints", "io.cilium.k8s.namespace.labels.kubernetes.io/metadata.name", false),
+        ("fromNodes", "kubernetes.io/hostname", false),
+        ("fromNodes", "k8s:role", true),
+    ] {
+        let selector = format!("{{matchLabels: {{'{key}': a}}}}");
+        let (_, found) = run(&match field {
+            "nodeSelector" => format!("{}  ingress: [{{}}]", CILIUM.replace("{}", &selector)),
+            _ => format!("{CILIUM}  ingress: [{{{field}: [{selector}]}}]"),
+        });
+        assert_eq!(
+            found.contains(&format!("{key:?}, so the import may select")),
+            is_unseen,
+            "{key}\n{found}"
+        );
+    }
+}
+
+#[test]
+fn icmp_type_0_is_told_and_a_deny_of_it_is_for_every_type() {
+    for (key, ports) in [("ingress", "ports: [icmp/0]"), ("ingressDeny", "ports: [ip/1]")] {
+        let (policy, found) =
+            run(&format!("{CILIUM}  {key}: [{{icmps: [{{fields: [{{type: EchoReply}}]}}]}}]"));
+        assert!(policy.unwrap().contains(ports) && found.contains("matches every type"), "{found}");
+    }
+}
+
+#[test]
+fn masquerading_is_told_where_nodes_get_in_and_pods_do_not() {
+    for (entity, is_told) in [("remote-node", true), ("cluster", false), ("world", false)] {
+        let (_, found) = run(&format!("{CILIUM}  ingress: [{{fromEntities: [{entity}]}}]"));
+        assert_eq!(found.contains("masquerades"), is_told, "{found}");
+    }
 }

@@ -1,14 +1,20 @@
 //! What an import reports, and where.
 
+use rolewall_policy::diagnostic::Source;
+
 use super::cluster::source;
 use crate::import::{Import, import};
 
-const CILIUM: &str = "apiVersion: cilium.io/v2\nkind: CiliumClusterwideNetworkPolicy\nmetadata: {name: p}\nspec:\n  nodeSelector: {}\n";
-const CALICO: &str = "apiVersion: projectcalico.org/v3\nkind: GlobalNetworkPolicy\nmetadata: {name: p}\nspec:\n  selector: all()\n";
+pub const CILIUM: &str = "apiVersion: cilium.io/v2\nkind: CiliumClusterwideNetworkPolicy\nmetadata: {name: p}\nspec:\n  nodeSelector: {}\n";
+pub const CALICO: &str = "apiVersion: projectcalico.org/v3\nkind: GlobalNetworkPolicy\nmetadata: {name: p}\nspec:\n  selector: all()\n";
 
 /// The policy, and all findings as text.
-fn run(text: &str) -> (Option<String>, String) {
-    let Import { policy, findings } = import(&[source("in", text)], "imported");
+pub fn run(text: &str) -> (Option<String>, String) {
+    run_on(&[source("in", text)])
+}
+
+pub fn run_on(sources: &[Source]) -> (Option<String>, String) {
+    let Import { policy, findings } = import(sources, "imported");
     (policy, findings.iter().map(|found| format!("{found}\n")).collect())
 }
 
