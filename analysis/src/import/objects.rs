@@ -1,4 +1,4 @@
-//! Finding the other firewalls' objects in files: in documents, lists and ConfigMaps.
+//! Finding the other firewalls' objects in files: in documents, lists, ConfigMaps and Talos's resources.
 
 use std::cell::LazyCell;
 
@@ -14,6 +14,8 @@ const CALICO_KINDS: &str =
 const TALOS_KINDS: &str = "NetworkRuleConfig NetworkDefaultActionConfig KubeNetworkConfig ResolverConfig";
 /// The kind that we give a Talos machine config, which has none.
 pub const MACHINE_CONFIG: &str = "MachineConfig";
+/// The `metadata.type` of what `talosctl get machineconfig` prints.
+const TALOS_RESOURCE: &str = "MachineConfigs.config.talos.dev";
 
 pub struct Object {
     pub product: Product,
@@ -62,13 +64,16 @@ struct Reader<'a> {
 type Lines<'a> = &'a dyn Fn(u64) -> &'a str;
 
 impl Reader<'_> {
-    /// The items of a typed list may leave their `list`'s version and kind out. `lines` is `None` within a ConfigMap.
+    /// The items of a typed list may leave their `list`'s version and kind out. `lines` is `None` in a nested text.
     fn collect(&mut self, mut tree: Tree, list: Option<[&str; 2]>, lines: Option<Lines<'_>>) -> Result<()> {
         // calicoctl reads and prints bare lists.
         if let Value::List(items) = tree.value {
             return items.into_iter().try_for_each(|item| self.collect(item, list, lines));
         }
         let text = |path: &[&str]| tree.at(path).and_then(|field| field.text().ok());
+        if let Some(lines) = lines.filter(|_| text(&["metadata", "type"]) == Some(TALOS_RESOURCE)) {
+            return self.collect_resource(tree, lines);
+        }
         let api_version =
             text(&["apiVersion"]).or(list.map(|[version, _]| version)).unwrap_or_default().to_owned();
         let is_machine = tree.get("machine").or(tree.get("cluster")).is_some();
@@ -76,10 +81,9 @@ impl Reader<'_> {
         let kind = kind.unwrap_or_default().to_owned();
         let name = text(&["metadata", "name"]).or(text(&["name"])).unwrap_or_default().to_owned();
 
-        if let (Some(of), Value::Map(fields)) = (kind.strip_suffix("List"), &mut tree.value)
-            && let Some(position) = fields.iter().position(|(key, _)| key == "items")
+        if let Some(of) = kind.strip_suffix("List")
+            && let Some(items) = tree.take("items")
         {
-            let (_, items) = fields.swap_remove(position);
             return if items.is_blank() {
                 Ok(())
             } else {
@@ -105,28 +109,43 @@ impl Reader<'_> {
         Ok(())
     }
 
+    /// Reads the config that a Talos resource has under `spec`, which is text or fields, depending on the release.
+    fn collect_resource(&mut self, mut resource: Tree, lines: Lines<'_>) -> Result<()> {
+        if resource.at(&["metadata", "id"]).is_some_and(|id| id.text() == Ok("persistent")) {
+            self.findings.warn(&resource, "skipped the config for the next boot, which may not be in force");
+            return Ok(());
+        }
+        match resource.take("spec") {
+            Some(spec @ Tree { value: Value::Text(_), .. }) => self.collect_text(&spec, lines),
+            Some(spec) => self.collect(spec, None, None),
+            None => resource.need("spec").map(drop),
+        }
+    }
+
     /// Reads the policies that a ConfigMap holds, as Cluster API's add-ons do. Returns whether there were any.
     fn unpack(&mut self, config_map: &Tree, lines: Lines<'_>) -> Result<bool> {
         let mut has_policies = false;
         for (_, entry) in config_map.get("data").map_or(Ok(&[][..]), Tree::fields)? {
-            let Some(text) = entry.text().ok().filter(|text| find_foreign_kind(text).is_some()) else {
-                continue;
-            };
-            let source = Source { name: entry.file.to_string(), text: text.into() };
-            self.size.admit(&source).map_err(|error| entry.error(error.message))?;
-            // Only a literal block keeps its lines in the file.
-            let is_block = lines(entry.line).trim_end().trim_end_matches(['-', '+']).ends_with('|');
-            let indent = lines(entry.line + 1).bytes().take_while(|&byte| byte == b' ').count() as u64;
-            let locate = |line, column| match is_block {
-                true => (entry.line + line, indent + column),
-                false => (entry.line, entry.column),
-            };
-            Tree::documents(&source, &locate)?
-                .into_iter()
-                .try_for_each(|tree| self.collect(tree, None, None))?;
-            has_policies = true;
+            if entry.text().is_ok_and(|text| find_foreign_kind(text).is_some()) {
+                self.collect_text(entry, lines)?;
+                has_policies = true;
+            }
         }
         Ok(has_policies)
+    }
+
+    /// Reads the documents that a field holds as text.
+    fn collect_text(&mut self, field: &Tree, lines: Lines<'_>) -> Result<()> {
+        let source = Source { name: field.file.to_string(), text: field.text()?.into() };
+        self.size.admit(&source).map_err(|error| field.error(error.message))?;
+        // Only a literal block keeps its lines in the file.
+        let is_block = lines(field.line).trim_end().trim_end_matches(['-', '+']).ends_with('|');
+        let indent = lines(field.line + 1).bytes().take_while(|&byte| byte == b' ').count() as u64;
+        let locate = |line, column| match is_block {
+            true => (field.line + line, indent + column),
+            false => (field.line, field.column),
+        };
+        Tree::documents(&source, &locate)?.into_iter().try_for_each(|tree| self.collect(tree, None, None))
     }
 
     /// Replaces each value `${NAME:=default}` of a template, as clusterctl and Flux do when NAME is not set.

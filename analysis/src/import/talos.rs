@@ -1,6 +1,6 @@
 //! Talos's ingress firewall.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use rolewall_policy::api::{Action, Product};
@@ -9,8 +9,9 @@ use rolewall_policy::net::Direction::Ingress;
 use rolewall_policy::net::protocol::UDP;
 use rolewall_policy::net::{ALL_IPV6, ICMP, ICMPV6, Range, RangeSet, TCP, WITH_PORTS, parse_prefix};
 
-use super::draft::{Draft, Origin, Rule, warn_of_forwarding};
+use super::draft::{Draft, Origin, Rule, warn_of_forwarding, warn_of_masquerading};
 use super::findings::Findings;
+use super::is_policy;
 use super::labels::{Term, Test};
 use super::objects::{MACHINE_CONFIG, Object, of_kind};
 use super::peers::{Group, Peers};
@@ -30,6 +31,7 @@ pub fn draft(objects: &[&Object], first: &Tree, findings: &mut Findings) -> Resu
             return Err(machine.error("this is the second machine config of its type; pass one of each"));
         }
     }
+    warn_of_patches(objects, files.values().map(|machine| &*machine.file).collect(), findings);
     let mut draft = Draft::default();
     if let [one, other] = Vec::from_iter(files.values())[..] {
         if one.file == other.file {
@@ -63,7 +65,27 @@ pub fn draft(objects: &[&Object], first: &Tree, findings: &mut Findings) -> Resu
     }
     draft.rules.push(Rule::for_pods(Product::Talos, Ingress));
     warn_of_forwarding(findings, first, Product::Talos, "traffic to pods and to load balancer addresses");
+    warn_of_masquerading(
+        findings,
+        first,
+        Product::Talos,
+        "where the pod network masquerades, as Flannel does",
+    );
     Ok(draft)
+}
+
+/// Reports each file that has firewall rules and is not `told`, since nothing in a patch says which nodes get it.
+fn warn_of_patches<'a>(objects: &[&'a Object], mut told: BTreeSet<&'a str>, findings: &mut Findings) {
+    for Object { tree, .. } in objects.iter().copied().filter(|object| is_policy(object)) {
+        if told.insert(&tree.file) {
+            let fix = "if they are for one type, add a document such as `machine: {type: controlplane}` to it, and pass \
+                       a file for the other type too";
+            findings.warn(
+                tree,
+                format!("this file has no machine.type, so its rules become those of every node; {fix}"),
+            );
+        }
+    }
 }
 
 /// The rules of one type of machine.
@@ -105,7 +127,16 @@ fn rules(
                 format!("took Talos's default subnets, {defaults}; pass the machine config if yours differ"),
             );
         }
-        rules.extend(when_blocking(&subnets.unwrap_or_default(), forwards_dns(objects)?));
+        let forwards_dns = forwards_dns(objects)?.unwrap_or_else(|| {
+            let guess =
+                "took forwardKubeDNSToHost to be on, as in the configs that Talos has generated since 1.8";
+            findings.warn(
+                tree,
+                format!("{guess}; pass the machine config, or remove the rule \"host-dns\" if it is off"),
+            );
+            true
+        });
+        rules.extend(when_blocking(&subnets.unwrap_or_default(), forwards_dns));
     }
     for object in of_kind(objects.iter().copied(), "NetworkRuleConfig", findings) {
         rules.push(written(object, if blocks { Action::Allow } else { Action::Deny }, findings)?);
@@ -217,12 +248,18 @@ impl Subnets {
     }
 }
 
-fn forwards_dns(objects: &[&Object]) -> Result<bool> {
-    objects.iter().try_fold(false, |forwards, Object { kind, tree, .. }| {
-        let path: &[_] =
-            if kind == MACHINE_CONFIG { &["machine", "features", "hostDNS"] } else { &["hostDNS"] };
-        Ok(tree.at(path).map_or(Ok(None), |dns| dns.flag("forwardKubeDNSToHost"))?.unwrap_or(forwards))
-    })
+/// Whether pods use the host's DNS cache, if the files say. A whole config that does not turn that on has it off.
+fn forwards_dns(objects: &[&Object]) -> Result<Option<bool>> {
+    let is_whole =
+        |Object { tree, .. }: &&Object| tree.get("version").and(tree.at(&["machine", "type"])).is_some();
+    objects.iter().try_fold(
+        objects.iter().any(is_whole).then_some(false),
+        |forwards, Object { kind, tree, .. }| {
+            let path: &[_] =
+                if kind == MACHINE_CONFIG { &["machine", "features", "hostDNS"] } else { &["hostDNS"] };
+            Ok(tree.at(path).map_or(Ok(None), |dns| dns.flag("forwardKubeDNSToHost"))?.or(forwards))
+        },
+    )
 }
 
 fn fixed(cidrs: &[&str]) -> RangeSet<IpAddr> {

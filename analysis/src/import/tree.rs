@@ -89,6 +89,13 @@ impl Tree {
         (!matches!(field.value, Value::Null)).then_some(field)
     }
 
+    /// Removes a field, and returns its value.
+    pub fn take(&mut self, key: &str) -> Option<Self> {
+        let Value::Map(fields) = &mut self.value else { return None };
+        let position = fields.iter().position(|(name, _)| name == key)?;
+        Some(fields.remove(position).1)
+    }
+
     pub fn at(&self, path: &[&str]) -> Option<&Self> {
         path.iter().try_fold(self, |tree, key| tree.get(key))
     }

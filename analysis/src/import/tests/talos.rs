@@ -1,7 +1,14 @@
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::cluster::{CIDRS, Packet, Who, compare, holds, is_from_stranger_to_pod, items, pick, some};
+use super::cluster::{
+    CIDRS, Packet, Who, compare, holds, is_from_stranger_to_pod, items, pick, some, source,
+};
+use super::messages::{run, run_on};
+
+const BLOCK: &str = "apiVersion: v1alpha1\nkind: NetworkDefaultActionConfig\ningress: block\n";
+const ETCD: &str = "apiVersion: v1alpha1\nkind: NetworkRuleConfig\nname: etcd\n\
+                    portSelector: {ports: [2379], protocol: tcp}\ningress: [{subnet: 10.0.0.0/24}]\n";
 
 /// One machine's documents.
 fn config(rng: &mut Rng, kind: &str) -> Value {
@@ -57,4 +64,63 @@ fn an_import_decides_as_talos_does() {
         ["controlplane", "worker"][..rng.usize(1..=2)].iter().map(|kind| config(rng, kind)).collect()
     };
     compare(40, files, passes, is_from_stranger_to_pod);
+}
+
+#[test]
+fn pods_keep_the_host_dns_unless_the_files_say_that_it_is_off() {
+    let dns = |is_on| format!("features: {{hostDNS: {{forwardKubeDNSToHost: {is_on}}}}}");
+    for (machine, has_rule, is_guess) in [
+        (String::new(), true, true),
+        ("machine: {type: worker}".into(), true, true),
+        (format!("machine: {{{}}}", dns(false)), false, false),
+        ("version: v1alpha1\nmachine: {type: worker}".into(), false, false),
+        (format!("version: v1alpha1\nmachine: {{type: worker, {}}}", dns(true)), true, false),
+    ] {
+        let (policy, found) = run(&format!("{BLOCK}---\n{machine}"));
+        let seen = (policy.unwrap().contains("name: host-dns"), found.contains("took forwardKubeDNSToHost"));
+        assert_eq!(seen, (has_rule, is_guess), "{machine}\n{found}");
+    }
+}
+
+#[test]
+fn each_patch_is_told_to_be_for_every_node_until_it_has_a_type() {
+    let told = |found: &str| {
+        let lines = found.lines().filter(|line| line.contains("has no machine.type"));
+        Vec::from_iter(lines.filter_map(|line| Some(line.split_once(':')?.0.to_owned())))
+    };
+    let (_, found) = run_on(&[source("all", format!("{BLOCK}---\n{ETCD}")), source("cp", ETCD)]);
+    assert!(told(&found) == ["all", "cp"] && found.contains("masquerades"), "{found}");
+    let (policy, found) = run_on(&[
+        source("all", BLOCK),
+        source("cp", format!("{ETCD}---\nmachine: {{type: controlplane}}")),
+        source("worker", "machine: {type: worker}"),
+    ]);
+    let policy = policy.unwrap();
+    assert_eq!(told(&found), ["all"]);
+    assert!(policy.contains("controlplane-etcd") && !policy.contains("worker-etcd"), "{policy}");
+}
+
+#[test]
+fn what_talosctl_prints_reads_as_the_config_in_it() {
+    let resource = |id, spec: &str| {
+        format!(
+            "---\nnode: 10.0.0.1\nmetadata: {{type: MachineConfigs.config.talos.dev, id: {id}}}\nspec: {spec}\n"
+        )
+    };
+    let block = |text: &str| format!("|\n    {}", text.replace('\n', "\n    "));
+    let machine =
+        "{version: v1alpha1, machine: {type: worker}, cluster: {network: {podSubnets: [10.9.0.0/16]}}}";
+    let config = format!("{machine}\n---\n{BLOCK}---\n{ETCD}");
+    let expected = run(&config).0.unwrap();
+    for printed in [
+        resource("v1alpha1", &block(&config)),
+        resource("v1alpha1", &json!(config).to_string()),
+        format!("{}---\n{BLOCK}---\n{ETCD}", resource("v1alpha1", machine)),
+        resource("v1alpha1", &block(&config)) + &resource("persistent", &block(&config.replace("2379", "1"))),
+    ] {
+        let (policy, found) = run(&printed);
+        assert_eq!(policy.as_ref(), Some(&expected), "{printed}\n{found}");
+    }
+    let (_, found) = run(&resource("v1alpha1", &block(&config.replace("block", "drop"))));
+    assert!(found.contains("in:9:5: error: \"drop\" is not"), "{found}");
 }
