@@ -1,6 +1,7 @@
 //! Laying the tiers of one link out as one list of rules.
 //!
-//! A list is built from its end. A Pass rule becomes a copy of all that follows its tier, narrowed to what it matches.
+//! A list is built from its end. A Pass rule becomes a copy of all that follows its tier or its profile,
+//! narrowed to what it matches.
 
 use rolewall_policy::api::{Action, Product};
 use rolewall_policy::limits::MAX_NAME_BYTES;
@@ -35,8 +36,8 @@ enum Traffic {
 }
 
 impl Chain<'_, '_> {
-    /// `profiles` are the rules that come after the last tier.
-    pub fn rules(&mut self, settings: &Settings, profiles: &[Step<'_>]) -> Result<Vec<Rule>> {
+    /// `profiles` has the rules of each profile, which come after the last tier.
+    pub fn rules(&mut self, settings: &Settings, profiles: &[Vec<Step<'_>>]) -> Result<Vec<Rule>> {
         let (direction, nodes) = (self.direction, self.nodes);
         let on_link = |rule: Rule| Rule { nodes: nodes.clone(), ..rule };
         let of_felix = |rules: &[Rule]| {
@@ -48,17 +49,19 @@ impl Chain<'_, '_> {
         });
 
         let mut rules = Vec::new();
-        for step in profiles {
-            rules.extend(self.limited(step, &self.own_end(false, Traffic::Host))?);
-        }
         if direction == Ingress && filters_forwarded {
             rules.push(forwarded.clone());
         }
         let why = "Calico drops the rest at a host endpoint";
         let rest = Rule::unwritten(Origin::Default, "default-deny", direction, Action::Deny, why);
         rules.push(on_link(Rule { own: Peers::any(), ..rest }));
+        for steps in profiles.iter().rev() {
+            let mut own = Vec::new();
+            self.lay_out(&mut own, steps, &self.own_end(false, Traffic::Host), &rules, false)?;
+            rules.splice(..0, own);
+        }
         rules = self.stage(Stage::Normal, Traffic::Host, rules)?;
-        rules.splice(..0, of_felix(&settings.overlay));
+        rules.splice(..0, of_felix(&settings.overlay.allows));
         if direction == Ingress && !filters_forwarded {
             rules.insert(0, forwarded.clone());
         }
@@ -103,15 +106,7 @@ impl Chain<'_, '_> {
                 };
                 selected[usize::from(forwards)].push(nodes);
                 let limit = Rule { nodes: nodes.clone(), ..self.own_end(forwards, traffic) };
-                for step in steps {
-                    for rule in self.limited(step, &limit)? {
-                        match step.passes {
-                            true => rules.extend(self.passed(step.at, &rule, &later, forwards)?),
-                            false => rules.push(rule),
-                        }
-                        check_count(rules.len() + later.len(), step.at)?;
-                    }
-                }
+                self.lay_out(&mut rules, steps, &limit, &later, forwards)?;
             }
             if stage == Stage::Normal && !tier.passes {
                 let (name, why) = (
@@ -131,6 +126,27 @@ impl Chain<'_, '_> {
             later.splice(..0, rules);
         }
         Ok(later)
+    }
+
+    /// Adds the steps of a policy or a profile to `rules`, for only what `limit` matches. A Pass goes on to `later`.
+    fn lay_out(
+        &mut self,
+        rules: &mut Vec<Rule>,
+        steps: &[Step<'_>],
+        limit: &Rule,
+        later: &[Rule],
+        forwards: bool,
+    ) -> Result<()> {
+        for step in steps {
+            for rule in self.limited(step, limit)? {
+                match step.passes {
+                    true => rules.extend(self.passed(step.at, &rule, later, forwards)?),
+                    false => rules.push(rule),
+                }
+                check_count(rules.len() + later.len(), step.at)?;
+            }
+        }
+        Ok(())
     }
 
     /// A step's rule, for only the nodes and the traffic of its policy.

@@ -3,6 +3,7 @@
 mod chain;
 mod effort;
 mod inventory;
+mod overlay;
 mod policy;
 mod ports;
 mod profiles;
@@ -31,7 +32,8 @@ pub fn draft<'a>(objects: &[&'a Object], first: &'a Tree, findings: &mut Finding
     if tiers.is_empty() && !has_endpoints {
         return Err(first.error("there is no host policy to import; pass those that select your nodes"));
     }
-    let mut draft = Draft { pods: settings.pods.clone(), ..Draft::default() };
+    let mut draft =
+        Draft { rules: settings.overlay.denies.clone(), pods: settings.pods.clone(), ..Draft::default() };
     let mut links = by_link(inventory.endpoints.iter());
     for policy in tiers.iter_mut().flat_map(|tier| &mut tier.policies) {
         adapt_to_stage(policy, has_endpoints, findings);
@@ -60,8 +62,8 @@ pub fn draft<'a>(objects: &[&'a Object], first: &'a Tree, findings: &mut Finding
     // The endpoint for all links yields to a named one, so it comes last.
     for (&link, nodes) in links.iter().rev() {
         for direction in [Ingress, Egress] {
-            let profiles =
-                profiles::steps(&mut RuleReader { inventory: &inventory, findings }, link, direction, first)?;
+            let reader = &mut RuleReader { inventory: &inventory, findings };
+            let profiles = profiles::steps(reader, &settings, link, direction, first)?;
             let mut chain =
                 Chain { tiers: &tiers, link, nodes, direction, effort: &inventory.effort, findings };
             draft.rules.extend(chain.rules(&settings, &profiles)?);

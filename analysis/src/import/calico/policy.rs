@@ -124,11 +124,11 @@ fn policy<'a>(object: &'a Object, reader: &mut RuleReader<'a, '_>) -> Result<Opt
         (false, true) => Stage::PreDnat,
         (false, false) => Stage::Normal,
     };
+    let applies_on_forward = stage != Stage::Normal || is_set("applyOnForward")?;
     let mut steps = Vec::new();
     for direction in types(object, spec, stage, reader)? {
-        steps.push((direction, reader.steps(name, spec, direction)?));
+        steps.push((direction, reader.steps(name, spec, direction, applies_on_forward)?));
     }
-    let applies_on_forward = stage != Stage::Normal || is_set("applyOnForward")?;
     let role_name = name_for(&selector);
     Ok(Some(Policy { name, spec, order: order(spec)?, stage, applies_on_forward, hosts, role_name, steps }))
 }

@@ -20,7 +20,7 @@ pub struct Step<'a> {
     pub at: &'a Tree,
     /// What the step matches. One that passes has the action deny, because it too cannot be left out safely.
     pub rule: Rule,
-    /// Whether a match goes on to the next tier.
+    /// Whether a match goes on to the next tier or profile.
     pub passes: bool,
 }
 
@@ -36,11 +36,19 @@ struct Position {
     /// Whether a selector that matched too few would open more.
     must_be_whole: bool,
     can_name_workloads: bool,
+    /// The host's own end is a pod only in what the host forwards.
+    may_be_pod: bool,
 }
 
 impl<'a> RuleReader<'a, '_> {
     /// The rules that `spec` has for one direction. Their own ends are not yet limited to the host.
-    pub fn steps(&mut self, name: &str, spec: &'a Tree, direction: Direction) -> Result<Vec<Step<'a>>> {
+    pub fn steps(
+        &mut self,
+        name: &str,
+        spec: &'a Tree,
+        direction: Direction,
+        forwards: bool,
+    ) -> Result<Vec<Step<'a>>> {
         let (list, mut steps) = (spec.list(direction.name())?, Vec::new());
         for (at, number) in list.iter().zip(1..) {
             let allow = Some((Action::Allow, false));
@@ -58,18 +66,24 @@ impl<'a> RuleReader<'a, '_> {
                 continue;
             };
             let rule = Rule::numbered(name, direction, action, (list.len() > 1).then_some(number));
-            steps.extend(self.rule(at, rule, passes)?.into_iter().map(|rule| Step { at, rule, passes }));
+            steps.extend(self.rule(at, rule, passes, forwards)?.into_iter().map(|rule| Step {
+                at,
+                rule,
+                passes,
+            }));
         }
         Ok(steps)
     }
 
-    fn rule(&mut self, written: &Tree, blank: Rule, passes: bool) -> Result<Vec<Rule>> {
+    fn rule(&mut self, written: &Tree, blank: Rule, passes: bool, forwards: bool) -> Result<Vec<Rule>> {
         let action = blank.action;
         let is_known = self.findings.can_carry(written, RULE_FIELDS, action)?;
         let ports = ports::read(written, action, self.findings)?;
         let (peer, own) = blank.direction.peer_and_own("source", "destination");
-        let (mut peers, owns) =
-            (self.end(written, peer, action, passes)?, self.end(written, own, action, passes)?);
+        let (mut peers, owns) = (
+            self.end(written, peer, action, passes, true)?,
+            self.end(written, own, action, passes, forwards)?,
+        );
         if let Some(version) = written.get("ipVersion") {
             let family = Peers::of([version.word(&[("4", ALL_IPV4), ("6", ALL_IPV6)])?.into()]);
             // An ICMP rule is for one family anyway, and the API server adds its version.
@@ -109,7 +123,14 @@ impl<'a> RuleReader<'a, '_> {
     }
 
     /// The `source` or the `destination`, in as many parts as it takes.
-    fn end(&mut self, rule: &Tree, key: &str, action: Action, passes: bool) -> Result<Vec<Peers>> {
+    fn end(
+        &mut self,
+        rule: &Tree,
+        key: &str,
+        action: Action,
+        passes: bool,
+        may_be_pod: bool,
+    ) -> Result<Vec<Peers>> {
         let Some(end) = rule.get(key) else { return Ok(vec![Peers::any()]) };
         let known = if key == "source" { END_FIELDS.into() } else { format!("{END_FIELDS} ports notPorts") };
         if !self.findings.can_carry(end, &known, action)? {
@@ -119,8 +140,12 @@ impl<'a> RuleReader<'a, '_> {
             self.findings.leave_out(all, action, "the field \"serviceAccounts\"");
             return Ok(Vec::new());
         }
-        let position =
-            Position { action, must_be_whole: action == Action::Deny, can_name_workloads: key == "source" };
+        let position = Position {
+            action,
+            must_be_whole: action == Action::Deny,
+            can_name_workloads: key == "source",
+            may_be_pod,
+        };
         let mut peers = Peers::any();
         let (selector, namespaces) = (end.filled("selector"), end.filled("namespaceSelector"));
         if let Some(at) = selector.or(namespaces) {
@@ -150,13 +175,14 @@ impl<'a> RuleReader<'a, '_> {
         at: &Tree,
         selector: Option<&Tree>,
         namespaces: Option<&Tree>,
-        Position { action, must_be_whole, can_name_workloads }: Position,
+        Position { action, must_be_whole, can_name_workloads, may_be_pod }: Position,
     ) -> Result<Option<Vec<Group>>> {
         self.inventory
             .effort
             .spend(at, selector.into_iter().chain(namespaces).map(inventory::cost_of_terms).sum())?;
         let selector = Selector::parse(selector, Constants::USUAL)?;
-        let pods = inventory::pods(&Selector::parse(namespaces, Constants::USUAL)?, &selector);
+        let of_namespaces = Selector::parse(namespaces, Constants::USUAL)?;
+        let pods = if may_be_pod { inventory::pods(&of_namespaces, &selector) } else { Some(Vec::new()) };
         self.inventory.effort.spend(at, COPY * pods.iter().flatten().map(Group::size).sum::<usize>())?;
         let pods = pods.filter(|groups| can_name_workloads || !groups.iter().any(Group::is_workload));
         let hosts = match inventory::spares_hosts(namespaces)? {
@@ -177,13 +203,29 @@ impl<'a> RuleReader<'a, '_> {
                 Ok(Some([hosts, pods].concat()))
             }
             // Any tenant can give a pod the label of a host, and few who write such a rule mean to let it in.
-            (Some(hosts), _) if !hosts.is_empty() => {
-                let effect = if must_be_whole { "opens" } else { "closes" };
-                let message = format!(
-                    "this selector is taken to be about hosts and sets, so the import {effect} more if a pod has such labels"
-                );
-                self.findings.warn(at, message);
+            (Some(hosts), _) if !hosts.is_empty() && !must_be_whole => {
+                let effect = "so the import closes more if a pod has such labels";
+                self.findings
+                    .warn(at, format!("this selector is taken to be about hosts and sets, {effect}"));
                 Ok(Some(hosts))
+            }
+            // An allow can leave out more than its notSelector does, and so keep the rest.
+            (Some(hosts), None) if !hosts.is_empty() && action == Action::Allow => {
+                self.findings.leave_out(
+                    at,
+                    action,
+                    "this rule for pods, as no rule can say which of them it means",
+                );
+                Ok(Some([hosts, vec![Group::pods()]].concat()))
+            }
+            (Some(hosts), None) if !hosts.is_empty() => {
+                let fix =
+                    "if it is only about hosts and sets, write a selector with `namespaceSelector: global()`";
+                self.findings.0.push(at.error(format!(
+                    "cannot carry over the pods that this selector matches, and leaving them out could open what it \
+                     denies; {fix}"
+                )));
+                Ok(None)
             }
             _ => {
                 let what =

@@ -1,19 +1,20 @@
-//! What Felix, Calico's agent, allows with no policy, by the FelixConfiguration and the IPPools.
+//! What Felix, Calico's agent, does with no policy, by the FelixConfiguration and the IPPools.
 
 use std::net::IpAddr;
 
 use indexmap::IndexMap;
-use rolewall_policy::api::Action;
+use rolewall_policy::api::{Action, Product};
 use rolewall_policy::net::Direction::{self, Egress, Ingress};
-use rolewall_policy::net::protocol::{TCP, UDP, WITH_PORTS};
+use rolewall_policy::net::protocol::{TCP, WITH_PORTS};
 use rolewall_policy::net::{Range, RangeSet};
 
+use super::overlay::{self, Overlay};
 use super::ports::protocol;
-use crate::import::draft::{Origin, Rule};
+use crate::import::draft::{Origin, Rule, warn_of_masquerading};
 use crate::import::findings::Findings;
 use crate::import::objects::{Object, of_kind};
-use crate::import::peers::{Group, Peers};
-use crate::import::ports::{Ports, of_entries, span};
+use crate::import::peers::Peers;
+use crate::import::ports::{of_entries, span};
 use crate::import::tree::{Result, Tree, addresses};
 
 /// Each direction's field, with its default.
@@ -33,8 +34,9 @@ const FAILSAFES: [(Direction, &str, &str); 2] = [
 pub struct Settings {
     /// These come before every policy.
     pub failsafes: Vec<Rule>,
-    /// These come before the normal policies.
-    pub overlay: Vec<Rule>,
+    pub overlay: Overlay,
+    /// Whether Felix uses eBPF, if the files say.
+    pub uses_ebpf: Option<bool>,
     pub pods: Option<RangeSet<IpAddr>>,
 }
 
@@ -69,24 +71,19 @@ pub fn read(objects: &[&Object], first: &Tree, findings: &mut Findings) -> Resul
     }
     let pools = of_kind(objects.iter().copied(), "IPPool", findings);
     let pools = pools.into_iter().map(|pool| pool.tree.need("spec")).collect::<Result<Vec<_>>>()?;
-    if pools.is_empty() {
+    let masquerades = pools.iter().map(|pool| pool.flag("natOutgoing")).collect::<Result<Vec<_>>>()?;
+    if pools.is_empty() || masquerades.contains(&Some(true)) {
+        warn_of_masquerading(findings, first, Product::Calico, "with natOutgoing");
+    }
+    if let Some(action) = setting("defaultEndpointToHostAction")
+        && action.text()?.eq_ignore_ascii_case("Drop")
+    {
         findings.warn(
-            first,
-            "Felix lets its IPIP and VXLAN overlays through with no rule; pass the IPPools to get one",
+            action,
+            "Felix drops all that a pod sends to its own node, unless its environment overrides this, as in a stock \
+             install. The import lets in what its rules allow; add a deny from pods if the setting is in force",
         );
     }
-    let ports = overlay_ports(felix, &pools)?;
-    let overlay = [Ingress, Egress].map(|direction| Rule {
-        peer: Peers::of([Group::nodes()]),
-        ports: ports.clone(),
-        ..Rule::unwritten(
-            Origin::Implied,
-            "overlay",
-            direction,
-            Action::Allow,
-            "Felix allows its overlay between nodes",
-        )
-    });
     // A pool may also be for load balancers alone.
     let is_for_pods = |pool: &&&Tree| {
         let uses = pool.list("allowedUses").unwrap_or_default();
@@ -95,7 +92,8 @@ pub fn read(objects: &[&Object], first: &Tree, findings: &mut Findings) -> Resul
     let cidrs = pools.iter().filter(is_for_pods).map(|pool| pool.need("cidr")).collect::<Result<Vec<_>>>()?;
     Ok(Settings {
         failsafes,
-        overlay: overlay.into(),
+        overlay: overlay::read(felix, &pools, first, findings)?,
+        uses_ebpf: felix.map_or(Ok(None), |spec| spec.flag("bpfEnabled"))?,
         pods: Some(addresses(cidrs)?).filter(|pods| !pods.is_empty()),
     })
 }
@@ -127,23 +125,4 @@ fn failsafe_rules(direction: Direction, list: Option<&Tree>, default: &str) -> R
         ..rule.clone()
     };
     Ok(by_net.into_iter().map(for_net).collect())
-}
-
-fn overlay_ports(felix: Option<&Tree>, pools: &[&Tree]) -> Result<Ports> {
-    let flag = |key| felix.map_or(Ok(None), |spec| spec.flag(key));
-    let a_pool_has =
-        |key| pools.iter().filter_map(|pool| pool.filled(key)).any(|mode| mode.text() != Ok("Never"));
-    let mut ports = match flag("ipipEnabled")?.unwrap_or(a_pool_has("ipipMode")) {
-        true => of_entries("ipip"),
-        false => Ports::default(),
-    };
-    for (is_on, key, default) in [
-        (flag("vxlanEnabled")?.unwrap_or(a_pool_has("vxlanMode")), "vxlanPort", 4789),
-        (flag("wireguardEnabled")? == Some(true), "wireguardListeningPort", 51820),
-        (flag("wireguardEnabledV6")? == Some(true), "wireguardListeningPortV6", 51821),
-    ] {
-        let port = felix.and_then(|spec| spec.get(key)).map_or(Ok(default), |port| port.number("a port"))?;
-        ports = ports.iter().chain(is_on.then(|| span(UDP, port, port))).collect();
-    }
-    Ok(ports)
 }

@@ -45,13 +45,14 @@ pub const CIDRS: [&str; 7] = [
 ];
 
 /// Protocols, each with a port or with an ICMP type and code.
-const PORTS: [(u8, u16, u8); 13] = [
+const PORTS: [(u8, u16, u8); 14] = [
     (6, 22, 0),
     (6, 53, 0),
     (6, 80, 0),
     (6, 85, 0),
     (17, 53, 0),
     (17, 80, 0),
+    (17, 4789, 0),
     (132, 80, 0),
     (112, 0, 0),
     (1, 8, 0),
