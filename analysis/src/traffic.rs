@@ -26,10 +26,8 @@ pub struct Traffic {
     pub audited: Vec<(SampledPacket, u64)>,
     /// How many flows and audited packets found no room in these lists.
     pub left_out: u64,
-    #[serde(default)]
     pub links: Vec<OwnLink>,
     /// The routes to the Nodes and the API servers.
-    #[serde(default)]
     pub routes: Routes,
 }
 

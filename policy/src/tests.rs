@@ -86,7 +86,7 @@ fn a_sender_applies_the_deny_that_the_receiver_leaves_to_it() {
         let ends = ["10.244.1.7", CONTROLLER].map(|address| address.parse().ok());
         plan.evaluate_at([hook].into_iter(), ends, ProtoPort::tcp(9790), link)[0].1.drops()
     };
-    assert!(!drops(0, Hook::Ingress, Some("eth0")) && drops(1, Hook::PodToOtherNode, None));
+    assert!(!drops(0, Hook::Ingress, Some("eth0")) && drops(1, Hook::PodToOtherNode, Some("eth0")));
 }
 
 #[test]

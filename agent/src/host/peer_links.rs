@@ -38,11 +38,14 @@ impl<'a> PeerLinks<'a> {
     pub fn own(&self) -> Vec<OwnLink> {
         let own = |link: &Link| {
             let routable = link.addresses.iter().filter(|address| address.is_routable());
-            let subnets = routable
+            let subnets: Vec<_> = routable
                 .map(|address| address.prefix)
                 .filter(|subnet| !self.is_for_pods(link, subnet))
                 .collect();
-            Some(OwnLink { name: LinkName::from(&link.name).ok()?, subnets })
+            let may_lead_to_pods = subnets.is_empty()
+                && link.master.is_none()
+                && ["veth", "netkit", "bridge"].iter().any(|kind| link.is(kind));
+            Some(OwnLink { name: LinkName::from(&link.name).ok()?, subnets, may_lead_to_pods })
         };
         let is_open = |link: &&Link| link.is_up && link.framing != Framing::Loopback && !link.is("dummy");
         self.links.values().filter(is_open).filter_map(own).collect()

@@ -59,6 +59,7 @@ impl UplinkSelector {
         let is_filtered_bridge = |link: &Link| link.is("bridge") && filtered.contains(&link.index);
         let is_on_bridge =
             |link: &&Link| link.is("bridge") || master(links, link).is_some_and(is_filtered_bridge);
+        let is_in_a_vrf = |link: &&Link| master(links, link).is_some_and(|master| master.is("vrf"));
         Uplinks {
             attach_points: attach_points.map(|link| attach_point(links, link, &lowest)).collect(),
             filtered: filtered_links().cloned().collect(),
@@ -67,6 +68,7 @@ impl UplinkSelector {
             names: self.remembered_names.clone(),
             lookalikes: others.filter(looks_like_uplink).map(|link| link.index).collect(),
             name_prefixes,
+            vrf_ports: filtered_links().filter(is_in_a_vrf).map(|link| link.index).collect(),
             bridge_macs: filtered_links().filter(is_on_bridge).filter_map(Link::mac).collect(),
         }
     }

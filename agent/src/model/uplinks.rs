@@ -22,6 +22,8 @@ pub struct Uplinks {
     pub name_prefixes: Vec<String>,
     /// Links that the three fields above would take for uplinks, and that are not.
     pub lookalikes: Vec<u32>,
+    /// The filtered links that belong to a VRF.
+    pub vrf_ports: Vec<u32>,
     /// The node's own hardware addresses on the filtered bridges and their ports.
     pub bridge_macs: Vec<[u8; 6]>,
 }

@@ -60,7 +60,8 @@ impl PodFacts<'_> {
         let is_from_pod = from.is_some_and(|from| !self.node.addresses.contains(&from) && self.is_pod(from));
         let hook = if is_from_pod { Hook::PodToOtherNode } else { Hook::HostToOtherNode };
         let plan = self.compiler.compile(self.node)?;
-        let outcomes = plan.evaluate_at([hook].into_iter(), [from, to], proto_port, None);
+        let outcomes =
+            plan.evaluate_at([hook].into_iter(), [from, to], proto_port, self.packet.link.as_deref());
         Ok(outcomes.into_iter().map(|(_, outcome)| outcome).find(|outcome| outcome.reason.is_some()).cloned())
     }
 

@@ -3,8 +3,7 @@
 use jiff::Timestamp;
 use rolewall_policy::diagnostic::Diagnostic;
 use rolewall_policy::net::{
-    API_PORT, Direction, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, ProtoPort, Rate, overlay_ports,
-    usual_listener,
+    API_PORT, Direction, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT, ProtoPort, Rate, usual_listener,
 };
 use rolewall_policy::resolve::{Peer, Rule, View};
 
@@ -39,20 +38,12 @@ pub fn on_the_clusters_ports(view: &View, now: Timestamp) -> Vec<Diagnostic> {
 
 /// `meets_nodes` says whether the rule is the first for some node on a port.
 fn warning(rule: &Rule, rate: Rate, mut meets_nodes: impl FnMut(ProtoPort) -> bool) -> Option<Diagnostic> {
-    // These tunnels give each flow that they carry a source port of its own.
-    let mut tunnels =
-        overlay_ports().filter(|&port| matches!(usual_listener(port), Some("VXLAN" | "Geneve")));
     let lifelines = [API_PORT, KUBELET_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT].map(ProtoPort::tcp);
     let is_tight = rate.flows < LEAST_BURST.max(rate.seconds);
-    let (port, harm) = match tunnels.find(|&port| meets_nodes(port)) {
-        Some(port) => (port, "which counts the connections of all their pods"),
-        None => (
-            lifelines.into_iter().find(|&port| is_tight && meets_nodes(port))?,
-            "which can stall one that starts",
-        ),
-    };
+    let port = lifelines.into_iter().find(|&port| is_tight && meets_nodes(port))?;
     Some(rule.place.warning(format!(
-        "rule {:?} limits nodes to {rate} on {port} ({}), {harm}; allow nodes by an earlier rule that has no limit",
+        "rule {:?} limits nodes to {rate} on {port} ({}), which can stall one that starts; allow nodes by an earlier \
+         rule that has no limit",
         rule.name,
         usual_listener(port)?
     )))

@@ -27,17 +27,21 @@ pub struct PortCheck<'a> {
     /// The plan, with only the clauses for the requirement's port.
     plan: Plan,
     links: Links<'a>,
-    /// One link of each kind that the plan tells apart.
+    /// The links that a peer may use if nothing more is known: one of each kind that the plan tells apart, or for pods,
+    /// those of pods.
     example_links: Vec<Option<LinkName>>,
 }
 
 impl<'a> PortCheck<'a> {
     pub fn new(requirement: &'a Requirement<'a>, plan: &Plan, links: Links<'a>) -> Self {
         let plan = plan.narrowed(requirement.direction, requirement.proto_port());
-        // Pods come by links that come and go, and by another if they are masqueraded.
-        let links =
-            if plan.depends_on_links() && !requirement.is_for_pods() { links } else { Links::UNKNOWN };
-        Self { requirement, example_links: plan.example_links(), plan, links }
+        let (links, example_links) = match (plan.depends_on_links(), requirement.is_for_pods()) {
+            (false, _) => (Links::UNKNOWN, vec![None]),
+            (true, false) => (links, plan.example_links()),
+            // A pod has no route before it starts. Other nodes' pods can come as their nodes, but this node's cannot.
+            (true, true) => (Links::UNKNOWN, links.of_pods()),
+        };
+        Self { requirement, plan, links, example_links }
     }
 
     /// The peers that `mode` blocks. Audit mode leaves out those that Enforce mode blocks already.
@@ -63,7 +67,11 @@ impl<'a> PortCheck<'a> {
         if machine.is_none() && self.requirement.local.iter().any(|&local| self.admits_anyone(local, mode)) {
             return None;
         }
-        first.map(|(packet, outcome)| BlockedPeer { machine, packet, outcome: outcome.clone() })
+        let (mut packet, outcome) = first?;
+        if self.requirement.is_for_pods() {
+            packet.link = self.example_links[0];
+        }
+        Some(BlockedPeer { machine, packet, outcome: outcome.clone() })
     }
 
     pub fn packet(&self, local: IpAddr, peer: IpAddr) -> SampledPacket {
@@ -117,7 +125,7 @@ impl<'a> PortCheck<'a> {
             let mut links = self.example_links.iter();
             return links.any(|link| !self.admitted(local, link.as_deref(), mode).without(except).is_empty());
         }
-        self.links.own.iter().any(|link| {
+        self.links.own.iter().filter(|link| !link.may_lead_to_pods).any(|link| {
             let admitted = self.admitted(local, Some(&link.name), mode);
             let sources = admitted.without(except);
             !sources.is_empty() && self.links.may_bring(link, &sources, &admitted)

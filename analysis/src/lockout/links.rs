@@ -9,12 +9,24 @@ use serde::{Deserialize, Serialize};
 /// Only so many of the ranges that a link admits are looked up.
 const MAX_LOOKUPS: usize = 256;
 
+/// The names that CNIs give the links of pods. A node that has just joined has none of them yet.
+const USUAL_POD_LINKS: [&str; 7] = [
+    "cni0",
+    "cali0123456789a",
+    "lxc0123456789ab",
+    "veth01234567",
+    "kube-bridge",
+    "ovn-k8s-mp0",
+    "antrea-gw0",
+];
+
 /// A link that is up.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OwnLink {
     pub name: LinkName,
     /// The link's addresses with their subnets, but for those that serve only pods.
     pub subnets: Vec<IpNet>,
+    pub may_lead_to_pods: bool,
 }
 
 impl OwnLink {
@@ -40,6 +52,12 @@ pub struct Links<'a> {
 
 impl Links<'_> {
     pub const UNKNOWN: Self = Self { own: &[], route: &|_| None };
+
+    /// The links by which the machine's own pods may come.
+    pub(super) fn of_pods(&self) -> Vec<Option<LinkName>> {
+        let own = self.own.iter().filter(|link| link.may_lead_to_pods).map(|link| Some(link.name));
+        own.chain(USUAL_POD_LINKS.map(|name| LinkName::from(name).ok())).collect()
+    }
 
     /// Whether one of `sources` may be behind `link`. `admitted` is the same with the machine's own addresses, for a
     /// VPN's link may have nothing else to show which addresses it serves.

@@ -153,6 +153,9 @@ impl Step {
             Self::EgressRules => {
                 let link = tables.link_of(frame, link_index);
                 if header.egress.stages == 0
+                    || link.has(Link::HAS_OTHER_MACVLAN)
+                        && !facts.has(Facts::HAS_OWN_MAC)
+                        && !frame.is_from_packet_socket()
                     || is_new_address(frame, packet.source, packet.is_ipv6, link, tables, state)
                 {
                     return true;

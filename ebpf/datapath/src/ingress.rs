@@ -30,10 +30,10 @@ where
     // The verifier of Linux 6.1 has no room for a second stage or a limit in them.
     if T::HAS_FAST_PATH && header.is_simple != 0 {
         if let Some(packet) = usual_packet::<false>(frame, link, tables) {
-            return filter_arriving::<false>(&packet, tables, &recorder);
+            return filter_arriving::<false, F>(&packet, tables, &recorder);
         }
         if let Some(packet) = usual_packet::<true>(frame, link, tables) {
-            return filter_arriving::<false>(&packet, tables, &recorder);
+            return filter_arriving::<false, F>(&packet, tables, &recorder);
         }
     }
     let (payload, has_own_mac) = frame::open(frame, link, MacField::Destination);
@@ -43,8 +43,9 @@ where
         // such a frame is for the node's IP address, it must not reach a CNI's program unfiltered.
         Payload::Ip { offset, is_ipv6 }
             if has_own_mac
-                || packet::destination(frame, offset, is_ipv6)
-                    .is_some_and(|to| tables.is_own(to, is_ipv6)) =>
+                || !link.has(Link::HAS_OTHER_MACVLAN)
+                    && packet::destination(frame, offset, is_ipv6)
+                        .is_some_and(|to| tables.is_own(to, is_ipv6)) =>
         {
             frame.parse(offset, is_ipv6, false, &mut packet)
         }
@@ -53,7 +54,7 @@ where
     };
     let recorder = Recorder { counts_passing: has_own_mac, ..recorder };
     match parsed {
-        Parsed::Complete => filter_arriving::<true>(&packet, tables, &recorder),
+        Parsed::Complete => filter_arriving::<true, F>(&packet, tables, &recorder),
         Parsed::LaterFragment => true,
         Parsed::Malformed => {
             frame.was_decrypted(true) || recorder.record_malformed(&packet, header.ingress.malformed)
@@ -73,10 +74,10 @@ fn usual_packet<const IS_IPV6: bool>(
 }
 
 #[inline(always)]
-fn filter_arriving<const IS_GENERAL: bool>(
+fn filter_arriving<const IS_GENERAL: bool, F: Frame + ?Sized>(
     packet: &Packet,
     tables: &(impl Tables + ?Sized),
-    recorder: &Recorder<'_, impl Frame + ?Sized, impl State + Stats>,
+    recorder: &Recorder<'_, F, impl State + Stats>,
 ) -> bool {
     let (&Recorder { frame, stats: state, link, .. }, header) = (recorder, tables.header());
     let flows = Flows { state, header };
@@ -101,7 +102,11 @@ fn filter_arriving<const IS_GENERAL: bool>(
     if IS_GENERAL && header.ingress.stages > 1 && !may_be_translated_reply(packet, link, tables, &flows) {
         recorder.record_stage(packet, tables, &header.ingress.second);
     }
-    if (header.keeps_exact_flows != 0 || header.egress.stages != 0) && !is_overlay(packet, header) {
+    // A flow that XDP had noted would look open to the limits in tc, which follows.
+    if !F::IS_XDP
+        && (header.keeps_exact_flows != 0 || header.egress.stages != 0)
+        && !is_overlay(packet, header)
+    {
         flows.note_admitted(packet);
     }
     true

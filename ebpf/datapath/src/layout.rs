@@ -218,6 +218,8 @@ impl Link {
     pub const IS_OTHER_EXIT: u16 = 32;
     /// The rules differ among the link's VLANs. XDP cannot see a tag that the NIC has taken off, and leaves all to tc.
     pub const NEEDS_VLAN_ID: u16 = 64;
+    /// A macvlan on the link has other rules. Only nftables knows which frames are that one's, and it is sure to see them.
+    pub const HAS_OTHER_MACVLAN: u16 = 128;
 
     #[inline(always)]
     pub fn has(&self, flag: u16) -> bool {

@@ -1,6 +1,7 @@
 //! The names of links, and the globs by which a rule's `interfaces` chooses among them.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use glob::Pattern;
 
@@ -37,8 +38,8 @@ impl NamePattern {
 
 impl LinkGlobs {
     pub fn add(&mut self, glob: &str) -> Result<(), String> {
-        if glob.is_empty() || glob.contains(|c: char| !c.is_ascii_graphic() || "/:,".contains(c)) {
-            return Err(format!("{glob:?} cannot be a link's name; write it like eth0 or \"wg*\""));
+        if let Some(fix) = mistake_in(glob) {
+            return Err(format!("{glob:?} is not a link's name or a glob; {fix}"));
         }
         let (mut starts, mut rest) = (vec![Vec::new()], glob.trim_end_matches('*'));
         while !rest.is_empty() && !starts.is_empty() {
@@ -70,6 +71,25 @@ impl LinkGlobs {
 
     pub fn match_every_name(&self) -> bool {
         self.patterns.iter().any(|pattern| pattern.is_prefix && matches!(pattern.bytes[..], [] | [None]))
+    }
+}
+
+/// How to mend an entry that other tools would read in another way. As a glob it would match nothing, or the opposite.
+fn mistake_in(glob: &str) -> Option<&'static str> {
+    if ["any", "all"].contains(&glob.to_ascii_lowercase().as_str()) {
+        Some("for every link, leave interfaces out")
+    } else if glob.starts_with('!') {
+        Some("list the links that the rule is for, or put an earlier rule on the one to leave out")
+    } else if glob.contains("[^") {
+        Some("write [!0] for any character but 0")
+    } else if glob.parse::<IpAddr>().is_ok() {
+        Some("write the name of the link that has this address, or put the address in \"to\"")
+    } else if glob.is_empty()
+        || glob.contains(|c: char| !c.is_ascii_graphic() || r"/:,^$|+@(){}\".contains(c))
+    {
+        Some("write it like eth0 or \"wg*\"")
+    } else {
+        None
     }
 }
 
@@ -119,7 +139,10 @@ mod tests {
 
     #[test]
     fn a_glob_that_cannot_work_is_refused() {
-        for glob in ["", "eth0 eth1", "eth0,eth1", "eth[0", "sixteen-bytes-00", "*a*b*c*d"] {
+        let of_other_tools =
+            ["any", "!eth0", "eth+", "eth[^0]", "^eth.*", "eth0|eth1", "eth0@if5", "eth{0}", "10.0.0.1"];
+        let broken = ["", "eth0 eth1", "eth0,eth1", "eth[0", "sixteen-bytes-00", "*a*b*c*d"];
+        for glob in of_other_tools.into_iter().chain(broken) {
             assert!(LinkGlobs::default().add(glob).is_err(), "{glob}");
         }
     }

@@ -59,6 +59,11 @@ impl Hook {
         if self == Self::Egress { Direction::Egress } else { Direction::Ingress }
     }
 
+    /// Whether `interfaces` is about the link that a packet leaves by.
+    pub fn is_on_the_way_out(self) -> bool {
+        self == Self::Egress || self.is_for_other_nodes()
+    }
+
     pub fn is_for_other_nodes(self) -> bool {
         matches!(self, Self::PodToOtherNode | Self::HostToOtherNode)
     }

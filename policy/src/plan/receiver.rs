@@ -106,7 +106,7 @@ impl Receiver<'_, '_> {
             Direction::Egress => Outcome::UNCOUNTED,
         };
         let drops_by_default = hook.default_effect() == Effect::NoRule;
-        let (mut chargeable, mut for_other_nodes_pods) = (Vec::new(), Vec::<Clause>::new());
+        let (mut chargeable, mut for_other_nodes_pods) = (Vec::new(), Vec::<(&Rule, Clause)>::new());
         for &opening in openings {
             let (rule, ports) = (opening.rule, opening.ports.intersection(ports));
             if ports.is_empty() || hook == Hook::PodToService && rule.is_forward_only {
@@ -114,7 +114,12 @@ impl Receiver<'_, '_> {
             }
             // Those clauses come as late as they can, so that a node's own packet counts for a rule that names it.
             if rule.action == Action::Deny || rule.is_forward_only {
-                for_other_nodes_pods.drain(..).for_each(|clause| self.decide(clause));
+                for_other_nodes_pods.drain(..).for_each(|(_, clause)| self.decide(clause));
+            }
+            // A limit must not catch the pods that an earlier rule admits freely.
+            if rule.limit.is_some() {
+                let free = for_other_nodes_pods.extract_if(.., |(earlier, _)| earlier.limit.is_none());
+                free.for_each(|(_, clause)| self.decide(clause));
             }
             let outcome = match hook.effect_of(rule) {
                 Effect::NoRule => no_rule,
@@ -138,14 +143,15 @@ impl Receiver<'_, '_> {
                 self.decide(Clause { from, ports, ..clause.clone() });
             }
             self.spare_other_nodes_pods(rule, &mut clause);
-            for_other_nodes_pods.extend(self.for_other_nodes_pods(opening, &clause));
+            for_other_nodes_pods
+                .extend(self.for_other_nodes_pods(opening, &clause).map(|clause| (rule, clause)));
             let is_charged = drops_by_default && hook != Hook::PodToService && rule.action == Action::Allow;
             if is_charged && !covers_all_tcp_or_udp(&opening.ports) {
                 chargeable.push((opening, clause.clone()));
             }
             self.decide(clause);
         }
-        for_other_nodes_pods.into_iter().for_each(|clause| self.decide(clause));
+        for_other_nodes_pods.into_iter().for_each(|(_, clause)| self.decide(clause));
 
         // A packet that no rule matches is charged to the narrowest allow rule that it misses
         // only by its source.

@@ -2,22 +2,24 @@
 //!
 //! Only the sender knows who is behind its address. But it cannot be sure that an address in a role's `cidrs` is a
 //! node's, nor that a packet to a high port is no reply. There it drops only what the receiver would let in, and
-//! only of its pods' packets. Nor does it know which link a packet will arrive on, so it takes a rule's `interfaces`
-//! to be every link, or leaves the rule to the receiver.
+//! only of its pods' packets. Nor does it know which link a packet will arrive on. Where it cannot leave a rule's
+//! `interfaces` to the receiver, it goes by the name of the link that the packet leaves by.
+
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 
 use super::builder::{Context, StageBuilder};
 use super::openings::Opening;
 use super::outcome::{Outcome, Reason};
-use super::rules::Addresses;
+use super::rules::{Addresses, Clause};
 use super::stages::Stage;
 use crate::api::{Action, Lifeline};
 use crate::cluster::{CONTROL_PLANE, PeerGroup};
 use crate::limits::MAX_CLAUSES;
 use crate::net::{
-    API_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, Hook, IndexSet, KUBELET_PORT, ProtoPort, Range, RangeSet,
-    WITH_PORTS, WITH_TYPES, covers_all_tcp_or_udp, pings, protected_ports, width,
+    API_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, Hook, IndexSet, KUBELET_PORT, LinkGlobs, ProtoPort, Range,
+    RangeSet, WITH_PORTS, WITH_TYPES, covers_all_tcp_or_udp, pings, protected_ports, width,
 };
 use crate::resolve::{Peer, Published, Rule};
 
@@ -46,64 +48,62 @@ pub fn stage<'a>(
     Some(sender.builder.finish(Outcome::UNCOUNTED, None))
 }
 
+/// A rule's `interfaces`. `None` is every link.
+type Links = Option<Arc<LinkGlobs>>;
+
 struct Sender<'a, 'n> {
     builder: StageBuilder<'a, 'n>,
     /// The addresses under which the node's own processes send.
     own: Addresses,
     /// The addresses that are surely Nodes'.
     claimed: Addresses,
-    /// The ports that pass for each source and destination. They are joined until the next drop is decided.
-    passes: IndexMap<(Addresses, Addresses), RangeSet<ProtoPort>>,
+    /// The ports that pass for each source, destination and choice of links. They are joined until the next drop is
+    /// decided.
+    passes: IndexMap<(Addresses, Addresses, Links), RangeSet<ProtoPort>>,
     has_passed_lifelines: bool,
 }
 
 impl Sender<'_, '_> {
     fn for_pods(&mut self, rules: &[&Rule], openings: &[Opening<'_>]) {
-        let sure_ports = sure_ports();
-        let (mut chargeable, mut uncertain) = (Vec::new(), Vec::new());
+        let (mut chargeable, mut uncertain, mut on_other_links) = (Vec::new(), Vec::new(), Vec::new());
+        let mut at_stake = AtStake::default();
         for opening in openings {
             let (rule, from, to) =
                 (opening.rule, self.builder.pod_sources(opening, true), self.receivers(opening));
             if to == Addresses::NONE {
                 continue;
             }
-            if rule.action == Action::Allow {
-                if from != Addresses::Any {
-                    chargeable.push((opening, to.clone(), self.admits_our_address(opening)));
+            if rule.action == Action::Deny {
+                self.deny_pods(opening, [from, to], &at_stake);
+                continue;
+            }
+            let certain = self.certain_receivers(opening, &to);
+            if from != Addresses::Any {
+                let is_admitted = self.admits_our_address(opening);
+                if is_admitted && certain != Addresses::NONE {
+                    at_stake.add(opening);
                 }
-                let certain = self.certain_receivers(opening, &to);
-                uncertain.extend((certain != to).then(|| (from.clone(), to, opening.ports.clone())));
-                self.pass(from, certain, &opening.ports);
-                continue;
+                chargeable.push((opening, to.clone(), is_admitted));
             }
-            if rule.interfaces.is_some() && !tells_pods_apart(rule) {
-                continue;
+            if certain != to {
+                uncertain.push((from.clone(), to, opening.ports.clone()));
+            } else if rule.interfaces.is_some() {
+                on_other_links.push((opening, from.clone(), to));
             }
-            if from.parts().0.is_none() {
-                self.pass_lifelines();
-            }
-            // The receiver itself drops what is denied to everyone.
-            let is_for_all = rule.from.contains(&Peer::Any) && rule.except.is_empty();
-            let (to, ports) = match is_for_all && rule.interfaces.is_none() {
-                true => (
-                    self.builder.groups.intersection(&to, &self.claimed),
-                    opening.ports.intersection(&sure_ports),
-                ),
-                false => (to, opening.ports.clone()),
-            };
-            self.deny(from, to, &ports, rule);
+            self.pass_on(rule.interfaces.clone(), from, certain, &opening.ports);
         }
         self.pass_lifelines();
         uncertain.extend(rules.iter().filter_map(|rule| self.unknown_host_ports(rule)));
-        // The receiver decides those, but for the ports at stake, which it opens to this node for some other reason.
-        let at_stake = chargeable.iter().filter(|(opening, to, is_admitted)| {
-            *is_admitted && self.certain_receivers(opening, to) != Addresses::NONE
-        });
-        let at_stake: RangeSet<_> = at_stake.flat_map(|(opening, ..)| opening.ports.iter()).collect();
+        // The receiver decides those, but for the ports at stake.
+        let all_at_stake = at_stake.ports(|_| true);
         for (from, to, ports) in uncertain {
-            self.pass(from, to, &ports.without(&at_stake));
+            self.pass(from, to, &ports.without(&all_at_stake));
+        }
+        for (opening, from, to) in on_other_links {
+            self.pass(from, to, &at_stake.spared(opening));
         }
 
+        let sure_ports = sure_ports();
         chargeable.sort_by_cached_key(|(opening, ..)| width(&opening.ports));
         let kinds = 1 + self.builder.context.membership.view.roles_with_rules().len();
         let room = MAX_CLAUSES.saturating_sub(self.builder.clause_count() + self.passes.len() + 1);
@@ -121,6 +121,24 @@ impl Sender<'_, '_> {
         self.builder.decide(Addresses::Any, self.claimed.clone(), &sure_ports, no_rule);
     }
 
+    fn deny_pods(&mut self, opening: &Opening<'_>, [from, mut to]: [Addresses; 2], at_stake: &AtStake) {
+        let (rule, mut ports) = (opening.rule, opening.ports.clone());
+        if from.parts().0.is_none() {
+            self.pass_lifelines();
+        }
+        // The receiver itself drops what is denied to everyone.
+        if rule.from.contains(&Peer::Any) && rule.except.is_empty() {
+            to = self.builder.groups.intersection(&to, &self.claimed);
+            ports = ports.intersection(&sure_ports());
+            if rule.interfaces.is_some() {
+                ports = ports.intersection(&at_stake.ports(|_| true));
+            }
+        }
+        // The receiver never knows a workload's pods, so a link with another name must not let them by.
+        let links = rule.interfaces.clone().filter(|_| !rule.from.iter().any(|peer| peer.is_workload()));
+        self.deny(Clause { links, ..Clause::new(from, to, ports, Outcome::UNCOUNTED) }, rule);
+    }
+
     /// The receiver judges the host's packets itself, but for the ports that it has opened for masqueraded pods.
     fn for_the_host(&mut self, openings: &[Opening<'_>]) -> Option<()> {
         let mut for_pods = Vec::new();
@@ -132,7 +150,9 @@ impl Sender<'_, '_> {
                 for_pods.extend((to != Addresses::NONE).then_some((opening, to)));
             }
         }
-        let ports: RangeSet<_> = for_pods.iter().flat_map(|(opening, _)| opening.ports.iter()).collect();
+        let (mut at_stake, mut on_other_links) = (AtStake::default(), Vec::new());
+        for_pods.iter().for_each(|(opening, _)| at_stake.add(opening));
+        let ports = at_stake.ports(|_| true);
         if ports.is_empty() {
             return None;
         }
@@ -152,11 +172,16 @@ impl Sender<'_, '_> {
             );
             let (from, to) =
                 (self.builder.groups.intersection(&from, &self.own), self.claimed_receivers(opening));
-            match opening.rule.action {
-                Action::Allow => self.pass(from, to, &opening.ports.intersection(&ports)),
-                Action::Deny if opening.rule.interfaces.is_some() => {}
-                Action::Deny => self.deny(from, to, &opening.ports.intersection(&ports), opening.rule),
+            let (links, ports) = (opening.rule.interfaces.clone(), opening.ports.intersection(&ports));
+            if opening.rule.action == Action::Deny {
+                self.deny(Clause { links, ..Clause::new(from, to, ports, Outcome::UNCOUNTED) }, opening.rule);
+            } else {
+                on_other_links.extend(links.is_some().then(|| (opening, from.clone(), to.clone())));
+                self.pass_on(links, from, to, &ports);
             }
+        }
+        for (opening, from, to) in on_other_links {
+            self.pass(from, to, &at_stake.spared(opening).intersection(&ports));
         }
         for_pods.sort_by_cached_key(|(opening, _)| width(&opening.ports));
         for (opening, to) in for_pods {
@@ -263,23 +288,28 @@ impl Sender<'_, '_> {
     }
 
     fn pass(&mut self, from: Addresses, to: Addresses, ports: &RangeSet<ProtoPort>) {
+        self.pass_on(None, from, to, ports);
+    }
+
+    fn pass_on(&mut self, links: Links, from: Addresses, to: Addresses, ports: &RangeSet<ProtoPort>) {
         if from != Addresses::NONE && to != Addresses::NONE {
-            let passing = self.passes.entry((from, to)).or_default();
+            let passing = self.passes.entry((from, to, links)).or_default();
             *passing = passing.union(ports);
         }
     }
 
     fn decide_passes(&mut self) {
-        for ((from, to), ports) in std::mem::take(&mut self.passes) {
-            self.builder.decide(from, to, &ports, Outcome::UNCOUNTED);
+        for ((from, to, links), ports) in std::mem::take(&mut self.passes) {
+            self.builder.add(Clause { links, ..Clause::new(from, to, ports, Outcome::UNCOUNTED) });
         }
     }
 
-    fn deny(&mut self, from: Addresses, to: Addresses, ports: &RangeSet<ProtoPort>, rule: &Rule) {
-        if from != Addresses::NONE && to != Addresses::NONE {
+    /// Drops what `clause` matches, and counts it under `rule`.
+    fn deny(&mut self, clause: Clause, rule: &Rule) {
+        if clause.from != Addresses::NONE && clause.to != Addresses::NONE && !clause.ports.is_empty() {
             self.decide_passes();
             let outcome = self.builder.dropped(Outcome::of(rule), Reason::Denied);
-            self.builder.decide(from, to, ports, outcome);
+            self.builder.add(Clause { outcome, ..clause });
         }
     }
 
@@ -297,9 +327,24 @@ impl Sender<'_, '_> {
     }
 }
 
-/// Whether the receiver counts on the sender to apply a deny, as it cannot tell which pods the rule is about.
-fn tells_pods_apart(rule: &Rule) -> bool {
-    rule.from.contains(&Peer::Pods) || rule.from.iter().chain(&rule.except).any(|peer| peer.is_workload())
+/// The ports that the receiver opens to this node's address, and so counts on the sender to guard, by the links on
+/// which it opens them.
+#[derive(Default)]
+struct AtStake(IndexMap<Links, Vec<Range<ProtoPort>>>);
+
+impl AtStake {
+    fn add(&mut self, opening: &Opening<'_>) {
+        self.0.entry(opening.rule.interfaces.clone()).or_default().extend(opening.ports.iter());
+    }
+
+    fn ports(&self, is_wanted: impl Fn(&Links) -> bool) -> RangeSet<ProtoPort> {
+        self.0.iter().filter(|(links, _)| is_wanted(links)).flat_map(|(_, ports)| ports).copied().collect()
+    }
+
+    /// The ports of an opening with `interfaces` that may leave by any link, as the receiver opens them on no others.
+    fn spared(&self, opening: &Opening<'_>) -> RangeSet<ProtoPort> {
+        opening.ports.without(&self.ports(|links| *links != opening.rule.interfaces))
+    }
 }
 
 /// The ports at which a packet is surely a request. A CNI may deliver a request past conntrack, and the reply to an

@@ -130,6 +130,9 @@ impl Limits {
         warn_if(!std::mem::take(&mut spec.egress).is_empty(), "egress rules are ignored");
         let with_destinations = spec.ingress.extract_if(.., |rule| rule.to.is_some());
         warn_if(with_destinations.count() > 0, "rules that have a \"to\" are ignored");
+        // Globs cost every packet time, whatever its port.
+        let with_links = spec.ingress.extract_if(.., |rule| rule.interfaces.is_some());
+        warn_if(with_links.count() > 0, "rules that have \"interfaces\" are ignored");
         // These would change what `pods`, `self` and `nodes` mean in every other policy.
         let is_built_in = |name: &Text| name.value == "pods" || name.value == SELF;
         let built_in = spec.networks.0.extract_if(.., |(name, _)| is_built_in(name)).count()

@@ -172,14 +172,21 @@ impl World {
                 && rule.is_on(probe.link)
                 && rule.to.as_ref().map_or(is_to_default, |peers| peers.iter().any(is_to))
         };
-        // Among the rules between two denies, one that names the source comes before one that admits its pods.
-        for run in rules.chunk_by(|_, next| !next.denies || next.ports.is_empty()) {
-            let run = || run.iter().filter(|rule| is_about(rule) && !self.excepts(rule, probe));
-            let by_name =
-                run().find(|rule| rule.from.iter().any(|peer| self.holds(peer, probe.from, rule.denies)));
-            if let Some(rule) = by_name.or_else(|| run().find(|rule| self.admits_masqueraded(rule, probe))) {
+        // A rule that names the source comes before one that admits its pods, unless it denies, or has a limit that the
+        // other lacks.
+        let mut for_pods = Vec::<&Rule>::new();
+        for &rule in rules.iter().filter(|rule| !rule.ports.is_empty()) {
+            let goes_first =
+                |earlier: &&&Rule| rule.denies || rule.limit.is_some() && earlier.limit.is_none();
+            let applies = is_about(rule) && !self.excepts(rule, probe);
+            let is_named = applies && rule.from.iter().any(|peer| self.holds(peer, probe.from, rule.denies));
+            if let Some(rule) = for_pods.iter().find(goes_first).or(is_named.then_some(&rule)) {
                 return verdict(rule.policy, &rule.name, rule.denies.then_some("denied"));
             }
+            for_pods.extend((applies && self.admits_masqueraded(rule, probe)).then_some(rule));
+        }
+        if let Some(rule) = for_pods.first() {
+            return verdict(rule.policy, &rule.name, None);
         }
         rules.retain(|rule| is_about(rule));
         if probe.is_egress {

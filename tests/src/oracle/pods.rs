@@ -111,16 +111,13 @@ impl World {
         Self { is_after_masquerade: true, ..self.clone() }
     }
 
-    /// The rules as another node applies them to what it sends, which is a pod's packet if it `is_for_pods`. It cannot
-    /// know the link, so it leaves a deny that has `interfaces` to the receiver, unless that tells pods apart.
-    pub fn at_the_sender(&self, is_for_pods: bool) -> Self {
+    /// The rules as another node applies them to its pods. There, a deny of a workload is for every link.
+    pub fn at_the_sender(&self) -> Self {
         let is_workload = |peer: &String| self.workloads.iter().any(|workload| workload.name == *peer);
         let mut world = self.clone();
-        world.rules.retain_mut(|rule| {
-            let names_pods =
-                rule.from.contains(&"pods".into()) || rule.from.iter().chain(&rule.except).any(is_workload);
-            rule.interfaces.take().is_none() || !rule.denies || is_for_pods && names_pods
-        });
+        for rule in world.rules.iter_mut().filter(|rule| rule.denies && rule.from.iter().any(is_workload)) {
+            rule.interfaces = None;
+        }
         world
     }
 

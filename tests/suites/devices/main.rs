@@ -4,3 +4,4 @@ mod bonds;
 mod ipvs;
 mod tunnels;
 mod vlans;
+mod vrfs;

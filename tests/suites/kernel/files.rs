@@ -99,10 +99,8 @@ fn a_bad_edit_leaves_the_last_good_policy() {
         let before = rejections();
         edit();
         wait_until(message, || rejections() == before + 1.0);
-        assert!(
-            agent.process.log().contains(message)
-                && agent.status()["rejected"][source].as_str().unwrap().contains(message)
-        );
+        wait_until(message, || agent.process.log().contains(message));
+        assert!(agent.status()["rejected"][source].as_str().unwrap().contains(message));
         assert_eq!(agent.metrics().get(&format!("rolewall_rejected{{source=\"{source}\"}}")), 1.0);
         assert!(agent.is_ready());
         stranger.dial(node, CONTROLLER[0], 7000).assert_open();

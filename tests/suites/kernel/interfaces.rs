@@ -6,6 +6,9 @@ use rolewall_lab::*;
 on_each_backend!(
     each_uplink_has_its_own_rules,
     a_bridge_goes_by_its_own_name,
+    a_macvlan_goes_by_its_own_name,
+    egress_is_filtered_on_a_link_that_a_rule_names,
+    a_rule_for_one_link_lends_a_pod_nothing_on_another,
     a_link_that_comes_with_no_agent_is_known_by_its_name,
 );
 
@@ -68,6 +71,67 @@ fn a_bridge_goes_by_its_own_name(backend: Backend) {
     for own in CONTROLLER {
         stranger.dial(node, own, 8080).assert_open();
         stranger.dial(node, own, 8081).assert_closed();
+    }
+}
+
+fn a_macvlan_goes_by_its_own_name(backend: Backend) {
+    let Scene { node, stranger, .. } = &Scene::new();
+    node.sh("ip link add link eth0 name vrrp up type macvlan");
+    // Otherwise eth0 would answer for the macvlan's address too.
+    node.set("ipv4/conf/eth0/arp_ignore", "1");
+    node.join("vrrp", NEAR_END);
+    stranger.join("eth0", FAR_END);
+    let policy = egress_policy(
+        &["name: app, from: [any], interfaces: [vrrp], ports: [8080/tcp]"],
+        &["name: mail, action: deny, to: [any], interfaces: [eth0], ports: [25/tcp]"],
+    );
+    let agent = node.agent(backend).with_policy(&policy).start();
+    for family in 0..2 {
+        stranger.dial(node, NEAR_END[family], 8080).assert_open();
+        stranger.dial(node, NEAR_END[family], 8081).assert_closed();
+        stranger.dial(node, CONTROLLER[family], 8080).assert_closed();
+        node.dial(stranger, FAR_END[family], 25).assert_open();
+        node.dial(stranger, OUTSIDER[family], 25).assert_closed();
+    }
+    agent.assert_drops(&[("default/no-rule", 4), ("mail/denied", 2)]);
+}
+
+fn egress_is_filtered_on_a_link_that_a_rule_names(backend: Backend) {
+    let scene = Scene::new();
+    let (node, private) = (&scene.node, cabled(&scene, "vpn0"));
+    let denying_on = |link: &str| {
+        let mail = format!("name: mail, action: deny, to: [any], interfaces: [{link}], ports: [25/tcp]");
+        egress_policy(&[], &[&mail, "name: http, action: deny, to: [any], ports: [80/tcp]"])
+    };
+    let agent = node.agent(backend).with_policy(&denying_on("eth0")).start();
+    node.dial(&private, FAR_END[0], 80).assert_open();
+    agent.set_policy(&denying_on("vpn0"));
+    for far in FAR_END {
+        node.dial(&private, far, 25).assert_closed();
+        node.dial(&private, far, 80).assert_closed();
+        node.dial(&private, far, 443).assert_open();
+    }
+    agent.assert_drops(&[("http/denied", 2), ("mail/denied", 2)]);
+}
+
+fn a_rule_for_one_link_lends_a_pod_nothing_on_another(backend: Backend) {
+    let scene = Scene::new();
+    let (Scene { node, friend, .. }, pod) = (&scene, scene.masqueraded_pod());
+    let with = |rule: &str| format!("{EXAMPLE_POLICY}    - {{name: more, {rule}}}\n");
+    let agent = node.agent(backend).with_policy(EXAMPLE_POLICY).start();
+    for (rule, port, is_open) in [
+        ("from: [any], interfaces: [storage0], ports: [any]", 2379, false),
+        ("from: [any], interfaces: [eth0], ports: [any]", 2379, true),
+        // Only the receiver has a link of this name, and no other rule opens the port there.
+        ("from: [pods], interfaces: [eno1], ports: [8080/tcp]", 8080, true),
+        ("action: deny, from: [nodes, pods], interfaces: [public0], ports: [any]", 10250, true),
+        ("action: deny, from: [pods], interfaces: [eth0], ports: [10250/tcp]", 10250, false),
+    ] {
+        agent.set_policy(&with(rule));
+        for address in JOINER {
+            let dial = pod.dial(friend, address, port);
+            if is_open { dial.assert_open() } else { dial.assert_closed() }
+        }
     }
 }
 

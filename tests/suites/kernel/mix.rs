@@ -80,6 +80,11 @@ fn what_stateful_nftables_delivers_is_delivered(backend: Backend) {
 
 fn scene_with_two_uplinks() -> Scene {
     let scene = Scene::new();
+    scene.node.nft(NODE_PORTS);
+    // Filling our tables can take longer than conntrack would keep a flow of datagrams.
+    for timeout in ["udp_timeout", "udp_timeout_stream"] {
+        scene.node.set(&format!("netfilter/nf_conntrack_{timeout}"), "3000");
+    }
     scene.node.cable("eth1", &scene.stranger, "eth1");
     scene.node.address("eth1", &["192.0.2.1/24", "fd99::1/64"]);
     scene.stranger.address("eth1", &["192.0.2.2/24", "fd99::2/64"]);
@@ -98,7 +103,6 @@ fn change_path(stranger: &Host) {
 fn play(scene: &Scene, expected: Option<&[bool]>, mut interlude: impl FnMut()) -> Vec<bool> {
     let Scene { node, stranger, .. } = scene;
     let pod = scene.masqueraded_pod();
-    node.nft(NODE_PORTS);
     node.nft(UNTRACKED);
     route_to_nowhere(node);
     let (mut rng, mut flows, mut outcomes) = (Rng::with_seed(seed()), Vec::<(Flow, bool)>::new(), Vec::new());

@@ -95,19 +95,11 @@ impl Case {
             .is_none()
     }
 
-    /// The sender knows who sends and the receiver knows the link, and each drops what it can. That leaves the fate
-    /// open of a pod that keeps its address and is kept out by its link alone, as it may be taken for a workload's.
-    fn passes(&self, world: &World, is_masqueraded: bool) -> Option<bool> {
-        let at_the_sender = || world.at_node(self.receiver).at_the_sender(self.pod.is_some());
-        if self.sender == self.receiver {
-            Some(self.is_meant_to_pass(world, false))
-        } else if at_the_sender().evaluate(&self.probe).reason.is_some() {
-            Some(false)
-        } else if is_masqueraded || self.pod.is_none() {
-            Some(self.passes_as_its_node(world))
-        } else {
-            self.is_meant_to_pass(world, false).then_some(true)
-        }
+    fn passes(&self, world: &World, is_masqueraded: bool) -> bool {
+        let is_stopped_by_its_node = self.pod.is_some()
+            && self.sender != self.receiver
+            && world.at_node(self.receiver).at_the_sender().evaluate(&self.probe).reason.is_some();
+        self.is_meant_to_pass(world, is_masqueraded) && !is_stopped_by_its_node
     }
 }
 
@@ -152,7 +144,7 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
                 .map(|agent| agent.counts().drops().iter().map(|(_, packets)| packets).sum::<u64>())
                 .sum::<u64>()
         };
-        let (before, mut expected, mut open) = (dropped(), BTreeSet::new(), BTreeSet::new());
+        let (before, mut expected) = (dropped(), BTreeSet::new());
         for (number, case) in cases.iter().enumerate() {
             let Probe { from, to, protocol, port, .. } = case.probe;
             let ports = [1024 + (seed as u16 % 100) * 256 + number as u16, port];
@@ -167,10 +159,7 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
             let sockets = if case.pod.is_some() { &of_pods } else { &of_nodes };
             // It fails if the sender's own node drops the packet.
             let _ = sockets[case.sender][usize::from(to.is_ipv6())].0.send_to(&packet.bytes(), (to, 0));
-            let Some(passes) = case.passes(&world, is_masqueraded) else {
-                open.insert(number);
-                continue;
-            };
+            let passes = case.passes(&world, is_masqueraded);
             expected.extend(passes.then_some(number));
             kinds.insert((case.pod.is_some(), case.sender == case.receiver, passes));
         }
@@ -181,7 +170,6 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
         });
         let wrong: Vec<_> = passed
             .symmetric_difference(&expected)
-            .filter(|number| !open.contains(number))
             .map(|&number| (&cases[number], passed.contains(&number)))
             .collect();
         let context = format!(

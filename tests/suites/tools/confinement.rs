@@ -42,6 +42,11 @@ fn a_team_opens_and_closes_only_what_is_its_own() {
         (services, stranger(30001), "allow"),
         (services, stranger(30002), "drop"),
         ("{ingress: [{name: on, from: [any], to: [any], ports: [8000/tcp]}]}", stranger(8000), "drop"),
+        (
+            "{ingress: [{name: on, from: [any], interfaces: [eth0], ports: [8000/tcp]}]}",
+            stranger(8000) + " --interface eth0",
+            "drop",
+        ),
         ("{ingress: [{name: none, action: deny, from: [any], ports: [any]}]}", stranger(6443), "allow"),
         (
             "{egress: [{name: none, action: deny, to: [any], ports: [any]}]}",

@@ -88,7 +88,7 @@ fn a_port_is_open_to_the_world_only_if_the_world_gets_in() {
 fn check_warns_of_a_limit_that_would_hold_up_nodes() {
     let desk = Desk::new();
     for (rule, words) in [
-        ("from: [nodes], ports: [6081/udp], limit: 1000/second", Some("6081/udp (Geneve)")),
+        ("from: [nodes], ports: [6081/udp], limit: 1000/second", None),
         ("from: [any], ports: [6443/tcp], limit: 3/minute, priority: 5", Some("6443/tcp (the API server)")),
         ("from: [any], ports: [6443/tcp], limit: 10/second, priority: 5", None),
         ("from: [any], except: [nodes], ports: [6443/tcp], limit: 3/minute, priority: 5", None),
@@ -117,6 +117,11 @@ fn check_finds_only_a_lockout_that_no_link_escapes() {
             assert_eq!(out.contains("cuts lifeline ssh"), is_cut, "{out}");
         }
     }
+    let api_on = |links: &str| {
+        edited(&[("from: [any], ports: [6443", &format!("from: [any], interfaces: [{links}], ports: [6443"))])
+    };
+    assert_warns(&desk, WITH_NODES, &api_on("eth0"), &[("apiserver", "by interface \"cni0\"")]);
+    assert_warns(&desk, WITH_NODES, &api_on("eth0, \"cali*\""), &[]);
     let policy = edited(&[("from: [any], ports: [6443", "from: [any], except: [worker], ports: [6443")]);
     assert_warns(&desk, WITH_NODES, &policy, &[("apiserver", "cuts lifeline api from Node \"worker-a\"")]);
 }

@@ -76,12 +76,20 @@ impl<'a> LinkTable<'a> {
     }
 
     fn add(&mut self, writer: &mut Writer, attach_point: &'a AttachPoint, uplinks: &'a Uplinks) {
-        let AttachPoint { link, ip_link, ip_links_of_vlans, members, vlans, .. } = attach_point;
+        let AttachPoint { link, ip_link, ip_links_of_vlans, members, uppers, vlans, .. } = attach_point;
         let mut lowest = self.named(framed(attach_point.mac), ip_link);
+        let reaches_nftables = self.reaching_nftables.contains(&link.index);
+        let mut macvlans =
+            uplinks.filtered.iter().filter(|upper| uppers.contains(&upper.index) && upper.is("macvlan"));
+        let has_other_rules = |upper: &Link| {
+            let lower = uplinks.filtered.iter().find(|lower| Some(lower.index) == upper.lower);
+            lower.is_none_or(|lower| self.class_of(lower) != self.class_of(upper))
+        };
         for (flag, holds) in [
             (layout::Link::DROPS_ONLY, attach_point.is_shared),
             (layout::Link::IS_STACKED, attach_point.is_switch_port || link.is_open_vswitch()),
-            (layout::Link::REACHES_NFTABLES, self.reaching_nftables.contains(&link.index)),
+            (layout::Link::REACHES_NFTABLES, reaches_nftables),
+            (layout::Link::HAS_OTHER_MACVLAN, reaches_nftables && macvlans.any(has_other_rules)),
         ] {
             lowest.flags |= if holds { flag } else { 0 };
         }
@@ -104,10 +112,13 @@ impl<'a> LinkTable<'a> {
         self.records.extend(members.iter().chain([&link.index]).map(|&index| (index, lowest)));
     }
 
+    fn class_of(&self, link: &Link) -> Vec<bool> {
+        self.globs.iter().map(|globs| globs.matches(&link.name)).collect()
+    }
+
     /// Gives `record` the index and the class of `link`.
     fn named(&mut self, record: layout::Link, link: &'a Link) -> layout::Link {
-        let (class, is_new) =
-            self.classes.insert_full(self.globs.iter().map(|globs| globs.matches(&link.name)).collect());
+        let (class, is_new) = self.classes.insert_full(self.class_of(link));
         self.examples.extend(is_new.then_some(Some(&*link.name)));
         layout::Link { index: link.index, ports: (class * size_of::<PortTries>()) as u32, ..record }
     }

@@ -97,12 +97,15 @@ const NFT_SOCKET_WILDCARD: u32 = 2;
 const NFT_META_SECPATH: i32 = 25;
 const NFT_META_IIFKIND: i32 = 26;
 const NFT_META_OIFKIND: i32 = 27;
+const NFT_META_SDIF: i32 = 33;
 
 pub const IN_LINK: Field = meta(libc::NFT_META_IIF, 4, data_type::LINK_INDEX);
 pub const IN_LINK_NAME: Field = meta(libc::NFT_META_IIFNAME, 16, data_type::LINK_NAME);
 pub const IN_LINK_TYPE: Field = meta(libc::NFT_META_IIFTYPE, 2, data_type::INTEGER);
 /// `meta iifkind`. A rule that loads it fails on a physical link, which has no kind.
 pub const IN_LINK_KIND: Field = meta(NFT_META_IIFKIND, 16, data_type::LINK_NAME);
+/// `meta sdif`: the link by which a packet has come into a VRF, or 0.
+pub const IN_VRF_PORT: Field = meta(NFT_META_SDIF, 4, data_type::LINK_INDEX);
 pub const OUT_LINK: Field = meta(libc::NFT_META_OIF, 4, data_type::LINK_INDEX);
 pub const OUT_LINK_NAME: Field = meta(libc::NFT_META_OIFNAME, 16, data_type::LINK_NAME);
 pub const OUT_LINK_KIND: Field = meta(NFT_META_OIFKIND, 16, data_type::LINK_NAME);

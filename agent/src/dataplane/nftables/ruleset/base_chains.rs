@@ -8,12 +8,12 @@ use nftnl::Hook::{Forward, In, PostRouting, PreRouting};
 use rolewall_datapath::layout::COUNTED_OUT;
 use rolewall_datapath::packet::TCP;
 use rolewall_policy::api::Mode;
-use rolewall_policy::net::{Range, RangeSet};
+use rolewall_policy::net::{IndexSet, Range, RangeSet};
 use rolewall_policy::plan::{Addresses, Hook, Outcome, Stage};
 
 use super::builder::{Ruleset, Salt};
 use super::cache::cache;
-use super::links::{ChainHook, LinkTests};
+use super::links::{ChainHook, LinkTests, is_named, is_sent_by_a_guest};
 use super::pods::{Lowered, PodRules, is_open_tcp};
 use super::preliminaries::{in_mode, preliminaries, routed_discovery};
 use super::sampling::{counter_name, ending, loss_counter};
@@ -22,8 +22,8 @@ use crate::dataplane::counts::losses;
 use crate::dataplane::coverage::Coverage;
 use crate::dataplane::nftables::expressions::{
     CT_DIRECTION, CT_STATUS, DESTINATION_TYPE, HOST, IN_LINK, IN_LINK_KIND, LOCAL, LOOPBACK, MARK, NO_LINK,
-    Name, NftRule, ORIGINAL, PACKET_TYPE, PRIORITY, PROTOCOL, ROUTE_ENCRYPTS, SOURCE_TYPE, STATUS_DNAT,
-    UNICAST, Verdict, WAS_DECRYPTED, padded, rule,
+    Name, NftRule, ORIGINAL, OUT_LINK, PACKET_TYPE, PRIORITY, PROTOCOL, ROUTE_ENCRYPTS, SOURCE_TYPE,
+    STATUS_DNAT, UNICAST, Verdict, WAS_DECRYPTED, padded, rule,
 };
 use crate::model::Desired;
 
@@ -91,7 +91,7 @@ impl<'a> BaseChains<'a> {
             .get(&Hook::Sockets)
             .into_iter()
             .for_each(|sockets| self.sockets(sockets.stage, &sockets.filter()));
-        stages.get(&Hook::Egress).into_iter().for_each(|egress| self.egress(mode, &egress.filter()));
+        stages.get(&Hook::Egress).into_iter().for_each(|egress| self.egress(egress.stage, &egress.filter()));
         if let Some(rules) = pods.translated(&mut self.ruleset) {
             self.base_chain("translated", mode, In, AFTER_SOCKETS, rules);
         }
@@ -192,20 +192,38 @@ impl<'a> BaseChains<'a> {
     }
 
     /// Adds the egress chain. Where eBPF filters the host's packets again, it also counts those that pass.
-    fn egress(&mut self, mode: Mode, filter: &[NftRule]) {
+    fn egress(&mut self, stage: &Stage, filter: &[NftRule]) {
+        let mode = stage.mode;
         // nft: oif @ebpf_exits iif 0 accept
         let counted =
             self.coverage.will_count(&mut self.ruleset).map(|exit| exit.is(IN_LINK, NO_LINK.to_ne_bytes()));
         let counted = Vec::from_iter(counted.map(NftRule::accept));
         self.ruleset.named_chain(ADMIT_OUT, counted.clone());
         let mut rules = if mode == Mode::Audit { counted } else { Vec::new() };
-        rules.extend(
-            LinkTests(&self.desired.uplinks).skip_unfiltered(&mut self.ruleset, ChainHook::Postrouting),
-        );
+        rules.extend(self.skip_unfiltered_exits(stage));
         // eBPF sees a forwarded packet only after NAT has hidden its source, and so must leave it alone.
         // nft: iif != 0 meta priority set 0:7300
         rules.push(rule().is_not(IN_LINK, NO_LINK.to_ne_bytes()).set_priority(COUNTED_OUT));
         self.base_chain("egress", mode, PostRouting, BEFORE_SOURCE_NAT, [&rules, filter].concat());
+    }
+
+    /// Returns rules that accept what leaves by a link that is no uplink, unless one of the stage's rules names it.
+    fn skip_unfiltered_exits(&mut self, stage: &Stage) -> Vec<NftRule> {
+        let skip =
+            LinkTests(&self.desired.uplinks).skip_unfiltered(&mut self.ruleset, ChainHook::Postrouting);
+        let globs: IndexSet<_> =
+            stage.rules.clauses.iter().filter_map(|clause| clause.links.as_deref()).collect();
+        if globs.is_empty() {
+            return skip;
+        }
+        // nft: oif lo accept
+        // nft: GUEST accept
+        // nft: oifname NAME return
+        let mut chain =
+            vec![rule().is(OUT_LINK, LOOPBACK.to_ne_bytes()).accept(), is_sent_by_a_guest().accept()];
+        let named = globs.into_iter().flat_map(|globs| is_named(globs, stage.hook));
+        chain.extend(named.map(|test| test.then(Verdict::Return)).chain(skip));
+        vec![rule().jump(&self.ruleset.named_chain(&in_mode("only_named_or_uplinks", stage.mode), chain))]
     }
 }
 

@@ -14,8 +14,8 @@ use super::sampling::{counter_name, ending_chain};
 use super::tracking::Tracking;
 use crate::dataplane::counts::outcome_key;
 use crate::dataplane::nftables::expressions::{
-    CT_DIRECTION, CT_STATE, DESTINATION_PORT, Element, FAMILIES, Family, IN_LINK, Name, NftRule, ORIGINAL,
-    PRIORITY, PROTOCOL, STATE_ESTABLISHED, Set, SetKind, Value, key, rule,
+    CT_DIRECTION, CT_STATE, DESTINATION_PORT, Element, FAMILIES, Family, IN_LINK_NAME, Name, NftRule,
+    ORIGINAL, PRIORITY, PROTOCOL, STATE_ESTABLISHED, Set, SetKind, Value, key, rule,
 };
 
 pub const CACHE: &str = "cache";
@@ -70,7 +70,7 @@ pub fn cache(
     let counters = ruleset.set("counters", Set { key: vec![PRIORITY], kind: SetKind::Exact, elements });
     // nft: counter name meta priority map @counters_…
     let count = rule().count_by(PRIORITY, &counters);
-    let link = stage.rules.depend_on_links().then_some(IN_LINK);
+    let link = stage.rules.depend_on_links().then_some(IN_LINK_NAME);
     let fields = |family: &Family| {
         Vec::from_iter(
             [family.source, family.destination, PROTOCOL, DESTINATION_PORT].into_iter().chain(link),

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use rolewall_policy::net::{Direction, Key, Partition, ProtoPort, Range, RangeSet};
+use rolewall_policy::net::{Key, Partition, ProtoPort, Range, RangeSet};
 use rolewall_policy::plan::{
     Addresses, Clause, ClauseSet, Delivery, Hook, Limit, Outcome, OutcomeId, Rules, Stage,
 };
@@ -76,7 +76,7 @@ pub fn lower(
         allowed,
         admit: admit.as_ref(),
         destination: Destination::NOW,
-        direction: stage.hook.direction(),
+        hook: stage.hook,
         overlay_ports,
     };
     let decide = |ruleset: &mut Ruleset, rules: &Rules| lowering.of(ruleset, rules).chain();
@@ -136,7 +136,7 @@ struct Settings<'a> {
     /// The chain that a passing packet jumps to before it is counted.
     admit: Option<&'a Name>,
     destination: Destination,
-    direction: Direction,
+    hook: Hook,
     overlay_ports: &'a BTreeSet<u16>,
 }
 
@@ -164,12 +164,14 @@ impl Lowering<'_> {
         let (mut chain, mut start) = (Vec::new(), 0);
         // Each run of clauses that are for the same links is a tier of its own.
         for run in rules.clauses.chunk_by(|one, next| one.links == next.links) {
-            let tests = run[0]
-                .links
-                .as_ref()
-                .map_or_else(|| vec![rule()], |globs| is_named(globs, self.settings.direction));
             let tier = self.tier(start..start + run.len());
-            chain.extend(tests.iter().flat_map(|test| tier.iter().map(|rule| test.clone().and(rule))));
+            if let Some(globs) = &run[0].links {
+                // nft: iifname|oifname NAME jump on_links_…
+                let tier = self.ruleset.hashed_chain("on_links", tier);
+                chain.extend(is_named(globs, self.settings.hook).into_iter().map(|test| test.jump(&tier)));
+            } else {
+                chain.extend(tier);
+            }
             start += run.len();
         }
         let fallbacks = Partition::of_layers(rules.fallbacks.iter().map(|(ports, _)| ports)).map(|layers| {

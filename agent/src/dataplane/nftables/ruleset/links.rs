@@ -1,11 +1,12 @@
 //! Telling uplinks, pods' links and tunnels apart, and the node's frames from its guests'.
 
-use rolewall_policy::net::{Direction, LinkGlobs, NamePattern};
+use rolewall_policy::net::{Hook, LinkGlobs, NamePattern};
 
 use super::builder::Ruleset;
 use crate::dataplane::nftables::expressions::{
-    DESTINATION_MAC, DESTINATION_TYPE, Field, IN_LINK, IN_LINK_KIND, IN_LINK_NAME, LOCAL, LOOPBACK, NO_LINK,
-    Name, NftRule, OUT_LINK, OUT_LINK_KIND, OUT_LINK_NAME, SOURCE_TYPE, Verdict, padded, rule,
+    DESTINATION_MAC, DESTINATION_TYPE, Field, IN_LINK, IN_LINK_KIND, IN_LINK_NAME, IN_VRF_PORT, LOCAL,
+    LOOPBACK, NO_LINK, Name, NftRule, OUT_LINK, OUT_LINK_KIND, OUT_LINK_NAME, SOURCE_TYPE, Verdict, padded,
+    rule,
 };
 use crate::model::{UPLINK_KINDS, Uplinks};
 
@@ -62,14 +63,21 @@ pub fn is_from_tunnel(ruleset: &mut Ruleset) -> NftRule {
     is_of_kind(ruleset, &TUNNEL_KINDS)
 }
 
+/// A guest's frame under br_netfilter has no input link. The node's own packets have none either, but a routed pod's
+/// packets have one.
+pub fn is_sent_by_a_guest() -> NftRule {
+    // nft: meta oifkind "bridge" iif 0 fib saddr type != local
+    rule().is(OUT_LINK_KIND, padded("bridge")).is(IN_LINK, NO_LINK.to_ne_bytes()).is_not(SOURCE_TYPE, LOCAL)
+}
+
 fn is_of_kind(ruleset: &mut Ruleset, kinds: &[&str]) -> NftRule {
     let kinds: Vec<_> = kinds.iter().map(|kind| vec![padded(kind)]).collect();
     rule().is_in(&[IN_LINK_KIND], &ruleset.exact_set("kinds", &[IN_LINK_KIND], &kinds))
 }
 
-/// Returns tests of which one passes if `globs` match the link that a packet arrives on, or for egress leaves by.
-pub fn is_named(globs: &LinkGlobs, direction: Direction) -> Vec<NftRule> {
-    let (field, _) = direction.peer_and_own(IN_LINK_NAME, OUT_LINK_NAME);
+/// Returns tests of which one passes if `globs` match the link that a packet arrives on or leaves by.
+pub fn is_named(globs: &LinkGlobs, hook: Hook) -> Vec<NftRule> {
+    let field = if hook.is_on_the_way_out() { OUT_LINK_NAME } else { IN_LINK_NAME };
     let test = |NamePattern { bytes, is_prefix }: &NamePattern| {
         if let Some(mut name) = bytes.iter().copied().collect::<Option<Vec<_>>>() {
             name.resize(if *is_prefix { name.len() } else { libc::IFNAMSIZ }, 0);
@@ -122,21 +130,16 @@ impl LinkTests<'_> {
             _ => (IN_LINK, IN_LINK_NAME, IN_LINK_KIND),
         };
         if let Some(macs) = self.bridge_macs(ruleset) {
-            let on_bridge = rule().is(link_kind, padded("bridge"));
             // nft: meta iifkind "bridge" ether daddr != @bridge_macs
-            let foreign = on_bridge.clone().ethernet().is_not_in(&[DESTINATION_MAC], &macs);
+            let foreign =
+                rule().is(link_kind, padded("bridge")).ethernet().is_not_in(&[DESTINATION_MAC], &macs);
             let guest = match hook {
                 // The bridge's hardware address may have changed since we looked, so the IP address is tested
                 // too. After NAT that test would prove nothing.
                 // nft: … fib daddr type != local accept
                 ChainHook::Prerouting(_) => foreign.is_not(DESTINATION_TYPE, LOCAL),
                 ChainHook::Input => foreign,
-                // A guest's frame under br_netfilter has no input link. The node's own packets have none
-                // either, but a routed pod's packets have one.
-                // nft: meta oifkind "bridge" iif 0 fib saddr type != local accept
-                ChainHook::Postrouting => {
-                    on_bridge.is(IN_LINK, NO_LINK.to_ne_bytes()).is_not(SOURCE_TYPE, LOCAL)
-                }
+                ChainHook::Postrouting => is_sent_by_a_guest(),
             };
             let for_guest = if *hook == ChainHook::Input { Verdict::Return } else { Verdict::Accept };
             let chain = vec![guest.then(for_guest), rule().then(uplink)];
@@ -151,6 +154,13 @@ impl LinkTests<'_> {
         // nft: iif @uplinks return (with a bridge: goto only_uplinks_unless_guest, here and below)
         // nft: iif @not_uplinks accept
         let mut chain = vec![rule().is(link, LOOPBACK.to_ne_bytes()).accept()];
+        if *hook == ChainHook::Input {
+            // Past prerouting, a packet's link is no longer the uplink but its VRF.
+            // nft: meta sdif @vrf_ports accept
+            let ports: Vec<_> =
+                self.0.vrf_ports.iter().map(|index| vec![index.to_ne_bytes().into()]).collect();
+            chain.extend(ruleset.one_of("vrf_ports", &[IN_VRF_PORT], &ports).map(NftRule::accept));
+        }
         chain.extend(ruleset.one_of("uplinks", &[link], &indices).map(|rule| rule.then(uplink.clone())));
         chain
             .extend(ruleset.one_of("not_uplinks", &[link], &lookalikes).map(|rule| rule.then(other.clone())));
