@@ -97,7 +97,7 @@ fn the_host_may_send_through_ciliums_own_links(backend: Backend) {
     for (version, address) in [4, 6].into_iter().zip(WORKER) {
         node.sh(&format!(
             "ip neighbour add {address} lladdr {mac} dev cilium_host; ip route add {address} dev cilium_host table 7
-             ip -{version} rule add iif lo to {address} ipproto udp table 7"
+             ip -{version} rule add iif lo to {address} ipproto 17 table 7"
         ));
     }
     let agent = node.agent(backend).start();

@@ -35,6 +35,8 @@ struct Position {
     action: Action,
     /// Whether a selector that matched too few would open more.
     must_be_whole: bool,
+    /// Whether the rule only closes more, and only what the node sends, if the selector takes in every pod.
+    may_take_all_pods: bool,
     can_name_workloads: bool,
     /// The host's own end is a pod only in what the host forwards.
     may_be_pod: bool,
@@ -80,9 +82,16 @@ impl<'a> RuleReader<'a, '_> {
         let is_known = self.findings.can_carry(written, RULE_FIELDS, action)?;
         let ports = ports::read(written, action, self.findings)?;
         let (peer, own) = blank.direction.peer_and_own("source", "destination");
+        let position = |key, may_be_pod| Position {
+            action,
+            must_be_whole: action == Action::Deny,
+            may_take_all_pods: action == Action::Deny && !passes && !forwards && key == "destination",
+            can_name_workloads: key == "source",
+            may_be_pod,
+        };
         let (mut peers, owns) = (
-            self.end(written, peer, action, passes, true)?,
-            self.end(written, own, action, passes, forwards)?,
+            self.end(written, peer, position(peer, true), passes)?,
+            self.end(written, own, position(own, forwards), passes)?,
         );
         if let Some(version) = written.get("ipVersion") {
             let family = Peers::of([version.word(&[("4", ALL_IPV4), ("6", ALL_IPV6)])?.into()]);
@@ -123,14 +132,8 @@ impl<'a> RuleReader<'a, '_> {
     }
 
     /// The `source` or the `destination`, in as many parts as it takes.
-    fn end(
-        &mut self,
-        rule: &Tree,
-        key: &str,
-        action: Action,
-        passes: bool,
-        may_be_pod: bool,
-    ) -> Result<Vec<Peers>> {
+    fn end(&mut self, rule: &Tree, key: &str, position: Position, passes: bool) -> Result<Vec<Peers>> {
+        let action = position.action;
         let Some(end) = rule.get(key) else { return Ok(vec![Peers::any()]) };
         let known = if key == "source" { END_FIELDS.into() } else { format!("{END_FIELDS} ports notPorts") };
         if !self.findings.can_carry(end, &known, action)? {
@@ -140,12 +143,6 @@ impl<'a> RuleReader<'a, '_> {
             self.findings.leave_out(all, action, "the field \"serviceAccounts\"");
             return Ok(Vec::new());
         }
-        let position = Position {
-            action,
-            must_be_whole: action == Action::Deny,
-            can_name_workloads: key == "source",
-            may_be_pod,
-        };
         let mut peers = Peers::any();
         let (selector, namespaces) = (end.filled("selector"), end.filled("namespaceSelector"));
         if let Some(at) = selector.or(namespaces) {
@@ -175,7 +172,7 @@ impl<'a> RuleReader<'a, '_> {
         at: &Tree,
         selector: Option<&Tree>,
         namespaces: Option<&Tree>,
-        Position { action, must_be_whole, can_name_workloads, may_be_pod }: Position,
+        Position { action, must_be_whole, may_take_all_pods, can_name_workloads, may_be_pod }: Position,
     ) -> Result<Option<Vec<Group>>> {
         self.inventory
             .effort
@@ -198,6 +195,7 @@ impl<'a> RuleReader<'a, '_> {
                 "this selector matches no network set or endpoint in the files; pass any that it should",
             );
         }
+        let fix = "if it is only about hosts and sets, write a selector with `namespaceSelector: global()`";
         match (hosts, pods) {
             (Some(hosts), Some(pods)) if must_be_whole || hosts.is_empty() || !is_of_labels => {
                 Ok(Some([hosts, pods].concat()))
@@ -218,9 +216,13 @@ impl<'a> RuleReader<'a, '_> {
                 );
                 Ok(Some([hosts, vec![Group::pods()]].concat()))
             }
+            (Some(hosts), None) if is_in_the_files && may_take_all_pods => {
+                let effect = "so the import denies the nodes all pods";
+                self.findings
+                    .warn(at, format!("no rule can say which pods this selector matches, {effect}; {fix}"));
+                Ok(Some([hosts, vec![Group::pods()]].concat()))
+            }
             (Some(hosts), None) if !hosts.is_empty() => {
-                let fix =
-                    "if it is only about hosts and sets, write a selector with `namespaceSelector: global()`";
                 self.findings.0.push(at.error(format!(
                     "cannot carry over the pods that this selector matches, and leaving them out could open what it \
                      denies; {fix}"

@@ -317,7 +317,8 @@ fn a_deny_fails_if_it_would_lose_the_pods_that_its_selector_matches() {
         ("HostEndpoint", json!({"node": "n1", "interfaceName": "*", "expectedIPs": ["10.0.0.1"]})),
     ];
     for (rest, fails) in [
-        ("egress: [{action: Deny, destination: {selector: app == 'db'}}]", true),
+        ("egress: [{action: Deny, destination: {selector: app == 'db'}}]\n  applyOnForward: true", true),
+        ("egress: [{action: Pass, destination: {selector: app == 'db'}}]", true),
         ("egress: [{action: Pass, destination: {notSelector: app == 'db'}}]", true),
         ("ingress: [{action: Deny, source: {selector: app contains 'db'}}]", true),
         ("ingress: [{action: Deny, destination: {selector: app == 'db'}}]\n  applyOnForward: true", true),
@@ -331,4 +332,7 @@ fn a_deny_fails_if_it_would_lose_the_pods_that_its_selector_matches() {
         let (policy, found) = run_with(rest, &others);
         assert_eq!((policy.is_none(), found.contains("global()")), (fails, fails), "{rest}\n{found}");
     }
+    let (policy, found) = run_with("egress: [{action: Deny, destination: {selector: app == 'db'}}]", &others);
+    assert!(found.contains("denies the nodes all pods"), "{found}");
+    assert!(policy.unwrap().lines().any(|line| line.contains("deny") && line.contains("pods")));
 }
