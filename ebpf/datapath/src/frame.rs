@@ -68,6 +68,12 @@ pub trait Frame: Bytes {
     fn parse(&self, offset: u32, is_ipv6: bool, is_quoted: bool, packet: &mut Packet) -> Parsed {
         packet::parse(self, offset, is_ipv6, is_quoted, packet)
     }
+
+    /// Returns `flag`. The tc programs hide its value from the verifier, which then follows the code after this once, and
+    /// not once for each value.
+    fn forget(&self, flag: bool) -> bool {
+        flag
+    }
 }
 
 impl Bytes for [u8] {

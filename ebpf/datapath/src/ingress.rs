@@ -52,7 +52,8 @@ where
         Payload::TooManyTags if has_own_mac => Parsed::Malformed,
         _ => return true,
     };
-    let recorder = Recorder { counts_passing: has_own_mac, ..recorder };
+    let recorder =
+        Recorder { counts_passing: frame.forget(has_own_mac), had_tag: frame.forget(had_tag), ..recorder };
     match parsed {
         Parsed::Complete => filter_arriving::<true, F>(&packet, tables, &recorder),
         Parsed::LaterFragment => true,
@@ -112,8 +113,8 @@ fn filter_arriving<const IS_GENERAL: bool, F: Frame + ?Sized>(
     true
 }
 
-/// Outside TCP, only a record of flows tells a new one from an open one. That is conntrack, wherever the packet is
-/// sure to reach it.
+/// Outside TCP, only a record of flows tells a new one from an open one. eBPF keeps none of inbound ICMP, so
+/// nftables always limits that. It also limits the datagrams that are sure to reach it.
 #[inline(always)]
 fn is_limited_by_nftables(packet: &Packet, link: &Link) -> bool {
     packet.protocol != TCP && (packet.kind != Kind::Datagram || link.has(Link::REACHES_NFTABLES))

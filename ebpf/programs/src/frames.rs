@@ -149,6 +149,11 @@ impl Bytes for TcFrame<'_> {
 
 impl Frame for TcFrame<'_> {
     #[inline(always)]
+    fn forget(&self, flag: bool) -> bool {
+        forget_flag(flag)
+    }
+
+    #[inline(always)]
     fn parse_plain<const IS_IPV6: bool>(&self, link: &Link) -> Option<Packet> {
         self.1.parse_plain::<IS_IPV6>(link).filter(|packet| !packet.is_ipsec())
     }
@@ -264,6 +269,13 @@ parser!(parse_tc, __sk_buff, TcContext, TcFrame<'_>);
 pub unsafe extern "C" fn forget_contents(packet: Argument) -> bool {
     black_box(packet);
     black_box(true)
+}
+
+/// The verifier knows nothing of what a global function returns.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn forget_flag(flag: bool) -> bool {
+    black_box(flag)
 }
 
 /// The part of a frame that can be read in place.
