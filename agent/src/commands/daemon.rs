@@ -36,7 +36,7 @@ impl Daemon {
                 _ = terminate.recv() => {}
                 _ = interrupt.recv() => {}
             }
-            info!("stopping; what is enforced stays in place until `rolewall uninstall`");
+            info!("stopping; whatever is enforced stays in place");
             Ok(())
         });
         if let Err(error) = &result {

@@ -29,13 +29,14 @@ pub fn run(
     Arguments { daemon_set, patch, access, daemon }: Arguments,
     cluster: &Kubeconfig,
 ) -> Result<ExitCode> {
-    daemon.run(async {
+    let mut is_done = false;
+    let roll_out = async {
         let api = access.connect(cluster).await?;
         let requests =
             Request::new(format!("/apis/apps/v1/namespaces/{}/daemonsets", api.client().default_namespace()));
         let patch = requests.patch(&daemon_set, &PatchParams::default(), &Patch::Strategic(patch))?;
         match api.request::<Value>(patch).await {
-            Err(error) if is_not_found(&error) => return Ok(()),
+            Err(error) if is_not_found(&error) => return anyhow::Ok(()),
             patched => patched.context("cannot patch the DaemonSet")?,
         };
         let mut reported = None;
@@ -52,5 +53,8 @@ pub fn run(
             }
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
-    })
+    };
+    let code = daemon.run(async { roll_out.await.inspect(|()| is_done = true) })?;
+    // After a signal, Helm must not go on to delete the agents of nodes that still have their firewall.
+    Ok(if is_done { code } else { ExitCode::FAILURE })
 }

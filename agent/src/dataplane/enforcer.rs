@@ -43,7 +43,7 @@ impl Enforcer {
     }
 
     pub fn is_installed(&self) -> Result<bool> {
-        self.nftables.is_enforcing()
+        self.nftables.is_installed()
     }
 
     /// Whether the kernel keeps other programs from changing our nftables table.

@@ -35,7 +35,7 @@ impl Samples {
     /// whatever folders it is given, so this is also the lock that keeps two agents apart.
     pub fn open(meter: &Meter) -> Result<Option<Self>> {
         // A lack of privilege and a held lock give the same error below, so privilege is tested first.
-        Nftables::open(meter.nftables.clone(), false)?.is_enforcing()?;
+        Nftables::open(meter.nftables.clone(), false)?.is_installed()?;
         let log = match Log::open() {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::EBUSY)) => return Ok(None),
             log => log.inspect_err(|error| {

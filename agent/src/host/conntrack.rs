@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use anyhow::{Context, Result};
 use netlink_packet_core::Nla;
 use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Tuple,
@@ -24,13 +25,16 @@ pub struct Entry {
     pub phase: u32,
 }
 
-pub fn conntrack_entries() -> std::io::Result<Vec<Entry>> {
+pub fn conntrack_entries() -> Result<Vec<Entry>> {
     let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
     let request = NetfilterMessage::new(header, ConntrackMessage::Get(Vec::new()));
-    Netlink::open(libc::NETLINK_NETFILTER)?.dump_messages(&request, |answer| match answer?.inner {
-        NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) => entry(&attributes),
-        _ => None,
-    })
+    let dump = || {
+        Netlink::open(libc::NETLINK_NETFILTER)?.dump_messages(&request, |answer| match answer?.inner {
+            NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) => entry(&attributes),
+            _ => None,
+        })
+    };
+    dump().context("cannot list conntrack's flows; load nf_conntrack_netlink")
 }
 
 fn entry(attributes: &[ConntrackAttribute]) -> Option<Entry> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rolewall_datapath::layout::Flow;
 use rolewall_datapath::packet::{TCP, UDP};
 
@@ -36,7 +36,7 @@ pub struct ExistingFlow {
 pub fn existing_flows(own: &[IpAddr]) -> Result<Vec<ExistingFlow>> {
     let own: HashSet<_> = own.iter().copied().collect();
     let mut flows = HashMap::new();
-    for entry in conntrack_entries().context("cannot list conntrack's flows; load nf_conntrack_netlink")? {
+    for entry in conntrack_entries()? {
         // We do not know on which side of the node the network is. Taking both is what conntrack does.
         let sides = [(Origin::Node, entry.reply), (Origin::Peer, entry.original)];
         for (origin, (remote, local)) in sides.into_iter().filter(|(_, (remote, _))| !is_local(&own, remote))

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rolewall_analysis::traffic::{Flow, Path};
 use rolewall_datapath::layout;
+use rolewall_datapath::link_control::{DHCP_CLIENT, DHCP_SERVER, DHCPV6_CLIENT, DHCPV6_SERVER};
 use rolewall_datapath::packet::{ICMP, ICMPV6, TCP, UDP};
 use rolewall_policy::net::{ProtoPort, RangeSet, for_the_whole_link};
 
@@ -48,8 +49,7 @@ pub fn live_flows(uplinks: &[u32], peer_links: &PeerLinks<'_>) -> Result<BTreeMa
     };
     let served: HashSet<_> = [served(TCP, &tcp), served(UDP, &udp)].concat().into_iter().collect();
 
-    let mut entries =
-        conntrack_entries().context("cannot list conntrack's flows; load nf_conntrack_netlink")?;
+    let mut entries = conntrack_entries()?;
     entries.retain(|entry| entry.phase != layout::Flow::OPENING);
     // Conntrack lacks a connection that has been idle since before it began to track, and takes whoever then speaks
     // first for the client. So the sockets overrule it.
@@ -81,12 +81,24 @@ pub fn live_flows(uplinks: &[u32], peer_links: &PeerLinks<'_>) -> Result<BTreeMa
     for entry in entries {
         // DHCP and the discovery of neighbours need no rule.
         let is_link_control = entry.original.0.ip().is_unspecified()
+            || is_of_own_dhcp_client(&entry, |address| sides.of(address) == Side::Own)
             || whole_link.contains(entry.original.1.ip()) && entry.protocol == ICMPV6;
         if let Some(flow) = classify(&entry, &sides, &served).filter(|_| !is_link_control) {
             *flows.entry(flow).or_default() += 1;
         }
     }
     Ok(flows)
+}
+
+/// A DHCP server on the node does need a rule.
+fn is_of_own_dhcp_client(entry: &Entry, is_own: impl Fn(IpAddr) -> bool) -> bool {
+    let (from, to) = entry.original;
+    let is_from_client = |client: SocketAddr, server: SocketAddr| {
+        let ports =
+            if client.is_ipv4() { (DHCP_CLIENT, DHCP_SERVER) } else { (DHCPV6_CLIENT, DHCPV6_SERVER) };
+        (client.port(), server.port()) == ports && is_own(client.ip())
+    };
+    entry.protocol == UDP && (is_from_client(from, to) || is_from_client(to, from))
 }
 
 /// What arrives by an uplink is judged before NAT, and what the node or a pod sends is judged after it.
@@ -110,4 +122,23 @@ fn classify(entry: &Entry, sides: &Sides<'_>, served: &HashSet<ProtoPort>) -> Op
         && matches!(protocol, TCP | UDP)
         && !served.contains(&port);
     (!is_unanswered).then_some(Flow { path, source: source.ip(), destination: to.ip(), port, link })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_nodes_own_lease_needs_no_rule() {
+        let needs_no_rule = |from: &str, to: &str| {
+            let (from, to) = (from.parse().unwrap(), to.parse().unwrap());
+            let entry =
+                Entry { protocol: UDP, original: (from, to), reply: (to, from), phase: layout::Flow::OPEN };
+            is_of_own_dhcp_client(&entry, |address| ["10.0.0.5", "fe80::5"].contains(&&*address.to_string()))
+        };
+        assert!(needs_no_rule("10.0.0.5:68", "10.0.0.1:67"));
+        assert!(needs_no_rule("[fe80::1]:547", "[fe80::5]:546"));
+        assert!(!needs_no_rule("10.0.0.9:68", "10.0.0.5:67"));
+        assert!(!needs_no_rule("10.0.0.5:68", "10.0.0.1:53"));
+    }
 }

@@ -1,4 +1,4 @@
-//! Blocking netlink requests, for the protocols that have no client library.
+//! Blocking netlink requests, for the threads that have no async runtime.
 
 use std::io;
 

@@ -49,7 +49,9 @@ impl UplinkSelector {
 
         let literal_start =
             |glob: &Pattern| glob.as_str().split(['*', '?', '[']).next().unwrap_or_default().into();
-        let name_prefixes: Vec<String> = self.globs.iter().map(literal_start).collect();
+        // No link has a longer name, and nftables would refuse to compare one.
+        let can_be_a_name = |prefix: &String| prefix.len() < libc::IFNAMSIZ;
+        let name_prefixes: Vec<String> = self.globs.iter().map(literal_start).filter(can_be_a_name).collect();
         let looks_like_uplink = |link: &&Link| {
             name_prefixes.iter().any(|prefix| link.name.starts_with(prefix))
                 || by_default && UPLINK_KINDS.iter().any(|kind| link.is(kind))

@@ -338,7 +338,9 @@ impl Driver {
         let address = self.api_address.as_ref().filter(|_| can_roll_back);
         let server = address.and_then(|address| probe::find_server(&address.get()));
         if server.is_some() {
-            self.sinks.store.note_probe_started(active.is_none_or(|active| active.policies.is_empty()));
+            // A first policy that is still on trial has not been saved.
+            let settled = active.map(|active| active.policies.fallback.as_ref().unwrap_or(&active.policies));
+            self.sinks.store.note_probe_started(settled.is_none_or(|settled| settled.is_empty()));
         }
         Event::ServerFound(server)
     }

@@ -109,7 +109,7 @@ impl Observer {
         }
     }
 
-    /// Samples stay unread while this hold lives, since the kernel may be ahead of the [`StatusStore`].
+    /// The samples thread reads nothing while this hold lives, since the kernel may be ahead of the [`StatusStore`].
     pub fn hold(&self) -> Hold {
         drop(self.read());
         self.0.holds.take()

@@ -13,6 +13,7 @@ on_each_backend!(
     audit_counts_what_a_limit_would_drop,
     a_flood_of_sources_cuts_nothing_and_frees_nobody,
     what_leaves_and_what_a_pod_sends_are_limited,
+    pings_to_a_routed_pod_are_limited,
 );
 
 const LIMITED: &str = "name: app, from: [any], ports: [8080/tcp, 8080/udp], limit: 2/hour";
@@ -123,4 +124,21 @@ fn what_leaves_and_what_a_pod_sends_are_limited(backend: Backend) {
         }
     }
     agent.assert_drops(&[("app/rate-limited", 2), ("mail/rate-limited", 4)]);
+}
+
+fn pings_to_a_routed_pod_are_limited(backend: Backend) {
+    for has_neighbour in [false, true] {
+        let scene = Scene::new();
+        let (Scene { node, stranger, .. }, pod) = (&scene, scene.lab.pod(&scene.node, POD, POD_GATEWAY));
+        stranger.route_through(CONTROLLER);
+        let _neighbour = has_neighbour.then(|| Neighbour::bystander(node));
+        let rule = "name: pings, from: [any], to: [pods], ports: [ping], limit: 2/hour";
+        let agent = node.agent(backend).with_rules(&[rule]).start();
+        for (address, outside) in POD.into_iter().zip(OUTSIDER) {
+            assert!(stranger.pings(address, true) && stranger.pings(address, true));
+            assert!(!stranger.pings(address, false));
+            assert!(pod.pings(outside, true));
+        }
+        agent.assert_drops(&[("pings/rate-limited", 2)]);
+    }
 }

@@ -1,12 +1,12 @@
 //! Checks that this process may use eBPF, and explains the kernel's refusals.
 
-use std::io;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 
 use super::{kernel, sys};
+use crate::dataplane::failure::error_number;
 
 const CAP_BPF: u32 = 39;
 const SECCOMP_MODE_FILTER: &str = "2";
@@ -38,7 +38,7 @@ pub fn raise_memlock() {
 
 /// The kernel gives the same error for too little locked memory as for a missing capability.
 pub fn explain_refusal(error: anyhow::Error) -> anyhow::Error {
-    let code = error.root_cause().downcast_ref().and_then(io::Error::raw_os_error);
+    let code = error_number(&error);
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap_or((RLIM_INFINITY, RLIM_INFINITY));
     let is_limited = limit != RLIM_INFINITY && kernel::counts_maps_as_locked_memory();
     if code == Some(libc::EPERM) && is_limited && has_cap_bpf() {

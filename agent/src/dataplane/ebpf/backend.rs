@@ -19,8 +19,8 @@ use crate::model::{AttachPoint, Desired, Framing, Link};
 /// How long new flow tables adopt pods' older connections. It is longer than the keepalives of most
 /// connections that pods hold open.
 const ADOPTION_SECONDS: u32 = 15 * 60;
-/// This mark tells the agent after a killed one that the flow tables missed packets, and are
-/// not to be trusted.
+/// This mark exists while only one direction's program may be filling the flow tables. An agent that finds it at its
+/// start does not trust them.
 const ONE_SIDED: &str = "one_sided";
 
 /// Other tools' tc programs on the uplinks.

@@ -92,7 +92,7 @@ impl Nftables {
         })
     }
 
-    pub fn is_enforcing(&self) -> Result<bool> {
+    pub fn is_installed(&self) -> Result<bool> {
         Ok(self.has(Mode::Enforce)? || self.has(Mode::Audit)?)
     }
 

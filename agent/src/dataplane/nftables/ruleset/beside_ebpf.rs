@@ -7,18 +7,20 @@ use rolewall_datapath::link_control::DHCP_CLIENT;
 use rolewall_datapath::packet::UDP;
 
 use super::builder::Ruleset;
+use super::flow_sets::{icmp, icmp_errors, queries};
+use super::links::index_keys;
 use super::tracking::Tracking;
 use crate::dataplane::coverage::Coverage;
 use crate::dataplane::nftables::expressions::{
-    DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, IN_LINK, Name, NftRule, OUT_LINK, PRIORITY, UNICAST,
-    Verdict, WAS_DECRYPTED, rule,
+    DESTINATION_MAC, DESTINATION_PORT, DESTINATION_TYPE, FAMILIES, IN_LINK, Name, NftRule, OUT_LINK,
+    PRIORITY, UNICAST, Verdict, WAS_DECRYPTED, rule,
 };
 
 impl Coverage {
     /// Returns the test for the packets that eBPF will count as they leave.
     pub fn will_count(&self, ruleset: &mut Ruleset) -> Option<NftRule> {
         // nft: oif @ebpf_exits
-        ruleset.one_of("ebpf_exits", &[OUT_LINK], &keys(&self.exits))
+        ruleset.one_of("ebpf_exits", &[OUT_LINK], &index_keys(self.exits.iter().copied()))
     }
 
     /// Returns rules that end the chain for what eBPF has settled. `admitted` is the verdict for a tagged packet.
@@ -33,7 +35,8 @@ impl Coverage {
         let is_tagged = |on_link: NftRule| {
             rule().is(PRIORITY, COUNTED_IN.to_ne_bytes()).and(&on_link).is(WAS_DECRYPTED, [0])
         };
-        let tagged = ruleset.one_of("ebpf_links", &[IN_LINK], &keys(&self.links)).map(is_tagged);
+        let tagged =
+            ruleset.one_of("ebpf_links", &[IN_LINK], &index_keys(self.links.iter().copied())).map(is_tagged);
         let mut rules = Vec::new();
         if let Some(tagged) = tagged {
             // Most of a node's packets are an overlay's, which need no record.
@@ -74,13 +77,20 @@ impl Coverage {
     }
 }
 
-fn keys(links: &[u32]) -> Vec<Vec<Vec<u8>>> {
-    links.iter().map(|index| vec![index.to_ne_bytes().into()]).collect()
-}
-
-/// eBPF passes DHCP to any address, so that alone is filtered again.
+/// eBPF passes DHCP to any address, and leaves the limits on ICMP to nftables. So those are filtered again, unless
+/// they may be replies.
 fn for_pods(ruleset: &mut Ruleset) -> Name {
     // nft: udp dport 68 return
     let dhcp = rule().protocol(UDP).is(DESTINATION_PORT, DHCP_CLIENT.to_be_bytes());
-    ruleset.named_chain("for_pods", vec![dhcp.then(Verdict::Return), rule().accept()])
+    let mut rules = vec![dhcp.then(Verdict::Return)];
+    for family in FAMILIES {
+        // nft: icmp type ERROR accept
+        // nft: icmp type ANSWER accept
+        // nft: meta l4proto icmp return
+        let answers = queries(family).iter().map(|&(_, answer)| icmp(family).is(family.icmp_type, [answer]));
+        rules.extend(icmp_errors(family).into_iter().chain(answers).map(NftRule::accept));
+        rules.push(icmp(family).then(Verdict::Return));
+    }
+    rules.push(rule().accept());
+    ruleset.named_chain("for_pods", rules)
 }

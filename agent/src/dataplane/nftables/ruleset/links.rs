@@ -110,7 +110,7 @@ impl LinkTests<'_> {
             // nft: iif FIRST accept
             // nft: jump only_other_links
             (Some(first), ChainHook::Input) => vec![rule().is(link, first).accept(), by_link],
-            // nft: iif != FIRST jump only_uplinks (on egress: oif != FIRST jump only_uplinks_out)
+            // nft: iif != FIRST jump only_uplinks_else_… (on egress: oif != FIRST jump only_uplinks_out)
             (Some(first), _) => vec![rule().is_not(link, first).and(&by_link)],
         }
     }
@@ -147,18 +147,16 @@ impl LinkTests<'_> {
         }
 
         let Uplinks { lookalikes, name_prefixes, by_default, .. } = self.0;
-        let indices: Vec<_> =
-            self.0.filtered.iter().map(|link| vec![link.index.to_ne_bytes().into()]).collect();
-        let lookalikes: Vec<_> = lookalikes.iter().map(|index| vec![index.to_ne_bytes().into()]).collect();
+        let indices = index_keys(self.0.filtered.iter().map(|link| link.index));
+        let lookalikes = index_keys(lookalikes.iter().copied());
         // nft: iif lo accept
-        // nft: iif @uplinks return (with a bridge: goto only_uplinks_unless_guest, here and below)
+        // nft: iif @uplinks return (with a bridge: goto …_unless_guest, here and below)
         // nft: iif @not_uplinks accept
         let mut chain = vec![rule().is(link, LOOPBACK.to_ne_bytes()).accept()];
         if *hook == ChainHook::Input {
             // Past prerouting, a packet's link is no longer the uplink but its VRF.
             // nft: meta sdif @vrf_ports accept
-            let ports: Vec<_> =
-                self.0.vrf_ports.iter().map(|index| vec![index.to_ne_bytes().into()]).collect();
+            let ports = index_keys(self.0.vrf_ports.iter().copied());
             chain.extend(ruleset.one_of("vrf_ports", &[IN_VRF_PORT], &ports).map(NftRule::accept));
         }
         chain.extend(ruleset.one_of("uplinks", &[link], &indices).map(|rule| rule.then(uplink.clone())));
@@ -197,11 +195,7 @@ impl LinkTests<'_> {
     /// Returns the test that `link` is an uplink or another exit, or with `with_uplinks` false, the latter alone.
     pub fn is_exit(&self, ruleset: &mut Ruleset, link: Field, with_uplinks: bool) -> Option<NftRule> {
         let exits = self.0.other_exits.iter().chain(self.0.filtered.iter().filter(|_| with_uplinks));
-        ruleset.one_of(
-            "exits",
-            &[link],
-            &Vec::from_iter(exits.map(|exit| vec![exit.index.to_ne_bytes().into()])),
-        )
+        ruleset.one_of("exits", &[link], &index_keys(exits.map(|exit| exit.index)))
     }
 
     fn bridge_macs(&self, ruleset: &mut Ruleset) -> Option<Name> {
@@ -211,9 +205,14 @@ impl LinkTests<'_> {
 
     pub fn foreign_bridged_frame(&self, ruleset: &mut Ruleset) -> Option<NftRule> {
         let bridges = self.0.filtered.iter().filter(|link| link.is("bridge"));
-        let bridges: Vec<_> = bridges.map(|link| vec![link.index.to_ne_bytes().into()]).collect();
+        let bridges = index_keys(bridges.map(|link| link.index));
         let on_bridge = ruleset.one_of("bridges", &[IN_LINK], &bridges)?;
         // nft: iif @bridges ether daddr != @bridge_macs
         Some(on_bridge.ethernet().is_not_in(&[DESTINATION_MAC], &self.bridge_macs(ruleset)?))
     }
+}
+
+/// The keys of a set of links.
+pub fn index_keys(indices: impl Iterator<Item = u32>) -> Vec<Vec<Vec<u8>>> {
+    indices.map(|index| vec![index.to_ne_bytes().into()]).collect()
 }

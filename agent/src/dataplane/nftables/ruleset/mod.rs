@@ -18,7 +18,7 @@
 //! suffix `_audit`, one priority later. From `prerouting`, a packet goes through:
 //!
 //! 1. `admitted_by_ebpf`, if eBPF has counted and tagged it, which is the end (`beside_ebpf.rs`).
-//! 2. `only_uplinks`, which leaves the packets of other links (`links.rs`) to `not_uplink` (`pods.rs`).
+//! 2. `only_uplinks_else_…`, which leaves the packets of other links (`links.rs`) to `not_uplink` (`pods.rs`).
 //! 3. The cache, which counts and accepts most packets of open flows (`cache.rs`).
 //! 4. `preliminaries_in`, which drops malformed packets and accepts replies and link control
 //!    (`preliminaries.rs`, with `replies.rs` for ingress and `answers.rs` for egress).
