@@ -104,6 +104,7 @@ spec:
               confine:
                 additionalProperties:
                   description: All that one team's policy may open or close.
+                  nullable: true
                   properties:
                     namespaces:
                       description: The namespaces whose Services and hostPorts its
@@ -1113,9 +1114,13 @@ spec:
                   does not, by its name.
                 type: object
               mode:
-                default: ""
+                default: None
                 description: Enforce, Audit, or None if the kernel does not hold a
                   policy on every uplink.
+                enum:
+                - Enforce
+                - Audit
+                - None
                 type: string
               pod:
                 default: ""

@@ -8,6 +8,9 @@ use rolewall_policy::cluster::{Identity, Node, NodeFields, Snapshot, group_by_ro
 use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, Key, Partition, Range};
 use rolewall_policy::resolve::PolicySet;
 
+/// How the name of each made-up Node starts.
+pub const NODES_LIKE: &str = "Nodes like";
+
 #[derive(Default)]
 pub struct SyntheticNodes {
     /// Each Node is named by its labels, and no two match the same selectors.
@@ -69,7 +72,7 @@ impl SyntheticNodes {
 
 fn name(labels: &NodeLabels) -> String {
     let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    format!("Nodes like {{{}}}", labels.join(" "))
+    format!("{NODES_LIKE} {{{}}}", labels.join(" "))
 }
 
 /// In each family, `count` adjacent addresses that lie in as few lists of CIDRs as can be. A fixed reserved

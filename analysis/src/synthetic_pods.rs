@@ -9,6 +9,8 @@ use rolewall_policy::cluster::{Membership, ObjectMeta, Objects, PeerGroup, Pod, 
 use rolewall_policy::net::{ALL_IPV4, ALL_IPV6, IndexSet, Key, RangeSet};
 use rolewall_policy::resolve::{ObjectFilter, Peer, PolicySet, View};
 
+use crate::synthetic_nodes::NODES_LIKE;
+
 /// Returns one pod for each set of workloads that a pod can be in, and the Namespaces that they need.
 pub fn synthetic_pods(
     cluster: &Snapshot,
@@ -89,7 +91,11 @@ fn examples(filter: &ObjectFilter, namespaces: &mut BTreeMap<String, NodeLabels>
 /// The pod's name is what a row calls it.
 fn pod(mut meta: ObjectMeta, node: String) -> Pod {
     let labels: Vec<_> = meta.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    let on_node = if node.is_empty() { String::new() } else { format!(" on nodes like {node}") };
+    let on_node = match node.as_str() {
+        "" => String::new(),
+        _ if node.starts_with(NODES_LIKE) => format!(" on {node}"),
+        _ => format!(" on nodes like {node}"),
+    };
     meta.name = format!("pods like {{{}}} in {}{on_node}", labels.join(" "), meta.namespace).into();
     Pod { meta, node, addresses: Vec::new(), is_terminating: false, host_ports: Vec::new() }
 }

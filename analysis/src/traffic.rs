@@ -10,7 +10,7 @@ use rolewall_policy::cluster::{Identity, Snapshot, Whois};
 use rolewall_policy::net::{Direction, Hook, LinkName, Part, ProtoPort, SampledPacket};
 use rolewall_policy::plan::{Outcome, Plan, Stage};
 use rolewall_policy::resolve::PolicySet;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::lockout::{OwnLink, Routes, on_all};
 use crate::suggest::is_stray;
@@ -118,19 +118,23 @@ impl<'a> Judge<'a> {
 }
 
 /// The traffic from one address to one port that a plan drops.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Cut {
     pub source: IpAddr,
     pub destination: IpAddr,
-    /// The protocol and destination port, as a rule would spell them.
-    pub port: String,
+    #[serde(serialize_with = "as_in_a_rule")]
+    pub port: ProtoPort,
     /// The source of ingress, or the destination of egress.
     pub peer: Whois,
     /// The rule that the drop is charged to, as `POLICY/RULE`, or `default`.
     pub rule: String,
     pub live_flows: u64,
     pub audited_packets: u64,
+}
+
+fn as_in_a_rule<S: Serializer>(port: &ProtoPort, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(port)
 }
 
 impl fmt::Display for Cut {
@@ -182,7 +186,7 @@ impl Proposed<'_> {
         cuts.entry(key).or_insert_with(|| Cut {
             source,
             destination,
-            port: port.to_string(),
+            port,
             peer: self.policies.whois(peer, self.cluster),
             rule: outcome.full_name(),
             live_flows: 0,

@@ -1,16 +1,15 @@
 //! `rolewall monitor`: prints the packets that agents drop or audit.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use futures_util::{Stream, StreamExt, stream};
-use ipnet::IpNet;
 use rolewall_control::protocol::{MonitorMessage, Request};
 use rolewall_control::record::{Record, Verdict};
 use rolewall_policy::cluster::Whois;
 use rolewall_policy::diagnostic::printable;
-use rolewall_policy::net::{Direction, ProtoPort, RangeSet, parse_ports};
+use rolewall_policy::net::{Direction, ProtoPort, RangeSet, parse_ports, parse_prefix};
 use rolewall_policy::plan::Reason;
 use rolewall_sources::kubernetes::{Exec, Kubeconfig};
 use rolewall_sources::runtime::block_on;
@@ -63,8 +62,7 @@ impl Filters {
         let is_peer = |peer: &String| {
             let Whois { node, pod, roles, networks } = &record.peer;
             let mut names = node.iter().chain(pod).chain(roles).chain(networks);
-            let cidr = peer.parse::<IpNet>().ok().or_else(|| peer.parse::<IpAddr>().ok().map(IpNet::from));
-            cidr.is_some_and(|cidr| cidr.contains(&address)) || names.any(|name| name == peer)
+            parse_prefix(peer).is_some_and(|cidr| cidr.contains(&address)) || names.any(|name| name == peer)
         };
         let port = ProtoPort::parse_one(&record.port, address.is_ipv6());
         among(&self.verdict, |verdict| *verdict == record.verdict)

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use rolewall_analysis::lockout::{self, Facts, Links};
 use rolewall_analysis::traffic::{Cut, Machine, Proposed, Traffic};
 use rolewall_control::protocol::Request;
-use rolewall_policy::api::{Mode, parse_documents};
+use rolewall_policy::api::{Mode, Policy, made, parse_documents, to_json};
 use rolewall_policy::cluster::Node;
-use rolewall_policy::diagnostic::printable;
+use rolewall_policy::diagnostic::{Source, printable};
 use rolewall_policy::plan::Compiler;
 use rolewall_sources::files::Files;
 use rolewall_sources::kubernetes::Kubeconfig;
@@ -65,12 +65,14 @@ struct NodeLockout {
 
 pub fn run(Arguments { files, nodes, output }: Arguments, kubeconfig: &Kubeconfig) -> Result<ExitCode> {
     let sources = Files { policies: files, ..Files::default() }.read_policy_sources()?;
-    let is_audit = parse_documents(&sources)?.iter().any(|policy| policy.mode() == Mode::Audit);
-    let mode = if is_audit { Mode::Audit } else { Mode::Enforce };
+    let enforced = in_enforce_mode(&sources)?;
     let (current, proposed, (cluster, objects), traffic) = block_on(async {
         let agents = Cluster::connect(kubeconfig, &nodes).await?;
         let current = settled_policies(&agents.api).await?;
-        let proposed = applied_to(&current, &sources)?;
+        // The files are read as written first, so that an error names its true line.
+        applied_to(&current, &sources)?;
+        let proposed =
+            applied_to(&current, &enforced).context("the policies cannot be enforced by themselves")?;
         let kinds = current.set.kinds().union(proposed.set.kinds());
         let (cluster, traffic) =
             tokio::try_join!(snapshot(&agents.api, kinds), agents.ask::<Traffic>(Request::Traffic))?;
@@ -84,7 +86,8 @@ pub fn run(Arguments { files, nodes, output }: Arguments, kubeconfig: &Kubeconfi
     let (mut cuts, mut lockouts, mut guarded) = (Vec::new(), BTreeMap::new(), HashSet::new());
     for (node, Traffic { machine, flows, audited, left_out, links, routes }) in &traffic.given {
         let plan = after.compile(&machine.identity)?;
-        let proposed = Proposed { plan: &plan, policies: &proposed.set, cluster: &cluster, mode };
+        let proposed =
+            Proposed { plan: &plan, policies: &proposed.set, cluster: &cluster, mode: Mode::Enforce };
         cuts.extend(proposed.cuts(flows, audited).into_iter().map(|cut| NodeCut { node: node.clone(), cut }));
         if *left_out > 0 {
             print_warning(&format!(
@@ -103,7 +106,7 @@ pub fn run(Arguments { files, nodes, output }: Arguments, kubeconfig: &Kubeconfi
         let own_links: BTreeSet<_> = addressed.map(|link| link.name).collect();
         if guarded.insert((roles, ports, machine.tunnel_ports.clone(), used_links, own_links)) {
             let links = Links { own: links, route: &|peer| routes.link_to(peer) };
-            for found in find_lockouts([&before, &after], mode, machine, links, by_name.get(node).copied())? {
+            for found in find_lockouts([&before, &after], machine, links, by_name.get(node).copied())? {
                 lockouts
                     .entry(found.lifeline)
                     .or_insert(NodeLockout { node: node.clone(), message: found.message });
@@ -124,10 +127,18 @@ pub fn run(Arguments { files, nodes, output }: Arguments, kubeconfig: &Kubeconfi
     Ok(if report.passes { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
+/// The policies in Enforce mode. The Audit view would not do, since the cluster's other Audit policies open ports there.
+fn in_enforce_mode(sources: &[Source]) -> Result<Vec<Source>> {
+    let enforced = |mut policy: Policy| {
+        policy.spec.mode = Some(made(Mode::Enforce));
+        Ok(Source { name: policy.file.to_string(), text: to_json(&policy)?.to_string() })
+    };
+    parse_documents(sources)?.into_iter().map(enforced).collect()
+}
+
 /// The lifelines for which the node's own guard would refuse the change.
 fn find_lockouts(
     [before, after]: [&Compiler<'_>; 2],
-    mode: Mode,
     machine: &Machine,
     links: Links<'_>,
     node: Option<&Node>,
@@ -147,9 +158,7 @@ fn find_lockouts(
         lockout::plan_for_guard(before, &machine.identity).ok(),
     );
     let earlier = earlier.as_ref().map(|plan| (before.policies, plan));
-    let mut findings = lockout::guard((after.policies, &plan), earlier, after.cluster, &facts, links);
-    findings.refused.extend(findings.would_refuse.into_iter().filter(|_| mode == Mode::Audit));
-    Ok(findings.refused)
+    Ok(lockout::guard((after.policies, &plan), earlier, after.cluster, &facts, links).refused)
 }
 
 fn as_text(report: &PreflightReport) -> String {
@@ -159,8 +168,13 @@ fn as_text(report: &PreflightReport) -> String {
         let cells = |NodeCut { node, cut }: &NodeCut| {
             let ends = [cut.source, cut.destination].map(|address| address.to_string());
             let counts = [cut.live_flows, cut.audited_packets].map(|count| count.to_string());
-            [&[node.clone(), cut.port.clone()][..], &ends, &[cut.peer.to_string(), cut.rule.clone()], &counts]
-                .concat()
+            [
+                &[node.clone(), cut.port.to_string()][..],
+                &ends,
+                &[cut.peer.to_string(), cut.rule.clone()],
+                &counts,
+            ]
+            .concat()
         };
         let header = ["NODE", "PORT", "SOURCE", "DESTINATION", "PEER", "RULE", "LIVE FLOWS", "AUDITED"];
         parts.push(table::plain(&header, 6, cuts.iter().take(MAX_ROWS).map(cells)));

@@ -95,10 +95,12 @@ pub fn run(arguments: Arguments, kubeconfig: &Kubeconfig) -> Result<ExitCode> {
             timeout(TIMEOUT, api.clock()).await.unwrap_or_else(|_| Err(cut_off()))?;
             anyhow::Ok(api)
         };
+        let mut kept = 0;
         let confirmed = async {
             let api = timeout_at(end, attempt).await.unwrap_or_else(|_| Err(anyhow!("the time is up")))?;
             for edit in &all {
                 timeout(TIMEOUT, edit.confirm(&api)).await.unwrap_or_else(|_| Err(cut_off()))?;
+                kept += 1;
                 print(&format!("The policy {:?} is confirmed over a new connection, and stays.", edit.name))?;
             }
             anyhow::Ok(())
@@ -107,7 +109,9 @@ pub fn run(arguments: Arguments, kubeconfig: &Kubeconfig) -> Result<ExitCode> {
             Ok(()) => Ok(ExitCode::SUCCESS),
             Err(error) => {
                 print_aside(&format!("Not confirmed: {}", printable(&format!("{error:#}"))));
-                withdraw(kubeconfig, &all, end).await?;
+                withdraw(kubeconfig, &all[kept..], end).await?;
+                let but = if kept > 0 { ", but for the policies that were confirmed" } else { "" };
+                print_aside(&format!("The trial is over, and the nodes have gone back{but}."));
                 Ok(ExitCode::FAILURE)
             }
         }
@@ -285,6 +289,5 @@ async fn withdraw(kubeconfig: &Kubeconfig, edits: &[Edit], end: Instant) -> Resu
             sleep(INTERVAL * 4).await;
         }
     }
-    print_aside("The trial is over, and the nodes have gone back.");
     Ok(())
 }

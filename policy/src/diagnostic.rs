@@ -29,6 +29,16 @@ pub struct Diagnostic {
     pub message: String,
 }
 
+impl Diagnostic {
+    /// Sorts `all` by their places, and removes those that repeat.
+    pub fn put_in_order(all: &mut Vec<Self>) {
+        all.sort_by(|a, b| {
+            (&a.file, a.line, a.column, &a.message).cmp(&(&b.file, b.line, b.column, &b.message))
+        });
+        all.dedup();
+    }
+}
+
 /// A position in a named file.
 #[derive(Clone, Debug)]
 pub struct Place {

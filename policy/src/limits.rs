@@ -17,7 +17,7 @@ pub const MAX_DESCRIPTION_BYTES: usize = 4096;
 pub const MAX_NAME_PATTERNS: usize = 128;
 /// The most flows that a `limit` may admit in its period.
 pub const MAX_RATE: u32 = 1_000_000;
-/// How many rules a confined policy may have, and how many entries in its networks and its rules' `from`.
+/// How many rules a confined policy may have, and how many entries in its networks and its rules' `from` and `except`.
 pub const MAX_CONFINED_RULES: usize = 32;
 pub const MAX_CONFINED_ENTRIES: usize = 1000;
 

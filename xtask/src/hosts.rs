@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::artifacts::Artifacts;
-use crate::{dist, setup};
+use crate::{dist, setup, vm};
 
 const PACKAGES: &str = "dbus,ethtool,firewalld,ifupdown,iproute2,keepalived,kmod,nftables,\
                         openvswitch-switch,socat,systemd-sysv,udev";
@@ -116,10 +116,7 @@ fn prepare_kernel(sh: &Shell, package: &Path, folder: &Path) -> Result<()> {
         sh.copy_file(file, to_load.join(format!("{number:02}.ko")))?;
     }
 
-    let _inside = sh.push_dir(&root);
-    let files = cmd!(sh, "find .").read()?;
-    let archive = cmd!(sh, "cpio --create --quiet --format=newc --owner=0:0").stdin(files).output()?.stdout;
-    Ok(sh.write_file(folder.join("initramfs"), archive)?)
+    Ok(sh.write_file(folder.join("initramfs"), vm::archive(sh, &root)?)?)
 }
 
 fn remove_as_root(sh: &Shell, folder: &Path) -> Result<()> {

@@ -241,7 +241,7 @@ fn empty_folder(sh: &Shell, name: &str) -> Result<PathBuf> {
     Ok(sh.create_dir(folder)?)
 }
 
-fn archive(sh: &Shell, root: &Path) -> Result<Vec<u8>> {
+pub fn archive(sh: &Shell, root: &Path) -> Result<Vec<u8>> {
     let _inside = sh.push_dir(root);
     let files = cmd!(sh, "find .").read()?;
     Ok(cmd!(sh, "cpio --create --quiet --format=newc --owner=0:0").stdin(files).output()?.stdout)

@@ -166,7 +166,7 @@ mod tests {
     use std::sync::Arc;
 
     use rolewall_policy::cluster::NodeFields;
-    use rolewall_sources::kubernetes::{NodeState, NodeStatus};
+    use rolewall_sources::kubernetes::{NodeMode, NodeState, NodeStatus};
     use serde_json::json;
 
     use super::*;
@@ -192,8 +192,12 @@ mod tests {
 
         fn report(&mut self, node: &str, digest: &str, change: impl Fn(&mut NodeState)) {
             let policies = [("p".into(), digest.into())].into();
-            let mut state =
-                NodeState { mode: "Enforce".into(), policies, heartbeat_seconds: 30, ..NodeState::default() };
+            let mut state = NodeState {
+                mode: NodeMode::Enforce,
+                policies,
+                heartbeat_seconds: 30,
+                ..NodeState::default()
+            };
             change(&mut state);
             self.statuses.insert(
                 node.into(),

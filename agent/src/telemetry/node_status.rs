@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use rolewall_analysis::traffic::Cut;
 use rolewall_control::report::{ErrorSource, Report};
 use rolewall_policy::net::{ProtoPort, SSH_PORT};
-use rolewall_sources::kubernetes::{Api, NodeState};
+use rolewall_sources::kubernetes::{Api, NodeMode, NodeState};
 use rolewall_sources::node_policies::Feedback;
 use rolewall_sources::selection::choice_in;
 use tokio::sync::watch;
@@ -115,7 +115,7 @@ impl Revision {
     fn note_cuts(&mut self, found: Result<Vec<Cut>>) {
         match found {
             Ok(cuts) => {
-                self.cuts_ssh |= cuts.iter().any(|cut| cut.port == ProtoPort::tcp(SSH_PORT).to_string());
+                self.cuts_ssh |= cuts.iter().any(|cut| cut.port == ProtoPort::tcp(SSH_PORT));
                 self.cuts.extend(cuts.iter().take(MAX_LISTED).map(ToString::to_string));
             }
             Err(error) => self.cuts.push(format!("flows that cannot be listed ({error:#})")),
@@ -126,9 +126,9 @@ impl Revision {
 
 fn state(report: &Report, revision: &Revision) -> NodeState {
     let mode = match (report.enforcing && !report.paused, report.dropping) {
-        (false, _) => NodeState::NO_MODE,
-        (true, true) => "Enforce",
-        (true, false) => "Audit",
+        (false, _) => NodeMode::None,
+        (true, true) => NodeMode::Enforce,
+        (true, false) => NodeMode::Audit,
     };
     let backends: BTreeSet<_> =
         report.interfaces.iter().map(|placement| placement.backend.name().to_owned()).collect();
@@ -140,9 +140,9 @@ fn state(report: &Report, revision: &Revision) -> NodeState {
         .flat_map(|(_, message)| message.lines());
     let refusals = paused.into_iter().chain(rejected).take(MAX_LISTED);
     let mut lacking = report.wanted.clone();
-    lacking.retain(|name, digest| mode == NodeState::NO_MODE || revision.digests.get(name) != Some(digest));
+    lacking.retain(|name, digest| mode == NodeMode::None || revision.digests.get(name) != Some(digest));
     NodeState {
-        mode: mode.into(),
+        mode,
         revision: revision
             .compiled
             .as_ref()

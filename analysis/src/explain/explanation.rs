@@ -5,14 +5,14 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Identity, Node, Snapshot};
-use rolewall_policy::net::{Direction, Key, Rate};
+use rolewall_policy::net::{Direction, Rate};
 use rolewall_policy::plan::{CompileError, Compiler, Delivery, Outcome};
 use rolewall_policy::resolve::{Peer, PolicySet, Rule};
 use serde::Serialize;
 
 use super::near_miss::{NearMiss, RuleMatches};
 use super::packet::Packet;
-use super::pods::PodFacts;
+use super::pods::{PodFacts, starts_a_pod_cidr};
 
 #[derive(Debug)]
 pub struct Explanation {
@@ -109,7 +109,7 @@ pub fn explain(
         .map(|membership| RuleMatches::new(membership, node, packet, now));
     let winner = matches.as_ref().and_then(RuleMatches::winner);
     let opposite = if stop.is_some() { Action::Allow } else { Action::Deny };
-    let mut note = match (is_own_traffic, is_between_pods, dropped.is_some()) {
+    let mut note = match (is_own_traffic, is_between_pods, stop.is_some()) {
         (true, ..) => Some(Note::OwnTraffic),
         (_, true, _) => Some(Note::BetweenPods),
         (.., true) => pods.reaches_the_api_if_masqueraded().then_some(Note::ApiIfMasqueraded),
@@ -147,10 +147,7 @@ fn rule_of<'a>(outcome: &Outcome, policies: &'a PolicySet) -> Option<&'a Rule> {
 /// Whether `address` starts a podCIDR of `node`, which is not known to have it. A node that is known
 /// only by its roles stands for each Node that has one of them.
 fn may_be_gateway(policies: &PolicySet, address: IpAddr, node: &Identity, nodes: &[Node]) -> bool {
-    let starts_there = |known: &&Node| {
-        let mut starts = known.pod_cidrs.iter().map(|cidr| cidr.network());
-        starts.any(|start| start == address || start.next() == Some(address))
-    };
+    let starts_there = |known: &&Node| starts_a_pod_cidr(known, address);
     let is_it = |known: Identity| {
         known == *node
             || policies.roles().any(|role| node.roles.contains(&role.name) && role.is_held_by(&known))

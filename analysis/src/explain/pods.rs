@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rolewall_policy::api::Lifeline;
+use rolewall_policy::api::{Lifeline, Mode};
 use rolewall_policy::cluster::{Identity, Node, PeerGroup};
 use rolewall_policy::net::{API_PORT, Direction, Hook, Key, ProtoPort, overlay_ports};
 use rolewall_policy::plan::{CompileError, Compiler, Delivery, Outcome, Plan};
@@ -32,11 +32,8 @@ impl PodFacts<'_> {
         else {
             return false;
         };
-        let is_gateway = |node: &Node| {
-            node.pod_cidrs.iter().any(|cidr| to == cidr.network() || Some(to) == cidr.network().next())
-        };
-        let is_gateway =
-            self.compiler.cluster.objects.pod_at(to).is_none() && self.node_of(to).is_some_and(is_gateway);
+        let is_gateway = self.compiler.cluster.objects.pod_at(to).is_none()
+            && self.node_of(to).is_some_and(|node| starts_a_pod_cidr(node, to));
         if !self.is_pod(from) || !self.is_pod(to) || is_gateway {
             return false;
         }
@@ -92,7 +89,8 @@ impl PodFacts<'_> {
     fn passes(&self, plan: &Plan, from: IpAddr, to: Option<IpAddr>, port: ProtoPort) -> bool {
         let plan = plan.on_link(self.packet.link.as_deref());
         let outcomes = plan.evaluate(Direction::Ingress, Delivery::Local, [Some(from), to], port);
-        outcomes.iter().all(|(_, outcome)| !outcome.drops())
+        let mode = self.compiler.memberships.first().map_or(Mode::Enforce, |first| first.view.mode);
+        outcomes.iter().all(|(_, outcome)| !outcome.stops(mode))
     }
 
     fn is_pod(&self, address: IpAddr) -> bool {
@@ -112,4 +110,9 @@ impl PodFacts<'_> {
     fn other_node_of(&self, pod: IpAddr) -> Option<&Node> {
         self.node_of(pod).filter(|node| Some(&node.name) != self.node.name.as_ref())
     }
+}
+
+/// Whether `address` is one of the first two of a podCIDR, which CNIs give to the node's tunnel and bridge.
+pub fn starts_a_pod_cidr(node: &Node, address: IpAddr) -> bool {
+    node.pod_cidrs.iter().any(|cidr| [Some(cidr.network()), cidr.network().next()].contains(&Some(address)))
 }

@@ -41,10 +41,7 @@ pub fn import(sources: &[Source], name: &str) -> Import {
     let mut findings = Findings::default();
     let policy = convert(sources, name, &mut findings).map_err(|error| findings.0.push(error)).ok();
     let Findings(mut findings) = findings;
-    findings.sort_by(|a, b| {
-        (&a.file, a.line, a.column, &a.message).cmp(&(&b.file, b.line, b.column, &b.message))
-    });
-    findings.dedup();
+    Diagnostic::put_in_order(&mut findings);
     Import {
         policy: policy.filter(|_| findings.iter().all(|found| found.severity != Severity::Error)),
         findings,

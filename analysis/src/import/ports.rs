@@ -1,6 +1,9 @@
 //! Sets of protocols and ports, and the entries of `ports` that spell them.
 
-use rolewall_policy::net::{ICMP, ICMPV6, ProtoPort, Range, RangeSet, WITH_PORTS, parse_ports};
+use rolewall_policy::net::{ICMP, ProtoPort, Range, RangeSet, WITH_PORTS, parse_ports};
+
+use super::tree::decimal;
+use crate::reach::{icmp_entry, icmp_parts};
 
 pub type Ports = RangeSet<ProtoPort>;
 
@@ -11,6 +14,12 @@ pub fn of_entries(entries: &str) -> Ports {
 
 pub fn span(protocol: u8, first: u16, last: u16) -> Range<ProtoPort> {
     Range { first: ProtoPort { protocol, port: first }, last: ProtoPort { protocol, port: last } }
+}
+
+/// The first and the last port of a text that is one port, or two with `separator` between them.
+pub fn parse_ends(text: &str, separator: char) -> Option<(u16, u16)> {
+    let (first, last) = text.split_once(separator).unwrap_or((text, text));
+    decimal(first).zip(decimal(last)).filter(|(first, last)| first <= last)
 }
 
 /// The messages of one ICMP type, with one code or with any.
@@ -40,24 +49,10 @@ pub fn entries(ports: &Ports) -> Vec<String> {
                 true => last.to_string(),
                 false => format!("{}-{last}", first.port),
             }));
-        } else if rest.within(whole).next().is_some() {
-            entries.extend(icmp_entries(&rest, protocol));
+        } else {
+            entries.extend(rest.within(whole).flat_map(icmp_parts).map(icmp_entry));
         }
     }
     entries.retain(|entry| parse_ports(entry).is_ok());
-    entries
-}
-
-fn icmp_entries(ports: &Ports, protocol: u8) -> Vec<String> {
-    let (name, mut entries) = (if protocol == ICMPV6 { "icmpv6" } else { "icmp" }, Vec::new());
-    for kind in 0..=u8::MAX {
-        let whole = icmp(protocol, kind, None);
-        if ports.covers(whole) {
-            entries.push(format!("{name}/{kind}"));
-        } else if ports.within(whole).next().is_some() {
-            let codes = (0..=u8::MAX).filter(|&code| ports.covers(icmp(protocol, kind, Some(code))));
-            entries.extend(codes.map(|code| format!("{name}/{kind}/{code}")));
-        }
-    }
     entries
 }

@@ -16,7 +16,7 @@ use super::labels::{Term, Test};
 use super::objects::{MACHINE_CONFIG, Object, of_kind};
 use super::peers::{Group, Peers};
 use super::ports::{self, Ports};
-use super::tree::{Result, Tree, addresses, decimal};
+use super::tree::{Result, Tree, addresses};
 
 const DEFAULT_POD_SUBNET: &str = "10.244.0.0/16";
 const DEFAULT_SERVICE_SUBNET: &str = "10.96.0.0/12";
@@ -161,9 +161,7 @@ fn written(object: &Object, action: Action, findings: &mut Findings) -> Result<R
     let written = selector.need("protocol")?;
     let protocol = written.word(&[("tcp", TCP), ("udp", UDP), ("icmp", ICMP), ("icmpv6", ICMPV6)])?;
     let range = |entry: &Tree| {
-        let text = entry.text()?;
-        let (first, last) = text.split_once('-').unwrap_or((text, text));
-        let ends = decimal(first).zip(decimal(last)).filter(|(first, last)| first <= last);
+        let ends = ports::parse_ends(entry.text()?, '-');
         let (first, last) = ends.ok_or_else(|| entry.expected("a port, or a range such as 2379-2380"))?;
         Ok(ports::span(protocol, first, last))
     };

@@ -30,10 +30,7 @@ pub fn warnings(compiler: &Compiler<'_>, are_nodes_known: bool) -> Vec<Diagnosti
         found.extend(objects::without_room(membership));
         found.extend(members::pods_among_nodes(membership));
     }
-    found.sort_by(|a, b| {
-        (&a.file, a.line, a.column, &a.message).cmp(&(&b.file, b.line, b.column, &b.message))
-    });
-    found.dedup();
+    Diagnostic::put_in_order(&mut found);
     found
 }
 

@@ -41,7 +41,7 @@ pub fn notes(policies: &PolicySet) -> Vec<String> {
         });
         let names: Vec<_> = changed.map(|rule| format!("{:?}", rule.name)).collect();
         let rules = if names.len() == 1 { "rule" } else { "rules" };
-        (!names.is_empty()).then(|| format!("{change} the {rules} {}", names.join(", ")))
+        (!names.is_empty()).then(|| format!("since 0.2.0, {change} the {rules} {}", names.join(", ")))
     };
     changes.into_iter().filter_map(note).collect()
 }

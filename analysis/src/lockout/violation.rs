@@ -72,7 +72,7 @@ impl fmt::Display for Violation<'_> {
             Some(Reason::Denied) => {
                 write!(
                     f,
-                    "rule {rule:?} of policy {policy:?} denies it; narrow that rule, or put ahead of it"
+                    "rule {rule:?} of policy {policy:?} denies it; narrow that rule, or add, with a lower priority number than it has,"
                 )
             }
             Some(Reason::SourceNotAllowed) => {

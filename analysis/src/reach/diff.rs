@@ -2,10 +2,10 @@
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
-use rolewall_policy::api::Mode;
+use rolewall_policy::api::{Action, Mode};
 use rolewall_policy::cluster::{Objects, Snapshot};
 use rolewall_policy::plan::{CompileError, Plan};
-use rolewall_policy::resolve::{PolicySet, View};
+use rolewall_policy::resolve::PolicySet;
 
 use super::atoms::Set;
 use super::drops::{Drops, Stages};
@@ -17,8 +17,8 @@ use super::space::Space;
 use super::{links, published};
 use crate::synthetic_nodes::SyntheticNodes;
 
-/// The rows of what opens and closes. There are none exactly when every receiver passes the same packets
-/// under the same limits, both as enforced and as audited.
+/// The rows of what opens and closes. There are none when every receiver passes the same packets under the same
+/// limits, both as enforced and as audited, and the rules that follow objects are written alike.
 pub fn diff(
     old: &PolicySet,
     new: &PolicySet,
@@ -51,27 +51,39 @@ pub fn diff(
     let rows = rows
         .iter()
         .map(|((kind, block, links, on), ports)| writer.row(*kind, names.describe(on), block, ports, links));
-    let mut rows: Vec<_> = rows.chain(published_changes([old, new], now)).collect();
+    let mut rows: Vec<_> = rows.chain(published_changes([&sides[1], &sides[0]], now)).collect();
     rows.sort_by_key(|row| row.change);
     Ok(rows)
 }
 
 /// Compares, as they are written, the rules that follow objects. One that opens nothing more today may do so tomorrow.
-fn published_changes(sides: [&PolicySet; 2], now: Timestamp) -> Vec<Reach> {
-    let rows_of = |view: Option<&View>| {
-        view.map(|view| published::rows(view, &Objects::default(), now)).unwrap_or_default()
-    };
-    let enforced = sides.map(|side| rows_of(side.views.iter().find(|view| view.mode == Mode::Enforce)));
-    let audited = sides.map(|side| rows_of(side.views.last()));
-    let (mut rows, mut changes) = (Vec::new(), Vec::new());
-    for ([old, new], added, removed) in
-        [(enforced, Change::Opens, Change::Closes), (audited, Change::WouldOpen, Change::WouldClose)]
-    {
-        for (ones, others, change) in [(&new, &old, added), (&old, &new, removed)] {
-            let moved: Vec<_> =
-                ones.iter().filter(|row| !others.contains(row) && !rows.contains(*row)).cloned().collect();
-            changes.extend(moved.iter().map(|row| Reach { change: Some(change), ..row.clone() }));
-            rows.extend(moved);
+fn published_changes(sides: [&Side<'_>; 2], now: Timestamp) -> Vec<Reach> {
+    let (mut seen, mut changes) = (Vec::new(), Vec::new());
+    // Without an Enforce policy everything passes, which the other rows show.
+    let are_enforced = sides.iter().all(|side| side.policies.has(Mode::Enforce));
+    for mode in [Mode::Enforce, Mode::Audit].into_iter().filter(|&mode| are_enforced || mode == Mode::Audit) {
+        let rows_of = |side: &Side<'_>| {
+            let word = |name: &str| match sides.map(|side| side.meaning(mode, name)) {
+                [Some(old), Some(new)] if old != new => format!("{name} ({})", side.tag()),
+                _ => name.into(),
+            };
+            side.view(mode)
+                .map(|view| published::rows(view, &Objects::default(), now, word))
+                .unwrap_or_default()
+        };
+        let [old, new] = sides.map(rows_of);
+        for (ones, others, opening) in [(&new, &old, Action::Allow), (&old, &new, Action::Deny)] {
+            let moved = Vec::from_iter(
+                ones.iter().filter(|one| !others.contains(one) && !seen.contains(*one)).cloned(),
+            );
+            changes.extend(moved.iter().map(|(action, row)| {
+                let change = if *action == opening { Change::Opens } else { Change::Closes };
+                Reach {
+                    change: Some(if mode == Mode::Audit { change.audited() } else { change }),
+                    ..row.clone()
+                }
+            }));
+            seen.extend(moved);
         }
     }
     changes

@@ -2,6 +2,7 @@
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
+use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Identity, Objects, Snapshot};
 use rolewall_policy::net::Direction;
 use rolewall_policy::plan::CompileError;
@@ -47,7 +48,12 @@ pub fn matrix(
                 .map(|((kind, block, links), ports)| writer.row(*kind, on.clone(), block, ports, links)),
         );
     }
-    rows.extend(published::rows(view, objects, now));
+    rows.extend(published::rows(view, objects, now, str::to_owned).into_iter().map(|(action, mut row)| {
+        if action == Action::Deny {
+            row.ports.include = vec![format!("not {}", published::PORTS)];
+        }
+        row
+    }));
     Ok(rows)
 }
 

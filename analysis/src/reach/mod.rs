@@ -22,6 +22,6 @@ mod vocabulary;
 pub(crate) use self::addresses::cidrs;
 pub use self::diff::diff;
 pub use self::matrix::matrix;
-pub(crate) use self::ports::icmp_entry;
+pub(crate) use self::ports::{icmp_entry, icmp_parts};
 pub use self::row::{Change, Only, Reach};
 pub use self::vocabulary::Description;

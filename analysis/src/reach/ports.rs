@@ -67,7 +67,7 @@ fn words(range: Range<ProtoPort>) -> impl Iterator<Item = Word> {
 }
 
 /// Cuts a range into whole types and single codes, as a policy cannot spell a range of either.
-fn icmp_parts(range: Range<ProtoPort>) -> impl Iterator<Item = Range<ProtoPort>> {
+pub fn icmp_parts(range: Range<ProtoPort>) -> impl Iterator<Item = Range<ProtoPort>> {
     let starting_at = move |first: ProtoPort| {
         let codes = first.with_any_code();
         if codes.first == first && codes.last <= range.last { codes } else { Range::one(first) }

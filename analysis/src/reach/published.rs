@@ -10,15 +10,23 @@ use super::row::{EVERY_NODE, Reach, Way};
 use super::vocabulary::Description;
 use crate::synthetic_pods::synthetic_pods;
 
+pub const PORTS: &str = "those published";
+
 /// A row for each such rule of `view`, as it is written. hostPorts always get one, as they differ from node to node.
-pub fn rows(view: &View, objects: &Objects, now: Timestamp) -> Vec<Reach> {
+/// `word` says how to show a name.
+pub fn rows(
+    view: &View,
+    objects: &Objects,
+    now: Timestamp,
+    word: impl Fn(&str) -> String,
+) -> Vec<(Action, Reach)> {
     let definitions = &view.definitions;
     let listing = |include| Description { include, except: Vec::new() };
     let words = |&peer: &Peer| match (definitions.name_of(peer), peer) {
         (None, Peer::Network(network)) => {
             definitions.networks[network].addresses.iter().flat_map(cidrs).collect()
         }
-        (name, _) => vec![name.unwrap_or_default().to_owned()],
+        (name, _) => vec![word(name.unwrap_or_default())],
     };
     let row = |rule: &Rule| {
         let to = match rule.published.as_ref()? {
@@ -36,8 +44,7 @@ pub fn rows(view: &View, objects: &Objects, now: Timestamp) -> Vec<Reach> {
             .roles
             .as_ref()
             .map(|roles| roles.iter().flat_map(|&role| words(&Peer::Role(role))).collect());
-        let ports = if rule.action == Action::Allow { "those published" } else { "not those published" };
-        Some(Reach {
+        let row = Reach {
             change: None,
             on: listing(roles.unwrap_or(vec![EVERY_NODE.into()])),
             way: Way::INGRESS,
@@ -46,11 +53,12 @@ pub fn rows(view: &View, objects: &Objects, now: Timestamp) -> Vec<Reach> {
                 except: rule.except.iter().flat_map(words).collect(),
             },
             to: listing(to),
-            ports: listing(vec![ports.into()]),
+            ports: listing(vec![PORTS.into()]),
             interfaces: rule.interfaces.as_ref().map(|links| listing(links.globs.clone())),
             limit: rule.limit.map(|rate| rate.to_string()),
             old_limit: None,
-        })
+        };
+        Some((rule.action, row))
     };
     view.rules.iter().filter(|rule| !rule.has_expired(now)).filter_map(row).collect()
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
-use rolewall_policy::api::Action;
-use rolewall_policy::cluster::{Identity, PeerGroup, Pod, Snapshot};
+use rolewall_policy::api::{Action, Mode};
+use rolewall_policy::cluster::{Identity, Membership, PeerGroup, Pod, Snapshot};
 use rolewall_policy::net::RangeSet;
 use rolewall_policy::plan::{CompileError, Compiler, Opening, Plan, Publisher};
-use rolewall_policy::resolve::{Peer, PolicySet, Published, Role, Rule};
+use rolewall_policy::resolve::{Peer, PolicySet, Role, Rule, View};
 
 use super::atoms::Set;
 use super::vocabulary::NamedSet;
@@ -38,6 +38,29 @@ impl<'a> Side<'a> {
         &self.compiler.cluster.objects.pods
     }
 
+    pub fn tag(&self) -> &str {
+        &self.tags[0]
+    }
+
+    /// The view that decides what is dropped in `mode`.
+    pub fn view(&self, mode: Mode) -> Option<&View> {
+        self.membership(mode).map(|membership| membership.view)
+    }
+
+    /// The addresses that `name` stands for in `mode`.
+    pub fn meaning(&self, mode: Mode, name: &str) -> Option<Arc<RangeSet<IpAddr>>> {
+        let membership = self.membership(mode)?;
+        let (peer, _) = membership.view.definitions.peers().find(|(_, own)| *own == Some(name))?;
+        Some(membership.addresses(PeerGroup::Peer(peer)))
+    }
+
+    fn membership(&self, mode: Mode) -> Option<&Membership<'a>> {
+        self.compiler
+            .memberships
+            .iter()
+            .rfind(|membership| mode == Mode::Audit || membership.view.mode == mode)
+    }
+
     pub fn new(tag: &str, policies: &'a PolicySet, cluster: &'a Snapshot, now: Timestamp) -> Self {
         let (compiler, mut groups) = (Compiler::new(policies, cluster, now), Vec::new());
         let mut published = Vec::new();
@@ -58,6 +81,7 @@ impl<'a> Side<'a> {
             let rules = membership.view.rules.iter().filter(|rule| rule.published.is_some());
             for opening in rules.flat_map(|rule| publisher.openings(rule)) {
                 let to = opening.to.iter().map(|group| &group.addresses);
+                // Any group but `PeerGroup::Peer` will do, which keeps these addresses from being offered as a name.
                 let unnamed = |addresses: &Arc<RangeSet<IpAddr>>| PeerAddresses {
                     group: PeerGroup::Undisputed(Peer::Any),
                     name: None,
@@ -74,8 +98,7 @@ impl<'a> Side<'a> {
     /// Compiles a plan that leaves the node's own addresses undecided, as any address may come to be one.
     /// It has no hostPorts, which differ from node to node.
     pub fn plan(&self, identity: &Identity) -> Result<Plan, CompileError> {
-        let is_of_one_node = |rule: &Rule| matches!(rule.published, Some(Published::HostPorts(_)));
-        self.compiler.compile_rules(identity, &RangeSet::default(), |rule| !is_of_one_node(rule))
+        self.compiler.compile_rules(identity, &RangeSet::default(), |rule| !rule.follows_host_ports())
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {

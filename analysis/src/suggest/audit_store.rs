@@ -7,7 +7,9 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use rolewall_policy::cluster::Whois;
-use rolewall_policy::net::{Direction, Hook, Part, ProtoPort, SampledPacket, cluster_ports, protocol};
+use rolewall_policy::net::{
+    Direction, FIRST_EPHEMERAL_PORT, Hook, Part, ProtoPort, SampledPacket, cluster_ports, protocol,
+};
 
 /// The store holds this many samples of Nodes, and as many again of all other peers.
 const ROOM: usize = 8192;
@@ -17,7 +19,6 @@ const RESERVED: Share = Share { of_all: NAMED.of_all + 256, of_one: NAMED.of_one
 const STRANGERS: Share = Share { of_all: 128, of_one: 8 };
 /// Several peers are kept for each kind of packet, so that an early scanner does not hide a real client.
 const PEERS_PER_KIND: usize = 3;
-const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
 /// How many samples a class of peers may hold, and each of its addresses.
 struct Share {

@@ -33,8 +33,7 @@ pub(super) fn list<'a>(
         let is_met = |need: &Grant<'_>| {
             (need.direction, &need.to) == (grant.direction, &grant.to)
                 && need.peers.is_subset(&grant.peers)
-                && (grant.roles.contains(&None)
-                    || need.roles.iter().all(|role| grant.roles.iter().any(|own| own == role)))
+                && (grant.roles.contains(&None) || need.roles.is_subset(&grant.roles))
         };
         let met = grant.ports.iter().flat_map(|port| &by_port[port]).filter(|(need, _)| is_met(need));
         let opening = addons.iter().filter(|(_, ports)| {

@@ -151,7 +151,9 @@ impl Discovery<'_> {
         if cilium_config["enable-wireguard"] == "true" || examples.iter().any(uses_wireguard) {
             self.add("wireguard", "the CNI uses WireGuard");
         }
-        if self.recipe.addons.len() == count {
+        let is_given =
+            CNIS.iter().any(|&(_, name)| self.recipe.addons.iter().any(|addon| addon.name == name));
+        if self.recipe.addons.len() == count && !is_given {
             self.notes.push(match has_own {
                 true => "guessed: the CNI is the one that comes with the distribution".into(),
                 false => "not found: the CNI; `rolewall preflight` will show what it needs".into(),

@@ -15,7 +15,7 @@ pub struct Inventory {
     /// A few whole Nodes.
     pub examples: Vec<Value>,
     pub api_servers: Vec<SocketAddr>,
-    /// The DaemonSets and Deployments, each as `NAMESPACE/NAME`, and the kube-system pods that no controller owns.
+    /// The DaemonSets and Deployments, each as `NAMESPACE/NAME`, and kube-system's static pods.
     pub components: Vec<String>,
     pub has_published_services: bool,
     pub kubeadm_config: Value,

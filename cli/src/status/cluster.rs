@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rolewall_policy::diagnostic::{printable, some_of};
 use rolewall_sources::kubernetes::policy_status::Status;
-use rolewall_sources::kubernetes::{NodeState, WholePolicy, watch};
+use rolewall_sources::kubernetes::{NodeMode, NodeState, WholePolicy, watch};
 use serde::Serialize;
 
 use crate::agents::{Cluster, Presence, group};
@@ -46,9 +46,11 @@ impl ClusterStatus {
                 Presence::Absent => "no agent",
                 Presence::Silent(_) => "silent",
                 Presence::Live(said) if !said.refusals.is_empty() => "refusing",
-                Presence::Live(said) if said.mode == "Enforce" => "enforcing",
-                Presence::Live(said) if said.mode == "Audit" => "auditing",
-                Presence::Live(_) => "not enforcing",
+                Presence::Live(said) => match said.mode {
+                    NodeMode::Enforce => "enforcing",
+                    NodeMode::Audit => "auditing",
+                    NodeMode::None => "not enforcing",
+                },
             };
             let said = match presence {
                 Presence::Absent => None,
@@ -78,7 +80,8 @@ impl ClusterStatus {
 
     pub fn as_text(&self) -> String {
         let node = |NodeRow { name, state, said }: &NodeRow| {
-            let NodeState { mode, revision, backends, version, .. } = said.clone().unwrap_or_default();
+            let mode = said.as_ref().map(|said| format!("{:?}", said.mode)).unwrap_or_default();
+            let NodeState { revision, backends, version, .. } = said.clone().unwrap_or_default();
             vec![name.clone(), state.to_string(), mode, revision, backends.join(", "), version]
         };
         let policy = |row: &PolicyRow| {

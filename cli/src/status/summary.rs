@@ -34,7 +34,7 @@ fn summary(report: &Report) -> String {
         ("roles:".into(), if held.is_empty() { "(none)".into() } else { printable(&held.join(", ")) }),
         (
             "policies:".into(),
-            format!("{} (revision {})", printable(&report.policies.join(", ")), report.revision),
+            format!("{} (revision {})", printable(&report.policies.join(", ")), printable(&report.revision)),
         ),
     ];
     match &report.boot_problem {
@@ -43,7 +43,7 @@ fn summary(report: &Report) -> String {
         None => {}
     }
     for (resource, _) in report.watches.iter().filter(|(_, watch)| !watch.up) {
-        let message = format!("cannot watch the cluster's {resource}; see the log");
+        let message = format!("cannot watch the cluster's {}; see the log", printable(resource));
         lines.push(("out of date:".into(), paint(CAUTION, message)));
     }
     for (source, message) in &report.rejected {

@@ -53,6 +53,7 @@ spec:
               confine:
                 additionalProperties:
                   description: All that one team's policy may open or close.
+                  nullable: true
                   properties:
                     namespaces:
                       description: >-
@@ -1041,8 +1042,12 @@ spec:
                 description: A digest of each policy that the node should hold and does not, by its name.
                 type: object
               mode:
-                default: ""
+                default: None
                 description: Enforce, Audit, or None if the kernel does not hold a policy on every uplink.
+                enum:
+                - Enforce
+                - Audit
+                - None
                 type: string
               pod:
                 default: ""

@@ -86,7 +86,10 @@ fn first_bare_key(sent: &Value, stored: &Value) -> Option<String> {
             }
         }
     }
-    None
+    // An entry that is stored as null still confines its policy.
+    let is_dropped =
+        |name: &&String| is_null(&sent["confine"], name) && stored["confine"].get(name).is_none();
+    Some(format!("{:?} of confine", sent["confine"].as_object()?.keys().find(is_dropped)?))
 }
 
 /// Names the first of `keys` that is bare, or else the first bare part of a selector under one of them.

@@ -1,4 +1,4 @@
-//! A Node's labels, in a fifth of the memory that a map of strings takes.
+//! An object's labels, in a fifth of the memory that a map of strings takes.
 
 use std::collections::BTreeMap;
 

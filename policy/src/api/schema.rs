@@ -37,6 +37,8 @@ pub fn spec_schema() -> Value {
         keep_nulls(&mut fields[direction]["items"]["properties"]["services"], &SERVICES_KEYS);
     }
     keep_nulls(&mut fields["roles"]["additionalProperties"]["properties"]["nodeSelector"], &SELECTOR_KEYS);
+    // A bare entry confines its policy to nothing. If the server dropped it, that policy would be free.
+    fields["confine"]["additionalProperties"]["nullable"] = true.into();
     spec
 }
 

@@ -55,8 +55,8 @@ enum Operator {
     DoesNotExist,
 }
 
-/// One test of a selector: whether a Node has the label `key`, with one of `values` if they are given. The
-/// Node must pass the test if `is_needed`, and must fail it otherwise.
+/// One test of a selector: whether an object has the label `key`, with one of `values` if they are given. The
+/// object must pass the test if `is_needed`, and must fail it otherwise.
 pub struct Condition<'a> {
     pub key: &'a str,
     pub values: Option<Vec<&'a str>>,
@@ -155,7 +155,7 @@ impl fmt::Display for Selector {
 }
 
 impl Expression {
-    /// `label` is the value that a Node has for the expression's key.
+    /// `label` is the value that an object has for the expression's key.
     fn is_met_by(&self, label: Option<&str>) -> bool {
         let is_listed = label.is_some_and(|label| self.values.iter().any(|value| value == label));
         match self.operator {

@@ -65,7 +65,8 @@ fn objection(cluster: &Snapshot, cidr: IpNet, owner: usize) -> Option<Objection>
 ///
 /// Two kinds of list are where Nodes belong, and so dispute nothing: the `cidrs` of a role that selects the
 /// Node, and a network that holds other Nodes too. Otherwise a network for the whole LAN would switch
-/// off every deny rule that names a role.
+/// off every deny rule that names a role. Nor does a confined policy's network count, as its team could
+/// switch off the other policies' denies with it.
 #[derive(Default)]
 pub struct Disputes {
     /// What the name `nodes` leaves out.
@@ -92,7 +93,11 @@ impl Disputes {
             pod_cidrs[start..].iter().take_while(move |&&(first, _)| first <= range.last)
         };
         let mut networks_of_others = Vec::new();
-        let named = definitions.networks.iter().chain(&definitions.pods).filter(|n| n.name.is_some());
+        let named = definitions
+            .networks
+            .iter()
+            .chain(&definitions.pods)
+            .filter(|network| network.name.is_some() && !network.is_confined);
         for ranges in named.map(|network| &network.addresses) {
             let claims = ranges
                 .iter()

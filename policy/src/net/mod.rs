@@ -23,6 +23,7 @@ pub use self::protocol::{ICMP, ICMPV6, TCP, WITH_PORTS, WITH_TYPES};
 pub use self::range::{Key, Range, RangeSet};
 pub use self::rate::{PERIODS, Rate};
 pub use self::well_known::{
-    API_PORT, Audience, ETCD_CLIENT_PORT, ETCD_PEER_PORT, HTTP_PORT, HTTPS_PORT, KUBELET_PORT, SSH_PORT,
-    WellKnownPort, cluster_ports, overlay_ports, protected_ports, sensitive_ports, usual_listener,
+    API_PORT, Audience, ETCD_CLIENT_PORT, ETCD_PEER_PORT, FIRST_EPHEMERAL_PORT, HTTP_PORT, HTTPS_PORT,
+    KUBELET_PORT, SSH_PORT, WellKnownPort, cluster_ports, overlay_ports, protected_ports, sensitive_ports,
+    usual_listener,
 };

@@ -10,6 +10,8 @@ pub const HTTPS_PORT: u16 = 443;
 pub const ETCD_CLIENT_PORT: u16 = 2379;
 pub const ETCD_PEER_PORT: u16 = 2380;
 pub const API_PORT: u16 = 6443;
+/// By default, Linux gives clients the ports from this one up.
+pub const FIRST_EPHEMERAL_PORT: u16 = 32768;
 pub const KUBELET_PORT: u16 = 10250;
 
 pub struct WellKnownPort {

@@ -14,6 +14,9 @@ use crate::limits::MAX_OUTCOMES;
 use crate::net::{Hook, IndexSet, ProtoPort, RangeSet, private_ranges};
 use crate::resolve::Peer;
 
+/// How many counters are left for the `default` outcomes of the stages that are still to be built.
+const KEPT_FOR_DEFAULTS: usize = 16;
+
 /// Takes decisions in order of precedence, and keeps only the parts that can still match.
 #[derive(Default)]
 struct Decisions {
@@ -191,7 +194,7 @@ impl<'a, 'n> StageBuilder<'a, 'n> {
             [Mode::Enforce, Mode::Audit].map(|mode| outcome.clone().dropped(reason, mode));
         if !self.outcomes.contains(&enforced)
             && !outcome.policy.is_empty()
-            && self.outcomes.len() + 16 > MAX_OUTCOMES
+            && self.outcomes.len() + KEPT_FOR_DEFAULTS > MAX_OUTCOMES
         {
             return self.default_outcome(Reason::NoRule);
         }

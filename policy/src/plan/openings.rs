@@ -16,6 +16,8 @@ use crate::resolve::{Peer, Published, Rule};
 const SOURCE_RANGES_PER_RULE: usize = 16;
 /// A deny rule is never cut short. Past this many sets of addresses, it denies each of its ports at all of them.
 const MAX_OPENINGS_OF_A_DENY: usize = 32;
+/// Denies take their room first, and a team's must leave some for the other teams' Services.
+const MAX_OPENINGS_OF_A_CONFINED_DENY: usize = 2;
 
 /// Some of the destinations and ports that a rule is about.
 pub struct Opening<'r> {
@@ -155,7 +157,8 @@ impl<'a, 'n> Publisher<'a, 'n> {
             ports.push(port);
             *smallest = size.min(*smallest);
         }
-        if rule.action == Action::Deny && by_addresses.len() > MAX_OPENINGS_OF_A_DENY {
+        let most = if rule.is_confined { MAX_OPENINGS_OF_A_CONFINED_DENY } else { MAX_OPENINGS_OF_A_DENY };
+        if rule.action == Action::Deny && by_addresses.len() > most {
             let addresses: Vec<_> = services.iter().flat_map(|service| &service.addresses).copied().collect();
             let ports = by_addresses.into_values().flat_map(|(ports, _)| ports);
             let (protected, others) = ports.partition(|&port| self.protected.contains(port));

@@ -122,12 +122,6 @@ impl Addresses {
 pub type ClauseSet = FixedBitSet;
 
 impl Rules {
-    /// The outcome of a packet within the limits, on a link that no clause names.
-    pub fn evaluate(&self, from: Option<IpAddr>, to: Option<IpAddr>, proto_port: ProtoPort) -> OutcomeId {
-        self.first_match([from, to], proto_port, None)
-            .map_or_else(|| self.fallback(proto_port), |clause| clause.outcome)
-    }
-
     pub fn first_match(
         &self,
         [from, to]: [Option<IpAddr>; 2],

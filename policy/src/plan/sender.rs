@@ -18,12 +18,12 @@ use crate::api::{Action, Lifeline};
 use crate::cluster::{CONTROL_PLANE, PeerGroup};
 use crate::limits::MAX_CLAUSES;
 use crate::net::{
-    API_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, Hook, IndexSet, KUBELET_PORT, LinkGlobs, ProtoPort, Range,
-    RangeSet, WITH_PORTS, WITH_TYPES, covers_all_tcp_or_udp, pings, protected_ports, width,
+    API_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, FIRST_EPHEMERAL_PORT, Hook, IndexSet, KUBELET_PORT,
+    LinkGlobs, ProtoPort, Range, RangeSet, WITH_PORTS, WITH_TYPES, covers_all_tcp_or_udp, pings,
+    protected_ports, width,
 };
-use crate::resolve::{Peer, Published, Rule};
+use crate::resolve::{Peer, Rule};
 
-const FIRST_EPHEMERAL_PORT: u16 = 32768;
 /// Each clause that charges a drop to a rule is repeated for each kind of node. Past this many in all, the
 /// remaining drops count as `no-rule`.
 const MAX_REPEATED_CLAUSES: usize = 100_000;
@@ -156,6 +156,9 @@ impl Sender<'_, '_> {
         if ports.is_empty() {
             return None;
         }
+        // A hostPort of this node must not open a port that another rule opens to pods on every node.
+        let certain = for_pods.iter().filter(|(opening, _)| !opening.rule.follows_host_ports());
+        let certain_ports: RangeSet<_> = certain.flat_map(|(opening, _)| opening.ports.iter()).collect();
         self.pass_lifelines();
         for opening in
             openings.iter().filter(|opening| opening.ports.overlaps(&ports) && !opening.rule.is_forward_only)
@@ -175,6 +178,8 @@ impl Sender<'_, '_> {
             let (links, ports) = (opening.rule.interfaces.clone(), opening.ports.intersection(&ports));
             if opening.rule.action == Action::Deny {
                 self.deny(Clause { links, ..Clause::new(from, to, ports, Outcome::UNCOUNTED) }, opening.rule);
+            } else if opening.rule.follows_host_ports() {
+                self.pass(from, to, &ports.without(&certain_ports));
             } else {
                 on_other_links.extend(links.is_some().then(|| (opening, from.clone(), to.clone())));
                 self.pass_on(links, from, to, &ports);
@@ -213,6 +218,10 @@ impl Sender<'_, '_> {
 
     /// Those of an opening's `receivers` that surely let in what it admits.
     fn certain_receivers(&mut self, opening: &Opening<'_>, receivers: &Addresses) -> Addresses {
+        // The opening has this node's hostPorts, which another node may not have.
+        if opening.rule.follows_host_ports() {
+            return Addresses::NONE;
+        }
         let is_by_flag = self.is_for_a_role_by_flag(opening.rule);
         let StageBuilder { context, ref mut groups, .. } = self.builder;
         let mut certain = receivers.clone();
@@ -279,7 +288,7 @@ impl Sender<'_, '_> {
 
     /// The sources, destinations and ports that a rule for hostPorts may open. No node knows another's hostPorts.
     fn unknown_host_ports(&mut self, rule: &Rule) -> Option<(Addresses, Addresses, RangeSet<ProtoPort>)> {
-        if rule.action != Action::Allow || !matches!(rule.published, Some(Published::HostPorts(_))) {
+        if rule.action != Action::Allow || !rule.follows_host_ports() {
             return None;
         }
         let with_ports: RangeSet<_> = WITH_PORTS.into_iter().map(ProtoPort::all_of).collect();

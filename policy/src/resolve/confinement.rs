@@ -50,8 +50,13 @@ impl Confinements {
         Self(all)
     }
 
+    pub fn confines(&self, policy: &Policy) -> bool {
+        self.0.contains_key(&policy.name.value)
+    }
+
     pub fn narrow(&self, rule: &mut Rule, resolver: &mut Resolver<'_>) {
         let Some(limits) = self.0.get(&*rule.policy) else { return };
+        rule.is_confined = true;
         // Otherwise a deny would cover what only passes through the node, such as other teams' pods.
         rule.to = vec![Peer::Local];
         let mut warn = |what: &str| {

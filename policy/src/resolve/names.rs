@@ -33,6 +33,8 @@ pub struct Network {
     pub name: Option<String>,
     pub place: Place,
     pub addresses: Arc<RangeSet<IpAddr>>,
+    /// Whether a confined policy defines the name.
+    pub is_confined: bool,
 }
 
 /// One entry of `from` or `to`. A rule's literal addresses together make an unnamed network.
@@ -117,7 +119,7 @@ impl<'a> Resolver<'a> {
         self.diagnostics.is_full_of(Severity::Error)
     }
 
-    pub fn define(&mut self, policy: &'a Policy) {
+    pub fn define(&mut self, policy: &'a Policy, is_confined: bool) {
         let stands = self.stands(policy);
         for (name, role) in policy.spec.roles.0.iter().filter(|(name, _)| stands(name)) {
             if self.has_seen_enough() {
@@ -132,7 +134,8 @@ impl<'a> Resolver<'a> {
                 return;
             }
             let addresses = self.prefixes(policy, prefixes.iter().flatten()).into();
-            let network = Network { name: Some(name.value.clone()), place: policy.place(name), addresses };
+            let network =
+                Network { name: Some(name.value.clone()), place: policy.place(name), addresses, is_confined };
             if name.value == "pods" {
                 self.claim(policy, name, Peer::Pods);
                 self.definitions.pods = Some(network);
@@ -247,7 +250,7 @@ impl<'a> Resolver<'a> {
         let mut peers: Vec<_> = names.into_iter().filter_map(|name| self.peer(policy, name)).collect();
         if let Some(place) = literals.first().map(|first| policy.place(first)) {
             let addresses = self.prefixes(policy, literals).into();
-            peers.push(self.network(Network { name: None, place, addresses }));
+            peers.push(self.network(Network { name: None, place, addresses, is_confined: false }));
         }
         peers
     }

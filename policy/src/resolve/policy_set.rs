@@ -118,7 +118,7 @@ fn resolve<'a>(
     if policies.iter().any(|policy| policy.name.value.len() > MAX_NAME_BYTES) {
         return Vec::new();
     }
-    policies.iter().for_each(|policy| resolver.define(policy));
+    policies.iter().for_each(|policy| resolver.define(policy, confinements.confines(policy)));
     policies.iter().for_each(|policy| resolver.define_workloads(policy));
     let (mut rules, mut load) = (Vec::new(), RuleLoad::default());
     for &policy in policies {

@@ -39,9 +39,14 @@ pub struct Rule {
     pub logs: bool,
     pub expires: Option<Timestamp>,
     pub is_forward_only: bool,
+    pub is_confined: bool,
 }
 
 impl Rule {
+    pub fn follows_host_ports(&self) -> bool {
+        matches!(self.published, Some(Published::HostPorts(_)))
+    }
+
     pub fn resolve(
         resolver: &mut Resolver<'_>,
         policy: &Policy,
@@ -115,6 +120,7 @@ impl Rule {
             logs: written.log.unwrap_or(false),
             expires: expiry(resolver, policy, written),
             is_forward_only: written.forward_only.unwrap_or(false),
+            is_confined: false,
         };
         // After NAT, only its destination tells a packet that the rule let in from any other.
         let names_its_destinations = !rule.to.contains(&Peer::Any) && !rule.to.contains(&Peer::Local);

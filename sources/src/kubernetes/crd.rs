@@ -1,11 +1,11 @@
 //! The CustomResourceDefinitions, from the Rust types.
 
-use rolewall_policy::api::{spec_schema, structural_schema};
+use rolewall_policy::api::{self, spec_schema, structural_schema};
 use serde_json::{Value, json};
 
 use super::node_slices::{self, NodeSliceObject};
 use super::node_status::{self, NodeState, NodeStatusObject};
-use super::policy_object::{self, PolicyObject};
+use super::policy_object::PolicyObject;
 use super::policy_status::Status;
 use super::resource::{GROUP, Resource, VERSION};
 
@@ -32,7 +32,7 @@ fn role_policy() -> Value {
         "required": ["spec"],
         "properties": {"spec": spec_schema(), "status": structural_schema::<Status>()},
     });
-    definition(policy_object::KIND, PolicyObject::PLURAL, version, &schema)
+    definition(api::KIND, PolicyObject::PLURAL, version, &schema)
 }
 
 fn node_status() -> Value {

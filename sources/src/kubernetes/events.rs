@@ -6,13 +6,14 @@ use anyhow::Result;
 use jiff::Timestamp;
 use kube::core::Request;
 use kube::core::params::{ListParams, PostParams};
+use rolewall_policy::api::{API_VERSION, KIND};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::api::Api;
-use super::policy_object::{KIND, PolicyObject};
-use super::resource::{GROUP, Resource, VERSION};
+use super::policy_object::PolicyObject;
+use super::resource::Resource;
 
 const MAX_MESSAGE: usize = 1000;
 /// The attempts are few, since the refusal may soon no longer hold.
@@ -53,7 +54,7 @@ async fn policy_reference(api: &Api, name: Option<&str>) -> Result<Option<Value>
     let List { items } = api.request(PolicyObject::requests().list(&ListParams::default())?).await?;
     let is_named = |policy: &&PolicyObject| Some(policy.metadata.name.as_str()) == name;
     Ok(items.iter().find(is_named).or(items.first()).map(|PolicyObject { metadata, .. }| {
-        json!({"apiVersion": format!("{GROUP}/{VERSION}"), "kind": KIND, "name": metadata.name, "uid": metadata.uid})
+        json!({"apiVersion": API_VERSION, "kind": KIND, "name": metadata.name, "uid": metadata.uid})
     }))
 }
 

@@ -18,7 +18,7 @@ pub use self::api::{Access, Api, ApiAddress, Clock, Kubeconfig, in_words, is_not
 pub use self::crd::crd_definitions;
 pub use self::events::Refusal;
 pub use self::exec::Exec;
-pub use self::node_status::{NodeState, NodeStatus, NodeStatusObject};
+pub use self::node_status::{NodeMode, NodeState, NodeStatus, NodeStatusObject};
 pub use self::objects::{NamespaceObject, PodObject, ServiceObject};
 pub use self::policy_object::{
     Accepted, Admitted, PolicyObject, Trial, Version, Versions, WholePolicy, annotation,

@@ -10,13 +10,14 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
+use rolewall_policy::api::API_VERSION;
 use rolewall_policy::cluster::{Node, NodeFields};
 use rolewall_policy::net::IndexSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::resource::{GROUP, OWN_API, Resource, VERSION};
+use super::resource::{OWN_API, Resource};
 
 pub const KIND: &str = "NodeSlice";
 pub const INDEX_NAME: &str = "index";
@@ -80,7 +81,7 @@ pub fn digest(hashes: impl Iterator<Item = u64>) -> String {
 }
 
 pub fn object(name: &str, data: &str) -> Value {
-    json!({"apiVersion": format!("{GROUP}/{VERSION}"), "kind": KIND, "metadata": {"name": name}, "data": data})
+    json!({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": name}, "data": data})
 }
 
 #[derive(Clone, PartialEq)]

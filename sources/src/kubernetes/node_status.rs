@@ -6,13 +6,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use kube::core::params::{Patch, PatchParams};
+use rolewall_policy::api::API_VERSION;
 use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::api::{Api, in_words};
-use super::resource::{GROUP, OWN_API, Resource, VERSION};
+use super::resource::{OWN_API, Resource};
 
 pub const KIND: &str = "NodeStatus";
 /// An agent is silent once this many of its heartbeats are missing.
@@ -23,7 +24,7 @@ const MISSED_HEARTBEATS: i64 = 3;
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeState {
     /// Enforce, Audit, or None if the kernel does not hold a policy on every uplink.
-    pub mode: String,
+    pub mode: NodeMode,
     /// A digest of all the policies in force.
     pub revision: String,
     /// A digest of each policy in force, by its name.
@@ -46,12 +47,18 @@ pub struct NodeState {
     pub heartbeat_seconds: i64,
 }
 
-impl NodeState {
-    pub const NO_MODE: &str = "None";
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum NodeMode {
+    Enforce,
+    Audit,
+    #[default]
+    None,
+}
 
+impl NodeState {
     /// Whether the kernel holds the version of `policy` that has this digest.
     pub fn holds(&self, policy: &str, digest: &str) -> bool {
-        self.mode != Self::NO_MODE && self.policies.get(policy).is_some_and(|own| own == digest)
+        self.mode != NodeMode::None && self.policies.get(policy).is_some_and(|own| own == digest)
     }
 
     /// Why the node lacks the version of `policy` that has this digest, if it has had its turn and gives a reason.
@@ -64,7 +71,7 @@ impl NodeState {
 
     pub async fn publish(&self, api: &Api, node: &str) -> Result<()> {
         let object = json!({
-            "apiVersion": format!("{GROUP}/{VERSION}"),
+            "apiVersion": API_VERSION,
             "kind": KIND,
             "metadata": {"name": node},
             "status": self,

@@ -4,16 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use rolewall_policy::api::{LAST_APPLIED, find_bare_key};
+use rolewall_policy::api::{API_VERSION, KIND, LAST_APPLIED, find_bare_key};
 use rolewall_policy::diagnostic::Source;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::policy_status::{Phase, Status};
-use super::resource::{GROUP, OWN_API, Resource, VERSION};
+use super::resource::{OWN_API, Resource};
 
-pub const KIND: &str = "RolePolicy";
 const SOURCE_PREFIX: &str = "rolepolicy/";
 
 /// The annotations by which the commands steer a policy. Whoever may edit the policy may set them.
@@ -226,7 +225,7 @@ impl PolicyObject {
     fn version(&self, metadata: &Value, spec: &str) -> Version {
         let (name, metadata) = (&self.metadata.name, escape_for_yaml(&metadata.to_string()));
         let text = format!(
-            r#"{{"apiVersion":"{GROUP}/{VERSION}","kind":"{KIND}","metadata":{metadata},"spec":{spec}}}"#
+            r#"{{"apiVersion":"{API_VERSION}","kind":"{KIND}","metadata":{metadata},"spec":{spec}}}"#
         );
         Version { source: Source { name: Self::source_name(name), text }.into(), digest: digest(name, spec) }
     }

@@ -55,8 +55,20 @@ pub fn a_bad_edit_under_a_rollout_reaches_one_node(site: &mut Site) {
     };
     let mut connections = nodes.map(connect);
     let applies = || nodes.map(|node| node.metric("rolewall_applies_total").unwrap());
-    let before = applies();
 
+    // Only the file's policy counts as enforced, so another that is in Audit mode opens nothing.
+    let audited = |name, port| {
+        team_policy(
+            name,
+            &format!("{{mode: Audit, ingress: [{{name: web, from: [any], ports: [{port}/tcp]}}]}}"),
+        )
+    };
+    site.cluster.apply(&audited("spare", 7080));
+    laptop.wait_until_in_force("spare");
+    write(&site.office.folder.join("audited.yaml"), audited("web", 7081));
+    laptop.assert_fails("kubectl rolewall preflight audited.yaml", &["7080/tcp", "controller-a", "worker-a"]);
+
+    let before = applies();
     save(7081);
     laptop.assert_fails("kubectl rolewall preflight web.yaml", &["7080/tcp", "controller-a", "worker-a"]);
     laptop.assert_fails(
@@ -91,7 +103,7 @@ pub fn a_bad_edit_under_a_rollout_reaches_one_node(site: &mut Site) {
     laptop.run("kubectl rolewall rollout abort web");
     wait_until("it has gone back", || !site.outsider.reaches(nodes[1].address(), 7080));
     laptop.assert_fails("kubectl rolewall rollout status web", &["Aborted"]);
-    laptop.run("kubectl delete rolepolicy web");
+    laptop.run("kubectl delete rolepolicy web spare");
 }
 
 pub fn a_refused_or_invalid_policy_is_named_and_holds_up_no_other(site: &mut Site) {

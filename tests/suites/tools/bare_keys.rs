@@ -42,6 +42,7 @@ fn a_saved_policy_with_a_trace_of_a_bare_key_is_refused() {
             with_selector(json!({"matchLabels": {"a": "b", "c": null}})),
             "label \"c\" of role \"db\"",
         ),
+        (json!({"confine": {}}), json!({"confine": {"shop": null}}), "\"shop\" of confine had no value"),
     ] {
         let Outcome { status, out, .. } = check(&stored, &applied);
         assert!(status == 1 && out.contains(message) && out.contains("give it one"), "{applied}: {out}");
@@ -58,6 +59,7 @@ fn a_stale_or_harmless_annotation_refuses_nothing() {
         (with_rule(json!({})), with_selector(json!(null))),
         (with_rule(json!({})), with_rule(json!({"log": null}))),
         (empty_label.clone(), empty_label),
+        (json!({"confine": {"shop": null}}), json!({"confine": {"shop": null}})),
         (with_rule(json!({})), json!({"ingress": [null, 7, []], "roles": {"a": 1, "b": null}})),
         (with_rule(json!({})), json!(null)),
     ] {

@@ -75,3 +75,12 @@ fn a_team_can_neither_confine_others_nor_start_enforcement() {
     desk.write("policy.yaml", in_audit_mode(&std::fs::read_to_string(desk.0.join("policy.yaml")).unwrap()));
     assert_eq!(verdict(&desk, "--from 192.0.2.1 --port 2379/tcp"), "allow");
 }
+
+#[test]
+fn a_teams_network_takes_no_node_out_of_a_deny() {
+    let desk = desk_with("{networks: {ours: [10.20.5.1]}}");
+    let policy = std::fs::read_to_string(desk.0.join("policy.yaml")).unwrap();
+    let deny = "    - {name: not-workers, action: deny, priority: 0, from: [worker], ports: [6443/tcp]}\n";
+    desk.write("policy.yaml", policy + deny);
+    assert_eq!(verdict(&desk, "--from 10.20.5.1 --port 6443/tcp"), "drop");
+}

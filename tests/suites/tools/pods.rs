@@ -1,7 +1,7 @@
 //! What the commands say of pods and Services.
 
 use rolewall_lab::objects::{list, load_balancer, pod};
-use rolewall_lab::{WORKER_POD, policy, with_workloads};
+use rolewall_lab::{EXAMPLE_POLICY, WORKER_POD, in_audit_mode, policy, with_workloads};
 use serde_json::{Value, json};
 
 use crate::Desk;
@@ -141,4 +141,55 @@ fn matrix_and_diff_show_workloads_and_what_is_published() {
         "{diff}"
     );
     assert!(diff.contains("prometheus") && diff.contains("9100/tcp") && !diff.contains("10.244."), "{diff}");
+}
+
+#[test]
+fn diff_follows_the_names_the_action_and_the_mode_of_a_rule_for_host_ports() {
+    let desk = Desk::new();
+    let with = |rules: &[&str], partners: &str| {
+        let networks = format!("  networks:\n    partners: [{partners}]\n");
+        with_workloads(&policy(rules), WORKLOAD).replace("  networks:\n", &networks)
+    };
+    let published = |old: &str, new: &str| {
+        desk.write("old.yaml", old);
+        desk.write("new.yaml", new);
+        let diff = desk.run("diff old.yaml new.yaml").out;
+        let rows = diff.lines().filter(|row| row.contains("those published"));
+        Vec::from_iter(rows.map(|row| {
+            row.split_whitespace().take_while(|&word| word != "hostPorts").collect::<Vec<_>>().join(" ")
+        }))
+    };
+    let allow = "name: edge, from: [partners], hostPorts: [prometheus]";
+    let deny = "name: no, action: deny, from: [any], hostPorts: [prometheus]";
+    let old = with(&[allow], "192.0.2.0/24");
+    assert_eq!(
+        published(&old, &with(&[allow], "0.0.0.0/0")),
+        ["opens every node ingress partners (new)", "closes every node ingress partners (old)"]
+    );
+    assert_eq!(published(&old, &with(&[allow, deny], "192.0.2.0/24")), ["closes every node ingress any"]);
+    assert_eq!(published(&old, &in_audit_mode(&old)), [""; 0]);
+}
+
+#[test]
+fn a_host_port_on_one_node_opens_that_port_of_no_other() {
+    let mut edge = pod("default/edge", "controller-a", &["192.168.7.3"]);
+    let host_ports = [4240, 7000].map(|port| json!({"containerPort": port, "hostPort": port}));
+    edge["spec"]["containers"] = json!([{"name": "edge", "ports": host_ports}]);
+    let desk = desk_with(&[edge]);
+    let rules = ["name: edge, from: [any], hostPorts: [edge]", "name: app, from: [pods], ports: [7000/tcp]"];
+    desk.write("policy.yaml", with_workloads(&policy(&rules), "edge: {namespaces: [default]}"));
+    let to_worker = |more| explain(&desk, &format!("--node controller-a --egress --to worker-a {more}"));
+    assert_eq!(to_worker("--from default/tenant --port 4240/tcp"), "drop health by-the-receivers-rules");
+    assert_eq!(to_worker("--port 7000/tcp"), "drop app by-the-receivers-rules");
+    assert_eq!(to_worker("--from default/tenant --port 7001/tcp"), "allow default");
+}
+
+#[test]
+fn audit_shows_what_routed_pods_would_lose() {
+    let desk = desk_with(&[]);
+    let no_overlay = EXAMPLE_POLICY.replace("4789/udp, 8472/udp", "7/udp");
+    desk.write("policy.yaml", in_audit_mode(&no_overlay));
+    let question = "--node worker-a --from default/tenant --to default/prometheus --port 5/tcp";
+    let answer = desk.json(&format!("explain {FILES} {question}"));
+    assert_eq!(answer["audit"]["reason"], "no-rule", "{answer}");
 }

@@ -120,7 +120,7 @@ fn check_finds_only_a_lockout_that_no_link_escapes() {
     let api_on = |links: &str| {
         edited(&[("from: [any], ports: [6443", &format!("from: [any], interfaces: [{links}], ports: [6443"))])
     };
-    assert_warns(&desk, WITH_NODES, &api_on("eth0"), &[("apiserver", "by interface \"cni0\"")]);
+    assert_warns(&desk, WITH_NODES, &api_on("eth0"), &[("cluster", "by interface \"cni0\"")]);
     assert_warns(&desk, WITH_NODES, &api_on("eth0, \"cali*\""), &[]);
     let policy = edited(&[("from: [any], ports: [6443", "from: [any], except: [worker], ports: [6443")]);
     assert_warns(&desk, WITH_NODES, &policy, &[("apiserver", "cuts lifeline api from Node \"worker-a\"")]);

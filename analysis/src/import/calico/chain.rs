@@ -44,9 +44,7 @@ impl Chain<'_, '_> {
             Vec::from_iter(rules.iter().filter(|rule| rule.direction == direction).cloned().map(on_link))
         };
         let forwarded = on_link(Rule::for_pods(Product::Calico, direction));
-        let filters_forwarded = self.tiers.iter().flat_map(|tier| &tier.policies).any(|policy| {
-            policy.stage == Stage::Normal && policy.applies_on_forward && self.part_of(policy).is_some()
-        });
+        let filters_forwarded = self.filters_forwarded();
 
         let mut rules = Vec::new();
         if direction == Ingress && filters_forwarded {
@@ -74,6 +72,13 @@ impl Chain<'_, '_> {
         }
         rules.iter_mut().for_each(|rule| rule.interfaces.extend(self.link.map(String::from)));
         Ok(rules)
+    }
+
+    /// Calico passes all forwarded traffic unless a policy is about it.
+    fn filters_forwarded(&self) -> bool {
+        self.tiers.iter().flat_map(|tier| &tier.policies).any(|policy| {
+            policy.stage == Stage::Normal && policy.applies_on_forward && self.part_of(policy).is_some()
+        })
     }
 
     /// The nodes that a policy selects on the link, and its rules, if it is for this link and direction.
@@ -150,7 +155,16 @@ impl Chain<'_, '_> {
     }
 
     /// A step's rule, for only the nodes and the traffic of its policy.
-    fn limited(&mut self, Step { at, rule, .. }: &Step<'_>, limit: &Rule) -> Result<Vec<Rule>> {
+    fn limited(&mut self, Step { at, rule, passes }: &Step<'_>, limit: &Rule) -> Result<Vec<Rule>> {
+        // No rule can say "these addresses, if they are the node's own".
+        let reaches_further = limit.own.include == [Group::Local]
+            && !rule.own.is_any()
+            && rule.own.include.iter().any(|group| group.addresses().is_some());
+        if reaches_further && (*passes || rule.action == Action::Allow) && self.filters_forwarded() {
+            let message = "with no applyOnForward, this rule is only about the host's own addresses, but the import \
+                           also opens what the node forwards for its nets; narrow them to the nodes' addresses";
+            self.findings.warn(at, message);
+        }
         let mut rule = rule.clone();
         if self.direction == Egress && limit.own.is_any() {
             rule.own.include.retain(|group| !matches!(group, Group::Pods { .. }));

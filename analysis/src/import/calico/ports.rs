@@ -5,7 +5,7 @@ use rolewall_policy::net::ProtoPort;
 use rolewall_policy::net::protocol::{ICMP, ICMPV6, SCTP, TCP, UDP, WITH_PORTS, WITH_TYPES};
 
 use crate::import::findings::Findings;
-use crate::import::ports::{Ports, icmp, span};
+use crate::import::ports::{Ports, icmp, parse_ends, span};
 use crate::import::tree::{Result, Tree, decimal};
 
 /// The protocol numbers of IPv6's extension headers.
@@ -56,8 +56,7 @@ pub fn read(rule: &Tree, action: Action, findings: &mut Findings) -> Result<Port
                 }
                 continue;
             }
-            let (first, last) = text.split_once(':').unwrap_or((text, text));
-            let ends = decimal(first).zip(decimal(last)).filter(|(first, last)| first <= last);
+            let ends = parse_ends(text, ':');
             let (first, last) = ends.ok_or_else(|| entry.expected("a port, or a range such as 2379:2380"))?;
             ranges.push(span(protocol_among(list, &WITH_PORTS, "TCP, UDP or SCTP")?, first, last));
         }

@@ -131,3 +131,16 @@ fn a_pass_keeps_the_pods_that_its_not_selector_leaves_out() {
         run(&format!("{CALICO}  ingress: [{{action: Pass, source: {{notSelector: has(app)}}}}]")).0.unwrap();
     assert!(policy.contains("except: [app, app-pods]"), "{policy}");
 }
+
+#[test]
+fn nets_at_the_hosts_own_end_are_reported_where_calico_filters_what_is_forwarded() {
+    let local = format!(
+        "{CALICO}  order: 1\n  ingress:\n  - {{action: Allow, destination: {{nets: [10.0.0.0/8]}}}}\n"
+    );
+    let forwarded =
+        CALICO.replace("name: p", "name: q") + "  applyOnForward: true\n  ingress:\n  - {action: Deny}\n";
+    let is_told =
+        |text: &str| run(text).1.lines().any(|line| line.starts_with("in:8:") && line.contains("also opens"));
+    assert!(is_told(&format!("{local}---\n{forwarded}")));
+    assert!(!is_told(&local));
+}
