@@ -69,7 +69,7 @@ pub trait Frame: Bytes {
         packet::parse(self, offset, is_ipv6, is_quoted, packet)
     }
 
-    /// Returns `flag`. The tc programs hide its value from the verifier, which then follows the code after this once, and
+    /// Returns `flag`. The programs hide its value from the verifier, which then follows the code after this once, and
     /// not once for each value.
     fn forget(&self, flag: bool) -> bool {
         flag

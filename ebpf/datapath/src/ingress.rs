@@ -2,7 +2,7 @@
 
 use crate::flow::{Flows, State};
 use crate::frame::{self, Frame, MacField, Payload};
-use crate::layout::{COUNTED_IN, Link};
+use crate::layout::{COUNTED_IN, Link, PackedOutcome};
 use crate::link_control::is_link_control;
 use crate::packet::{self, Kind, Packet, Parsed, TCP};
 use crate::recorder::{Recorder, Stats};
@@ -27,8 +27,8 @@ where
     let had_tag = frame.take_tag(COUNTED_IN);
     let recorder = Recorder { frame, stats: state, link, counts_passing: true, had_tag, flags: 0 };
     // The usual packets get copies of the filter, from which the compiler removes all that cannot apply to them.
-    // The verifier of Linux 6.1 has no room for a second stage or a limit in them.
-    if T::HAS_FAST_PATH && header.is_simple != 0 {
+    // The verifier has no room for a limit in them.
+    if T::HAS_FAST_PATH && header.has_limits == 0 {
         if let Some(packet) = usual_packet::<false>(frame, link, tables) {
             return filter_arriving::<false, F>(&packet, tables, &recorder);
         }
@@ -97,11 +97,12 @@ fn filter_arriving<const IS_GENERAL: bool, F: Frame + ?Sized>(
     {
         return true;
     }
-    if !recorder.record(packet, if IS_GENERAL { recorder.limit(packet, outcome, tables) } else { outcome }) {
+    if !record::<IS_GENERAL, F>(packet, outcome, tables, recorder) {
         return false;
     }
-    if IS_GENERAL && header.ingress.stages > 1 && !may_be_translated_reply(packet, link, tables, &flows) {
-        recorder.record_stage(packet, tables, &header.ingress.second);
+    if header.ingress.stages > 1 && !may_be_translated_reply(packet, link, tables, &flows) {
+        let audited = tables.outcome(&header.ingress.second, link.ports, packet);
+        record::<IS_GENERAL, F>(packet, audited, tables, recorder);
     }
     // A flow that XDP had noted would look open to the limits in tc, which follows.
     if !F::IS_XDP
@@ -111,6 +112,17 @@ fn filter_arriving<const IS_GENERAL: bool, F: Frame + ?Sized>(
         flows.note_admitted(packet);
     }
     true
+}
+
+/// Returns whether the packet passes. Only the general filter meets limits.
+#[inline(always)]
+fn record<const IS_GENERAL: bool, F: Frame + ?Sized>(
+    packet: &Packet,
+    outcome: PackedOutcome,
+    tables: &(impl Tables + ?Sized),
+    recorder: &Recorder<'_, F, impl Stats>,
+) -> bool {
+    recorder.record(packet, if IS_GENERAL { recorder.limit(packet, outcome, tables) } else { outcome })
 }
 
 /// Outside TCP, only a record of flows tells a new one from an open one. eBPF keeps none of inbound ICMP, so

@@ -58,8 +58,8 @@ pub struct Header {
     pub limits: u32,
     /// Nonzero if the second stage of ingress has a limit.
     pub audits_limits: u16,
-    /// Nonzero if ingress has no second stage and no limit.
-    pub is_simple: u16,
+    /// Nonzero if ingress has a limit in any stage.
+    pub has_limits: u16,
     /// eBPF has no instruction that finds a word's lowest set bit. See [`lowest_bit_hash`].
     pub lowest_bit: [u8; 64],
     pub ingress: Hook,

@@ -84,7 +84,7 @@ impl<F: Frame + ?Sized, S: Stats> Recorder<'_, F, S> {
     }
 
     #[inline(always)]
-    pub fn record_stage(&self, packet: &Packet, tables: &(impl Tables + ?Sized), rules: &Rules) -> bool {
+    fn record_stage(&self, packet: &Packet, tables: &(impl Tables + ?Sized), rules: &Rules) -> bool {
         self.record(packet, self.limit(packet, tables.outcome(rules, self.link.ports, packet), tables))
     }
 

@@ -52,6 +52,11 @@ impl<const MULTI_BUFFER: bool> Frame for XdpFrame<'_, MULTI_BUFFER> {
     const IS_XDP: bool = true;
 
     #[inline(always)]
+    fn forget(&self, flag: bool) -> bool {
+        forget_flag(flag)
+    }
+
+    #[inline(always)]
     fn parse_plain<const IS_IPV6: bool>(&self, link: &Link) -> Option<Packet> {
         self.1.parse_plain::<IS_IPV6>(link)
     }

@@ -60,7 +60,7 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
         links: links.write(&mut writer),
         limits: writer.push(&lowering.limit_records()).0,
         audits_limits: ingress().skip(1).any(has_limits).into(),
-        is_simple: (ingress().count() <= 1 && !ingress().any(has_limits)).into(),
+        has_limits: ingress().any(has_limits).into(),
         beside_foreign_nat: settings.beside_foreign_nat.into(),
         keeps_exact_flows: settings.keeps_exact_flows.into(),
         overlay_ports: std::array::from_fn(|index| {
