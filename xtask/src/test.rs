@@ -29,7 +29,7 @@ pub struct Arguments {
     #[arg(long = "tier", value_delimiter = ',', default_values = ["unit", "kernel", "tools", "cluster", "vm"])]
     tiers: Vec<Tier>,
     /// In the VMs, run each case on every x86-64 kernel and backend, and the whole hosts. Also build and
-    /// run for arm64. It takes about an hour
+    /// run for arm64. On two cores, it takes some hours
     #[arg(long)]
     thorough: bool,
     /// Run only the tests whose names contain one of these

@@ -47,7 +47,7 @@ const OTHER_PROGRAMS: [&str; 8] =
 const MODULE_FOLDERS: [&str; 5] = ["arch", "crypto", "drivers/net", "lib", "net"];
 /// What the VM's init prints last if every suite passed.
 const SUCCESS: &str = "all suites passed";
-const TIME_LIMIT: &str = "60m";
+const TIME_LIMIT: &str = "120m";
 
 /// Unless `is_thorough`, each VM runs a share of the cases.
 pub fn run(

@@ -154,6 +154,7 @@ impl<'a> BaseChains<'a> {
             is_first.then(|| rule().is(PRIORITY, CACHED.to_ne_bytes()).and(&is_open_tcp()).accept());
         // The last rule so far is the slow one, for the links other than the first uplink.
         input.splice(input.len() - 1..input.len() - 1, was_counted);
+        input.extend(links.came_by_vrf_port(ruleset).map(NftRule::accept));
         input.push(is_looped().accept());
         input.push(for_transparent_proxy().accept());
         input.extend(pods.at_input(ruleset));

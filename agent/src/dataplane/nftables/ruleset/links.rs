@@ -153,12 +153,6 @@ impl LinkTests<'_> {
         // nft: iif @uplinks return (with a bridge: goto …_unless_guest, here and below)
         // nft: iif @not_uplinks accept
         let mut chain = vec![rule().is(link, LOOPBACK.to_ne_bytes()).accept()];
-        if *hook == ChainHook::Input {
-            // Past prerouting, a packet's link is no longer the uplink but its VRF.
-            // nft: meta sdif @vrf_ports accept
-            let ports = index_keys(self.0.vrf_ports.iter().copied());
-            chain.extend(ruleset.one_of("vrf_ports", &[IN_VRF_PORT], &ports).map(NftRule::accept));
-        }
         chain.extend(ruleset.one_of("uplinks", &[link], &indices).map(|rule| rule.then(uplink.clone())));
         chain
             .extend(ruleset.one_of("not_uplinks", &[link], &lookalikes).map(|rule| rule.then(other.clone())));
@@ -190,6 +184,13 @@ impl LinkTests<'_> {
             chain.push(rule().then(other));
         }
         ruleset.named_chain(&name, chain)
+    }
+
+    /// Returns the test that a packet came by an uplink in a VRF. Past prerouting, its link is no longer the uplink but
+    /// the VRF. The kernel refuses this test in any chain that postrouting can reach.
+    pub fn came_by_vrf_port(&self, ruleset: &mut Ruleset) -> Option<NftRule> {
+        // nft: meta sdif @vrf_ports
+        ruleset.one_of("vrf_ports", &[IN_VRF_PORT], &index_keys(self.0.vrf_ports.iter().copied()))
     }
 
     /// Returns the test that `link` is an uplink or another exit, or with `with_uplinks` false, the latter alone.
