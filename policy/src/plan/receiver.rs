@@ -10,7 +10,7 @@ use crate::api::Action;
 use crate::limits::MAX_CLAUSES;
 use crate::net::{
     API_PORT, Direction, Hook, IndexSet, ProtoPort, Range, RangeSet, cluster_ports, covers_all_tcp_or_udp,
-    width,
+    parse_prefix, width,
 };
 use crate::resolve::{Peer, Rule};
 
@@ -256,9 +256,13 @@ pub fn spoofed_stage<'a>(context: &'a Context<'a, '_>, outcomes: &'a mut IndexSe
     let mut builder = StageBuilder::new(Hook::Spoofed, context, outcomes);
     let spoofed = builder.default_outcome(Reason::Spoofed);
     let nodes = builder.groups.nodes().union(&builder.groups.of(context.local.clone()));
-    // A guest asks for an address, or tests one, before it has any.
+    // A guest asks for an address, or tests one, before it has any. And a link-local source is right on every link,
+    // even on a new one that has no route for it yet.
     let unspecified = [[0_u8; 4].into(), [0_u8; 16].into()].map(Range::one);
-    let without_address = builder.groups.of(RangeSet::from_iter(unspecified));
+    let without_address = builder.groups.of(unspecified
+        .into_iter()
+        .chain(parse_prefix("fe80::/10").map(Range::from))
+        .collect::<RangeSet<_>>());
     builder.decide(without_address, Addresses::Any, &RangeSet::all(), Outcome::UNCOUNTED);
     builder.decide(Addresses::Any, nodes.clone(), &RangeSet::all(), spoofed);
     builder.decide(nodes, Addresses::Any, &RangeSet::all(), spoofed);

@@ -11,6 +11,7 @@ on_each_backend!(
     a_rule_for_pods_admits_them_masqueraded_and_not_their_node,
     a_pod_cannot_send_under_a_nodes_address,
     a_pod_cannot_pose_as_an_end_of_the_nodes_own_flow,
+    a_link_local_source_is_not_spoofed,
     a_rule_that_may_not_apply_lends_a_pod_nothing,
     an_egress_rule_sees_the_source_before_nat,
     a_service_leads_a_pod_to_no_port_that_it_may_not_dial,
@@ -103,6 +104,19 @@ fn a_pod_cannot_send_under_a_nodes_address(backend: Backend) {
         forgers.iter().for_each(|forger| forger.assert_misses(overlay, *to));
     }
     agent.assert_drops(&[("default/spoofed", 8)]);
+}
+
+fn a_link_local_source_is_not_spoofed(backend: Backend) {
+    let Scene { lab, node, .. } = &Scene::new();
+    let pod = lab.pod(node, POD, POD_GATEWAY);
+    // A link that has just come up has no such route yet.
+    node.sh("ip -6 route flush fe80::/64 dev pod0");
+    let agent = node.agent(backend).with_rules(&["name: app, from: [any], ports: [7000/udp]"]).start();
+    let server = node.udp(CONTROLLER[1], 7000);
+    pod.wire("eth0")
+        .send(&Packet::udp(ip("fe80::9"), ip(CONTROLLER[1]), [7000, 7000], b"?").frame(node.mac("pod0")));
+    assert!(server.receive(true).is_some());
+    agent.assert_drops(&[]);
 }
 
 fn a_pod_cannot_pose_as_an_end_of_the_nodes_own_flow(backend: Backend) {
