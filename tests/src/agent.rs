@@ -43,6 +43,11 @@ pub fn egress_policy(ingress: &[&str], egress: &[&str]) -> String {
     egress.iter().fold(policy(ingress) + "  egress:\n", |policy, rule| format!("{policy}    - {{{rule}}}\n"))
 }
 
+/// A policy to put beside the example's. `spec` is written in braces.
+pub fn named_policy(name: &str, spec: &str) -> String {
+    format!("apiVersion: rolewall.dev/v1alpha1\nkind: RolePolicy\nmetadata: {{name: {name}}}\nspec: {spec}\n")
+}
+
 pub fn in_audit_mode(policy: &str) -> String {
     policy.replacen("\nspec:\n", "\nspec:\n  mode: Audit\n", 1)
 }

@@ -23,7 +23,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use agent::{
-    Agent, Backend, Launch, allowing_lockout, egress_policy, in_audit_mode, policy, with_workloads,
+    Agent, Backend, Launch, allowing_lockout, egress_policy, in_audit_mode, named_policy, policy,
+    with_workloads,
 };
 pub use cluster::*;
 pub use host::{Host, Lab, Process};

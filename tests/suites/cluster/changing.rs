@@ -5,18 +5,14 @@ use std::net::{TcpListener, TcpStream};
 
 use rolewall_lab::kubernetes::Node;
 use rolewall_lab::traffic::at;
-use rolewall_lab::{PATIENCE, wait_until, write};
+use rolewall_lab::{PATIENCE, named_policy, wait_until, write};
 use serde_json::json;
 
 use crate::Site;
 
-pub fn team_policy(name: &str, spec: &str) -> String {
-    format!("apiVersion: rolewall.dev/v1alpha1\nkind: RolePolicy\nmetadata: {{name: {name}}}\nspec: {spec}\n")
-}
-
 fn web_policy(port: u16) -> String {
     let rule = format!("{{name: web, from: [any], ports: [{port}/tcp]}}");
-    team_policy("web", &format!("{{rollout: {{waves: [1, 100%], pause: 1s}}, ingress: [{rule}]}}"))
+    named_policy("web", &format!("{{rollout: {{waves: [1, 100%], pause: 1s}}, ingress: [{rule}]}}"))
 }
 
 pub fn a_typo_in_admins_heals_by_itself(site: &mut Site) {
@@ -58,7 +54,7 @@ pub fn a_bad_edit_under_a_rollout_reaches_one_node(site: &mut Site) {
 
     // Only the file's policy counts as enforced, so another that is in Audit mode opens nothing.
     let audited = |name, port| {
-        team_policy(
+        named_policy(
             name,
             &format!("{{mode: Audit, ingress: [{{name: web, from: [any], ports: [{port}/tcp]}}]}}"),
         )
@@ -109,15 +105,15 @@ pub fn a_bad_edit_under_a_rollout_reaches_one_node(site: &mut Site) {
 pub fn a_refused_or_invalid_policy_is_named_and_holds_up_no_other(site: &mut Site) {
     let (cluster, laptop) = (&site.cluster, site.laptop());
     let with_office = "{networks: {office: [10.20.8.0/24]}}";
-    cluster.apply(&team_policy("shop", with_office));
+    cluster.apply(&named_policy("shop", with_office));
     laptop.wait_until_in_force("shop");
-    write(&site.office.folder.join("bank.yaml"), team_policy("bank", with_office));
+    write(&site.office.folder.join("bank.yaml"), named_policy("bank", with_office));
     laptop.run("kubectl rolewall check bank.yaml");
     laptop.assert_fails("kubectl rolewall check --cluster bank.yaml", &["\"office\" is already defined"]);
     laptop.run("kubectl apply -f bank.yaml; kubectl wait --for condition=Accepted=False rolepolicy/bank");
 
     let no_overlay = "{ingress: [{name: cut, action: deny, from: [nodes], ports: [8472/udp]}]}";
-    cluster.apply(&team_policy("overlay", no_overlay));
+    cluster.apply(&named_policy("overlay", no_overlay));
     let refusal = "refused by controller-a, worker-a";
     let status = || laptop.run("kubectl rolewall status");
     wait_until("status names the nodes that refuse", || {
@@ -129,7 +125,7 @@ pub fn a_refused_or_invalid_policy_is_named_and_holds_up_no_other(site: &mut Sit
 
     let (worker, controller) = (cluster.worker.address(), &cluster.controller.host);
     assert!(controller.reaches(worker, 9790));
-    cluster.apply(&team_policy(
+    cluster.apply(&named_policy(
         "urgent",
         "{ingress: [{name: stop, action: deny, from: [any], ports: [9790/tcp]}]}",
     ));

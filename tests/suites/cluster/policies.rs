@@ -1,12 +1,12 @@
 //! RolePolicy as a resource.
 
-use rolewall_lab::{EXAMPLE_POLICY, binary, wait_until};
+use rolewall_lab::{EXAMPLE_POLICY, binary, named_policy, wait_until};
 use serde_json::json;
 
 use crate::Site;
 
 pub fn extra_policy(spec: &str) -> String {
-    format!("apiVersion: rolewall.dev/v1alpha1\nkind: RolePolicy\nmetadata: {{name: extra}}\nspec: {spec}\n")
+    named_policy("extra", spec)
 }
 
 /// The `errors` or the `warnings` of every policy.

@@ -217,3 +217,11 @@ fn a_new_uplink_is_taken_on(backend: Backend) {
     assert_eq!(agent.metrics().get("rolewall_repairs_total"), 0.0);
     scene.assert_protected();
 }
+
+#[test]
+fn an_interface_that_is_too_long_for_any_link_does_no_harm() {
+    let scene = Scene::new();
+    let interfaces = ["--interface=eth0", "--interface=a-name-that-no-link-can-have"];
+    let _agent = scene.node.agent(Backend::Auto).with_arguments(&interfaces).start();
+    scene.assert_protected();
+}

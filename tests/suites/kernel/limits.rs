@@ -72,8 +72,8 @@ fn an_allowance_comes_back(backend: Backend) {
 fn audit_counts_what_a_limit_would_drop(backend: Backend) {
     let Scene { node, stranger, .. } = &Scene::new();
     let enforced = policy(&["name: open, priority: 2000, from: [any], ports: [8080/tcp, 8080/udp]"]);
-    let header = "apiVersion: rolewall.dev/v1alpha1\nkind: RolePolicy\nmetadata: {name: next}";
-    let beside = format!("{enforced}---\n{header}\nspec: {{mode: Audit, ingress: [{{{LIMITED}}}]}}\n");
+    let audited = named_policy("next", &format!("{{mode: Audit, ingress: [{{{LIMITED}}}]}}"));
+    let beside = format!("{enforced}---\n{audited}");
     let agent = node.agent(backend).with_policy(&beside).start();
     let dial_thrice = |address| {
         for protocol in [TCP, UDP].repeat(3) {

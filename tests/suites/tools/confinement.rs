@@ -1,7 +1,7 @@
 //! A team's policy, within the limits that the cluster's policy sets for it.
 
 use rolewall_lab::objects::{list, load_balancer};
-use rolewall_lab::{EXAMPLE_POLICY, in_audit_mode};
+use rolewall_lab::{EXAMPLE_POLICY, in_audit_mode, named_policy, policy};
 
 use crate::Desk;
 
@@ -13,12 +13,7 @@ fn desk_with(spec: &str) -> Desk {
     let services = [load_balancer("shop/web", &[], 80, 30001), load_balancer("bank/web", &[], 80, 30002)];
     desk.write("policy.yaml", EXAMPLE_POLICY.replace("spec:\n", limits));
     desk.write("objects.yaml", list(&Vec::from_iter(&services)));
-    desk.write(
-        "team.yaml",
-        format!(
-            "{{apiVersion: rolewall.dev/v1alpha1, kind: RolePolicy, metadata: {{name: shop}}, spec: {spec}}}"
-        ),
-    );
+    desk.write("team.yaml", named_policy("shop", spec));
     desk
 }
 
@@ -83,4 +78,32 @@ fn a_teams_network_takes_no_node_out_of_a_deny() {
     let deny = "    - {name: not-workers, action: deny, priority: 0, from: [worker], ports: [6443/tcp]}\n";
     desk.write("policy.yaml", policy + deny);
     assert_eq!(verdict(&desk, "--from 10.20.5.1 --port 6443/tcp"), "drop");
+}
+
+#[test]
+fn the_denies_of_teams_leave_room_for_other_services() {
+    const TEAMS: [&str; 2] = ["shop", "blog"];
+    let desk = Desk::new();
+    let limits = TEAMS.map(|team| format!("{team}: {{namespaces: [{team}]}}")).join(", ");
+    let cluster = policy(&["name: bank, from: [any], services: {namespaces: [bank]}"]);
+    desk.write("policy.yaml", cluster.replace("spec:\n", &format!("spec:\n  confine: {{{limits}}}\n")));
+
+    // Each of a team's Services has an address and a port of its own, and each of its rules denies them all.
+    let (mut services, mut policies) = (vec![load_balancer("bank/web", &[], 80, 30002)], Vec::new());
+    for (subnet, team) in TEAMS.into_iter().enumerate() {
+        services.extend((1..=32).map(|number| {
+            let address = format!("198.18.{subnet}.{number}");
+            load_balancer(&format!("{team}/s{number}"), &[&address], 9000 + number, 31000 + number)
+        }));
+        let deny = |number| {
+            format!(
+                "{{name: r{number}, action: deny, from: [192.0.2.9], services: {{namespaces: [{team}]}}}}"
+            )
+        };
+        let rules: Vec<_> = (0..32).map(deny).collect();
+        policies.push(named_policy(team, &format!("{{ingress: [{}]}}", rules.join(", "))));
+    }
+    desk.write("objects.yaml", list(&Vec::from_iter(&services)));
+    desk.write("team.yaml", policies.join("\n---\n"));
+    assert_eq!(verdict(&desk, "--from 192.0.2.1 --port 30002/tcp"), "allow");
 }

@@ -18,6 +18,7 @@ mod packages;
 mod pods;
 mod prometheus;
 mod reach;
+mod roll_out;
 mod rule_fields;
 mod schema;
 mod suggest;
