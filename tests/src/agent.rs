@@ -172,16 +172,13 @@ impl Launch {
         format!("--pin-dir={}", self.pin_dir.display())
     }
 
-    /// Makes the pinned maps look like those of a release with another layout, which the agent
-    /// cannot use. The programs in the kernel go on using them.
-    pub fn age_layout(&self, version: u32) {
+    /// Makes the pinned maps look like those of a release with another layout, which the agent cannot use. The
+    /// programs in the kernel go on using them. The counters have had one layout in every release.
+    pub fn age_layout(&self) {
         for pin in std::fs::read_dir(&self.pin_dir).into_iter().flatten().map(|pin| pin.unwrap().path()) {
-            if let Some(stem) = pin.to_str().unwrap().strip_suffix("_v1") {
-                let aged = PathBuf::from(format!("{stem}_v{version}"));
-                // Counters of that layout may be there already, from an earlier time.
-                if !aged.exists() {
-                    std::fs::rename(&pin, aged).unwrap();
-                }
+            let is_aged = |stem: &&str| !stem.ends_with("_counters") && !stem.ends_with("_slots");
+            if let Some(stem) = pin.to_str().unwrap().strip_suffix("_v1").filter(is_aged) {
+                std::fs::rename(&pin, format!("{stem}_v0")).unwrap();
             }
         }
     }

@@ -32,7 +32,7 @@ impl Meter {
     pub fn read(&self, outcomes: &[Outcome]) -> Result<Counts> {
         let keys: Vec<_> = outcomes.iter().map(outcome_key).collect();
         let mut counts = self.nftables.read(&keys)?;
-        for counters in Counters::all(&self.pins)? {
+        if let Some(counters) = Counters::open(&self.pins)? {
             counters.add_to(&mut counts, &keys)?;
         }
         Ok(counts)

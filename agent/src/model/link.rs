@@ -5,6 +5,9 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+/// The kernel gives the loopback link this index in every namespace.
+pub const LOOPBACK_INDEX: u32 = 1;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,

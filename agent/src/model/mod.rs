@@ -13,7 +13,7 @@ mod uplinks;
 pub use self::backend::{Choice, LABEL};
 pub use self::compiled::Compiled;
 pub use self::desired::{Desired, Fingerprint, has_topic, topics};
-pub use self::link::{Address, Framing, Link, Links, Routes};
+pub use self::link::{Address, Framing, LOOPBACK_INDEX, Link, Links, Routes};
 pub use self::rejection::Rejection;
 pub use self::turn::Turn;
 pub use self::uplinks::{AttachPoint, UPLINK_KINDS, Uplinks};

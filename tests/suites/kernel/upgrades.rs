@@ -34,19 +34,14 @@ fn restarts_and_an_upgrade_neither_leak_nor_lose(backend: Backend) {
             agent.process.signal(if round % 2 == 0 { Signal::SIGKILL } else { Signal::SIGTERM });
             agent.process.wait();
             if round == 1 {
-                launch.age_layout(0);
+                launch.age_layout();
             }
             agent = launch.start();
         }
     });
     agent.assert_drops(&[(DROPS, probes.to_closed_port)]);
     assert_eq!(agent.pinned_link("eth0", "xdp").map(|link| link.id()), xdp_link.map(|link| link.id()));
-    // Of the old layout, only what it has counted is kept.
-    let is_old_count = |pin: &&str| pin.ends_with("counters_v0") || pin.ends_with("slots_v0");
-    assert_eq!(
-        pins().lines().filter(|pin| !is_old_count(pin)).collect::<Vec<_>>(),
-        before.lines().collect::<Vec<_>>()
-    );
+    assert_eq!(pins(), before);
     assert!(filters(&scene.node, "egress") <= 1);
 }
 
@@ -109,7 +104,7 @@ fn an_upgrade_that_is_killed_half_way_loses_nothing() {
     let scene = Scene::new();
     let launch = scene.node.agent(Backend::Xdp).with_policy(&strict_policy(&[])).start().kill();
     let has_tcx = has_pin(&launch, "_out");
-    launch.age_layout(0);
+    launch.age_layout();
     scene.while_probing(Duration::from_millis(1), || {
         kill_as_soon_as(&launch, || match has_tcx {
             true => has_pin(&launch, "_old"),

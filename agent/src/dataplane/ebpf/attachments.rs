@@ -14,9 +14,8 @@ use super::pins::Pins;
 use super::programs::Programs;
 use super::sys;
 use crate::host::{links, unless_missing};
-use crate::model::Link;
+use crate::model::{LOOPBACK_INDEX, Link};
 
-const LOOPBACK: u32 = 1;
 const PIN_PREFIX: &str = "link_";
 
 pub struct Attachments {
@@ -29,7 +28,7 @@ pub struct Attachments {
 
 impl Attachments {
     pub fn open(pins: &Pins) -> Result<Self> {
-        let has_tcx = sys::tcx_programs(LOOPBACK, Side::Ingress).is_ok();
+        let has_tcx = sys::tcx_programs(LOOPBACK_INDEX, Side::Ingress).is_ok();
         Ok(Self { pins: pins.clone(), clsact: Clsact::open(pins)?, has_tcx, reset_links: Vec::new() })
     }
 

@@ -235,7 +235,7 @@ impl Ebpf {
         }
         self.pins.remove(ONE_SIDED)?;
         self.held = OpenPins::all(&self.pins)?;
-        Counters::all(&self.pins)?.iter_mut().try_for_each(|counters| counters.retain(outcomes))
+        Counters::open(&self.pins)?.map_or(Ok(()), |mut counters| counters.retain(outcomes))
     }
 
     pub fn health(&self) -> Result<Health> {

@@ -25,30 +25,23 @@ pub struct Counters {
 
 impl Counters {
     pub fn create(pins: &Pins) -> Result<Self> {
-        if let Some(counters) = Self::open(pins, MAP.1)? {
+        if let Some(counters) = Self::open(pins)? {
             return Ok(counters);
         }
         [SLOTS_PIN, MAP.1].iter().try_for_each(|pin| pins.remove(pin))?;
         let needs = "cannot create the counters; eBPF needs CAP_BPF, and under SELinux the type spc_t";
         HashMap::<_, u64, u32>::create(COUNTER_SLOTS as u32, 0).context(needs)?.pin(pins.path(SLOTS_PIN))?;
         PerCpuArray::<_, Counter>::create(COUNTER_SLOTS as u32, 0).context(needs)?.pin(pins.path(MAP.1))?;
-        Self::open(pins, MAP.1)?.context("the counters' pins were removed")
+        Self::open(pins)?.context("the counters' pins were removed")
     }
 
-    /// Opens this release's counters, and those that releases with other layouts have counted in. Every
-    /// layout must keep the two maps' keys and values as they are.
-    pub fn all(pins: &Pins) -> Result<Vec<Self>> {
-        let names = pins.names()?.into_iter().filter(|name| name.starts_with("counters_"));
-        names.filter_map(|name| Self::open(pins, &name).transpose()).collect()
-    }
-
-    /// Whether a pin is of the counters, in any layout.
     pub fn owns(pin: &str) -> bool {
-        pin.starts_with("counters_") || pin.starts_with("slots_")
+        [SLOTS_PIN, MAP.1].contains(&pin)
     }
 
-    fn open(pins: &Pins, name: &str) -> Result<Option<Self>> {
-        let (slots, values) = (pins.path(&name.replace("counters_", "slots_")), pins.path(name));
+    /// A node that has never used eBPF has none.
+    pub fn open(pins: &Pins) -> Result<Option<Self>> {
+        let (slots, values) = (pins.path(SLOTS_PIN), pins.path(MAP.1));
         if !slots.exists() || !values.exists() {
             return Ok(None);
         }
@@ -81,7 +74,7 @@ impl Counters {
         pins: &Pins,
         outcomes: &'a [Outcome],
     ) -> Result<collections::HashMap<u32, &'a Outcome>> {
-        let slots = Self::open(pins, MAP.1)?.context("the counters' pins were removed")?.assigned()?;
+        let slots = Self::open(pins)?.context("the counters' pins were removed")?.assigned()?;
         Ok(outcomes
             .iter()
             .filter_map(|outcome| Some((*slots.get(&outcome_key(outcome))?, outcome)))

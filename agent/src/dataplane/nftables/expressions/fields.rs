@@ -143,7 +143,6 @@ pub const CT_DIRECTION: Field = conntrack(libc::NFT_CT_DIRECTION, 1);
 
 /// The input link's index for a packet that the node itself sends.
 pub const NO_LINK: u32 = 0;
-pub const LOOPBACK: u32 = 1;
 pub const LOCAL: [u8; 4] = (libc::RTN_LOCAL as u32).to_ne_bytes();
 pub const UNICAST: [u8; 4] = (libc::RTN_UNICAST as u32).to_ne_bytes();
 pub const BROADCAST: [u8; 4] = (libc::RTN_BROADCAST as u32).to_ne_bytes();

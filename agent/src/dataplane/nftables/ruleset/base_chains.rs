@@ -21,11 +21,11 @@ use super::tracking::Tracking;
 use crate::dataplane::counts::losses;
 use crate::dataplane::coverage::Coverage;
 use crate::dataplane::nftables::expressions::{
-    CT_DIRECTION, CT_STATUS, DESTINATION_TYPE, HOST, IN_LINK, IN_LINK_KIND, LOCAL, LOOPBACK, MARK, NO_LINK,
-    Name, NftRule, ORIGINAL, OUT_LINK, PACKET_TYPE, PRIORITY, PROTOCOL, ROUTE_ENCRYPTS, SOURCE_TYPE,
-    STATUS_DNAT, UNICAST, Verdict, WAS_DECRYPTED, padded, rule,
+    CT_DIRECTION, CT_STATUS, DESTINATION_TYPE, HOST, IN_LINK, IN_LINK_KIND, LOCAL, MARK, NO_LINK, Name,
+    NftRule, ORIGINAL, OUT_LINK, PACKET_TYPE, PRIORITY, PROTOCOL, ROUTE_ENCRYPTS, SOURCE_TYPE, STATUS_DNAT,
+    UNICAST, Verdict, WAS_DECRYPTED, padded, rule,
 };
-use crate::model::Desired;
+use crate::model::{Desired, LOOPBACK_INDEX};
 
 pub const PREROUTING: &str = "prerouting";
 const ADMIT: &str = "admit";
@@ -184,7 +184,7 @@ impl<'a> BaseChains<'a> {
         let filter = [&[for_transparent_proxy().accept(), is_looped().accept()], filter].concat();
         let filter = self.ruleset.named_chain(&in_mode("filter_for_sockets", stage.mode), filter);
         let guarded = self.ruleset.among(|family| family.destination, &guarded_addresses(stage));
-        let from_loopback = rule().is(IN_LINK, LOOPBACK.to_ne_bytes());
+        let from_loopback = rule().is(IN_LINK, LOOPBACK_INDEX.to_ne_bytes());
         // nft: iif lo accept
         // nft: ip daddr GUARDED goto FILTER
         let rules =
@@ -221,7 +221,7 @@ impl<'a> BaseChains<'a> {
         // nft: GUEST accept
         // nft: oifname NAME return
         let mut chain =
-            vec![rule().is(OUT_LINK, LOOPBACK.to_ne_bytes()).accept(), is_sent_by_a_guest().accept()];
+            vec![rule().is(OUT_LINK, LOOPBACK_INDEX.to_ne_bytes()).accept(), is_sent_by_a_guest().accept()];
         let named = globs.into_iter().flat_map(|globs| is_named(globs, stage.hook));
         chain.extend(named.map(|test| test.then(Verdict::Return)).chain(skip));
         vec![rule().jump(&self.ruleset.named_chain(&in_mode("only_named_or_uplinks", stage.mode), chain))]

@@ -5,10 +5,9 @@ use rolewall_policy::net::{Hook, LinkGlobs, NamePattern};
 use super::builder::Ruleset;
 use crate::dataplane::nftables::expressions::{
     DESTINATION_MAC, DESTINATION_TYPE, Field, IN_LINK, IN_LINK_KIND, IN_LINK_NAME, IN_VRF_PORT, LOCAL,
-    LOOPBACK, NO_LINK, Name, NftRule, OUT_LINK, OUT_LINK_KIND, OUT_LINK_NAME, SOURCE_TYPE, Verdict, padded,
-    rule,
+    NO_LINK, Name, NftRule, OUT_LINK, OUT_LINK_KIND, OUT_LINK_NAME, SOURCE_TYPE, Verdict, padded, rule,
 };
-use crate::model::{UPLINK_KINDS, Uplinks};
+use crate::model::{LOOPBACK_INDEX, UPLINK_KINDS, Uplinks};
 
 /// The kinds of link that a CNI gives its pods. The first three leave it to us to check a pod's source.
 const POD_LINK_KINDS: [&str; 4] = ["veth", "netkit", "bridge", "openvswitch"];
@@ -152,7 +151,7 @@ impl LinkTests<'_> {
         // nft: iif lo accept
         // nft: iif @uplinks return (with a bridge: goto …_unless_guest, here and below)
         // nft: iif @not_uplinks accept
-        let mut chain = vec![rule().is(link, LOOPBACK.to_ne_bytes()).accept()];
+        let mut chain = vec![rule().is(link, LOOPBACK_INDEX.to_ne_bytes()).accept()];
         chain.extend(ruleset.one_of("uplinks", &[link], &indices).map(|rule| rule.then(uplink.clone())));
         chain
             .extend(ruleset.one_of("not_uplinks", &[link], &lookalikes).map(|rule| rule.then(other.clone())));

@@ -15,11 +15,11 @@ use super::ports::Destination;
 use super::preliminaries::in_mode;
 use super::sampling::SPOOFED;
 use crate::dataplane::nftables::expressions::{
-    CT_DIRECTION, CT_STATE, CT_STATUS, IN_LINK, LINK_TO_SOURCE, LOCAL, LOOPBACK, NO_LINK, Name, NftRule,
-    ORIGINAL, OUT_LINK, SAME_LINK_TO_SOURCE, SOURCE_TYPE, STATE_ESTABLISHED, STATE_INVALID_OR_UNTRACKED,
-    STATE_RELATED, STATUS_DNAT, Verdict, rule,
+    CT_DIRECTION, CT_STATE, CT_STATUS, IN_LINK, LINK_TO_SOURCE, LOCAL, NO_LINK, Name, NftRule, ORIGINAL,
+    OUT_LINK, SAME_LINK_TO_SOURCE, SOURCE_TYPE, STATE_ESTABLISHED, STATE_INVALID_OR_UNTRACKED, STATE_RELATED,
+    STATUS_DNAT, Verdict, rule,
 };
-use crate::model::Desired;
+use crate::model::{Desired, LOOPBACK_INDEX};
 
 /// The chain that a packet for another node jumps to before that node's rules. It accepts what they are not for.
 pub fn prelude_chain(stage: &Stage) -> Name {
@@ -196,7 +196,7 @@ impl PodRules<'_> {
         // nft: goto protected
         let mut chain = vec![
             rule().has(CT_STATE, STATE_ESTABLISHED).accept(),
-            rule().is(IN_LINK, LOOPBACK.to_ne_bytes()).accept(),
+            rule().is(IN_LINK, LOOPBACK_INDEX.to_ne_bytes()).accept(),
             is_translated().goto(&decide),
         ];
         chain.extend(
@@ -213,7 +213,8 @@ impl PodRules<'_> {
         let from_host = self.stages.get(&Hook::HostToOtherNode).map_or(Verdict::Accept, |host| {
             // nft: oif lo accept
             // nft: fib saddr type != local accept
-            let not_ours = [rule().is(OUT_LINK, LOOPBACK.to_ne_bytes()), rule().is_not(SOURCE_TYPE, LOCAL)];
+            let not_ours =
+                [rule().is(OUT_LINK, LOOPBACK_INDEX.to_ne_bytes()), rule().is_not(SOURCE_TYPE, LOCAL)];
             let prelude = not_ours
                 .map(NftRule::accept)
                 .into_iter()

@@ -15,11 +15,12 @@ use super::flow_sets::{
     queries, tcp_flags,
 };
 use crate::dataplane::nftables::expressions::{
-    CT_STATE, CT_STATUS, DESTINATION_PORT, Element, FAMILIES, IN_LINK, IPV4, LOOPBACK, NO_LINK, Name,
-    NftRule, OUT_LINK, STATE_NEW, STATE_NEW_OR_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT,
-    STATUS_HELPER_OR_EXPECTED, Set, SetKind, Value, Verdict, key, octets, rule, transport,
+    CT_STATE, CT_STATUS, DESTINATION_PORT, Element, FAMILIES, IN_LINK, IPV4, NO_LINK, Name, NftRule,
+    OUT_LINK, STATE_NEW, STATE_NEW_OR_UNTRACKED, STATUS_CONFIRMED, STATUS_DNAT, STATUS_HELPER_OR_EXPECTED,
+    Set, SetKind, Value, Verdict, key, octets, rule, transport,
 };
 use crate::host::{ExistingFlow, Origin};
+use crate::model::LOOPBACK_INDEX;
 
 /// This priority comes after source NAT, so that a flow is recorded as its replies will arrive.
 const POSTROUTING_PRIORITY: i32 = 300;
@@ -57,9 +58,9 @@ impl Tracking<'_> {
             // nft: ct status expected,helper meta priority set 0:7400
             rule().has(CT_STATUS, STATUS_HELPER_OR_EXPECTED).set_priority(HELPED),
             // nft: tcp flags syn oif != lo jump sent_syn
-            tcp_flags(SYN, SYN).is_not(OUT_LINK, LOOPBACK.to_ne_bytes()).jump(&handshake),
+            tcp_flags(SYN, SYN).is_not(OUT_LINK, LOOPBACK_INDEX.to_ne_bytes()).jump(&handshake),
             // nft: ct state untracked oif != lo goto sent_untracked
-            is_untracked().is_not(OUT_LINK, LOOPBACK.to_ne_bytes()).goto(&untracked),
+            is_untracked().is_not(OUT_LINK, LOOPBACK_INDEX.to_ne_bytes()).goto(&untracked),
         ];
         ruleset.base_chain("postrouting", nftnl::Hook::PostRouting, POSTROUTING_PRIORITY, rules);
         ruleset
