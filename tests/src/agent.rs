@@ -150,7 +150,10 @@ impl Launch {
         crate::drops::note_guarded(&self.host, &self.pin_dir);
         let binary = self.binary.to_str().unwrap();
         let offset = self.clock_offset.map(|seconds| format!("--monotonic={seconds}"));
-        let in_time_namespace = offset.iter().flat_map(|offset| ["unshare", "--time", offset, "setpriv"]);
+        // Before Linux 6.2, only a child of `unshare` would be in the new namespace.
+        let enter = "--time=/proc/self/ns/time_for_children";
+        let in_time_namespace =
+            offset.iter().flat_map(|offset| ["unshare", "--time", offset, "nsenter", enter, "setpriv"]);
         let fixed = in_time_namespace.chain(CAPABILITIES).chain([binary, command, "--state-dir=state"]);
         self.host.spawn(fixed.chain(arguments.iter().map(String::as_str)))
     }

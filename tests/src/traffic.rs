@@ -111,10 +111,18 @@ impl Host {
         self.enter(|| TcpStream::connect_timeout(&at(address, port), 2 * SILENCE)).is_ok()
     }
 
-    /// Whether a connection to a server that is already there fails, and a firewall counts that as a drop.
+    /// A server that is already there must accept a connection, however slow the machine is.
+    #[track_caller]
+    pub fn assert_reaches(&self, address: &str, port: u16) {
+        let connected = self.enter(|| TcpStream::connect_timeout(&at(address, port), ARRIVAL));
+        connected.unwrap_or_else(|error| panic!("{} to {address} port {port}: {error}", self.name));
+    }
+
+    /// Whether one SYN to a server that is already there gets no answer, and a firewall counts it as a drop.
     #[track_caller]
     pub fn is_kept_from(&self, address: &str, port: u16) -> bool {
-        !gets_through(|| self.reaches(address, port))
+        let to = at(address, port);
+        !gets_through(|| self.knock(&self.socket(anywhere(to, 0), Type::STREAM, packets::TCP), to).is_ok())
     }
 
     /// The samples that a Prometheus on this host's loopback gives, if it is up.

@@ -42,8 +42,8 @@ enum Share {
 /// What the core cases run, and the packages that those are from.
 const CORE_PROGRAMS: [&str; 7] = ["busybox", "dash", "ip", "kmod", "nft", "setpriv", "tc"];
 const CORE_PACKAGES: [&str; 6] = ["busybox-static", "dash", "iproute2", "kmod", "nftables", "util-linux"];
-const OTHER_PROGRAMS: [&str; 8] =
-    ["conntrack", "dhclient", "dhcpd", "ethtool", "ipvsadm", "socat", "unshare", "wg"];
+const OTHER_PROGRAMS: [&str; 9] =
+    ["conntrack", "dhclient", "dhcpd", "ethtool", "ipvsadm", "nsenter", "socat", "unshare", "wg"];
 const MODULE_FOLDERS: [&str; 5] = ["arch", "crypto", "drivers/net", "lib", "net"];
 /// What the VM's init prints last if every suite passed.
 const SUCCESS: &str = "all suites passed";

@@ -54,7 +54,7 @@ fn each_uplink_has_its_own_rules(backend: Backend) {
     open.assert_alive();
     agent.set_policy(&with("eth?"));
     assert!(!carries(&open.client, &open.server, false), "an open connection is cut too");
-    assert!(stranger.reaches(CONTROLLER[0], 8080));
+    stranger.assert_reaches(CONTROLLER[0], 8080);
 }
 
 fn a_bridge_goes_by_its_own_name(backend: Backend) {

@@ -44,10 +44,10 @@ fn each_source_has_its_own_allowance(backend: Backend) {
             }
             friend.udp(JOINER[usize::from(ip(own).is_ipv6())], 0).assert_reaches(&server, at(own, 8080));
 
-            assert!(stranger.reaches(own, 8080));
+            stranger.assert_reaches(own, 8080);
             assert!(stranger.is_kept_from(own, 8080));
             open.assert_alive();
-            assert!(friend.reaches(own, 8080));
+            friend.assert_reaches(own, 8080);
         }
         agent.assert_drops(&[("app/rate-limited", 4)]);
         let drops = || agent.launch.run("drops", &[]);
@@ -96,7 +96,7 @@ fn a_flood_of_sources_cuts_nothing_and_frees_nobody(backend: Backend) {
     node.nft("table inet raw { chain raw { type filter hook prerouting priority raw; ip saddr 11.0.0.0/8 notrack; }; }");
     let agent = node.agent(backend).with_rules(&[LIMITED]).start();
     let open = stranger.dial(node, CONTROLLER[0], 8080).open();
-    assert!(stranger.reaches(CONTROLLER[0], 8080));
+    stranger.assert_reaches(CONTROLLER[0], 8080);
 
     // There are more of these than any table has room for. None ends as the friend's address does.
     let spoofed =
@@ -104,7 +104,7 @@ fn a_flood_of_sources_cuts_nothing_and_frees_nobody(backend: Backend) {
     send_syns(&scene, spoofed);
     open.assert_alive();
     assert!(stranger.is_kept_from(CONTROLLER[0], 8080));
-    assert!(friend.reaches(CONTROLLER[0], 8080));
+    friend.assert_reaches(CONTROLLER[0], 8080);
     let before = agent.counts();
     send_syns(&scene, std::iter::repeat_n(ip("192.0.2.4"), 100));
     wait_until("a new source is limited", || agent.counts().since(&before).packets("app/rate-limited") == 98);
