@@ -14,8 +14,9 @@ use tokio::sync::{Notify, watch::Sender};
 use crate::kubernetes::{self, Api, NamespaceObject, PodObject, Resource, ServiceObject, watch};
 use crate::update::{ObjectList, Update};
 
-/// Changes that come closer together than this are sent as one.
-const MIN_INTERVAL: Duration = Duration::from_millis(100);
+/// Changes that come closer together than this are sent as one. It leaves time to give a new pod its rights within
+/// 200 ms.
+const MIN_INTERVAL: Duration = Duration::from_millis(140);
 /// How long a new policy waits for the objects that it uses.
 const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -125,6 +125,12 @@ impl Enforcer {
         Ok(placements)
     }
 
+    /// Changes the workloads' members, which must be all that differs from the last apply. Unless this returns
+    /// `true`, apply the state in full.
+    pub fn change_members(&mut self, desired: &Desired) -> Result<bool> {
+        Ok(self.nftables.change_members(desired)? && self.ebpf.change_members(desired)?)
+    }
+
     /// Sets of flows that the rules in force do not use know nothing of the flows that are open.
     fn prepare_nftables(&mut self, desired: &Desired) -> Result<Prepared> {
         let (was_installed, was_tracking) = (self.is_installed()?, self.nftables.uses_our_flow_sets()?);

@@ -52,6 +52,7 @@ impl Network {
         self.chosen = uplinks.filtered.iter().map(|link| link.index).collect();
         Desired {
             plan: compiled.plan.clone(),
+            without_members: compiled.without_members.clone(),
             enforcing: compiled.policies.set.enforcing_names().into(),
             own_addresses: own_addresses(&self.links, &uplinks),
             uplinks,

@@ -17,6 +17,8 @@ use super::uplinks::Uplinks;
 #[derive(Clone, PartialEq)]
 pub struct Desired {
     pub plan: Arc<Plan>,
+    /// The plan with no addresses in its workloads' groups.
+    pub without_members: Arc<Plan>,
     /// The names of the policies in Enforce mode.
     pub enforcing: Vec<String>,
     pub uplinks: Uplinks,
@@ -68,6 +70,11 @@ impl From<Fingerprint> for [String; 2] {
 }
 
 impl Desired {
+    pub fn differs_only_in_members(&self, other: &Self) -> bool {
+        let fingerprint = Fingerprint { plan: other.fingerprint.plan.clone(), ..self.fingerprint.clone() };
+        Self { plan: other.plan.clone(), fingerprint, ..self.clone() } == *other
+    }
+
     pub fn own_ranges(&self) -> RangeSet<IpAddr> {
         self.own_addresses.iter().copied().map(Range::one).collect()
     }

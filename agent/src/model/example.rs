@@ -21,7 +21,7 @@ pub fn desired() -> Desired {
     let policies = Policies::parse([source(include_str!("../../../examples/policy.yaml"))]).unwrap();
     let (nodes, _) = parse_nodes(&source(include_str!("../../../examples/nodes.yaml"))).unwrap();
     let identity = Identity::from(&nodes[0]);
-    let Compiled { plan, fingerprint, .. } =
+    let Compiled { plan, without_members, fingerprint, .. } =
         Compiled::new(&policies.into(), &Snapshot::of_nodes(nodes).into(), &identity).unwrap();
     let link = Link { index: LINK_INDEX, name: "eth0".into(), is_up: true, ..Link::default() };
     let attach_point = AttachPoint {
@@ -37,6 +37,7 @@ pub fn desired() -> Desired {
     };
     Desired {
         plan,
+        without_members,
         enforcing: Vec::new(),
         uplinks: Uplinks { attach_points: vec![attach_point], filtered: vec![link], ..Uplinks::default() },
         own_addresses: identity.addresses,

@@ -355,6 +355,7 @@ impl Driver {
                 self.kernel.start(desired, saved)
             }
             ApplyKind::IfChanged if self.kernel.applied.as_ref() == Some(&desired) => ApplyResult::Unchanged,
+            ApplyKind::IfChanged if self.kernel.change_members(&desired) => ApplyResult::Unchanged,
             ApplyKind::IfChanged | ApplyKind::Repair => self.kernel.replace(desired),
         };
         match (result, self.links_error.take()) {

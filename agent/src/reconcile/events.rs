@@ -75,7 +75,7 @@ pub struct Compilation {
 
 pub enum ApplyResult {
     Done,
-    /// The kernel was last given the same.
+    /// The kernel was last given the same, or has needed only the workloads' members changed.
     Unchanged,
     /// The plan is in force, but something has failed that is worth another try.
     Degraded(Rejection),

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use rolewall_control::report::{Backend, ErrorSource, Placement};
-use tracing::{error, info, warn};
+use tracing::{debug, error, info, warn};
 
 use super::events::ApplyResult;
 use crate::dataplane::{Attempt, Enforcer};
@@ -65,14 +65,38 @@ impl Kernel {
             return self.success();
         };
         self.refused = Some(desired.fingerprint.policies.clone());
-        if let Some(Desired { plan, enforcing, is_monitored, fingerprint, .. }) = self.applied.clone() {
-            let earlier = Desired { plan, enforcing, is_monitored, fingerprint, ..desired.clone() };
+        if let Some(Desired { plan, without_members, enforcing, is_monitored, fingerprint, .. }) =
+            self.applied.clone()
+        {
+            let earlier =
+                Desired { plan, without_members, enforcing, is_monitored, fingerprint, ..desired.clone() };
             if earlier != desired {
                 let undone = self.apply(earlier, Attempt::First);
                 undone.unwrap_or_else(|error| error!("cannot put the last good policy back: {error:#}"));
             }
         }
         self.failure(&error)
+    }
+
+    /// Returns whether the kernel could be brought to `desired` by a change of the workloads' members alone.
+    pub fn change_members(&mut self, desired: &Desired) -> bool {
+        let is_of_members = self.applied.as_ref().is_some_and(|old| old.differs_only_in_members(desired));
+        if !self.is_intact || !is_of_members {
+            return false;
+        }
+        let started = Instant::now();
+        let changed = self.enforcer.change_members(desired);
+        let has_changed = changed.inspect_err(|error| debug!("{error:#}")).unwrap_or(false);
+        if has_changed {
+            self.note_applied(desired.clone(), started);
+        }
+        has_changed
+    }
+
+    fn note_applied(&mut self, desired: Desired, started: Instant) {
+        self.applies += 1;
+        self.last_apply_seconds = started.elapsed().as_secs_f64();
+        self.applied = Some(desired);
     }
 
     fn success(&mut self) -> ApplyResult {
@@ -106,12 +130,10 @@ impl Kernel {
         }
         self.placements = placements;
         self.is_intact = true;
-        self.applies += 1;
-        self.last_apply_seconds = started.elapsed().as_secs_f64();
         let held = desired.plan.roles.iter().filter(|role| role.held).map(|role| role.name.as_str());
         let roles = held.collect::<Vec<_>>().join(",");
         info!(roles, milliseconds = started.elapsed().as_millis() as u64, "applied");
-        self.applied = Some(desired);
+        self.note_applied(desired, started);
         self.has_reset_a_link = self.enforcer.wait_for_carrier();
         self.renew_lease();
         Ok(())

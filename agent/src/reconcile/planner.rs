@@ -133,7 +133,11 @@ impl Planner {
         policies: &Arc<Policies>,
         active: Option<&Compiled>,
     ) -> Result<Compiled, Rejection> {
-        let compiled = Compiled::new(policies, &self.cluster, identity)
+        let same =
+            active.filter(|active| Arc::ptr_eq(&active.policies, policies) && active.identity == *identity);
+        let compiled = same
+            .and_then(|active| active.with_pods_of(&self.cluster))
+            .map_or_else(|| Compiled::new(policies, &self.cluster, identity), Ok)
             .map_err(|error| Rejection::new(ErrorSource::Policy, &error))?;
         self.guard.check(&compiled, active, self.node.as_ref(), &self.network.links)?;
         self.update_warnings(&compiled);

@@ -1,10 +1,10 @@
 //! Telling the log, the metrics, the saved state and the cluster what the loop has taken and refused.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use rolewall_control::report::{ErrorSource, Report};
 use rolewall_policy::api::Mode;
-use rolewall_policy::cluster::Snapshot;
 use rolewall_sources::kubernetes::Refusal;
 use rolewall_sources::node_policies::Feedback;
 use rolewall_sources::objects::Interest;
@@ -167,9 +167,9 @@ impl Sinks {
             ..self.report.clone()
         };
         // Samples are named by the newest pods.
-        let with_newest_pods = |in_force: Compiled| {
-            let cluster = Snapshot::clone(&in_force.cluster).with_objects(planner.cluster().objects.clone());
-            Compiled { cluster: cluster.into(), ..in_force }
+        let with_newest_pods = |mut in_force: Compiled| {
+            Arc::make_mut(&mut in_force.cluster).objects = planner.cluster().objects.clone();
+            in_force
         };
         self.status.note_host(HostFacts {
             identity: planner.identity().clone(),

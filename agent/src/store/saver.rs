@@ -11,8 +11,9 @@ use super::saved::Saved;
 const RETRY: Duration = Duration::from_secs(3);
 /// How long the loop waits for a write.
 const TIMEOUT: Duration = Duration::from_secs(1);
-/// Under a stream of Node changes, we rest this many times as long as a write took.
-const REST: u32 = 20;
+/// Under a stream of changes to Nodes or pods, we rest this many times as long as a write took, up to a limit.
+const REST: u32 = 100;
+const LONGEST_REST: Duration = Duration::from_secs(10);
 
 struct Job {
     /// The state to write. `None` clears the folder.
@@ -77,7 +78,7 @@ fn work(store: &Store, report: impl Fn(Result<()>), jobs: &Receiver<Job>) {
                     None => store.clear(false),
                 };
                 if result.is_ok() {
-                    rested = Instant::now() + REST * started.elapsed();
+                    rested = Instant::now() + LONGEST_REST.min(REST * started.elapsed());
                 } else {
                     rested = Instant::now() + RETRY;
                     pending = Some(Job { state: job.state, waiter: None });

@@ -9,11 +9,11 @@ use fixedbitset::FixedBitSet;
 use ipnet::IpNet;
 
 use super::claims::{self, Disputes};
-use super::objects::Pod;
+use super::objects::{Objects, Pod};
 use super::role_index::{RoleNodes, index_roles};
 use super::snapshot::Snapshot;
 use crate::api::Action;
-use crate::net::{Range, RangeSet};
+use crate::net::{Range, RangeSet, private_ranges};
 use crate::resolve::{Peer, PolicySet, Role, View, Workload};
 
 impl PolicySet {
@@ -135,6 +135,12 @@ impl<'a> Membership<'a> {
     fn may_run(&self, workload: usize, node: usize) -> bool {
         let has = |&role: &usize| self.roles[role].selected[node] || self.roles[role].covered[node];
         self.view.definitions.workloads[workload].roles.as_ref().is_none_or(|roles| roles.iter().any(has))
+    }
+
+    /// The addresses that a pod may have: those of `pods`, the private ones, and those that `objects` show.
+    pub fn possible_pod_addresses(&self, objects: &Objects) -> RangeSet<IpAddr> {
+        let shown = objects.pods.iter().flat_map(|pod| &pod.addresses).copied().map(Range::one);
+        self.addresses(PeerGroup::Peer(Peer::Pods)).iter().chain(private_ranges()).chain(shown).collect()
     }
 
     /// The addresses of the Nodes that may have a pod at one of `addresses`.

@@ -28,6 +28,10 @@ impl<K: Key> Range<K> {
         Self { first: key, last: key }
     }
 
+    pub fn keys(self) -> impl Iterator<Item = K> {
+        std::iter::successors(Some(self.first), |key| key.next()).take_while(move |&key| key <= self.last)
+    }
+
     /// The part of the range that lies in `window`, which must overlap it.
     pub fn clipped(self, window: Self) -> Self {
         Self { first: self.first.max(window.first), last: self.last.min(window.last) }

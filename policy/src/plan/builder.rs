@@ -11,7 +11,7 @@ use super::stages::{Scope, Stage};
 use crate::api::Mode;
 use crate::cluster::{Identity, Membership, PeerGroup};
 use crate::limits::MAX_OUTCOMES;
-use crate::net::{Hook, IndexSet, ProtoPort, RangeSet, private_ranges};
+use crate::net::{Hook, IndexSet, ProtoPort, RangeSet};
 use crate::resolve::Peer;
 
 /// How many counters are left for the `default` outcomes of the stages that are still to be built.
@@ -62,6 +62,13 @@ impl Rules {
         )
     }
 
+    /// Equivalent rules for a source that is in just those groups that `holds` accepts, which need not test it.
+    /// They match nothing outside `ports`.
+    pub fn for_source(&self, holds: impl Fn(usize) -> bool, ports: &RangeSet<ProtoPort>) -> Self {
+        let clauses = self.clauses.iter().filter(|clause| clause.from.holds(&holds));
+        self.with_clauses_on(ports, clauses.map(|clause| Clause { from: Addresses::Any, ..clause.clone() }))
+    }
+
     /// Equivalent rules for one link, which need not test it. `None` is a link that no glob matches.
     pub fn on_link(&self, link: Option<&str>) -> Self {
         let clauses = self.clauses.iter().filter(|clause| clause.applies_on(link));
@@ -69,7 +76,11 @@ impl Rules {
     }
 
     fn with_clauses(&self, clauses: impl Iterator<Item = Clause>) -> Self {
-        let mut decisions = Decisions::default();
+        self.with_clauses_on(&RangeSet::all(), clauses)
+    }
+
+    fn with_clauses_on(&self, ports: &RangeSet<ProtoPort>, clauses: impl Iterator<Item = Clause>) -> Self {
+        let mut decisions = Decisions { settled: RangeSet::all().without(ports), ..Decisions::default() };
         clauses.for_each(|clause| decisions.add(clause));
         for (ports, outcome) in &self.fallbacks {
             decisions.add(Clause::new(Addresses::Any, Addresses::Any, ports.clone(), *outcome));
@@ -107,11 +118,7 @@ impl Context<'_, '_> {
 
     /// The addresses that a pod may have. A stage for pods leaves the rest out, as lists of those can be long.
     pub fn pod_addresses(&self) -> Arc<RangeSet<IpAddr>> {
-        let pods = self.membership.addresses(PeerGroup::Peer(Peer::Pods));
-        let known = self.membership.cluster.objects.pods.iter().flat_map(|pod| &pod.addresses).copied();
-        Arc::new(
-            pods.iter().chain(private_ranges()).collect::<RangeSet<_>>().union(&RangeSet::of_keys(known)),
-        )
+        Arc::new(self.membership.possible_pod_addresses(&self.membership.cluster.objects))
     }
 }
 

@@ -71,6 +71,11 @@ impl<'a> Compiler<'a> {
 
     /// Compiles the plan that `node` enforces.
     pub fn compile(&self, node: &Identity) -> Result<Plan, CompileError> {
+        self.compile_without_members(node).map(|plan| self.add_members(plan))
+    }
+
+    /// Compiles the same plan, but leaves the workloads' groups for [`Self::add_members`] to fill.
+    pub fn compile_without_members(&self, node: &Identity) -> Result<Plan, CompileError> {
         let roles = self.roles_of(node)?;
         Ok(Plan { roles, ..self.compile_stages(node, &node.local_addresses(), |_| true, true)? })
     }
@@ -99,7 +104,7 @@ impl<'a> Compiler<'a> {
         local: &RangeSet<IpAddr>,
         is_wanted: impl Fn(&Rule) -> bool,
     ) -> Result<Plan, CompileError> {
-        self.compile_stages(node, local, is_wanted, false)
+        self.compile_stages(node, local, is_wanted, false).map(|plan| self.add_members(plan))
     }
 
     fn compile_stages(

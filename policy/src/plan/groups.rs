@@ -1,4 +1,6 @@
 //! The sets of addresses that one stage's clauses refer to, each held once.
+//!
+//! A workload's group has no addresses yet, so each question about it is answered for any pods that it may get.
 
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
@@ -6,7 +8,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::openings::Opening;
-use super::rules::{AddressGroup, Addresses, Clause, Delivery};
+use super::rules::{AddressGroup, Addresses, Clause, Delivery, Members};
 use crate::api::Action;
 use crate::cluster::{Membership, PeerGroup};
 use crate::net::{Direction, IndexSet, Range, RangeSet};
@@ -24,13 +26,13 @@ pub struct Groups<'a, 'n> {
     intersections: HashMap<(usize, usize), usize>,
 }
 
-/// A group of addresses. It can hold every Node, so only its size and its ends are hashed.
+/// A group of addresses. It can hold every Node, so only its size, its first range and its workload are hashed.
 #[derive(PartialEq, Eq)]
 struct Shared(AddressGroup);
 
 impl Hash for Shared {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.0.addresses.len(), self.0.addresses.iter().next()).hash(state);
+        (self.0.addresses.len(), self.0.addresses.iter().next(), &self.0.members).hash(state);
     }
 }
 
@@ -46,7 +48,7 @@ impl<'a, 'n> Groups<'a, 'n> {
     }
 
     pub fn of(&mut self, addresses: impl Into<AddressSet>) -> Addresses {
-        let id = self.id(AddressGroup { addresses: addresses.into(), only: None });
+        let id = self.id(AddressGroup::of(addresses));
         Addresses::In(Vec::from_iter((!self.groups[id].0.addresses.is_empty()).then_some(id)))
     }
 
@@ -92,7 +94,7 @@ impl<'a, 'n> Groups<'a, 'n> {
         };
         let group = |&id: &usize| &*self.groups[id].0.addresses;
         let excepted: Vec<_> =
-            earlier.iter().chain(excepted).copied().filter(|id| !group(id).is_empty()).collect();
+            earlier.iter().chain(excepted).copied().filter(|&id| !self.at_most(id).is_empty()).collect();
         let is_partly_left = |range| {
             !excepted
                 .iter()
@@ -100,8 +102,10 @@ impl<'a, 'n> Groups<'a, 'n> {
                 .fold(RangeSet::from_iter([range]), |rest, hole| rest.without(hole))
                 .is_empty()
         };
-        let keeps = |id: &usize| {
-            excepted.is_empty() || self.groups[*id].0.only.is_some() || group(id).iter().any(is_partly_left)
+        let keeps = |&id: &usize| {
+            excepted.is_empty()
+                || self.groups[id].0.only.is_some()
+                || self.at_most(id).iter().any(is_partly_left)
         };
         let included = included.map(|ids| ids.iter().copied().filter(keeps).collect());
         Addresses::of_parts(included, excepted)
@@ -153,7 +157,7 @@ impl<'a, 'n> Groups<'a, 'n> {
 
     fn without_empty(&self, mut addresses: Addresses) -> Addresses {
         if let Addresses::In(ids) = &mut addresses {
-            ids.retain(|&id| !self.groups[id].0.addresses.is_empty());
+            ids.retain(|&id| !self.at_most(id).is_empty());
         }
         addresses
     }
@@ -162,12 +166,15 @@ impl<'a, 'n> Groups<'a, 'n> {
         let mut ids = Vec::new();
         for (group, only) in groups {
             let intern = || {
-                let addresses = match only {
-                    None => self.membership.addresses(group),
-                    Some(Delivery::Local) => Arc::new(self.local.clone()),
-                    Some(Delivery::Transit) => self.membership.addresses(group).without(self.local).into(),
+                let new = match (group, only) {
+                    (PeerGroup::Peer(Peer::Workload(workload)), _) => of_members(workload, RangeSet::all()),
+                    (_, None) => AddressGroup::of(self.membership.addresses(group)),
+                    (_, Some(Delivery::Local)) => AddressGroup::of(self.local.clone()),
+                    (_, Some(Delivery::Transit)) => {
+                        AddressGroup::of(self.membership.addresses(group).without(self.local))
+                    }
                 };
-                self.groups.insert_full(Shared(AddressGroup { addresses, only })).0
+                self.groups.insert_full(Shared(AddressGroup { only, ..new })).0
             };
             let id = *self.ids.entry((group, only)).or_insert_with(intern);
             if only.is_none() && self.groups[id].0.addresses.covers(Range::ALL) {
@@ -182,12 +189,18 @@ impl<'a, 'n> Groups<'a, 'n> {
         self.groups.insert_full(Shared(group)).0
     }
 
+    /// All the addresses that a group may come to hold.
+    fn at_most(&self, id: usize) -> &RangeSet<IpAddr> {
+        let AddressGroup { addresses, members, .. } = &self.groups[id].0;
+        members.as_ref().map_or(addresses, |members| &members.within)
+    }
+
     pub fn within(&mut self, addresses: &Addresses, limit: impl Into<AddressSet>) -> Addresses {
         let limit = self.of(limit);
         self.intersection(addresses, &limit)
     }
 
-    /// The result goes by addresses alone, whatever their delivery.
+    /// The result goes by addresses alone, whatever their delivery. Only `one` may name workloads.
     pub fn intersection(&mut self, one: &Addresses, other: &Addresses) -> Addresses {
         let (included, excepted) =
             (self.common(one.parts().0, other.parts().0), [one.parts().1, other.parts().1].concat());
@@ -201,9 +214,16 @@ impl<'a, 'n> Groups<'a, 'n> {
         let mut ids = Vec::new();
         for pair in ones.iter().flat_map(|&one| others.iter().map(move |&other| (one, other))) {
             let work_out = || {
-                let addresses =
-                    self.groups[pair.0].0.addresses.intersection(&self.groups[pair.1].0.addresses);
-                self.groups.insert_full(Shared(AddressGroup { addresses: addresses.into(), only: None })).0
+                let (one, other) = (&self.groups[pair.0].0, &self.groups[pair.1].0.addresses);
+                let common = match &one.members {
+                    // The set may list every Node's `podCIDR`, so the workloads share it.
+                    Some(Members { workload, within }) if within.covers(Range::ALL) => {
+                        of_members(*workload, other.clone())
+                    }
+                    Some(Members { workload, within }) => of_members(*workload, within.intersection(other)),
+                    None => AddressGroup::of(one.addresses.intersection(other)),
+                };
+                self.groups.insert_full(Shared(common)).0
             };
             ids.push(*self.intersections.entry(pair).or_insert_with(work_out));
         }
@@ -239,4 +259,9 @@ impl<'a, 'n> Groups<'a, 'n> {
         }
         used.into_iter().map(|id| self.groups[id].0.clone()).collect()
     }
+}
+
+fn of_members(workload: usize, within: impl Into<AddressSet>) -> AddressGroup {
+    let members = Some(Members { workload, within: within.into() });
+    AddressGroup { members, ..AddressGroup::of(RangeSet::default()) }
 }

@@ -9,6 +9,7 @@ mod compile;
 mod groups;
 mod hook;
 mod link_classes;
+mod members;
 mod openings;
 mod outcome;
 mod receiver;
@@ -18,6 +19,7 @@ mod stages;
 
 pub use self::compile::{CompileError, Compiler, compile};
 pub use self::link_classes::LinkClasses;
+pub use self::members::MemberClass;
 pub use self::openings::{Opening, Publisher};
 pub use self::outcome::{Outcome, OutcomeId, Reason};
 pub use self::rules::{AddressGroup, Addresses, Clause, ClauseSet, Delivery, Limit, Rules};

@@ -116,8 +116,7 @@ impl<'a, 'n> Publisher<'a, 'n> {
         let local = self.node.local_addresses();
         by_address.retain(|bound, _| bound.is_none_or(|address| local.contains(address)));
         let opening = |(bound, ports): (Option<IpAddr>, Vec<_>)| {
-            let to = bound
-                .map(|address| AddressGroup { addresses: RangeSet::of_keys([address]).into(), only: None });
+            let to = bound.map(|address| AddressGroup::of(RangeSet::of_keys([address])));
             Some(Opening { to, ..self.on_the_node(rule, ports)? })
         };
         by_address.into_iter().filter_map(opening).collect()
@@ -183,10 +182,10 @@ impl<'a, 'n> Publisher<'a, 'n> {
     /// A load balancer's address may be a node's own, where it must not open a protected port.
     fn balancers(&self, addresses: RangeSet<IpAddr>, is_for_protected_ports: bool) -> AddressGroup {
         if !is_for_protected_ports {
-            return AddressGroup { addresses: addresses.into(), only: None };
+            return AddressGroup::of(addresses);
         }
         let nodes = self.membership.addresses(PeerGroup::Masqueraded(Peer::Any));
         let beyond = addresses.without(&nodes).without(&self.node.local_addresses());
-        AddressGroup { addresses: beyond.into(), only: Some(Delivery::Transit) }
+        AddressGroup { only: Some(Delivery::Transit), ..AddressGroup::of(beyond) }
     }
 }

@@ -1,6 +1,7 @@
 //! One stage's decision, as an ordered list of clauses.
 
 use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -27,6 +28,28 @@ pub struct AddressGroup {
     pub addresses: Arc<RangeSet<IpAddr>>,
     /// The only delivery that the group matches, if it depends on which addresses the node holds.
     pub only: Option<Delivery>,
+    /// Which pods the group stands for, if it is a workload's.
+    pub members: Option<Members>,
+}
+
+impl AddressGroup {
+    pub fn of(addresses: impl Into<Arc<RangeSet<IpAddr>>>) -> Self {
+        Self { addresses: addresses.into(), only: None, members: None }
+    }
+}
+
+/// The pods of a workload whose addresses lie `within` a set.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Members {
+    pub workload: usize,
+    pub within: Arc<RangeSet<IpAddr>>,
+}
+
+/// `within` can be large, and reaches the kernel only through the group's addresses. So it is not hashed.
+impl Hash for Members {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.workload.hash(state);
+    }
 }
 
 /// Whom a packet that arrives is addressed to.
@@ -110,6 +133,18 @@ impl Addresses {
         self.parts().0.unwrap_or_default()
     }
 
+    /// The groups that are included or left out.
+    pub fn all_ids(&self) -> impl Iterator<Item = usize> {
+        self.ids().iter().chain(self.parts().1).copied()
+    }
+
+    /// Whether these hold an address that is in just those groups that `group_holds` accepts.
+    pub fn holds(&self, group_holds: impl Fn(usize) -> bool) -> bool {
+        let any_holds = |groups: &[usize]| groups.iter().any(|&group| group_holds(group));
+        let (included, excepted) = self.parts();
+        included.is_none_or(any_holds) && !any_holds(excepted)
+    }
+
     /// All that either includes, less what both leave out.
     pub fn union(&self, other: &Self) -> Self {
         let ((ones, left_out), (others, also_left_out)) = (self.parts(), other.parts());
@@ -147,9 +182,7 @@ impl Rules {
             Some(address) => group.addresses.contains(address),
             None => group.only == Some(Delivery::Local),
         };
-        let any_holds = |groups: &[usize]| groups.iter().any(|&group| group_holds(&self.groups[group]));
-        let (included, excepted) = addresses.parts();
-        included.is_none_or(any_holds) && !any_holds(excepted)
+        addresses.holds(|group| group_holds(&self.groups[group]))
     }
 
     /// What `clause` asks of the destination of a packet whose `delivery` is known.
@@ -171,9 +204,8 @@ impl Rules {
         &self,
         side: impl Fn(&Clause) -> Option<&Addresses>,
     ) -> impl Iterator<Item = &RangeSet<IpAddr>> {
-        let groups =
-            self.clauses.iter().filter_map(side).flat_map(|side| side.ids().iter().chain(side.parts().1));
-        groups.map(|&group| &*self.groups[group].addresses)
+        let groups = self.clauses.iter().filter_map(side).flat_map(Addresses::all_ids);
+        groups.map(|group| &*self.groups[group].addresses)
     }
 
     pub fn fallback(&self, proto_port: ProtoPort) -> OutcomeId {

@@ -250,7 +250,8 @@ impl Sender<'_, '_> {
 
     /// Whether the receiver lets this node's address in for an opening.
     fn admits_our_address(&mut self, opening: &Opening<'_>) -> bool {
-        let named = self.builder.groups.sources(opening);
+        let others = Vec::from_iter(opening.rule.from.iter().copied().filter(|peer| !peer.is_workload()));
+        let named = self.builder.groups.sources_among(opening, &others, opening.rule.excepted_sources());
         let masqueraded = self.builder.groups.masqueraded(opening);
         self.holds_us(&named) || self.holds_us(&masqueraded)
     }

@@ -21,6 +21,7 @@ mod lifecycle;
 mod lifelines;
 mod limits;
 mod link_control;
+mod members;
 mod missing;
 mod mix;
 mod mutations;

@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::process::Command;
+use std::rc::Rc;
 
 use fastrand::Rng;
 use rolewall_lab::oracle::{Node, Ports, Probe, World};
 use rolewall_lab::packets::{Packet, SYN, TCP};
 use rolewall_lab::traffic::ip;
 use rolewall_lab::*;
+use serde_json::Value;
 
 on_each_backend!(the_kernel_agrees_with_the_oracle);
 
@@ -127,16 +129,25 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
     });
 
     let mut kinds = BTreeSet::new();
-    for (seed, world, cases) in worlds() {
+    let steps = worlds().flat_map(|(seed, world, cases)| {
+        let cases = Rc::new(cases);
+        as_pods_come_and_go(seed, world)
+            .into_iter()
+            .enumerate()
+            .map(move |(step, world)| (seed, step, world, cases.clone()))
+    });
+    for (round, (seed, step, world, cases)) in steps.enumerate() {
         let is_masqueraded = seed % 3 != 0;
         for (node, agent) in nodes.iter().zip(&agents) {
             node.nft(&format!(
                 "flush set inet witness passed\n{MASQUERADE}\ndelete table inet cni\n{}",
                 if is_masqueraded { MASQUERADE } else { "" }
             ));
-            write(&agent.launch.nodes, world.nodes_text());
-            write(&agent.launch.objects(), world.objects_text());
-            agent.set_policy(&world.policy_text());
+            if step == 0 {
+                write(&agent.launch.nodes, world.nodes_text());
+                agent.set_policy(&world.policy_text());
+            }
+            set_objects(agent, &world, round);
         }
         let dropped = || {
             agents
@@ -147,7 +158,7 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
         let (before, mut expected) = (dropped(), BTreeSet::new());
         for (number, case) in cases.iter().enumerate() {
             let Probe { from, to, protocol, port, .. } = case.probe;
-            let ports = [1024 + (seed as u16 % 100) * 256 + number as u16, port];
+            let ports = [1024 + (round % 200) as u16 * 256 + number as u16, port];
             let packet = |data: &[u8]| {
                 if protocol == TCP {
                     Packet::tcp(from, to, ports, SYN, data)
@@ -173,7 +184,7 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
             .map(|&number| (&cases[number], passed.contains(&number)))
             .collect();
         let context = format!(
-            "seed {seed:#x}\n{}{}\n{}",
+            "seed {seed:#x}, step {step}\n{}{}\n{}",
             world.policy_text(),
             world.nodes_text(),
             world.objects_text()
@@ -185,6 +196,25 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
         assert_eq!(passed.len() + (dropped() - before) as usize, cases.len(), "{context}");
     }
     assert_eq!(kinds.len(), 6, "the cases meet only {kinds:?}");
+}
+
+/// The world with all its pods, and then twice with some of them.
+fn as_pods_come_and_go(seed: u64, world: World) -> [World; 3] {
+    let mut worlds = [world.clone(), world.clone(), world];
+    let mut rng = Rng::with_seed(seed);
+    worlds[1..].iter_mut().for_each(|world| world.pods.retain(|_| rng.bool()));
+    worlds
+}
+
+/// The agent may have nothing to apply. So the list has an object that it cannot read, and which it names when it is done.
+fn set_objects(agent: &Agent, world: &World, round: usize) {
+    let (mut list, name) =
+        (serde_json::from_str::<Value>(&world.objects_text()).unwrap(), format!("round-{round}-ends"));
+    let mut unreadable = objects::pod(&format!("default/{name}"), "node-0", &[]);
+    unreadable["spec"] = 0.into();
+    list["items"].as_array_mut().unwrap().push(unreadable);
+    write(&agent.launch.objects(), list.to_string());
+    wait_until("the agent has the objects", || agent.status().to_string().contains(&name));
 }
 
 fn witnessed(node: &Host) -> Vec<usize> {
@@ -219,7 +249,7 @@ fn explain_agrees_with_the_oracle() {
             let output =
                 Command::new(binary()).args(arguments.split(' ')).current_dir(&folder).output().unwrap();
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            let answer: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+            let answer: Value = serde_json::from_slice(&output.stdout).unwrap();
             let context = format!(
                 "seed {seed:#x}, {case:?}\n{answer}\n{}{}",
                 world.policy_text(),

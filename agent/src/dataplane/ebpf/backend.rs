@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
+use aya::EbpfLoader;
 use rolewall_policy::plan::Outcome;
 
 use super::attachments::Attachments;
@@ -36,6 +37,7 @@ pub struct Ebpf {
     pins: Pins,
     held: OpenPins,
     hooks: Attachments,
+    loader: Option<EbpfLoader<'static>>,
     programs: Option<Programs>,
     /// The hooks that the desired state needs.
     attached: BTreeSet<(u32, BpfHook)>,
@@ -48,8 +50,10 @@ pub struct Ebpf {
     /// When we last adopted flows: the ways out with their hardware addresses, and whether the exact table was kept.
     adopted_for: (Vec<WayOut>, bool),
     adopts_until: u32,
-    /// The block's settings, held from when new flow tables are made until every hook fills them.
-    unfinished: Option<block::Settings>,
+    /// The settings of the block in force.
+    settings: Option<block::Settings>,
+    /// What the block in force has in common with the next, once the workloads' members have changed.
+    draft: Option<block::Draft>,
 }
 
 impl Ebpf {
@@ -59,7 +63,9 @@ impl Ebpf {
             hooks: Attachments::open(&pins)?,
             pins,
             held: OpenPins::default(),
-            unfinished: None,
+            settings: None,
+            draft: None,
+            loader: None,
             programs: None,
             attached: BTreeSet::new(),
             foreign_programs: ForeignPrograms::default(),
@@ -90,6 +96,7 @@ impl Ebpf {
     /// Puts the tables in force, and tracks what leaves by any uplink or tunnel: a reply may return by another link.
     pub fn prepare(&mut self, desired: &Desired) -> Result<()> {
         self.attached.clear();
+        self.draft = None;
         access::check()?;
         self.pins.create()?;
         let is_readable = |attach_point: &&AttachPoint| attach_point.link.framing != Framing::Other;
@@ -117,7 +124,7 @@ impl Ebpf {
             filters_egress: had_flows,
         };
         let block = block::lower(desired, &settings);
-        self.unfinished = (!had_flows).then_some(settings);
+        self.settings = Some(settings);
         let exits = &desired.uplinks.other_exits;
         let vlans = attach_points().flat_map(|attach_point| attach_point.vlans.iter().copied());
         let (more_ingress, more_egress) = self.survey(vlans.chain(exits.iter().map(|exit| exit.index)))?;
@@ -133,7 +140,10 @@ impl Ebpf {
             Some(programs) if programs.has_room_for(&block) && had_flows && !is_overtaken => {
                 programs.switch(block)?
             }
-            _ => self.programs = Some(Programs::load(&self.pins, block, exact_flows)?),
+            _ => {
+                let loader = self.loader.get_or_insert_with(programs::loader);
+                self.programs = Some(Programs::load(loader, &self.pins, block, exact_flows)?);
+            }
         }
         let mut flows = Flows::open(&self.pins)?;
 
@@ -174,20 +184,34 @@ impl Ebpf {
 
     /// Whether the flow tables are new, and missed what came in before the ingress hooks were attached.
     pub fn is_unfinished(&self) -> bool {
-        self.unfinished.is_some()
+        self.settings.as_ref().is_some_and(|settings| !settings.filters_egress)
     }
 
-    /// If the flow tables are new, adopts the `flows` that exist now, and starts to filter egress.
+    /// Adopts the `flows` that exist now into new flow tables, and starts to filter egress.
     pub fn finish(&mut self, desired: &Desired, flows: &[ExistingFlow]) -> Result<()> {
-        let Some(settings) = self.unfinished.take() else { return Ok(()) };
         self.adopt(&mut Flows::open(&self.pins)?, desired, flows, false)?;
-        let block = block::lower(desired, &block::Settings { filters_egress: true, ..settings });
-        self.programs.as_mut().context("the programs are not loaded")?.switch(block)
+        let (programs, settings) =
+            self.programs.as_mut().zip(self.settings.as_mut()).context("the programs are not loaded")?;
+        settings.filters_egress = true;
+        programs.switch(block::lower(desired, settings))
+    }
+
+    /// Returns `false` if the programs have no room for the new tables.
+    pub fn change_members(&mut self, desired: &Desired) -> Result<bool> {
+        let Some((programs, settings)) = self.programs.as_mut().zip(self.settings.as_ref()) else {
+            return Ok(true);
+        };
+        let draft = self.draft.get_or_insert_with(|| block::draft(desired, settings));
+        let block = draft.clone().with_sources(&desired.plan, settings);
+        if !programs.has_room_for(&block) {
+            return Ok(false);
+        }
+        programs.switch(block).map(|()| true)
     }
 
     pub fn attach(&mut self, link: &Link, hook: BpfHook) -> Result<()> {
         // The ingress program of a release with other flow tables needs its own egress program.
-        let keeps_old = self.unfinished.is_some() && hook == BpfHook::Tc(Side::Egress);
+        let keeps_old = self.is_unfinished() && hook == BpfHook::Tc(Side::Egress);
         self.hooks.attach(
             link,
             hook,
@@ -212,7 +236,7 @@ impl Ebpf {
         self.attached.clear();
         self.attach_points.clear();
         self.reaching_nftables.clear();
-        (self.foreign_programs, self.unfinished) = Default::default();
+        (self.foreign_programs, self.settings, self.draft) = Default::default();
     }
 
     /// Removes what earlier states needed. Counts stay, whichever backend is in use.

@@ -29,7 +29,18 @@ pub struct Settings {
     pub filters_egress: bool,
 }
 
+/// A block that lacks the tables of sources, which are all that a change of the workloads' members touches.
+#[derive(Clone)]
+pub struct Draft {
+    writer: Writer,
+    header: Header,
+}
+
 pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
+    draft(desired, settings).with_sources(&desired.plan, settings)
+}
+
+pub fn draft(desired: &Desired, settings: &Settings) -> Draft {
     let Settings { slots, reaching_nftables, .. } = settings;
     let pack = |(outcome, &slot): (&Outcome, _)| {
         let packed =
@@ -45,7 +56,6 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     let attach_points = &desired.uplinks.attach_points;
     let first = attach_points.iter().find(|attach_point| attach_point.link.is_up);
     let own = desired.own_ranges();
-    let primary_addresses = primary_addresses(attach_points);
     let links = LinkTable::new(&mut writer, &desired.plan, &desired.uplinks, reaching_nftables);
     let clauses = desired.plan.stages.iter().flat_map(|stage| &stage.rules.clauses);
     let limits = clauses.filter_map(|clause| clause.limit).collect();
@@ -53,8 +63,8 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
     let has_limits = |stage: &Stage| stage.rules.clauses.iter().any(|clause| clause.limit.is_some());
     let ingress = || desired.plan.stages_at(Hook::Ingress);
     let first_link_index = first.map_or(0, |attach_point| attach_point.link.index);
-    let mut header = Header {
-        primary_addresses,
+    let header = Header {
+        primary_addresses: primary_addresses(attach_points),
         first_link: writer.push(&[links.record(first_link_index)]),
         first_link_index,
         links: links.write(&mut writer),
@@ -79,20 +89,33 @@ pub fn lower(desired: &Desired, settings: &Settings) -> Vec<u64> {
         },
         digest: 0,
     };
-    if !settings.filters_egress {
-        (header.egress.stages, header.to_nodes.stages) = (0, 0);
-    }
-    for hook in [&mut header.ingress, &mut header.egress, &mut header.to_nodes] {
-        for rules in [&mut hook.first, &mut hook.second] {
-            let [ipv4, ipv6] = primary_addresses;
-            let find = |address, is_ipv6| writer.0.find(&rules.destinations, address, is_ipv6);
-            rules.primary_destinations = [find(ipv4, false), find(ipv6, true)];
+    Draft { writer, header }
+}
+
+impl Draft {
+    pub fn with_sources(self, plan: &Plan, settings: &Settings) -> Vec<u64> {
+        let Self { mut writer, mut header } = self;
+        let [ipv4, ipv6] = header.primary_addresses;
+        for (hook, lowered) in [
+            (Hook::Ingress, &mut header.ingress),
+            (Hook::Egress, &mut header.egress),
+            (Hook::PodToOtherNode, &mut header.to_nodes),
+        ] {
+            let stages = plan.stages_at(hook).take(lowered.stages as usize);
+            for (stage, rules) in stages.zip([&mut lowered.first, &mut lowered.second]) {
+                rules.sources = addresses(&mut writer, &stage.rules, |clause| &clause.from);
+                let find = |address, is_ipv6| writer.0.find(&rules.destinations, address, is_ipv6);
+                rules.primary_destinations = [find(ipv4, false), find(ipv6, true)];
+            }
         }
+        if !settings.filters_egress {
+            (header.egress.stages, header.to_nodes.stages) = (0, 0);
+        }
+        writer.overwrite_start(&header);
+        header.digest = xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&writer.0)) as u32;
+        writer.overwrite_start(&header);
+        writer.0
     }
-    writer.overwrite_start(&header);
-    header.digest = xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&writer.0)) as u32;
-    writer.overwrite_start(&header);
-    writer.0
 }
 
 /// A family in which the uplinks have no address gets the unspecified one.
@@ -155,10 +178,9 @@ impl Lowering<'_> {
         };
         layout::Rules {
             ports: self.ports(writer, rules).0,
-            sources: addresses(writer, rules, |clause| &clause.from),
             destinations: addresses(writer, rules, |clause| &clause.to),
-            primary_destinations: Zeroable::zeroed(),
             outcomes: writer.push(&Vec::from_iter(rules.clauses.iter().map(outcome))).0,
+            ..Zeroable::zeroed()
         }
     }
 

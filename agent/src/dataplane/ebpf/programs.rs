@@ -2,6 +2,7 @@
 
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::MapData;
@@ -21,6 +22,18 @@ pub const MAPS: [(&str, &str); 4] = [TABLES, IS_OFF, LIMITS, lease::MAP];
 /// Growing past a capacity means loading the programs again, so the block starts with room to spare.
 const MIN_CAPACITY: usize = 256 << 10;
 
+/// The mask for each capacity, by its logarithm. The loader borrows one for as long as it lives.
+static OFFSET_MASKS: LazyLock<[u32; 33]> =
+    LazyLock::new(|| std::array::from_fn(|bits| ((1_u64 << bits) - 1) as u32));
+
+/// Each new loader reads the kernel's BTF, which is larger than the rest of our heap. The programs need none of it, so
+/// keep the loader for later loads.
+pub fn loader() -> EbpfLoader<'static> {
+    let mut loader = EbpfLoader::new();
+    loader.btf(None);
+    loader
+}
+
 pub struct Programs {
     pins: Pins,
     object: Ebpf,
@@ -33,7 +46,7 @@ pub struct Programs {
 impl Programs {
     /// Reuses the pinned programs, if they are this release's and have room for `block`. Any other program
     /// goes to the verifier when it is first asked for.
-    pub fn load(pins: &Pins, block: Vec<u64>, exact_flows: u32) -> Result<Self> {
+    pub fn load(loader: &mut EbpfLoader<'_>, pins: &Pins, block: Vec<u64>, exact_flows: u32) -> Result<Self> {
         let (size, digest) = (size_of_val(&block[..]), digest(&block));
         let made_of = || kept::digest(pins, kernel::object(), pinned_maps().map(|(_, pin)| pin));
         let kept_capacity = made_of().map(|made_of| kept::capacity(pins, made_of)).transpose()?.flatten();
@@ -50,12 +63,8 @@ impl Programs {
             }
         };
 
-        let mask = (capacity - 1) as u32;
-        let mut loader = EbpfLoader::new();
-        // The programs need none of the kernel's BTF, which is larger than the rest of our heap.
         loader
-            .btf(None)
-            .override_global("OFFSET_MASK", &mask, true)
+            .override_global("OFFSET_MASK", &OFFSET_MASKS[capacity.ilog2() as usize], true)
             .map_max_entries(flows::EXACT_TABLE.0, exact_flows);
         for (map, pin) in pinned_maps() {
             loader.map_pin_path(map, pins.path(pin));

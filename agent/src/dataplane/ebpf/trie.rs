@@ -16,7 +16,7 @@ const MAX_CACHED_RUNS: usize = 1 << 15;
 pub type Run = (u64, Entry);
 
 /// A block that is being written. It is held in 64-bit words, which keeps every record aligned.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Writer(pub Vec<u64>);
 
 impl Writer {

@@ -283,6 +283,8 @@ pub struct Set {
 pub enum SetKind {
     Exact,
     Intervals,
+    /// A set whose keys the agent changes while it is in use.
+    Variable,
     /// A set that rules fill with keys that expire.
     Dynamic {
         capacity: u32,

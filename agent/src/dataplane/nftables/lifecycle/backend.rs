@@ -1,6 +1,7 @@
 //! Building a generation of rules beside the one in force, and switching to it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::hash::RandomState;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -10,12 +11,13 @@ use rolewall_policy::plan::Plan;
 
 use super::counters::CounterReader;
 use super::drift::DriftCheck;
+use super::fingerprints::{self, FLOW_SETS_VERSION};
 use super::gc::Gc;
 use super::transaction::Transaction;
 use crate::dataplane::coverage::Coverage;
-use crate::dataplane::nftables::expressions::{Name, SOCKET_IS_WILDCARD, Verdict, rule};
+use crate::dataplane::nftables::expressions::{Name, SOCKET_IS_WILDCARD, rule};
 use crate::dataplane::nftables::ruleset::{
-    BaseChains, PREROUTING, Ruleset, Salt, Tracking, counter_name, in_mode, lower,
+    BaseChains, MemberSets, PREROUTING, Ruleset, Salt, Tracking, counter_name, in_mode, lower,
 };
 use crate::dataplane::nftables::transport::{Contents, Table};
 use crate::host::ExistingFlow;
@@ -23,10 +25,6 @@ use crate::model::Desired;
 
 const NEEDS: &str =
     "the agent needs CAP_NET_ADMIN and a kernel with nf_tables, nft_ct, nft_fib_inet, nft_limit and nft_log";
-/// The table names this many enforcing policies, for an agent that has lost its saved state.
-const MAX_NAMED_POLICIES: usize = 64;
-/// The rules in force carry this fingerprint. Change it with any change to what the sets of flows hold.
-const FLOW_SETS_VERSION: &str = "flow_sets_2";
 const UNREADABLE: &str = "cannot read our nftables table";
 
 pub struct Nftables {
@@ -37,6 +35,8 @@ pub struct Nftables {
     reader: CounterReader,
     /// The salt of our names, which is `None` until we have read the table.
     salt: Option<Salt>,
+    /// This names the next sets of members. It lasts until a switch, so that a retry uses what the last try has built.
+    member_hasher: RandomState,
     /// The decision in force, which a change of links alone can keep.
     decision: Option<Rc<Decision>>,
     /// Whether damage was found, and no switch has succeeded since.
@@ -52,10 +52,15 @@ struct Written {
     counters: HashSet<Name>,
     /// The digests of the chains.
     chains: HashSet<u128>,
+    /// The chain that has the plan's fingerprint.
+    plan_fingerprint: Option<Name>,
 }
 
+#[derive(Clone)]
 struct Decision {
     plan: Arc<Plan>,
+    without_members: Arc<Plan>,
+    members: MemberSets,
     overlay_ports: BTreeSet<u16>,
     /// The first chain of each of the plan's stages.
     chains: Vec<Name>,
@@ -84,6 +89,7 @@ impl Nftables {
             finds_sockets: None,
             reader,
             salt: None,
+            member_hasher: RandomState::new(),
             decision: None,
             is_repairing: false,
             written: Written::default(),
@@ -103,7 +109,7 @@ impl Nftables {
 
     /// Whether the rules in force have the fingerprint `digest`.
     pub fn has_fingerprint(&self, digest: &str) -> Result<bool> {
-        self.table.has_rules_in(&fingerprint_chain(digest)).context(UNREADABLE)
+        self.table.has_rules_in(&fingerprints::chain(digest)).context(UNREADABLE)
     }
 
     pub fn uses_our_flow_sets(&self) -> Result<bool> {
@@ -112,8 +118,8 @@ impl Nftables {
 
     pub fn enforces_one_of(&self, policies: &[String]) -> Result<bool> {
         let chains = self.table.contents().context(UNREADABLE)?.chains;
-        for digest in policies.iter().map(|name| policy_name_digest(name)) {
-            if chains.contains(&*fingerprint_chain(&digest)) && self.has_fingerprint(&digest)? {
+        for digest in policies.iter().map(|name| fingerprints::of_policy_name(name)) {
+            if chains.contains(&*fingerprints::chain(&digest)) && self.has_fingerprint(&digest)? {
                 return Ok(true);
             }
         }
@@ -190,7 +196,7 @@ impl Nftables {
     }
 
     fn build_decision(&self, desired: &Desired, salt: Salt, present: &mut Contents) -> Result<Decision> {
-        let Desired { plan, overlay_ports, .. } = desired;
+        let Desired { plan, without_members, overlay_ports, .. } = desired;
         let last = self.decision.as_deref();
         let counters =
             last.filter(|last| last.plan.outcomes == plan.outcomes).map(|last| last.counters.clone());
@@ -198,9 +204,12 @@ impl Nftables {
         present.intact.extend(last.iter().flat_map(|last| &last.digests));
         let mut ruleset = Ruleset::new(salt).beside(present.sets.clone());
         ruleset.counters.extend(counters.iter().cloned());
+        let earlier = last.filter(|last| last.without_members == *without_members);
+        let members = MemberSets::new(plan, earlier.map(|earlier| &earlier.members), &self.member_hasher);
+        members.declare(&mut ruleset);
         let mut chains = Vec::new();
-        for stage in &plan.stages {
-            chains.push(lower(&mut ruleset, stage, &plan.outcomes, &counters, overlay_ports));
+        for stage in 0..plan.stages.len() {
+            chains.push(lower(&mut ruleset, desired, stage, &counters, &members));
             // Each stage is installed at once, so that memory holds only one stage's elements at a time.
             self.install(&ruleset, present)?;
             ruleset.sets.clear();
@@ -208,6 +217,8 @@ impl Nftables {
         let (lengths, digests) = (ruleset.lengths().collect(), ruleset.digests().collect());
         Ok(Decision {
             plan: plan.clone(),
+            without_members: without_members.clone(),
+            members,
             overlay_ports: overlay_ports.clone(),
             chains,
             counters,
@@ -262,18 +273,10 @@ impl Nftables {
             desired,
             coverage,
             self.tracking(desired),
-            &prepared.decision.chains,
+            (&prepared.decision.chains, &prepared.decision.members),
             prepared.salt,
         );
-        let enforcing =
-            desired.enforcing.iter().take(MAX_NAMED_POLICIES).map(|name| policy_name_digest(name));
-        for digest in enforcing.chain([
-            desired.fingerprint.policies.clone(),
-            desired.fingerprint.plan.clone(),
-            FLOW_SETS_VERSION.into(),
-        ]) {
-            base_chains.named_chain(&fingerprint_chain(&digest), vec![rule().then(Verdict::Return)]);
-        }
+        fingerprints::add_lasting(&mut base_chains, desired);
         let mut transaction = Transaction::new(&self.table, &mut prepared.present);
         transaction
             .declare(&base_chains, &self.reader)
@@ -286,31 +289,64 @@ impl Nftables {
     pub fn switch(&mut self, mut prepared: Prepared, desired: &Desired, coverage: &Coverage) -> Result<()> {
         let base_chains = self.declare_base_chains(&mut prepared, desired, coverage)?;
         let Prepared { decision, tracking, mut present, .. } = prepared;
-        let names = base_chains.names().chain(tracking.names()).chain(decision.names.iter().cloned());
+        let fingerprint = fingerprints::of_plan(desired);
+        let names = [&base_chains, &tracking, &fingerprint].into_iter().flat_map(Ruleset::names);
+        let names = names.chain(decision.names.iter().cloned());
         let keep: HashSet<_> = names.map(|name| present.name_of_set(&name).clone()).collect();
         let is_live = |chain: &&Name| {
-            present.base_chains.contains_key(*chain) || chain.starts_with(&fingerprint_chain(""))
+            present.base_chains.contains_key(*chain) || chain.starts_with(&*fingerprints::chain(""))
         };
         let retired: Vec<_> = present.chains.difference(&keep).filter(is_live).cloned().collect();
 
         let mut transaction = Transaction::new(&self.table, &mut present);
         retired.iter().for_each(|chain| transaction.empty_chain(chain));
+        transaction.declare(&fingerprint, &self.reader).with_context(refusal)?;
+        transaction.write_rules(&fingerprint);
         transaction.write_rules(&base_chains);
         transaction.commit().with_context(refusal)?;
 
         let mut counters = present.counters;
         counters.retain(|name| keep.contains(name));
-        self.written =
-            Written { counters, chains: base_chains.digests().chain(tracking.digests()).collect() };
+        let chains = base_chains.digests().chain(tracking.digests()).collect();
+        self.written = Written { counters, chains, plan_fingerprint: fingerprint.names().next() };
         let lengths = base_chains.lengths().chain(tracking.lengths()).chain(decision.lengths.iter().cloned());
-        self.drift = DriftCheck::expecting(lengths);
+        self.drift = DriftCheck::expecting(lengths, decision.members.keys());
         self.gc.note_switch(keep);
+        self.member_hasher = RandomState::new();
         self.decision = Some(decision);
         self.is_repairing = false;
         // The first drift check records our rules, so it must come before anyone can change them. If it
         // fails, the next check records them.
         let _ = self.is_intact();
         Ok(())
+    }
+
+    /// Changes the workloads' members in the generation in force. Returns `false` if they need a new generation.
+    pub fn change_members(&mut self, desired: &Desired) -> Result<bool> {
+        let is_intact = self.is_intact()?;
+        let (Some(decision), Some(old_fingerprint)) =
+            (&mut self.decision, &mut self.written.plan_fingerprint)
+        else {
+            return Ok(false);
+        };
+        let Some(members) = decision.members.with_members_of(&desired.plan).filter(|_| is_intact) else {
+            return Ok(false);
+        };
+        let (keys, fingerprint, mut nothing) =
+            (members.keys(), fingerprints::of_plan(desired), Contents::default());
+        let mut transaction = Transaction::new(&self.table, &mut nothing);
+        transaction.change_keys(&decision.members.keys(), &keys);
+        transaction.delete_chain(old_fingerprint);
+        transaction.declare(&fingerprint, &self.reader).with_context(refusal)?;
+        transaction.write_rules(&fingerprint);
+        transaction.commit().with_context(refusal)?;
+
+        *old_fingerprint = fingerprints::chain(&desired.fingerprint.plan);
+        self.gc.spare(old_fingerprint.clone());
+        let decision = Rc::make_mut(decision);
+        (decision.plan, decision.members) = (desired.plan.clone(), members);
+        self.drift.note_change_of_keys(&self.table, keys).context(UNREADABLE)?;
+        Ok(true)
     }
 
     pub fn sweep(&mut self) -> Result<()> {
@@ -329,13 +365,4 @@ impl Nftables {
 
 fn refusal() -> String {
     format!("nftables refused our rules; {NEEDS}")
-}
-
-fn policy_name_digest(policy: &str) -> String {
-    format!("enforcing_{:016x}", xxhash_rust::xxh3::xxh3_64(policy.as_bytes()))
-}
-
-/// Names the chain that records `digest` in the table. No packet enters that chain.
-fn fingerprint_chain(digest: &str) -> String {
-    format!("holds_{digest}")
 }

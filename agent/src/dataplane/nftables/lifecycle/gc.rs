@@ -32,6 +32,13 @@ impl Gc {
         self.switches.push(Instant::now());
     }
 
+    /// Keeps something that has been added since the last switch.
+    pub fn spare(&mut self, name: Name) {
+        if let Some(keep) = &mut self.keep {
+            keep.insert(name);
+        }
+    }
+
     pub fn sweep(&mut self, table: &Table) -> io::Result<()> {
         let wait = self.switches.last().map_or(Duration::ZERO, |last| GRACE.saturating_sub(last.elapsed()));
         if !wait.is_zero() && self.switches.len() < MAX_UNSWEPT {

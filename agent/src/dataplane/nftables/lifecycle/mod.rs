@@ -3,6 +3,7 @@
 mod backend;
 mod counters;
 mod drift;
+mod fingerprints;
 mod gc;
 mod transaction;
 mod untracked;

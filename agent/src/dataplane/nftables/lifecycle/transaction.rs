@@ -5,8 +5,8 @@ use std::io;
 use nftnl::{Batch, MsgType};
 
 use super::counters::CounterReader;
-use crate::dataplane::nftables::expressions::{Chain, Name, NftRule, Set, SetKind};
-use crate::dataplane::nftables::ruleset::Ruleset;
+use crate::dataplane::nftables::expressions::{Chain, Element, Name, NftRule, Set, SetKind, Value};
+use crate::dataplane::nftables::ruleset::{Keys, Ruleset};
 use crate::dataplane::nftables::transport::{Contents, Declaration, Elements, Table, ffi};
 
 /// Sets are committed in steps, because a transaction is held in memory several times over, here and in the
@@ -108,6 +108,22 @@ impl<'a> Transaction<'a> {
 
     pub fn empty_chain(&mut self, name: &str) {
         self.batch.add(&nftnl::Rule::new(&self.table.chain(name)), MsgType::Del);
+    }
+
+    pub fn delete_chain(&mut self, name: &str) {
+        self.empty_chain(name);
+        self.batch.add(&self.table.chain(name), MsgType::Del);
+    }
+
+    /// Touches only the keys that differ. On older kernels, a packet can miss a key that is deleted and added again.
+    pub fn change_keys(&mut self, old: &Keys, new: &Keys) {
+        for ((set, old), new) in old.iter().zip(new.values()) {
+            for (keys, action) in [(old - new, MsgType::Del), (new - old, MsgType::Add)] {
+                let elements =
+                    Vec::from_iter(keys.into_iter().map(|key| Element { key, value: Value::None }));
+                self.batch.add_iter(Elements::messages(set, &elements), action);
+            }
+        }
     }
 
     pub fn commit(&mut self) -> io::Result<()> {

@@ -14,6 +14,7 @@ use rolewall_policy::plan::{Addresses, Hook, Outcome, Stage};
 use super::builder::{Ruleset, Salt};
 use super::cache::cache;
 use super::links::{ChainHook, LinkTests, is_named, is_sent_by_a_guest};
+use super::members::MemberSets;
 use super::pods::{Lowered, PodRules, is_open_tcp};
 use super::preliminaries::{in_mode, preliminaries, routed_discovery};
 use super::sampling::{counter_name, ending, loss_counter};
@@ -59,6 +60,7 @@ pub struct BaseChains<'a> {
     desired: &'a Desired,
     coverage: &'a Coverage,
     tracking: Tracking<'a>,
+    members: &'a MemberSets,
     ruleset: Ruleset,
 }
 
@@ -68,10 +70,10 @@ impl<'a> BaseChains<'a> {
         desired: &'a Desired,
         coverage: &'a Coverage,
         tracking: Tracking<'a>,
-        decisions: &[Name],
+        (decisions, members): (&[Name], &'a MemberSets),
         salt: Salt,
     ) -> Ruleset {
-        let mut base_chains = Self { desired, coverage, tracking, ruleset: Ruleset::new(salt) };
+        let mut base_chains = Self { desired, coverage, tracking, members, ruleset: Ruleset::new(salt) };
         for mode in [Mode::Enforce, Mode::Audit] {
             let of_mode = desired.plan.stages.iter().zip(decisions).filter(|(stage, _)| stage.mode == mode);
             let lowered = |(stage, decision): (&'a Stage, _)| {
@@ -128,7 +130,8 @@ impl<'a> BaseChains<'a> {
         let admit = rule().is_not(PROTOCOL, [TCP]).jump(&note_admitted);
         ruleset.named_chain(ADMIT, vec![admit.clone()]);
 
-        let hits = cache(ruleset, &tracking, (stage, decision), &self.desired.plan.outcomes, &admit);
+        let hits =
+            cache(ruleset, &tracking, (stage, decision), &self.desired.plan.outcomes, &admit, self.members);
         let cached = hits.of_overlays.iter().chain(&hits.of_open_tcp).cloned().map(NftRule::accept).collect();
         let filter = &[cached, ingress.filter()].concat()[..];
 

@@ -226,7 +226,11 @@ impl Ruleset {
     }
 
     pub fn set(&mut self, purpose: &str, set: Set) -> Name {
-        let name = self.name(purpose, &set);
+        self.named_set(self.name(purpose, &set), set)
+    }
+
+    /// Adds a set under a name that no other set has ever had.
+    pub fn named_set(&mut self, name: Name, set: Set) -> Name {
         if self.parts.insert(name.clone()) {
             self.set_count += 1;
             if !self.sets_in_kernel.contains(&name) {
@@ -245,6 +249,6 @@ fn is_unbroken(intervals: &[Interval]) -> bool {
     intervals.is_sorted_by(|(_, last), (next, _)| last + 1 == *next)
 }
 
-fn bytes(field: Field, value: u128) -> Key {
+pub fn bytes(field: Field, value: u128) -> Key {
     Key::from_slice(&value.to_be_bytes()[16 - field.length as usize..])
 }

@@ -9,6 +9,7 @@ use rolewall_datapath::packet::TCP;
 use rolewall_policy::plan::{Hook, Outcome, OutcomeId, Stage};
 
 use super::builder::Ruleset;
+use super::members::MemberSets;
 use super::preliminaries::in_mode;
 use super::sampling::{counter_name, ending_chain};
 use super::tracking::Tracking;
@@ -58,6 +59,7 @@ pub fn cache(
     (stage, decision): (&Stage, &Name),
     outcomes: &[Outcome],
     admit: &NftRule,
+    members: &MemberSets,
 ) -> Hits {
     let element = |(id, priority): (OutcomeId, u32)| Element {
         key: key(&[&priority.to_ne_bytes()]),
@@ -100,10 +102,12 @@ pub fn cache(
         tracking.overlay_requests().chain([segment.clone()]).map(|test| test.jump(&remember)).collect();
     allowed.extend([admit.clone(), count.clone().accept()]);
     ruleset.named_chain(&allowed_chain(stage), allowed);
-    // nft: TEST meta priority set KEY map @cache4_… COUNT
+    // An entry may be from before its source joined a workload.
+    // nft: TEST ip saddr != @members_… meta priority set KEY map @cache4_… COUNT
     let hits = |test: NftRule| {
         caches.each_ref().map(|(family, cache)| {
-            test.clone().family(family).set_priority_by(&fields(family), cache).and(&count)
+            let is_current = if stage.rules.has_workloads() { members.is_no_member(family) } else { rule() };
+            test.clone().family(family).and(&is_current).set_priority_by(&fields(family), cache).and(&count)
         })
     };
     Hits {

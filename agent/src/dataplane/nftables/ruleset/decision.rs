@@ -1,36 +1,26 @@
 //! Lowering a stage's rules to maps: by source, then by protocol and port, then, where it matters, by
 //! destination.
-//!
-//! The last step counts through a map of counters and not through a chain for each rule. Older
-//! kernels validate every path through verdict maps on each commit, and there would be one for each
-//! address times each port.
-//!
-//! A large map of addresses is cut into pieces. When a Node comes or goes, the next generation shares
-//! with the last one every piece but the one that holds that Node.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
-use rolewall_policy::net::{Key, Partition, ProtoPort, Range, RangeSet};
-use rolewall_policy::plan::{
-    Addresses, Clause, ClauseSet, Delivery, Hook, Limit, Outcome, OutcomeId, Rules, Stage,
-};
-use xxhash_rust::xxh3::xxh3_64;
+use rolewall_policy::net::{Partition, ProtoPort, Range, RangeSet};
+use rolewall_policy::plan::{Addresses, Clause, ClauseSet, Delivery, Hook, Limit, OutcomeId, Rules};
 
 use super::base_chains::admit_chain;
-use super::builder::{Interval, Ruleset};
+use super::builder::Ruleset;
 use super::cache::{allowed_chain, priorities};
+use super::dispatch::{Dispatcher, Outcomes, SOURCE_KEYS, Target};
 use super::limits::excess_tests;
 use super::linear::Linear;
 use super::links::is_named;
+use super::members::MemberSets;
 use super::pods::prelude_chain;
 use super::ports::Destination;
-use super::sampling::ending_chain;
 use crate::dataplane::nftables::expressions::{
-    CT_STATUS, DESTINATION_TYPE_ON_LINK, FAMILIES, Family, Field, IPV4, LOCAL, Name, NftRule, PROTOCOL,
-    STATUS_DNAT, Value, Verdict, bits, rule,
+    CT_STATUS, DESTINATION_TYPE_ON_LINK, IPV4, LOCAL, Name, NftRule, STATUS_DNAT, rule,
 };
+use crate::model::Desired;
 
 /// Clauses are split into tiers, tried in turn, once their maps would hold more elements than this.
 const MAX_ELEMENTS_IN_A_TIER: usize = 50_000;
@@ -39,50 +29,38 @@ const MAX_CHAINS_IN_A_TIER: usize = 256;
 /// The kernel finds a set by searching a list, so thousands take minutes to make. Once there are this many,
 /// the remaining clauses are tried one by one.
 const MAX_SETS: usize = 1500;
-/// Up to this many counters or chains get a rule each, whose sets other chains can share.
-const MAX_SEPARATE_RULES: usize = 2;
-/// A search among ranges costs the kernel four times as much as a hash of one key. So narrow ranges are
-/// listed key by key, up to this many keys for each range of a map, or this many in all for sources.
-const KEYS_FOR_A_RANGE: usize = 4;
-const SOURCE_KEYS: usize = 1024;
-/// How many ranges a piece of a large map has. Most pieces have two or three times the minimum.
-const PIECE: RangeInclusive<usize> = 128..=1024;
+type Ports = RangeSet<ProtoPort>;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Target {
-    Outcome(OutcomeId),
-    Chain(Name),
-}
+/// The chains that choose between clauses by destination, by all that they depend on in those clauses.
+type DestinationChains = HashMap<Vec<(Addresses, OutcomeId, Option<Limit>)>, Name>;
 
-type Run = (Interval, Target);
-
-/// Returns the chain that accepts or drops each packet that the stage is about. `counters` has a name for each of `outcomes`.
+/// Returns the chain that accepts or drops each packet that the stage at `position` is about. `counters` has a name
+/// for each of the plan's outcomes.
 pub fn lower(
     ruleset: &mut Ruleset,
-    stage: &Stage,
-    outcomes: &[Outcome],
+    Desired { without_members: plan, overlay_ports, .. }: &Desired,
+    position: usize,
     counters: &[Name],
-    overlay_ports: &BTreeSet<u16>,
+    members: &MemberSets,
 ) -> Name {
+    let (stage, outcomes) = (&plan.stages[position], &plan.outcomes);
     let purpose = if stage.hook == Hook::Spoofed { "spoofed" } else { stage.hook.direction().name() };
     let admit = admit_chain(stage.hook);
     ruleset.awaited_chains.extend(admit.clone());
     let (priorities, allowed) = (&priorities(stage, outcomes), &allowed_chain(stage));
     ruleset.awaited_chains.extend((!priorities.is_empty()).then(|| allowed.clone()));
-    let lowering = Settings {
-        outcomes,
-        counters,
-        priorities,
-        allowed,
-        admit: admit.as_ref(),
+    let settings = Settings {
+        outcomes: Outcomes { all: outcomes, counters, priorities, allowed, admit: admit.as_ref() },
         destination: Destination::NOW,
         hook: stage.hook,
         overlay_ports,
+        position,
+        members,
     };
-    let decide = |ruleset: &mut Ruleset, rules: &Rules| lowering.of(ruleset, rules).chain();
+    let decide = |ruleset: &mut Ruleset, rules: &Rules| settings.decide(ruleset, rules);
     if stage.hook == Hook::PodToService {
-        let chain =
-            Settings { destination: Destination::BEFORE_NAT, ..lowering }.of(ruleset, &stage.rules).matches();
+        let chain = Settings { destination: Destination::BEFORE_NAT, ..settings }
+            .decide_matches(ruleset, &stage.rules);
         return ruleset.hashed_chain("service", chain);
     }
     // Nodes are many, and of few kinds. So the destination comes first, and each kind has its own rules.
@@ -96,7 +74,11 @@ pub fn lower(
                 [vec![rule().jump(&prelude)], decide(ruleset, &rules.for_destinations(&clauses))].concat();
             Some(Target::Chain(ruleset.hashed_chain("node", chain)))
         });
-        let chain = lowering.of(ruleset, rules).by_address(&kinds, |family| family.destination, SOURCE_KEYS);
+        let chain = settings.of(ruleset, rules).dispatcher().by_address(
+            &kinds,
+            |family| family.destination,
+            SOURCE_KEYS,
+        );
         return ruleset.hashed_chain("to_nodes", chain);
     }
     // Most rules are for the node itself. Asking that once spares each of them a map of destinations.
@@ -128,19 +110,67 @@ fn is_local(ruleset: &mut Ruleset, own: &RangeSet<IpAddr>) -> Vec<NftRule> {
 /// What is the same for all the rules of a stage.
 #[derive(Clone, Copy)]
 struct Settings<'a> {
-    outcomes: &'a [Outcome],
-    counters: &'a [Name],
-    /// The outcomes that are not counted here, but given a priority and sent to the chain `allowed`.
-    priorities: &'a BTreeMap<OutcomeId, u32>,
-    allowed: &'a Name,
-    /// The chain that a passing packet jumps to before it is counted.
-    admit: Option<&'a Name>,
+    outcomes: Outcomes<'a>,
     destination: Destination,
     hook: Hook,
     overlay_ports: &'a BTreeSet<u16>,
+    /// The stage's position in the plan.
+    position: usize,
+    members: &'a MemberSets,
 }
 
 impl<'a> Settings<'a> {
+    /// Returns rules that end each packet.
+    fn decide(self, ruleset: &mut Ruleset, rules: &Rules) -> Vec<NftRule> {
+        let others = self.of(ruleset, rules).chain();
+        let by_class =
+            self.by_class(ruleset, rules, |ports| ports, |lowering, ports| lowering.chain_for(ports));
+        if by_class.is_empty() {
+            return others;
+        }
+        // nft: ip saddr @members_… jump members_…
+        let by_class = ruleset.hashed_chain("members", by_class);
+        self.members.is_member(None).into_iter().map(|test| test.jump(&by_class)).chain(others).collect()
+    }
+
+    /// Returns rules that end each packet but those whose outcome is the stage's `otherwise`. Those leave the chain
+    /// for good, so a class's rules must cover every port.
+    fn decide_matches(self, ruleset: &mut Ruleset, rules: &Rules) -> Vec<NftRule> {
+        let others = self.of(ruleset, rules).matches();
+        [self.by_class(ruleset, rules, |_| RangeSet::all(), |lowering, _| lowering.matches()), others]
+            .concat()
+    }
+
+    /// Returns rules that send a workload's pod to what `lower` makes of the rules for its class. `widen` is given the
+    /// ports on which the class has rules of its own, and says which ports to lower.
+    fn by_class(
+        self,
+        ruleset: &mut Ruleset,
+        rules: &Rules,
+        widen: fn(Ports) -> Ports,
+        lower: fn(&mut Lowering<'_>, &Ports) -> Vec<NftRule>,
+    ) -> Vec<NftRule> {
+        // A member's outcomes are not cached, since the cache would outlast the pod.
+        let priorities = &BTreeMap::new();
+        let settings = Settings { outcomes: Outcomes { priorities, ..self.outcomes }, ..self };
+        let (mut chain, mut shared) = (Vec::new(), DestinationChains::new());
+        for (class, holds) in self.members.classes_at(self.position) {
+            let ports = rules.ports_for_members(holds);
+            if ports.is_empty() {
+                continue;
+            }
+            let ports = widen(ports);
+            let rules = rules.for_source(holds, &ports);
+            let mut lowering = Lowering { destination_chains: shared, ..settings.of(ruleset, &rules) };
+            let of_class = lower(&mut lowering, &ports);
+            shared = lowering.destination_chains;
+            // nft: ip saddr @members_…_CLASS goto class_…
+            let of_class = ruleset.hashed_chain("class", of_class);
+            chain.extend(self.members.is_member(Some(class)).map(|test| test.goto(&of_class)));
+        }
+        chain
+    }
+
     fn of(self, ruleset: &'a mut Ruleset, rules: &'a Rules) -> Lowering<'a> {
         Lowering { ruleset, rules, settings: self, destination_chains: HashMap::new() }
     }
@@ -150,12 +180,37 @@ struct Lowering<'a> {
     ruleset: &'a mut Ruleset,
     rules: &'a Rules,
     settings: Settings<'a>,
-    destination_chains: HashMap<Vec<usize>, Name>,
+    destination_chains: DestinationChains,
 }
 
 impl Lowering<'_> {
-    fn chain(mut self) -> Vec<NftRule> {
-        [self.matches(), self.conclude(self.rules.otherwise)].concat()
+    fn dispatcher(&mut self) -> Dispatcher<'_> {
+        let has_chains_by_destination = !self.destination_chains.is_empty();
+        Dispatcher { ruleset: self.ruleset, outcomes: self.settings.outcomes, has_chains_by_destination }
+    }
+
+    fn by_port(&mut self, targets: &Partition<ProtoPort, Option<Target>>) -> Vec<NftRule> {
+        let destination = self.settings.destination;
+        self.dispatcher().by_port(destination, targets)
+    }
+
+    fn chain(&mut self) -> Vec<NftRule> {
+        let otherwise = self.rules.otherwise;
+        [self.matches(), self.dispatcher().conclude(otherwise)].concat()
+    }
+
+    /// Returns rules that end each packet to one of `ports`.
+    fn chain_for(&mut self, ports: &Ports) -> Vec<NftRule> {
+        let otherwise = Target::Outcome(self.rules.otherwise);
+        let unmatched = self
+            .rules
+            .fallbacks
+            .iter()
+            .filter(|(_, outcome)| *outcome != self.rules.otherwise)
+            .fold(ports.clone(), |rest, (settled, _)| rest.without(settled));
+        let unmatched = Partition::of_layers([&unmatched].into_iter())
+            .map(|layers| layers.minimum().map(|_| otherwise.clone()));
+        [self.matches(), self.by_port(&unmatched)].concat()
     }
 
     /// Returns rules that end each packet but those whose outcome is the stage's `otherwise`.
@@ -182,32 +237,17 @@ impl Lowering<'_> {
         chain
     }
 
-    /// Returns the rules that give every packet this outcome.
-    fn conclude(&mut self, id: OutcomeId) -> Vec<NftRule> {
-        if let Some(&priority) = self.settings.priorities.get(&id) {
-            // nft: meta priority set PRIORITY goto allowed
-            return vec![rule().set_priority(priority).goto(self.settings.allowed)];
-        }
-        let admit = self
-            .settings
-            .admit
-            .filter(|_| !self.settings.outcomes[id].drops())
-            .map(|admit| rule().jump(admit));
-        // nft: counter name OUTCOME accept|goto ENDING
-        admit.into_iter().chain([rule().count(&self.settings.counters[id]).then(self.ending(id))]).collect()
-    }
-
     /// Returns the rules that end each packet which `clause` matches.
     fn conclude_clause(&mut self, clause: &Clause) -> Vec<NftRule> {
         let mut chain = Vec::new();
         if let Some(Limit { rate, excess }) = clause.limit {
-            let Settings { outcomes, counters, overlay_ports, .. } = self.settings;
+            let Settings { outcomes, overlay_ports, .. } = self.settings;
             // nft: OVER_THE_LIMIT counter name EXCESS goto ENDING
-            let ending = rule().count(&counters[excess]).then(self.ending(excess));
-            let tests = excess_tests(self.ruleset, rate, &outcomes[excess], overlay_ports);
+            let ending = rule().count(&outcomes.counters[excess]).then(self.dispatcher().ending(excess));
+            let tests = excess_tests(self.ruleset, rate, &outcomes.all[excess], overlay_ports);
             chain.extend(tests.into_iter().map(|test| test.and(&ending)));
         }
-        [chain, self.conclude(clause.outcome)].concat()
+        [chain, self.dispatcher().conclude(clause.outcome)].concat()
     }
 
     fn target(&mut self, clause: &Clause) -> Target {
@@ -237,7 +277,7 @@ impl Lowering<'_> {
             return [self.tier(clauses.start..middle), self.tier(middle..clauses.end)].concat();
         }
         let sources = sources.map(|clauses| self.source_chain(&clauses));
-        self.by_address(&sources, |family| family.source, SOURCE_KEYS)
+        self.dispatcher().by_address(&sources, |family| family.source, SOURCE_KEYS)
     }
 
     fn needs_too_many_maps(&self, sources: &Partition<IpAddr, ClauseSet>) -> bool {
@@ -286,194 +326,18 @@ impl Lowering<'_> {
         if first.to == Addresses::Any {
             return Some(self.target(first));
         }
-        if let Some(chain) = self.destination_chains.get(&candidates) {
+        let clauses = candidates.iter().map(|&clause| &rules.clauses[clause]);
+        let choices = clauses.map(|clause| (clause.to.clone(), clause.outcome, clause.limit)).collect();
+        if let Some(chain) = self.destination_chains.get(&choices) {
             return Some(Target::Chain(chain.clone()));
         }
         let destinations = rules
             .classify_addresses(candidates.iter().copied(), |clause| &clause.to)
             .map(|clauses| Some(self.target(&rules.clauses[clauses.minimum()?])));
-        let chain = self.by_address(&destinations, self.settings.destination.address, 0);
+        let address = self.settings.destination.address;
+        let chain = self.dispatcher().by_address(&destinations, address, 0);
         let chain = self.ruleset.hashed_chain("to", chain);
-        self.destination_chains.insert(candidates, chain.clone());
+        self.destination_chains.insert(choices, chain.clone());
         Some(Target::Chain(chain))
     }
-
-    fn by_address(
-        &mut self,
-        targets: &Partition<IpAddr, Option<Target>>,
-        side: fn(&Family) -> Field,
-        spare_keys: usize,
-    ) -> Vec<NftRule> {
-        let mut chain = Vec::new();
-        for family in FAMILIES {
-            let (guard, field) = (rule().family(family), side(family));
-            let all = || runs(targets, family.addresses, bits);
-            let is_large = all().nth(*PIECE.end()).is_some();
-            if is_large {
-                let pieces = self.pieces(&guard, field, all());
-                chain.extend(self.dispatch(&guard, field, pieces));
-            } else {
-                chain.extend(self.dispatch_by_key(&guard, field, all().collect(), spare_keys));
-            }
-        }
-        chain
-    }
-
-    /// Puts the runs in chains of their own, and returns the range of each. A hash of its last address
-    /// decides where a piece ends, so a new run moves no later piece's bounds.
-    fn pieces(&mut self, guard: &NftRule, field: Field, runs: impl Iterator<Item = Run>) -> Vec<Run> {
-        let (mut pieces, mut piece, mut runs) = (Vec::new(), Vec::<Run>::new(), runs.peekable());
-        while let Some(run @ ((_, last), _)) = runs.next() {
-            piece.push(run);
-            let may_end = xxh3_64(&last.to_le_bytes()).is_multiple_of(2 * *PIECE.start() as u64);
-            if may_end && PIECE.contains(&piece.len()) || piece.len() == *PIECE.end() || runs.peek().is_none()
-            {
-                let ((first, _), _) = piece[0];
-                let chain = self.dispatch(guard, field, std::mem::take(&mut piece));
-                pieces.push(((first, last), Target::Chain(self.ruleset.hashed_chain("among", chain))));
-            }
-        }
-        pieces
-    }
-
-    fn by_port(&mut self, targets: &Partition<ProtoPort, Option<Target>>) -> Vec<NftRule> {
-        let mut chain = Vec::new();
-        let mut split = Vec::new();
-        for (protocol, field, window) in self.settings.destination.port_fields() {
-            if targets.within(window).nth(1).is_some() {
-                split.push(protocol);
-                let runs = runs(targets, window, |proto_port| proto_port.port.into()).collect();
-                chain.extend(self.dispatch_by_key(&rule().protocol(protocol), field, runs, 0));
-            }
-        }
-        let whole = (0..=u8::MAX).filter(|protocol| !split.contains(protocol)).flat_map(|protocol| {
-            runs(targets, Range::one(ProtoPort { protocol, port: 0 }), |proto_port| {
-                proto_port.protocol.into()
-            })
-        });
-        chain.extend(self.dispatch(&rule(), PROTOCOL, whole.collect()));
-        chain
-    }
-
-    /// Works as [`Self::dispatch`] does, but lists the narrowest runs first, key by key.
-    fn dispatch_by_key(
-        &mut self,
-        guard: &NftRule,
-        field: Field,
-        runs: Vec<Run>,
-        spare_keys: usize,
-    ) -> Vec<NftRule> {
-        // Older kernels validate each path through verdict maps, and chains by destination make many.
-        let jumps = |(_, target): &Run| matches!(target, Target::Chain(_));
-        if !self.destination_chains.is_empty() && runs.iter().any(jumps) {
-            return self.dispatch(guard, field, runs);
-        }
-        let room = (KEYS_FOR_A_RANGE * runs.len() + spare_keys) as u128;
-        let widest = widest_that_fits(runs.iter().map(|&((first, last), _)| last - first), room);
-        let (narrow, wide): (Vec<_>, _) =
-            runs.into_iter().partition(|&((first, last), _)| Some(last - first) <= widest);
-        let keys = |((first, last), target): Run| (first..=last).map(move |key| ((key, key), target.clone()));
-        let narrow = narrow.into_iter().flat_map(keys).collect();
-        [self.dispatch(guard, field, narrow), self.dispatch(guard, field, wide)].concat()
-    }
-
-    /// Returns rules that send a packet which passes `guard` to the target for its value of `field`.
-    fn dispatch(&mut self, guard: &NftRule, field: Field, runs: Vec<Run>) -> Vec<NftRule> {
-        let (mut cached, mut passing, mut passed_on) = (Vec::new(), Vec::new(), Vec::new());
-        let mut by_ending = BTreeMap::<_, Vec<_>>::new();
-        for (interval, target) in runs {
-            match target {
-                Target::Outcome(id) if self.settings.priorities.contains_key(&id) => {
-                    cached.push((interval, self.settings.priorities[&id]));
-                }
-                Target::Outcome(id) => {
-                    passing.extend((!self.settings.outcomes[id].drops()).then_some(interval));
-                    by_ending
-                        .entry(self.ending(id))
-                        .or_default()
-                        .push((interval, self.settings.counters[id].clone()));
-                }
-                Target::Chain(chain) => passed_on.push((interval, chain)),
-            }
-        }
-        // nft: GUARD FIELD VALUES meta priority set PRIORITY goto allowed
-        // or:  GUARD meta priority set FIELD map @map_… goto allowed
-        let directly = |test: NftRule, priority: &u32| test.set_priority(*priority);
-        let by_map = |test: NftRule, field, map: &Name| test.set_priority_by(&[field], map);
-        let tagging = self.select(field, cached, directly, Value::Priority, by_map);
-        let mut chain: Vec<_> = tagging.into_iter().map(|rule| rule.goto(self.settings.allowed)).collect();
-        if let Some(admit) = self.settings.admit.filter(|_| !passing.is_empty()) {
-            // nft: GUARD FIELD PASSING jump admit|admit_out
-            chain.push(self.ruleset.within(field, &passing).jump(admit));
-        }
-        for (ending, counters) in by_ending {
-            // nft: GUARD FIELD VALUES counter name COUNTER accept|goto ENDING
-            // or:  GUARD counter name FIELD map @map_… accept|goto ENDING
-            let counting = self.select(field, counters, NftRule::count, Value::Counter, NftRule::count_by);
-            chain.extend(counting.into_iter().map(|rule| rule.then(ending.clone())));
-        }
-        // nft: GUARD FIELD VALUES jump CHAIN
-        // or:  GUARD FIELD vmap @map_…
-        chain.extend(self.select(field, passed_on, NftRule::jump, Value::Jump, NftRule::verdict_by));
-        chain.iter().map(|rule| guard.clone().and(rule)).collect()
-    }
-
-    fn ending(&mut self, id: OutcomeId) -> Verdict {
-        let chain = ending_chain(&self.settings.outcomes[id]);
-        self.ruleset.awaited_chains.extend(chain.clone());
-        chain.map_or(Verdict::Accept, Verdict::Goto)
-    }
-
-    /// Applies each range's counter, chain or priority: by a rule for each if they are few, or else by one map.
-    fn select<T: Ord>(
-        &mut self,
-        field: Field,
-        entries: Vec<(Interval, T)>,
-        directly: fn(NftRule, &T) -> NftRule,
-        value: fn(T) -> Value,
-        by_map: fn(NftRule, Field, &Name) -> NftRule,
-    ) -> Vec<NftRule> {
-        let mut by_name = BTreeMap::<_, Vec<_>>::new();
-        for (interval, name) in &entries {
-            by_name.entry(name).or_default().push(*interval);
-            if by_name.len() > MAX_SEPARATE_RULES {
-                break;
-            }
-        }
-        if by_name.len() <= MAX_SEPARATE_RULES {
-            return by_name
-                .iter()
-                .map(|(name, intervals)| directly(self.ruleset.within(field, intervals), name))
-                .collect();
-        }
-        let map = self.ruleset.intervals(
-            "map",
-            field,
-            entries.into_iter().map(|(interval, name)| (interval, value(name))),
-        );
-        vec![by_map(rule(), field, &map)]
-    }
-}
-
-/// Returns the greatest width in `ranges` such that all ranges up to that width hold at most `room` keys
-/// between them. A width is a range's last key minus its first.
-fn widest_that_fits(ranges: impl Iterator<Item = u128>, mut room: u128) -> Option<u128> {
-    let mut ranges: Vec<_> = ranges.collect();
-    ranges.sort_unstable();
-    let fits = |alike: &&[u128]| {
-        let keys = alike[0].saturating_add(1).saturating_mul(alike.len() as u128);
-        room.checked_sub(keys).map(|left| room = left).is_some()
-    };
-    ranges.chunk_by(u128::eq).take_while(fits).last().map(|alike| alike[0])
-}
-
-fn runs<K: Key>(
-    targets: &Partition<K, Option<Target>>,
-    window: Range<K>,
-    bits: impl Fn(K) -> u128,
-) -> impl Iterator<Item = Run> {
-    let run = move |(range, class): (Range<K>, usize)| {
-        Some(((bits(range.first), bits(range.last)), targets.classes()[class].clone()?))
-    };
-    targets.within(window).filter_map(run)
 }

@@ -22,7 +22,8 @@
 //! 3. The cache, which counts and accepts most packets of open flows (`cache.rs`).
 //! 4. `preliminaries_in`, which drops malformed packets and accepts replies and link control
 //!    (`preliminaries.rs`, with `replies.rs` for ingress and `answers.rs` for egress).
-//! 5. `ingress_…`, `from_…` and `to_…`, which find the policy's winning rule (`decision.rs`, and `linear.rs`).
+//! 5. `ingress_…`, `from_…` and `to_…`, which find the policy's winning rule (`decision.rs`, `dispatch.rs`
+//!    and `linear.rs`). `members_…` leads a workload's pod to the rules for its class (`members.rs`).
 //!    `limit_…` applies its limit (`limits.rs`). A packet that passes visits `admit` before it is counted.
 //! 6. `allowed`, which fills the cache (`cache.rs`). Or `dropped`, `audited` or `allowed_logged`, which sample
 //!    the packet (`sampling.rs`).
@@ -40,10 +41,12 @@ mod beside_ebpf;
 mod builder;
 mod cache;
 mod decision;
+mod dispatch;
 mod flow_sets;
 mod limits;
 mod linear;
 mod links;
+mod members;
 mod pods;
 mod ports;
 mod preliminaries;
@@ -59,6 +62,7 @@ pub use self::cache::{CACHE, CACHE_CAPACITY};
 pub use self::decision::lower;
 pub use self::flow_sets::{ADMITTED, OPENED, OVERFLOW_COUNTER, RESERVED, SETTLED};
 pub use self::limits::{LIMITED, LIMITED_CAPACITY};
+pub use self::members::{Keys, MemberSets};
 pub use self::preliminaries::in_mode;
 pub use self::sampling::{GROUP, SPOOFED_PREFIXES, counter_name, loss_counter};
 pub use self::tracking::Tracking;

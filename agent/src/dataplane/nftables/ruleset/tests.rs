@@ -5,6 +5,7 @@
 use super::base_chains::BaseChains;
 use super::builder::{Ruleset, Salt};
 use super::decision::lower;
+use super::members::MemberSets;
 use super::sampling::counter_name;
 use super::tracking::Tracking;
 use crate::dataplane::coverage::Coverage;
@@ -17,15 +18,14 @@ fn the_ruleset_of_the_example_is_as_listed() {
     let plan = &desired.plan;
     let counters: Vec<_> = plan.outcomes.iter().map(counter_name).collect();
     let mut decision = Ruleset::new(salt);
-    let chains: Vec<_> = plan
-        .stages
-        .iter()
-        .map(|stage| lower(&mut decision, stage, &plan.outcomes, &counters, &desired.overlay_ports))
+    let members = MemberSets::default();
+    let chains: Vec<_> = (0..plan.stages.len())
+        .map(|stage| lower(&mut decision, &desired, stage, &counters, &members))
         .collect();
     let tracking =
         Tracking { timeouts: &desired.timeouts, overlay_ports: &desired.overlay_ports, finds_sockets: true };
     let coverage = Coverage { links: vec![example::LINK_INDEX], ..Coverage::default() };
-    let base_chains = BaseChains::ruleset(&desired, &coverage, tracking, &chains, salt);
+    let base_chains = BaseChains::ruleset(&desired, &coverage, tracking, (&chains, &members), salt);
     let rulesets = [base_chains, decision, tracking.ruleset(salt)];
     let listing = rulesets.iter().flat_map(lines).collect::<Vec<_>>().join("\n") + "\n";
     expect_test::expect_file!["example.txt"].assert_eq(&with_numbers_for_digests(listing));

@@ -352,6 +352,7 @@ fn definition(set: &Set) -> Vec<Attribute> {
     let (mut flags, size) = match set.kind {
         SetKind::Exact => (libc::NFT_SET_CONSTANT, Some(set.elements.len() as u32)),
         SetKind::Intervals => (libc::NFT_SET_CONSTANT | libc::NFT_SET_INTERVAL, None),
+        SetKind::Variable => (0, None),
         SetKind::Dynamic { capacity } => (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT, Some(capacity)),
         SetKind::Cache { capacity, seconds } => {
             attributes.push(milliseconds(sys::NFTNL_SET_TIMEOUT, seconds));

@@ -149,11 +149,11 @@ impl Table {
     }
 
     /// Returns the kernel's generation number, which changes with each commit to any table.
-    pub fn ruleset_version(&self) -> io::Result<Vec<u8>> {
+    pub fn ruleset_version(&self) -> io::Result<u32> {
         let answer = self.netlink.ask(message_type(libc::NFT_MSG_GETGEN), &GENERIC_HEADER)?;
         let version =
-            answer.get(GENERIC_HEADER.len()..).and_then(|attributes| attribute(attributes, NFTA_GEN_ID));
-        Ok(version.ok_or(io::ErrorKind::InvalidData)?.into())
+            answer.get(GENERIC_HEADER.len()..).and_then(|attributes| number(attributes, NFTA_GEN_ID));
+        Ok(version.ok_or(io::ErrorKind::InvalidData)?)
     }
 
     /// Returns how many rules each of `chains` has, and a digest of all that decides what they do.
