@@ -155,6 +155,11 @@ impl<'a> Membership<'a> {
         self.addresses_of(self.pod_cidrs().iter().filter(holds_some).map(|&(_, node)| node))
     }
 
+    /// The addresses that other nodes expect of the pods on the Node that has one of `addresses`.
+    pub fn pods_of_node(&self, addresses: &[IpAddr]) -> Arc<RangeSet<IpAddr>> {
+        self.pods_on(|node| self.cluster.nodes()[node].addresses.iter().any(|own| addresses.contains(own)))
+    }
+
     fn addresses_of(&self, nodes: impl Iterator<Item = usize>) -> RangeSet<IpAddr> {
         RangeSet::of_keys(nodes.flat_map(|position| &self.cluster.nodes()[position].addresses).copied())
     }
@@ -173,11 +178,12 @@ impl<'a> Membership<'a> {
         }
     }
 
-    fn possible_members(&self, workload: usize) -> Arc<RangeSet<IpAddr>> {
+    /// The addresses that the pods on some Nodes may have. A network `pods` says nothing of where each is.
+    fn pods_on(&self, is_wanted: impl Fn(usize) -> bool) -> Arc<RangeSet<IpAddr>> {
         if self.view.definitions.pods.is_some() {
             return self.addresses(PeerGroup::Peer(Peer::Pods));
         }
-        let cidrs = self.pod_cidrs().iter().filter(|&&(_, node)| self.may_run(workload, node));
+        let cidrs = self.pod_cidrs().iter().filter(|&&(_, node)| is_wanted(node));
         Arc::new(cidrs.map(|&(cidr, _)| cidr.into()).collect())
     }
 
@@ -186,7 +192,7 @@ impl<'a> Membership<'a> {
         let disputes = match group {
             PeerGroup::Peer(_) => &Disputes::default(),
             PeerGroup::Masqueraded(peer) => return self.masqueraded(peer).into(),
-            PeerGroup::PossibleMembers(workload) => return self.possible_members(workload),
+            PeerGroup::PossibleMembers(workload) => return self.pods_on(|node| self.may_run(workload, node)),
             PeerGroup::Holders(role) => {
                 let members = self.addresses_of(self.roles[role].members().ones());
                 return members.union(&definitions.roles[role].cidrs).into();

@@ -129,6 +129,18 @@ impl<'a, 'n> Groups<'a, 'n> {
         self.without_peers(&hosts, &opening.rule.except, opening.rule.action)
     }
 
+    /// The addresses that a receiver lets in for an opening, trusting the sender's node to keep out all but the pods
+    /// that the rule names.
+    pub fn left_to_senders(&mut self, opening: &Opening<'_>) -> Addresses {
+        let rule = opening.rule;
+        let mut members = self.possible_members(&rule.from);
+        if let Some(ranges) = &opening.source_ranges {
+            members = self.within(&members, ranges.clone());
+        }
+        let sources = self.masqueraded(opening).union(&members);
+        self.without_peers(&sources, &rule.except, rule.action)
+    }
+
     /// The addresses that other nodes' pods may have if they belong to the workloads among `peers`.
     pub fn possible_members(&mut self, peers: &[Peer]) -> Addresses {
         let members = self.of_peers(peers.iter().filter_map(|&peer| match peer {

@@ -211,12 +211,7 @@ impl Receiver<'_, '_> {
             return None;
         }
         let StageBuilder { context, ref mut groups, .. } = self.builder;
-        let mut members = groups.possible_members(&rule.from);
-        if let Some(ranges) = &opening.source_ranges {
-            members = groups.within(&members, ranges.clone());
-        }
-        let from = groups.masqueraded(opening).union(&members);
-        let from = groups.without_peers(&from, &rule.except, rule.action);
+        let from = groups.left_to_senders(opening);
         let to = (from != Addresses::NONE).then(|| groups.within(&clause.to, context.known_addresses()))?;
         Some(Clause { from, to, ..clause.clone() })
     }

@@ -40,7 +40,9 @@ pub fn stage<'a>(
     let pods = context.membership.addresses(PeerGroup::Peer(Peer::Pods));
     let own = context.local.without(&pods).union(&context.known_addresses());
     let (own, claimed) = (builder.groups.of(own), builder.groups.of(context.claimed_addresses()));
-    let mut sender = Sender { builder, own, claimed, passes: IndexMap::new(), has_passed_lifelines: false };
+    let pods = builder.groups.of(context.membership.pods_of_node(&context.node.addresses));
+    let mut sender =
+        Sender { builder, own, pods, claimed, passes: IndexMap::new(), has_passed_lifelines: false };
     match hook {
         Hook::PodToOtherNode => sender.for_pods(rules, openings),
         _ => sender.for_the_host(openings)?,
@@ -55,6 +57,8 @@ struct Sender<'a, 'n> {
     builder: StageBuilder<'a, 'n>,
     /// The addresses under which the node's own processes send.
     own: Addresses,
+    /// The addresses that other nodes expect of the node's pods.
+    pods: Addresses,
     /// The addresses that are surely Nodes'.
     claimed: Addresses,
     /// The ports that pass for each source, destination and choice of links. They are joined until the next drop is
@@ -79,7 +83,7 @@ impl Sender<'_, '_> {
             }
             let certain = self.certain_receivers(opening, &to);
             if from != Addresses::Any {
-                let is_admitted = self.admits_our_address(opening);
+                let is_admitted = self.admits_our_pods(opening);
                 if is_admitted && certain != Addresses::NONE {
                     at_stake.add(opening);
                 }
@@ -248,12 +252,14 @@ impl Sender<'_, '_> {
         rule.action == Action::Allow && rule.roles.iter().flatten().any(is_by_flag)
     }
 
-    /// Whether the receiver lets this node's address in for an opening.
-    fn admits_our_address(&mut self, opening: &Opening<'_>) -> bool {
+    /// Whether, for an opening, the receiver lets in an address that any pod of this node may send under.
+    fn admits_our_pods(&mut self, opening: &Opening<'_>) -> bool {
         let others = Vec::from_iter(opening.rule.from.iter().copied().filter(|peer| !peer.is_workload()));
         let named = self.builder.groups.sources_among(opening, &others, opening.rule.excepted_sources());
-        let masqueraded = self.builder.groups.masqueraded(opening);
-        self.holds_us(&named) || self.holds_us(&masqueraded)
+        let trusted = self.builder.groups.left_to_senders(opening);
+        self.holds_us(&named)
+            || self.holds_us(&trusted)
+            || self.builder.groups.intersection(&trusted, &self.pods) != Addresses::NONE
     }
 
     fn holds_us(&mut self, addresses: &Addresses) -> bool {
@@ -337,7 +343,7 @@ impl Sender<'_, '_> {
     }
 }
 
-/// The ports that the receiver opens to this node's address, and so counts on the sender to guard, by the links on
+/// The ports that the receiver opens to this node or its pods, and so counts on the sender to guard, by the links on
 /// which it opens them.
 #[derive(Default)]
 struct AtStake(IndexMap<Links, Vec<Range<ProtoPort>>>);

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::process::Command;
 use std::rc::Rc;
+use std::time::Instant;
 
 use fastrand::Rng;
 use rolewall_lab::oracle::{Node, Ports, Probe, World};
@@ -143,6 +144,8 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
                 "flush set inet witness passed\n{MASQUERADE}\ndelete table inet cni\n{}",
                 if is_masqueraded { MASQUERADE } else { "" }
             ));
+            // With no NAT to move it, a flow is lost if masquerade has given its port to an earlier one.
+            node.sh("conntrack -F");
             if step == 0 {
                 write(&agent.launch.nodes, world.nodes_text());
                 agent.set_policy(&world.policy_text());
@@ -174,10 +177,11 @@ fn the_kernel_agrees_with_the_oracle(backend: Backend) {
             expected.extend(passes.then_some(number));
             kinds.insert((case.pod.is_some(), case.sender == case.receiver, passes));
         }
-        let mut passed = BTreeSet::new();
+        // The wait ends early, so that the checks below can say which packet is missing.
+        let (mut passed, started) = (BTreeSet::new(), Instant::now());
         wait_until("each packet has passed or is counted", || {
             passed = nodes.iter().flat_map(witnessed).collect();
-            passed.len() + (dropped() - before) as usize >= cases.len()
+            passed.len() + (dropped() - before) as usize >= cases.len() || started.elapsed() > PATIENCE / 2
         });
         let wrong: Vec<_> = passed
             .symmetric_difference(&expected)

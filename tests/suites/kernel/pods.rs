@@ -16,6 +16,7 @@ on_each_backend!(
     an_egress_rule_sees_the_source_before_nat,
     a_service_leads_a_pod_to_no_port_that_it_may_not_dial,
     an_address_that_is_used_again_inherits_nothing,
+    a_routed_pod_does_not_pass_as_a_workload_at_an_ephemeral_port,
 );
 
 const PROMETHEUS: &str =
@@ -219,4 +220,20 @@ fn an_address_that_is_used_again_inherits_nothing(backend: Backend) {
         agent.set_objects(&list(later));
         dial.assert_closed();
     }
+}
+
+/// The receiver lets in the pod's own address, though not its node's.
+fn a_routed_pod_does_not_pass_as_a_workload_at_an_ephemeral_port(backend: Backend) {
+    let scene = Scene::new();
+    let (node, pods, worker) = (&scene.node, scene.masqueraded_pod(), scene.lab.machine("worker", WORKER));
+    node.nft("delete table inet cni");
+    let rule = "name: push, from: [prometheus], except: [controller], ports: [40000/udp]";
+    let policy = with_workloads(&policy(&[rule]), PROMETHEUS);
+    let objects = list(&[&pod("shop/tenant", "controller-a", &POD)]);
+    let [sender, _receiver] =
+        [node, &worker].map(|host| host.agent(backend).with_policy(&policy).with_objects(&objects).start());
+    for address in WORKER {
+        pods.dial(&worker, address, 40000).over(UDP).assert_closed();
+    }
+    sender.assert_drops(&[("push/source-not-allowed", 2)]);
 }
