@@ -1,7 +1,7 @@
 //! The chains by whose names a later agent knows what the table holds. No packet enters them, and one counts only
 //! while it has a rule.
 
-use crate::dataplane::nftables::expressions::{Name, rule};
+use crate::dataplane::nftables::expressions::{DESTINATION_PORT, Name, rule};
 use crate::dataplane::nftables::ruleset::Ruleset;
 use crate::model::Desired;
 
@@ -33,7 +33,8 @@ pub fn of_plan(desired: &Desired) -> Ruleset {
     ruleset
 }
 
-/// The rule is empty, because one with a verdict would make the kernel check the whole table again.
+/// The rule only tests the payload. `nft -j` warns of an empty rule, and one with a verdict or a `meta` test would
+/// make the kernel check the whole table again.
 fn add(ruleset: &mut Ruleset, digest: &str) {
-    ruleset.named_chain(&chain(digest), vec![rule()]);
+    ruleset.named_chain(&chain(digest), vec![rule().is(DESTINATION_PORT, [0, 0])]);
 }
