@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
-use rolewall_policy::api::{Action, Mode};
+use rolewall_policy::api::Mode;
 use rolewall_policy::cluster::{Objects, Snapshot};
 use rolewall_policy::plan::{CompileError, Plan};
 use rolewall_policy::resolve::PolicySet;
@@ -10,6 +10,7 @@ use rolewall_policy::resolve::PolicySet;
 use super::atoms::Set;
 use super::drops::{Drops, Stages};
 use super::pairs::{Block, Pairs};
+use super::published_diff::published_changes;
 use super::receivers::Receivers;
 use super::row::{Change, Kind, Reach};
 use super::side::Side;
@@ -54,39 +55,6 @@ pub fn diff(
     let mut rows: Vec<_> = rows.chain(published_changes([&sides[1], &sides[0]], now)).collect();
     rows.sort_by_key(|row| row.change);
     Ok(rows)
-}
-
-/// Compares, as they are written, the rules that follow objects. One that opens nothing more today may do so tomorrow.
-fn published_changes(sides: [&Side<'_>; 2], now: Timestamp) -> Vec<Reach> {
-    let (mut seen, mut changes) = (Vec::new(), Vec::new());
-    // Without an Enforce policy everything passes, which the other rows show.
-    let are_enforced = sides.iter().all(|side| side.policies.has(Mode::Enforce));
-    for mode in [Mode::Enforce, Mode::Audit].into_iter().filter(|&mode| are_enforced || mode == Mode::Audit) {
-        let rows_of = |side: &Side<'_>| {
-            let word = |name: &str| match sides.map(|side| side.meaning(mode, name)) {
-                [Some(old), Some(new)] if old != new => format!("{name} ({})", side.tag()),
-                _ => name.into(),
-            };
-            side.view(mode)
-                .map(|view| published::rows(view, &Objects::default(), now, word))
-                .unwrap_or_default()
-        };
-        let [old, new] = sides.map(rows_of);
-        for (ones, others, opening) in [(&new, &old, Action::Allow), (&old, &new, Action::Deny)] {
-            let moved = Vec::from_iter(
-                ones.iter().filter(|one| !others.contains(one) && !seen.contains(*one)).cloned(),
-            );
-            changes.extend(moved.iter().map(|(action, row)| {
-                let change = if *action == opening { Change::Opens } else { Change::Closes };
-                Reach {
-                    change: Some(if mode == Mode::Audit { change.audited() } else { change }),
-                    ..row.clone()
-                }
-            }));
-            seen.extend(moved);
-        }
-    }
-    changes
 }
 
 #[derive(PartialEq, Eq, Hash)]

@@ -48,8 +48,8 @@ pub fn matrix(
                 .map(|((kind, block, links), ports)| writer.row(*kind, on.clone(), block, ports, links)),
         );
     }
-    rows.extend(published::rows(view, objects, now, str::to_owned).into_iter().map(|(action, mut row)| {
-        if action == Action::Deny {
+    rows.extend(published::rows(view, objects, now, str::to_owned).into_iter().map(|(rule, mut row)| {
+        if rule.action == Action::Deny {
             row.ports.include = vec![format!("not {}", published::PORTS)];
         }
         row

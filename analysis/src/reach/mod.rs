@@ -13,6 +13,7 @@ mod matrix;
 mod pairs;
 mod ports;
 mod published;
+mod published_diff;
 mod receivers;
 mod row;
 mod side;

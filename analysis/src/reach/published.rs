@@ -1,7 +1,6 @@
 //! Rows for the rules that follow objects, where the ports that those publish are not known.
 
 use jiff::Timestamp;
-use rolewall_policy::api::Action;
 use rolewall_policy::cluster::{Objects, Snapshot};
 use rolewall_policy::resolve::{Peer, PolicySet, Published, Rule, View};
 
@@ -14,12 +13,12 @@ pub const PORTS: &str = "those published";
 
 /// A row for each such rule of `view`, as it is written. hostPorts always get one, as they differ from node to node.
 /// `word` says how to show a name.
-pub fn rows(
-    view: &View,
+pub fn rows<'a>(
+    view: &'a View,
     objects: &Objects,
     now: Timestamp,
     word: impl Fn(&str) -> String,
-) -> Vec<(Action, Reach)> {
+) -> Vec<(&'a Rule, Reach)> {
     let definitions = &view.definitions;
     let listing = |include| Description { include, except: Vec::new() };
     let words = |&peer: &Peer| match (definitions.name_of(peer), peer) {
@@ -28,7 +27,7 @@ pub fn rows(
         }
         (name, _) => vec![word(name.unwrap_or_default())],
     };
-    let row = |rule: &Rule| {
+    let row = |rule: &'a Rule| {
         let to = match rule.published.as_ref()? {
             Published::Services { .. } if !objects.services.is_empty() => return None,
             Published::Services { filter, types: None } => vec![format!("Services{filter}")],
@@ -58,7 +57,7 @@ pub fn rows(
             limit: rule.limit.map(|rate| rate.to_string()),
             old_limit: None,
         };
-        Some((rule.action, row))
+        Some((rule, row))
     };
     view.rules.iter().filter(|rule| !rule.has_expired(now)).filter_map(row).collect()
 }

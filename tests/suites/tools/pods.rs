@@ -144,7 +144,7 @@ fn matrix_and_diff_show_workloads_and_what_is_published() {
 }
 
 #[test]
-fn diff_follows_the_names_the_action_and_the_mode_of_a_rule_for_host_ports() {
+fn diff_follows_the_names_the_action_the_mode_and_the_priority_of_a_rule_for_host_ports() {
     let desk = Desk::new();
     let with = |rules: &[&str], partners: &str| {
         let networks = format!("  networks:\n    partners: [{partners}]\n");
@@ -168,6 +168,18 @@ fn diff_follows_the_names_the_action_and_the_mode_of_a_rule_for_host_ports() {
     );
     assert_eq!(published(&old, &with(&[allow, deny], "192.0.2.0/24")), ["closes every node ingress any"]);
     assert_eq!(published(&old, &in_audit_mode(&old)), [""; 0]);
+
+    let ban =
+        |priority| format!("name: ban, action: deny, priority: {priority}, from: [192.0.2.7], ports: [tcp]");
+    let [first, later, last] = [5, 2000, 3000].map(|priority| with(&[allow, &ban(priority)], "192.0.2.0/24"));
+    assert_eq!(published(&first, &later), ["opens every node ingress partners"]);
+    assert_eq!(published(&later, &first), ["closes every node ingress partners"]);
+    assert_eq!(published(&later, &last), [""; 0]);
+    let overruling = with(&[&format!("{allow}, priority: 999"), deny], "192.0.2.0/24");
+    assert_eq!(
+        published(&with(&[allow, deny], "192.0.2.0/24"), &overruling),
+        ["opens every node ingress partners", "opens every node ingress any"]
+    );
 }
 
 #[test]
