@@ -16,6 +16,8 @@ pub const UDP: u8 = 17;
 pub const GRE: u8 = 47;
 pub const ICMPV6: u8 = 58;
 pub const SCTP: u8 = 132;
+/// A raw socket of this protocol sends packets as they are, through netfilter.
+pub const WHOLE_PACKETS: u8 = 255;
 pub const HOP_BY_HOP: u8 = 0;
 pub const ROUTING: u8 = 43;
 pub const FRAGMENT: u8 = 44;

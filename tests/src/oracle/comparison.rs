@@ -21,19 +21,6 @@ pub enum Receiver {
 }
 
 impl World {
-    /// Its Enforce policies, which are none if it only audits.
-    pub fn enforced(&self) -> Option<Self> {
-        let rules = self.rules.iter().filter(|rule| rule.policy != "c").cloned().collect();
-        (!self.is_audit_only).then(|| Self { rules, redefined: None, ..self.clone() })
-    }
-
-    /// All its policies, as if they were enforced.
-    pub fn audited(&self) -> Self {
-        let role =
-            |role: &Role| self.redefined.clone().filter(|new| new.name == role.name).unwrap_or(role.clone());
-        Self { roles: self.roles.iter().map(role).collect(), redefined: None, ..self.clone() }
-    }
-
     pub fn has_role(&self, receiver: &Receiver, name: &str) -> bool {
         self.roles.iter().filter(|role| role.name == name).any(|role| match receiver {
             Receiver::Node(node) => {

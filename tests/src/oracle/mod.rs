@@ -115,17 +115,25 @@ impl Fate {
 impl World {
     /// Work them out once for many packets: the world as it is enforced, and as it is audited.
     pub fn views(&self) -> impl Fn(&Probe) -> Fate + use<> {
-        let mut enforced = self.clone();
-        enforced.rules.retain(|rule| rule.policy != "c");
-        let mut audited = self.clone();
-        for role in &mut audited.roles {
-            *role = self.redefined.clone().filter(|new| new.name == role.name).unwrap_or(role.clone());
-        }
-        let (has_enforce, has_audit) = (!self.is_audit_only, self.is_audit_only || self.has_third_policy());
+        let enforced = self.enforced();
+        let audited = (self.is_audit_only || self.has_third_policy()).then(|| self.audited());
         move |probe| Fate {
-            enforced: has_enforce.then(|| enforced.evaluate(probe)),
-            audited: has_audit.then(|| audited.evaluate(probe)),
+            enforced: enforced.as_ref().map(|world| world.evaluate(probe)),
+            audited: audited.as_ref().map(|world| world.evaluate(probe)),
         }
+    }
+
+    /// Its Enforce policies, which are none if it only audits.
+    pub fn enforced(&self) -> Option<Self> {
+        let rules = self.rules.iter().filter(|rule| rule.policy != "c").cloned().collect();
+        (!self.is_audit_only).then(|| Self { rules, redefined: None, ..self.clone() })
+    }
+
+    /// All its policies, as if they were enforced.
+    pub fn audited(&self) -> Self {
+        let role =
+            |role: &Role| self.redefined.clone().filter(|new| new.name == role.name).unwrap_or(role.clone());
+        Self { roles: self.roles.iter().map(role).collect(), redefined: None, ..self.clone() }
     }
 
     /// Adds a packet of `length` bytes to the series that count it.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use ipnet::IpNet;
 use rolewall_lab::oracle::{LINKS, Ports, Probe, Verdict, World};
-use rolewall_lab::packets::{ACK, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP, Wire, words};
+use rolewall_lab::packets::{ACK, ICMP, ICMPV6, Packet, SCTP, SYN, TCP, UDP, WHOLE_PACKETS, Wire, words};
 use rolewall_lab::traffic::ip;
 use rolewall_lab::*;
 
@@ -18,8 +18,6 @@ const OWN: [&str; 2] = ["10.0.0.1", "fd00::1"];
 /// What the node routes by its second link.
 const BEHIND_THE_SECOND: [&str; 2] = ["10.0.128.0/17", "2001:db8::/32"];
 const PROBES: usize = 400;
-/// A raw socket of this protocol sends packets as they are, through netfilter.
-const WHOLE_PACKETS: u8 = 255;
 const AH: u8 = 51;
 /// Ends the data of each packet that leaves, with its number after it.
 const TAG: [u8; 2] = *b"rw";

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use rolewall_lab::oracle::{Node, Ports, Probe, World};
-use rolewall_lab::packets::{Packet, SYN, TCP};
+use rolewall_lab::packets::{Packet, SYN, TCP, WHOLE_PACKETS};
 use rolewall_lab::traffic::ip;
 use rolewall_lab::*;
 use serde_json::Value;
@@ -17,8 +17,6 @@ on_each_backend!(the_kernel_agrees_with_the_oracle);
 
 const NODES: [Addresses; 2] = [CONTROLLER, WORKER];
 const PODS_PER_NODE: usize = 3;
-/// A raw socket of this protocol sends packets as they are, through netfilter.
-const WHOLE_PACKETS: u8 = 255;
 /// Each packet has this length plus its number, as NAT leaves nothing else of it as it was.
 const FIRST_LENGTH: usize = 200;
 
