@@ -26,8 +26,9 @@ fn the_programs_leave_the_verifier_room() {
     let steps: Vec<_> = ours
         .map(|program| (program.name_as_str().map(String::from), program.verified_instruction_count()))
         .collect();
-    // Linux 5.10 does not tell the number.
-    assert!(steps.len() > 1 && steps.iter().all(|(_, steps)| *steps < Some(850_000)), "{steps:?}");
+    // Older kernels do not tell the number.
+    let has_room = |steps: Option<u32>| steps.map_or(kernel_is_before([5, 16]), |steps| steps < 850_000);
+    assert!(steps.len() > 1 && steps.iter().all(|(_, steps)| has_room(*steps)), "{steps:?}");
 }
 
 /// The map with the tables that are in force on `eth0`.
