@@ -162,8 +162,7 @@ impl Ruleset {
             [(first, _), .., (_, last)] | [(first, last)] if is_unbroken(intervals) => {
                 rule().between(field, bytes(field, first), bytes(field, last))
             }
-            _ => rule()
-                .is_in(&[field], &self.intervals("set", field, intervals.iter().map(|&r| (r, Value::None)))),
+            _ => rule().is_in(&[field], &self.set_of(field, intervals)),
         }
     }
 
@@ -188,16 +187,32 @@ impl Ruleset {
         let mut tests = Vec::new();
         for are_single in [true, false] {
             for family in FAMILIES {
-                let intervals =
-                    addresses.within(family.addresses).map(|range| (bits(range.first), bits(range.last)));
-                let intervals: Vec<_> =
-                    intervals.filter(|(first, last)| (first == last) == are_single).collect();
+                let intervals = intervals_of(addresses, family, are_single);
                 if !intervals.is_empty() {
                     tests.push(rule().family(family).and(&self.within(end(family), &intervals)));
                 }
             }
         }
         tests
+    }
+
+    /// Returns a test for each family, which passes if `addresses` do not hold the given `end` of a packet.
+    pub fn not_among(&mut self, end: fn(&Family) -> Field, addresses: &RangeSet<IpAddr>) -> [NftRule; 2] {
+        FAMILIES.map(|family| {
+            let (mut test, field) = (rule().family(family), end(family));
+            for are_single in [true, false] {
+                test = match *intervals_of(addresses, family, are_single) {
+                    [] => test,
+                    [(only, _)] if are_single => test.is_not(field, bytes(field, only)),
+                    ref intervals => test.is_not_in(&[field], &self.set_of(field, intervals)),
+                };
+            }
+            test
+        })
+    }
+
+    fn set_of(&mut self, field: Field, intervals: &[Interval]) -> Name {
+        self.intervals("set", field, intervals.iter().map(|&interval| (interval, Value::None)))
     }
 
     /// Adds a set or a map. It is a hash table if every range is a single key.
@@ -243,6 +258,12 @@ impl Ruleset {
     fn name(&self, purpose: &str, contents: &impl Hash) -> Name {
         format!("{purpose}_{:032x}", self.salt.digest(contents)).into()
     }
+}
+
+/// Returns either the single addresses of a family, or its wider ranges.
+fn intervals_of(addresses: &RangeSet<IpAddr>, family: &Family, are_single: bool) -> Vec<Interval> {
+    let intervals = addresses.within(family.addresses).map(|range| (bits(range.first), bits(range.last)));
+    intervals.filter(|(first, last)| (first == last) == are_single).collect()
 }
 
 fn is_unbroken(intervals: &[Interval]) -> bool {

@@ -18,7 +18,7 @@ use super::members::MemberSets;
 use super::pods::prelude_chain;
 use super::ports::Destination;
 use crate::dataplane::nftables::expressions::{
-    CT_STATUS, DESTINATION_TYPE_ON_LINK, IPV4, LOCAL, Name, NftRule, STATUS_DNAT, rule,
+    CT_STATUS, DESTINATION_TYPE_ON_LINK, Family, IPV4, LOCAL, Name, NftRule, STATUS_DNAT, Verdict, rule,
 };
 use crate::model::Desired;
 
@@ -63,22 +63,8 @@ pub fn lower(
             .decide_matches(ruleset, &stage.rules);
         return ruleset.hashed_chain("service", chain);
     }
-    // Nodes are many, and of few kinds. So the destination comes first, and each kind has its own rules.
     if stage.hook.is_for_other_nodes() {
-        let (rules, prelude) = (&stage.rules, prelude_chain(stage));
-        ruleset.awaited_chains.insert(prelude.clone());
-        let kinds = rules.classify_addresses(0..rules.clauses.len(), |clause| &clause.to).map(|clauses| {
-            clauses.minimum()?;
-            // nft: jump PRELUDE
-            let chain =
-                [vec![rule().jump(&prelude)], decide(ruleset, &rules.for_destinations(&clauses))].concat();
-            Some(Target::Chain(ruleset.hashed_chain("node", chain)))
-        });
-        let chain = settings.of(ruleset, rules).dispatcher().by_address(
-            &kinds,
-            |family| family.destination,
-            SOURCE_KEYS,
-        );
+        let chain = settings.decide_for_nodes(ruleset, &stage.rules, prelude_chain(stage));
         return ruleset.hashed_chain("to_nodes", chain);
     }
     // Most rules are for the node itself. Asking that once spares each of them a map of destinations.
@@ -87,24 +73,22 @@ pub fn lower(
         return ruleset.hashed_chain(purpose, chain);
     };
     let local = decide(ruleset, &stage.rules.for_delivery(Delivery::Local));
-    let local = ruleset.hashed_chain("local", local);
-    // nft: ip daddr OWN goto local_…, and the same for the other tests of `is_local`
-    let mut chain: Vec<_> = is_local(ruleset, own).into_iter().map(|test| test.goto(&local)).collect();
-    chain.extend(decide(ruleset, &stage.rules.for_delivery(Delivery::Transit)));
+    let transit = decide(ruleset, &stage.rules.for_delivery(Delivery::Transit));
+    let chain = [end_unless_local(ruleset, own, transit), local].concat();
     ruleset.hashed_chain(purpose, chain)
 }
 
-/// Returns tests of which one passes for a packet that is addressed to the node itself.
-fn is_local(ruleset: &mut Ruleset, own: &RangeSet<IpAddr>) -> Vec<NftRule> {
-    let mut tests = ruleset.among(|family| family.destination, own);
-    // An address may have come while no agent was looking.
-    // nft: fib daddr . iif type local
-    tests.push(rule().is(DESTINATION_TYPE_ON_LINK, LOCAL));
+/// Returns rules that take each packet through `transit`, which ends it, unless it is addressed to the node itself.
+fn end_unless_local(ruleset: &mut Ruleset, own: &RangeSet<IpAddr>, transit: Vec<NftRule>) -> Vec<NftRule> {
     // NAT may lead to loopback, but a neighbour must not reach a loopback address directly.
-    // nft: ip daddr 127.0.0.0/8 ct status dnat
+    // nft: ip daddr 127.0.0.0/8 ct status dnat return
     let to_loopback = rule().family(&IPV4).masked(IPV4.destination, [0xff, 0, 0, 0], [127, 0, 0, 0]);
-    tests.push(to_loopback.has(CT_STATUS, STATUS_DNAT));
-    tests
+    let to_loopback = to_loopback.has(CT_STATUS, STATUS_DNAT).then(Verdict::Return);
+    let transit = ruleset.hashed_chain("transit", [vec![to_loopback], transit].concat());
+    // An address may have come while no agent was looking.
+    // nft: ip daddr != OWN fib daddr . iif type != local jump transit_…
+    let is_foreign = ruleset.not_among(|family| family.destination, own);
+    is_foreign.map(|test| test.is_not(DESTINATION_TYPE_ON_LINK, LOCAL).jump(&transit)).into()
 }
 
 /// What is the same for all the rules of a stage.
@@ -131,6 +115,27 @@ impl<'a> Settings<'a> {
         // nft: ip saddr @members_… jump members_…
         let by_class = ruleset.hashed_chain("members", by_class);
         self.members.is_member(None).into_iter().map(|test| test.jump(&by_class)).chain(others).collect()
+    }
+
+    /// Returns rules that end each packet for another node. Nodes are many, and of few kinds. So the destination comes
+    /// first, and each kind has its own rules.
+    fn decide_for_nodes(self, ruleset: &mut Ruleset, rules: &Rules, prelude: Name) -> Vec<NftRule> {
+        let kinds = rules.classify_addresses(0..rules.clauses.len(), |clause| &clause.to).map(|clauses| {
+            clauses.minimum()?;
+            let chain = self.decide(ruleset, &rules.for_destinations(&clauses));
+            Some(Target::Chain(ruleset.hashed_chain("node", chain)))
+        });
+        let nodes = kinds.within(Range::ALL).filter(|&(_, kind)| kinds.classes()[kind].is_some());
+        let nodes = nodes.map(|(range, _)| range).collect();
+        let destination = |family: &Family| family.destination;
+        // nft: ip daddr != NODES return
+        // nft: jump PRELUDE
+        let mut chain =
+            Vec::from(ruleset.not_among(destination, &nodes).map(|test| test.then(Verdict::Return)));
+        chain.push(rule().jump(&prelude));
+        ruleset.awaited_chains.insert(prelude);
+        chain.extend(self.of(ruleset, rules).dispatcher().by_address(&kinds, destination, SOURCE_KEYS));
+        chain
     }
 
     /// Returns rules that end each packet but those whose outcome is the stage's `otherwise`. Those leave the chain

@@ -1,8 +1,7 @@
 //! The rules and maps that send a packet to an outcome or a chain, by its address or its port.
 //!
-//! Outcomes are counted through a map of counters and not through a chain for each rule. Older
-//! kernels validate every path through verdict maps on each commit, and there would be one for each
-//! address times each port.
+//! Outcomes are counted through a map of counters and not through a chain for each rule. Otherwise
+//! older kernels would have a path to validate for each address times each port.
 //!
 //! A large map of addresses is cut into pieces. When a Node comes or goes, the next generation shares
 //! with the last one every piece but the one that holds that Node.

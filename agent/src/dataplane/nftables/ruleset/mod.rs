@@ -23,12 +23,16 @@
 //! 4. `preliminaries_in`, which drops malformed packets and accepts replies and link control
 //!    (`preliminaries.rs`, with `replies.rs` for ingress and `answers.rs` for egress).
 //! 5. `ingress_…`, `from_…` and `to_…`, which find the policy's winning rule (`decision.rs`, `dispatch.rs`
-//!    and `linear.rs`). `members_…` leads a workload's pod to the rules for its class (`members.rs`).
+//!    and `linear.rs`). `transit_…` takes what is not for the node itself. `members_…` leads a workload's pod to the
+//!    rules for its class (`members.rs`).
 //!    `limit_…` applies its limit (`limits.rs`). A packet that passes visits `admit` before it is counted.
 //! 6. `allowed`, which fills the cache (`cache.rs`). Or `dropped`, `audited` or `allowed_logged`, which sample
 //!    the packet (`sampling.rs`).
 //!
 //! The other chains that filter end in the same way, from step 4 on.
+//!
+//! At each commit, older kernels validate a chain once for each path that leads to it. So few rules lead to a large chain:
+//! they turn other packets away first, and the rest go on by one rule.
 //!
 //! An `nft:` comment gives a rule's meaning in `nft`'s language, though `nft list` may spell it otherwise.
 //! CAPITALS and `…` stand for parts that vary, and `a|b` for alternatives. A rule that is made for both

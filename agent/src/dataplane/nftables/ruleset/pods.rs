@@ -174,13 +174,15 @@ impl PodRules<'_> {
     /// Returns a chain that leads to `decision` if NAT has taken the packet from the scope's addresses to its ports.
     fn within_scope(&self, ruleset: &mut Ruleset, name: &str, scope: &Scope, decision: &Name) -> Name {
         // nft: ct state related return
+        // nft: ct state invalid,untracked return
         // nft: OTHER_PORTS return
-        // nft: ct original ip daddr SCOPE goto DECISION
+        // nft: ct original ip daddr != SCOPE return
+        // nft: goto DECISION
+        let states = [STATE_RELATED, STATE_INVALID_OR_UNTRACKED].map(|state| rule().has(CT_STATE, state));
         let other_ports = Destination::NOW.port_tests(ruleset, &RangeSet::all().without(&scope.ports));
-        let outside = [rule().has(CT_STATE, STATE_RELATED)].into_iter().chain(other_ports);
-        let mut chain: Vec<_> = outside.map(|test| test.then(Verdict::Return)).collect();
-        let addresses = ruleset.among(Destination::BEFORE_NAT.address, &scope.addresses);
-        chain.extend(addresses.into_iter().map(|test| test.goto(decision)));
+        let other_addresses = ruleset.not_among(Destination::BEFORE_NAT.address, &scope.addresses);
+        let outside = states.into_iter().chain(other_ports).chain(other_addresses);
+        let chain = outside.map(|test| test.then(Verdict::Return)).chain([rule().goto(decision)]).collect();
         self.chain(ruleset, name, chain)
     }
 

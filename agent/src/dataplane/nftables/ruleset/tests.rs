@@ -1,6 +1,4 @@
-//! A listing of the example's ruleset, so that a change to any rule shows in a review.
-//!
-//! After a change that is meant, run the unit tier with `UPDATE_EXPECT=1`.
+//! Tests of the example's ruleset.
 
 use super::base_chains::BaseChains;
 use super::builder::{Ruleset, Salt};
@@ -9,11 +7,47 @@ use super::members::MemberSets;
 use super::sampling::counter_name;
 use super::tracking::Tracking;
 use crate::dataplane::coverage::Coverage;
-use crate::dataplane::nftables::expressions::{Expr, Field, Source};
+use crate::dataplane::nftables::expressions::{Element, Expr, Field, Name, Source, Value, Verdict};
 use crate::model::example;
 
+/// The listing makes a change to any rule show in a review. After a change that is meant, run the unit tier with
+/// `UPDATE_EXPECT=1`.
 #[test]
 fn the_ruleset_of_the_example_is_as_listed() {
+    let listing = rulesets().iter().flat_map(lines).collect::<Vec<_>>().join("\n") + "\n";
+    expect_test::expect_file!["example.txt"].assert_eq(&with_numbers_for_digests(listing));
+}
+
+#[test]
+fn older_kernels_have_few_paths_to_validate() {
+    let rulesets = rulesets();
+    let base_chains =
+        rulesets.iter().flat_map(|ruleset| &ruleset.chains).filter(|chain| chain.hook.is_some());
+    let paths: usize = base_chains.map(|chain| paths_from(&chain.name, &rulesets)).sum();
+    // Nearly all of them start at an address in the map of sources, which two base chains lead to.
+    assert!(paths < 50_000, "there are {paths} paths, so another rule leads to a large chain");
+}
+
+/// Counts the paths that start at a chain. Each element of a verdict map is the start of one.
+fn paths_from(name: &Name, rulesets: &[Ruleset]) -> usize {
+    let chain = rulesets.iter().flat_map(|ruleset| &ruleset.chains).find(|chain| chain.name == *name);
+    let onward = |expression: &Expr| match expression {
+        Expr::Verdict(Verdict::Jump(next) | Verdict::Goto(next)) => paths_from(next, rulesets),
+        Expr::VerdictByMap(map) => {
+            let (_, map) =
+                rulesets.iter().flat_map(|ruleset| &ruleset.sets).find(|(name, _)| name == map).unwrap();
+            let paths = |Element { value, .. }: &Element| match value {
+                Value::Jump(next) => paths_from(next, rulesets),
+                _ => 0,
+            };
+            map.elements.iter().map(paths).sum()
+        }
+        _ => 0,
+    };
+    1 + chain.iter().flat_map(|chain| &chain.rules).flat_map(|rule| &rule.0).map(onward).sum::<usize>()
+}
+
+fn rulesets() -> [Ruleset; 3] {
     let (desired, salt) = (example::desired(), Salt::default());
     let plan = &desired.plan;
     let counters: Vec<_> = plan.outcomes.iter().map(counter_name).collect();
@@ -26,9 +60,7 @@ fn the_ruleset_of_the_example_is_as_listed() {
         Tracking { timeouts: &desired.timeouts, overlay_ports: &desired.overlay_ports, finds_sockets: true };
     let coverage = Coverage { links: vec![example::LINK_INDEX], ..Coverage::default() };
     let base_chains = BaseChains::ruleset(&desired, &coverage, tracking, (&chains, &members), salt);
-    let rulesets = [base_chains, decision, tracking.ruleset(salt)];
-    let listing = rulesets.iter().flat_map(lines).collect::<Vec<_>>().join("\n") + "\n";
-    expect_test::expect_file!["example.txt"].assert_eq(&with_numbers_for_digests(listing));
+    [base_chains, decision, tracking.ruleset(salt)]
 }
 
 fn lines(ruleset: &Ruleset) -> Vec<String> {
