@@ -33,6 +33,8 @@ fn older_connections_go_on_or_are_cut(backend: Backend) {
     for (has_conntrack, node_speaks_first) in [(false, false), (false, true), (true, false), (true, true)] {
         let scene = Scene::new();
         let Scene { node, friend, stranger, .. } = &scene;
+        // In an emulated VM, the agent can take longer to start than conntrack waits for a query's answer.
+        node.set("netfilter/nf_conntrack_udp_timeout", "600");
         let pod = has_conntrack.then(|| scene.masqueraded_pod());
         let (mut inbound, mut outbound, mut denied, mut queries) = (vec![], vec![], vec![], vec![]);
         for (own, outside) in CONTROLLER.into_iter().zip(OUTSIDER) {
